@@ -1,0 +1,38 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+.PHONY: demo test lint format constraints clean
+
+# Prune a small network on the 8x8 digits.
+demo: $(VENV)/.demo
+	$(BIN)/nni-compress demo
+
+test: lint
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 4
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+format: $(VENV)/.dev
+	$(BIN)/ruff check --fix
+	$(BIN)/ruff format
+
+# Pin what is installed now. Torch picks its own GPU libraries, which differ between platforms.
+constraints:
+	{ echo "# Versions for development and CI. Written by: make constraints"; \
+	  $(BIN)/pip freeze --exclude-editable | grep -viE '^(nvidia-|cuda-|triton)'; } > constraints.txt
+
+clean:
+	rm -rf $(VENV) build dist *.egg-info .hypothesis .*_cache
+
+$(BIN)/pip:
+	$(PYTHON) -m venv $(VENV)
+
+# Installs the package with the extra of that name.
+$(VENV)/.%: pyproject.toml constraints.txt | $(BIN)/pip
+	$(BIN)/pip install -q -c constraints.txt -e ".[$*]"
+	touch $@
