@@ -1,0 +1,47 @@
+"""Make PyTorch models smaller and faster. What is listed in `__all__` is the public interface."""
+
+from nni_compress.calibration.statistic import Statistic
+from nni_compress.errors import ConfigError
+from nni_compress.maskers.base import StructuredWeightMasker, WeightMasker
+from nni_compress.maskers.registry import register_masker
+from nni_compress.pruners.agp import AGP_Pruner, AGPPruner
+from nni_compress.pruners.base import Pruner
+from nni_compress.pruners.export import apply_compression_results
+from nni_compress.pruners.lottery import LotteryTicketPruner
+from nni_compress.pruners.mask_set import finalize
+from nni_compress.pruners.oneshot import (
+    ActivationAPoZRankFilterPruner,
+    ActivationMeanRankFilterPruner,
+    FPGMPruner,
+    L1FilterPruner,
+    L2FilterPruner,
+    LevelPruner,
+    OneshotPruner,
+    TaylorFOWeightFilterPruner,
+)
+from nni_compress.pruners.slim import SlimPruner
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "AGPPruner",
+    "AGP_Pruner",
+    "ActivationAPoZRankFilterPruner",
+    "ActivationMeanRankFilterPruner",
+    "ConfigError",
+    "FPGMPruner",
+    "L1FilterPruner",
+    "L2FilterPruner",
+    "LevelPruner",
+    "LotteryTicketPruner",
+    "OneshotPruner",
+    "Pruner",
+    "SlimPruner",
+    "Statistic",
+    "StructuredWeightMasker",
+    "TaylorFOWeightFilterPruner",
+    "WeightMasker",
+    "apply_compression_results",
+    "finalize",
+    "register_masker",
+]

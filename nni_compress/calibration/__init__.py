@@ -1,0 +1,1 @@
+"""Streamed statistics, from training steps or from calibration batches."""

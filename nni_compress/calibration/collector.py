@@ -1,0 +1,145 @@
+"""Collecting statistics for many layers at once."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
+
+from nni_compress import layers
+from nni_compress.batches import Forward, Loss, device_of, to_device
+from nni_compress.calibration.observer import Observer
+from nni_compress.calibration.statistic import StatisticKinds
+from nni_compress.errors import ConfigError, listing
+from nni_compress.model_state import LocalHook, evaluating, unfused_attention
+from nni_compress.wrapper import Wrapper
+
+
+@dataclass(frozen=True)
+class Calibration:
+    """Batches, and how to run them."""
+
+    batches: Iterable[Any]
+    forward: Forward
+    loss: Loss | None = None
+
+    def loss_of(self, outputs: Any, batch: Any) -> Tensor:
+        loss = self.loss(outputs, batch) if self.loss else getattr(outputs, "loss", None)
+        if not isinstance(loss, Tensor) or loss.numel() != 1 or not loss.requires_grad:
+            raise ConfigError(
+                "this masker needs the gradient of a scalar loss, and the model's outputs give "
+                "none; pass loss=lambda outputs, batch: F.cross_entropy(outputs, batch[1]), "
+                "or the like, to compress()"
+            )
+        return loss
+
+
+class Collector:
+    """The observers of the layers that are waiting for data, and their hooks."""
+
+    def __init__(self, model: nn.Module, kinds: StatisticKinds, *, training: bool) -> None:
+        self.observers: dict[Wrapper, Observer] = {}
+        self._model, self._kinds, self._training = model, kinds, training
+        self._hooks: list[RemovableHandle] = []
+
+    def start(self, wrappers: Iterable[Wrapper]) -> None:
+        """Begin afresh for each of the wrappers that isn't being observed already."""
+        new = [wrapper for wrapper in wrappers if wrapper not in self.observers]
+        for wrapper in new:
+            observer = Observer(self._model, wrapper, self._kinds, training=self._training)
+            self.observers[wrapper] = observer
+            wrapper.statistics = dict(observer.totals)
+        if new:
+            self._rehook()
+
+    def stop(self, wrappers: Iterable[Wrapper]) -> None:
+        """Remove the wrappers' hooks. Their statistics stay readable."""
+        if [self.observers.pop(wrapper) for wrapper in list(wrappers) if wrapper in self.observers]:
+            self._rehook()
+
+    def observing(self, source: str) -> list[Observer]:
+        return [observer for observer in self.observers.values() if source in observer.sources]
+
+    def commit(self) -> bool:
+        """Close a batch. Returns whether any layer saw anything in it."""
+        return sum(observer.commit() for observer in self.observers.values()) > 0
+
+    def discard(self) -> None:
+        for observer in self.observers.values():
+            observer.discard()
+
+    def _rehook(self) -> None:
+        for hook in self._hooks:
+            hook.remove()
+        self._hooks = list(filter(None, map(Observer.attach, self.observers.values())))
+        if self.observing("normalized_outputs"):
+            self._hooks += [
+                module.register_forward_hook(LocalHook(self._on_norm))
+                for module in self._model.modules()
+                if layers.kind_of(module) is layers.Kind.SCALE
+            ]
+
+    def _on_norm(self, norm: nn.Module, args: tuple[Any, ...], output: Tensor) -> None:
+        if args:
+            for observer in self.observers.values():
+                observer.observe_norm(norm, args[0], output)
+
+
+def calibrate(
+    model: nn.Module, wrappers: Sequence[Wrapper], kinds: StatisticKinds, calibration: Calibration
+) -> None:
+    """Fill each `wrapper.statistics` from all the batches, in eval mode.
+
+    The model's modes, buffers and gradients are left as they were.
+    """
+    collector = Collector(model, kinds, training=False)
+    collector.start(wrappers)
+    by_gradient = collector.observing("gradient")
+    weights = [observer.wrapper.ref.tensor for observer in by_gradient]
+    device, count = device_of(model), 0
+    try:
+        with evaluating(model), unfused_attention(), _differentiating(weights):
+            for given in calibration.batches:
+                batch = to_device(given, device)
+                outputs = calibration.forward(model, batch)
+                if weights:
+                    loss = calibration.loss_of(outputs, batch)
+                    gradients = torch.autograd.grad(loss, weights, allow_unused=True)
+                    for observer, gradient in zip(by_gradient, gradients, strict=True):
+                        if gradient is not None:
+                            observer.observe_gradient(gradient)
+                collector.commit()
+                count += 1
+        unreached = [w.label for w, observer in collector.observers.items() if not observer.batches]
+    finally:
+        collector.stop(wrappers)
+    if count == 0:
+        raise ConfigError("calibration gave no batches; pass at least one")
+    if unreached:
+        raise unreached_error(unreached)
+
+
+def unreached_error(names: Sequence[str]) -> ConfigError:
+    return ConfigError(
+        f"the calibration data never reached {listing(names)}; pass batches that do, or add "
+        f"{{'op_names': {list(names)}, 'exclude': True}} to the config_list"
+    )
+
+
+@contextmanager
+def _differentiating(weights: Sequence[Tensor]) -> Iterator[None]:
+    """Record a graph only if there are weights to differentiate, be they frozen or not."""
+    frozen = [weight for weight in weights if not weight.requires_grad]
+    try:
+        for weight in frozen:
+            weight.requires_grad_(True)
+        with torch.inference_mode(False), torch.set_grad_enabled(bool(weights)):
+            yield
+    finally:
+        for weight in frozen:
+            weight.requires_grad_(False)

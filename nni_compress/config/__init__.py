@@ -1,0 +1,1 @@
+"""Validate a `config_list`, and resolve it to the tensors that it selects."""

@@ -1,0 +1,129 @@
+"""The keys of a `config_list` entry, and the checks that need no model."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from nni_compress.config import values
+from nni_compress.errors import ConfigError, listing
+
+Entry = dict[str, Any]
+
+
+def parse_pattern(pattern: str) -> tuple[int, int]:
+    """`"2:4"` as `(2, 4)`: how many weights stay, out of how many."""
+    kept, width = pattern.split(":")
+    return int(kept), int(width)
+
+
+def _pattern(value: Any) -> str:
+    if isinstance(value, str) and re.fullmatch(r"[0-9]+:[0-9]+", value):
+        kept, width = parse_pattern(value)
+        if 0 < kept < width:
+            return value
+    hint = "; in YAML, put it in quotes" if isinstance(value, int) else ""
+    raise values.expected(f'text of the form "N:M" with 0 < N < M, such as "2:4"{hint}')
+
+
+def _block_shape(value: Any) -> list[int]:
+    is_pair = isinstance(value, list | tuple) and len(value) == 2
+    if is_pair and all(type(side) is int and side > 0 for side in value):
+        return list(value)
+    raise values.expected("two whole numbers above 0, [outputs, inputs], such as [1, 4]")
+
+
+SELECTORS = dict.fromkeys(["op_types", "op_names", "op_partial_names", "tensor_fqn"], values.NAMES)
+PATTERN_KEYS = {
+    "pattern": values.Value(_pattern),
+    "block_shape": values.Value(_block_shape),
+    "zeros_per_block": values.integer(1),
+    "block_norm": values.number(0, inclusive=False),
+}
+ONESHOT_KEYS = {"sparsity": values.SHARE}
+GRADUAL_KEYS = {
+    "initial_sparsity": values.SHARE,
+    "final_sparsity": values.SHARE,
+    "start_epoch": values.integer(0),
+    "end_epoch": values.integer(0),
+    "start_step": values.integer(0),
+    "end_step": values.integer(0),
+    "frequency": values.integer(1),
+}
+LOTTERY_KEYS = ONESHOT_KEYS | {"prune_iterations": values.integer(1)}
+
+# What to say about a key that is spelt right, but belongs to another pruner.
+_ELSEWHERE = {
+    "sparsity": "AGPPruner calls it 'final_sparsity'",
+    "prune_iterations": "it belongs to LotteryTicketPruner",
+} | dict.fromkeys(GRADUAL_KEYS, "it belongs to AGPPruner; use that, or give only 'sparsity'")
+
+
+def check_entries(
+    config_list: Any, keys: Mapping[str, Any], complete: Callable[[Entry], Entry]
+) -> list[Entry]:
+    """Return a validated copy of `config_list`.
+
+    Args:
+        keys: The schemas of the pruner's and the masker's own keys.
+        complete: Checks a pruning entry as a whole, and fills in its defaults.
+    """
+    if not isinstance(config_list, list | tuple) or not config_list:
+        raise ConfigError(
+            f"config_list is {config_list!r:.80}, but must be a list of one or more entries, "
+            "such as [{'op_types': ['default'], 'sparsity': 0.5}]"
+        )
+    schemas = {**SELECTORS, "exclude": values.FLAG, **PATTERN_KEYS, **keys}
+    entries = []
+    for index, given in enumerate(config_list):
+        place = f"config_list[{index}]"
+        for key in values.check(given, values.MAPPING, place):
+            if key in _ELSEWHERE and key not in schemas:
+                raise ConfigError(
+                    f"{place}: this pruner takes no {key!r} (set to {given[key]!r}): "
+                    f"{_ELSEWHERE[key]}"
+                )
+        entry = values.check_mapping(given, schemas, place)
+        try:
+            _check_combination(entry)
+            entries.append(entry if entry.get("exclude") else complete(entry))
+        except ConfigError as error:
+            raise ConfigError(f"{place}: {error}") from None
+    return entries
+
+
+def _check_combination(entry: Entry) -> None:
+    if SELECTORS.keys().isdisjoint(entry):
+        raise ConfigError(
+            f"{entry} selects nothing; add one of {listing(SELECTORS)}, "
+            "such as 'op_types': ['default']"
+        )
+    if "pattern" in entry and "block_shape" in entry:
+        raise ConfigError("it has both 'pattern' and 'block_shape'; keep one")
+    for key in ("zeros_per_block", "block_norm"):
+        if key in entry and "block_shape" not in entry:
+            raise ConfigError(f"{key!r} is {entry[key]}, but there is no 'block_shape'; add one")
+    if "zeros_per_block" in entry:
+        rows, columns = entry["block_shape"]
+        if entry["zeros_per_block"] > rows * columns:
+            raise ConfigError(
+                f"'zeros_per_block' is {entry['zeros_per_block']}, but a block of "
+                f"{entry['block_shape']} has only {rows * columns} weights"
+            )
+
+
+def with_sparsity(entry: Entry, key: str) -> Entry:
+    """Make sure that the entry says how much to cut, under `key`. A pattern implies it."""
+    if "pattern" not in entry:
+        if key not in entry:
+            raise ConfigError(f"{key!r} is missing; add the share to cut, such as {key!r}: 0.5")
+        return entry
+    kept, width = parse_pattern(entry["pattern"])
+    implied = (width - kept) / width
+    if abs(entry.get(key, implied) - implied) > 1e-3:
+        raise ConfigError(
+            f"{key!r} is {entry[key]}, but the pattern {entry['pattern']!r} cuts {implied:.3g}; "
+            f"leave {key!r} out"
+        )
+    return entry | {key: implied}

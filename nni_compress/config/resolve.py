@@ -1,0 +1,219 @@
+"""Which tensors a `config_list` selects in a model."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+
+from torch import nn
+
+from nni_compress import layers
+from nni_compress.config.entries import SELECTORS, Entry
+from nni_compress.errors import ConfigError, listing, suggest, warn
+from nni_compress.layers import Kind, Weight
+from nni_compress.tensors import Place, TensorRef
+
+
+@dataclass(frozen=True, eq=False)
+class Candidate:
+    """A tensor that an entry might select, under one of its names."""
+
+    place: Place
+    layout: Weight
+    # The layers whose names and types select it. An attention layer answers for its `out_proj`
+    # too, and a bias has none: only `tensor_fqn` selects it.
+    owners: tuple[tuple[str, nn.Module], ...]
+
+
+@dataclass(frozen=True)
+class Selection:
+    """The tensors to prune, in the model's order, each with its entry; and those excluded."""
+
+    pruned: list[tuple[Candidate, Entry]]
+    excluded: set[TensorRef]
+
+
+def resolve(
+    model: nn.Module,
+    tensors: Mapping[str, TensorRef],
+    entries: Sequence[Entry],
+    default_kinds: Collection[Kind],
+) -> Selection:
+    """Apply the entries in order; for each tensor the last that matches wins.
+
+    Args:
+        default_kinds: What `op_types: [default]` stands for.
+    """
+    modules = dict(model.named_modules(remove_duplicate=False))
+    candidates = list(_candidates(modules))
+    winners: dict[Candidate, int] = {}
+    for index, entry in enumerate(entries):
+        try:
+            _check_names(entry, modules, candidates)
+            matched = _matches(entry, candidates, default_kinds)
+            if not entry.get("exclude"):
+                _check_matched(entry, matched, modules)
+        except ConfigError as error:
+            raise ConfigError(f"config_list[{index}]: {error}") from None
+        winners.update(dict.fromkeys(matched, index))
+
+    by_tensor: dict[TensorRef, list[Candidate]] = {}
+    for candidate in filter(winners.__contains__, candidates):
+        place, index = candidate.place, winners[candidate]
+        if not entries[index].get("exclude"):
+            _check_usable(place, index)
+        if place.name in tensors:
+            by_tensor.setdefault(tensors[place.name], []).append(candidate)
+
+    selection = Selection([], set())
+    for ref, aliases in by_tensor.items():
+        pruned = [alias for alias in aliases if not entries[winners[alias]].get("exclude")]
+        if not pruned:
+            selection.excluded.add(ref)
+        elif len(pruned) == len(aliases):
+            winner = max(pruned, key=winners.__getitem__)
+            selection.pruned.append((winner, entries[winners[winner]]))
+        else:
+            raise _tie_error(pruned[0], next(a for a in aliases if a not in pruned), winners)
+    _warn_of_adapters(modules, selection)
+    return selection
+
+
+def _candidates(modules: Mapping[str, nn.Module]) -> Iterator[Candidate]:
+    for name, module in modules.items():
+        owners = [(name, module)]
+        parent = name.rpartition(".")[0]
+        if name and isinstance(modules[parent], nn.MultiheadAttention):
+            owners.append((parent, modules[parent]))
+        weights = {weight.attribute: weight for weight in layers.weights_of(module)}
+        for attribute, weight in weights.items():
+            yield Candidate(Place(module, name, attribute), weight, tuple(owners))
+        for attribute, parameter in module._parameters.items():
+            if parameter is not None and attribute not in weights:
+                yield Candidate(Place(module, name, attribute), Weight(attribute), ())
+
+
+def _named(name: str, patterns: Iterable[str]) -> bool:
+    return any(name == pattern or fnmatchcase(name, pattern) for pattern in patterns)
+
+
+def _matches(
+    entry: Entry, candidates: Sequence[Candidate], default_kinds: Collection[Kind]
+) -> list[Candidate]:
+    excluding = entry.get("exclude", False)
+    names = entry.get("op_names", [])
+    # Excluding a container excludes what is in it.
+    patterns = [*names, *(f"{name}.*" for name in names if excluding)]
+
+    def has_type(module: nn.Module) -> bool:
+        wanted = entry["op_types"]
+        is_default = "default" in wanted and layers.kind_of(module) in default_kinds
+        return is_default or not set(wanted).isdisjoint(layers.type_names(module))
+
+    def has_name(name: str) -> bool:
+        partial = entry.get("op_partial_names", [])
+        return _named(name, patterns) or any(part in name for part in partial)
+
+    def selects(candidate: Candidate) -> bool:
+        owners = candidate.owners
+        if "tensor_fqn" in entry:
+            if not _named(candidate.place.name, entry["tensor_fqn"]):
+                return False
+            owners = owners or ((candidate.place.module_name, candidate.place.module),)
+        elif excluding:
+            owners = owners or ((candidate.place.module_name, candidate.place.module),)
+        by_name = "op_names" in entry or "op_partial_names" in entry
+        return (
+            bool(owners)
+            and ("op_types" not in entry or any(has_type(module) for _, module in owners))
+            and (not by_name or any(has_name(name) for name, _ in owners))
+        )
+
+    matched = list(filter(selects, candidates))
+    if excluding or "op_types" in entry or "tensor_fqn" in entry:
+        return matched
+    # "encoder.*" means the encoder's layers, not its norms, unless it matches nothing else.
+    usual = {*default_kinds, Kind.RECURRENT} if Kind.FILTERS in default_kinds else default_kinds
+    intended = [c for c in matched if c.layout.kind in usual or c.place.module_name in names]
+    return intended or matched
+
+
+def _check_names(
+    entry: Entry, modules: Mapping[str, nn.Module], candidates: Sequence[Candidate]
+) -> None:
+    """Every name must exist, also in an exclusion, where a slip would otherwise go unnoticed."""
+    names = [name for name in modules if name]
+    for pattern in entry.get("op_names", []):
+        if not any(_named(name, [pattern]) for name in modules):
+            raise _unknown("op_names", pattern, "layer", names)
+    for part in entry.get("op_partial_names", []):
+        if not any(part in name for name in names):
+            pieces = [piece for name in names for piece in name.split(".")]
+            raise _unknown("op_partial_names", part, "layer", [*pieces, *names])
+    parameters = [candidate.place.name for candidate in candidates]
+    for pattern in entry.get("tensor_fqn", []):
+        if not any(_named(name, [pattern]) for name in parameters):
+            raise _unknown("tensor_fqn", pattern, "parameter", parameters)
+    if "op_types" in entry:
+        # A type that torch has may be absent, so that one config serves several models.
+        types = ["default", *(name for m in modules.values() for name in layers.type_names(m))]
+        for name in entry["op_types"]:
+            if name not in types and name != "Conv1D" and not isinstance(vars(nn).get(name), type):
+                raise _unknown("op_types", name, "type", [*types, *nn.modules.__all__])
+
+
+def _unknown(key: str, name: str, noun: str, known: Iterable[str]) -> ConfigError:
+    return ConfigError(
+        f"{key!r} has {name!r}, but the model has no such {noun}; {suggest(name, known)}"
+    )
+
+
+def _check_matched(
+    entry: Entry, matched: Sequence[Candidate], modules: Mapping[str, nn.Module]
+) -> None:
+    if "tensor_fqn" not in entry:
+        for name in entry.get("op_names", []):
+            if name in modules and not layers.weights_of(modules[name]):
+                is_container = next(modules[name].parameters(), None) is not None
+                remedy = f"write '{name}.*' for the layers in it" if is_container else "remove it"
+                raise ConfigError(
+                    f"'op_names' has {name!r}, a {type(modules[name]).__name__}, which has no "
+                    f"weight of its own; {remedy}"
+                )
+    if not matched:
+        selectors = {key: entry[key] for key in SELECTORS if key in entry}
+        present = (type(m).__name__ for m in modules.values() if layers.weights_of(m))
+        raise ConfigError(
+            f"{selectors} matches no weight; the model's layers with weights are of the types "
+            f"{listing(present, limit=12) or '(none)'}"
+        )
+
+
+def _check_usable(place: Place, index: int) -> None:
+    if obstacle := layers.obstacle(place.module, place.attribute):
+        raise ConfigError(f"config_list[{index}] selects {place.name!r}, which {obstacle}")
+
+
+def _tie_error(
+    pruned: Candidate, excluded: Candidate, winners: Mapping[Candidate, int]
+) -> ConfigError:
+    return ConfigError(
+        f"config_list[{winners[pruned]}] prunes {pruned.place.name!r} and "
+        f"config_list[{winners[excluded]}] excludes {excluded.place.name!r}, but they are tied: "
+        "one tensor under two names; select both or exclude both"
+    )
+
+
+def _warn_of_adapters(modules: Mapping[str, nn.Module], selection: Selection) -> None:
+    pruned = {candidate.place.module for candidate, _ in selection.pruned}
+    adapted = [
+        name
+        for name, module in modules.items()
+        if layers.has_unmerged_adapter(module) and not pruned.isdisjoint(module.modules())
+    ]
+    if adapted:
+        warn(
+            f"{listing(adapted)}: an unmerged LoRA adapter adds a dense update to the pruned "
+            "weight; merge it first (in peft, with merge_and_unload) to get a sparse layer"
+        )

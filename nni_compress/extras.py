@@ -1,0 +1,23 @@
+"""Optional dependencies, imported when first used."""
+
+from __future__ import annotations
+
+import importlib
+from types import ModuleType
+
+from nni_compress.errors import ConfigError
+
+
+class MissingExtraError(ConfigError, ImportError):
+    """A feature needs a package that isn't installed."""
+
+
+def require(module: str, *, extra: str, purpose: str) -> ModuleType:
+    """Import `module`, or say which extra brings it."""
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        raise MissingExtraError(
+            f"{purpose} needs {error.name!r}, which comes with nni_compress[{extra}]: "
+            f'run `pip install ".[{extra}]"` in a clone of the project'
+        ) from error

@@ -1,0 +1,57 @@
+"""Writing files atomically, and reading torch's files without running code."""
+
+from __future__ import annotations
+
+import os
+import pickle
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from nni_compress.errors import ConfigError
+
+PathLike = str | os.PathLike[str]
+
+
+@contextmanager
+def replacing(path: PathLike) -> Iterator[Path]:
+    """Yield a temporary path, which becomes `path` only if the block succeeds."""
+    target = Path(path).resolve()
+    if target.is_dir():
+        raise ConfigError(f"can't write {str(path)!r}: it is a folder; name a file")
+    temporary = target.with_name(f".{uuid.uuid4().hex[:12]}.partial{target.suffix}")
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        temporary.touch()
+    except OSError as error:
+        raise ConfigError(f"can't write {str(path)!r}: {error.strerror}") from error
+    try:
+        yield temporary
+        with temporary.open("rb+") as file:
+            os.fsync(file.fileno())
+        temporary.replace(target)
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+def write_text(path: PathLike, text: str) -> None:
+    """Write UTF-8 text atomically."""
+    with replacing(path) as temporary:
+        temporary.write_text(text, encoding="utf-8")
+
+
+def read_tensors(path: PathLike, map_location: Any = "cpu") -> Any:
+    """Read what `torch.save` wrote, allowing only tensors and plain data."""
+    try:
+        return torch.load(path, map_location=map_location, weights_only=True)
+    except (FileNotFoundError, IsADirectoryError, PermissionError) as error:
+        raise ConfigError(f"can't read {str(path)!r}: {error.strerror}") from error
+    except (pickle.UnpicklingError, RuntimeError, EOFError, OSError, LookupError) as error:
+        raise ConfigError(
+            f"can't read {str(path)!r}: it is damaged, or holds more than tensors and plain data; "
+            "save a state_dict with torch.save, not a whole model"
+        ) from error

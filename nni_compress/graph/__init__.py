@@ -1,0 +1,1 @@
+"""Which channels and heads of a model must be cut together."""

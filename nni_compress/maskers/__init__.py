@@ -1,0 +1,12 @@
+"""What to cut: scores, patterns and selection. Importing a masker's module registers it."""
+
+from nni_compress.maskers import (  # noqa: F401
+    activation,
+    chance,
+    fpgm,
+    level,
+    nearly_diagonal,
+    norm,
+    slim,
+    taylor,
+)

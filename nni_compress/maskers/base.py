@@ -1,0 +1,125 @@
+"""The two classes that maskers derive from."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Set
+from types import MappingProxyType
+from typing import Any, ClassVar, Literal, Protocol
+
+from torch import Tensor, nn
+
+from nni_compress.calibration.statistic import StatisticKinds
+from nni_compress.config import values
+from nni_compress.graph.groups import lone_group
+from nni_compress.layers import Axis, Kind
+from nni_compress.maskers.filter_scope import FilterScope, SelectedGroup
+from nni_compress.maskers.plan import Plan
+from nni_compress.maskers.weight_scope import WeightScope
+from nni_compress.wrapper import Wrapper
+
+
+class PrunerView(Protocol):
+    """What a masker may ask of its pruner."""
+
+    seed: int
+    round_to: int
+
+    def get_modules_wrapper(self) -> list[Wrapper]: ...
+
+
+class WeightMasker:
+    """Decides which weights to cut. A subclass implements `score`, and that is all::
+
+        class FarthestMasker(WeightMasker):
+            def score(self, wrapper):
+                return (wrapper.weight - wrapper.weight.mean()).abs()
+
+    Patterns, global ranking and schedules come from this class and the pruner. A masker installs
+    no hook and changes nothing.
+
+    Attributes:
+        statistics: The `Statistic` classes to collect, read as `wrapper.statistics[name]`.
+        config_keys: Schemas for keys of its own, read as `wrapper.config[key]`. Each is also a
+            keyword argument, which sets the default: the masker's attribute of that name.
+        compare: `"row"` ranks within each output row instead of within the tensor.
+    """
+
+    statistics: StatisticKinds = MappingProxyType({})
+    config_keys: ClassVar[Mapping[str, Any]] = {}
+    compare: ClassVar[Literal["tensor", "row"]] = "tensor"
+
+    _default_kinds: ClassVar[Set[Kind]] = {Kind.FILTERS, Kind.TABLE}  # what `default` selects
+    _takes_sparsity = True
+
+    def __init__(self, model: nn.Module, pruner: PrunerView, **kwargs: Any) -> None:
+        self.model = model
+        self.pruner = pruner
+        place = f"the arguments of {type(self).__name__}"
+        vars(self).update(values.check_mapping(kwargs, self.config_keys, place))
+
+    def score(self, wrapper: Wrapper) -> Tensor:
+        """How much each weight matters, shaped like `wrapper.weight`. The lowest are cut."""
+        raise NotImplementedError(f"{type(self).__name__} must implement score or calc_mask")
+
+    def calc_mask(
+        self, sparsity: float, wrapper: Wrapper, wrapper_idx: int | None = None
+    ) -> dict[str, Any] | None:
+        """The masks for one layer by itself, shaped as stored; None for "not ready".
+
+        Override it instead of `score` to make masks in some other way. The result may also hold
+        `"values"`, new contents for the layer's parameters by name, which the pruner writes.
+        """
+        plan = self._plan_alone(sparsity, wrapper)
+        bias_mask = None
+        if wrapper.bias_ref in plan.masks:
+            bias_mask = plan.masks[wrapper.bias_ref] & wrapper.bias_mask  # type: ignore[operator]
+        elif isinstance(self, StructuredWeightMasker):
+            bias_mask = wrapper.bias_mask
+        weight_mask = wrapper.weight_mask & plan.masks.get(wrapper.ref, True)
+        return {"weight_mask": weight_mask, "bias_mask": bias_mask}
+
+    def _plan_alone(self, sparsity: float, wrapper: Wrapper) -> Plan:
+        return self._weight_scope([wrapper]).plan(sparsity)
+
+    def _weight_scope(self, wrappers: list[Wrapper]) -> WeightScope:
+        return WeightScope(wrappers, self.score, by_row=self.compare == "row")
+
+    def _misfit(self, wrapper: Wrapper) -> str | None:
+        """Why this masker can't prune the tensor, to follow its name. None if it can."""
+        return None
+
+
+class StructuredWeightMasker(WeightMasker):
+    """Decides which filters to cut: `score` returns one value for each output.
+
+    A filter's bias goes with it. So does everything coupled to it, if the pruner was given a
+    `dummy_input`.
+    """
+
+    _default_kinds: ClassVar[Set[Kind]] = {Kind.FILTERS}
+    _normalizes: ClassVar[bool] = True  # whether scores need scaling to compare across layers
+
+    def _axis(self, wrapper: Wrapper) -> Axis:
+        """The axis that the scores run along."""
+        return wrapper.layout.outputs
+
+    def _group_alone(self, wrapper: Wrapper) -> SelectedGroup:
+        axis = self._axis(wrapper)
+        if axis == wrapper.layout.outputs:
+            group = lone_group(wrapper.ref, axis, wrapper.bias_ref, "filters")
+        else:
+            group = lone_group(wrapper.ref, axis, None, "inputs")
+        return SelectedGroup(group, [(wrapper, group.members[0])])
+
+    def _filter_scope(self, groups: list[SelectedGroup]) -> FilterScope:
+        return FilterScope(groups, self.score, self._normalizes, self.pruner.round_to)
+
+    def _plan_alone(self, sparsity: float, wrapper: Wrapper) -> Plan:
+        return self._filter_scope([self._group_alone(wrapper)]).plan(sparsity)
+
+    def _misfit(self, wrapper: Wrapper) -> str | None:
+        return None if wrapper.weight.ndim > 1 else "has no filters"
+
+
+def makes_own_masks(masker: WeightMasker) -> bool:
+    return type(masker).calc_mask is not WeightMasker.calc_mask

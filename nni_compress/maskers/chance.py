@@ -1,0 +1,35 @@
+"""Random pruning: the baseline that a criterion has to beat."""
+
+from __future__ import annotations
+
+import zlib
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from nni_compress.maskers.base import StructuredWeightMasker, WeightMasker
+from nni_compress.maskers.registry import register_masker
+from nni_compress.wrapper import Wrapper
+
+
+def _draw(shape: Sequence[int], seed: int, wrapper: Wrapper) -> Tensor:
+    """Numbers that depend on the seed and the layer's name alone, not on the device or the rank."""
+    generator = torch.Generator().manual_seed(zlib.crc32(f"{seed} {wrapper.tensor_fqn}".encode()))
+    return torch.rand(shape, generator=generator, dtype=torch.float32, device="cpu")
+
+
+@register_masker("random")
+class RandomMasker(WeightMasker):
+    """Cuts weights by chance, from the pruner's `seed`."""
+
+    def score(self, wrapper: Wrapper) -> Tensor:
+        return _draw(wrapper.weight.shape, self.pruner.seed, wrapper)
+
+
+@register_masker("random_filter")
+class RandomFilterMasker(StructuredWeightMasker):
+    """Cuts filters by chance, from the pruner's `seed`."""
+
+    def score(self, wrapper: Wrapper) -> Tensor:
+        return _draw(wrapper.weight.shape[:1], self.pruner.seed, wrapper)

@@ -1,0 +1,168 @@
+"""Planning cuts of whole filters, with everything that is coupled to them."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from nni_compress.graph.groups import Group, Member, Role
+from nni_compress.maskers.plan import Outcome, Plan, Score, checked_scores
+from nni_compress.maskers.selection import Candidates, Source, select
+from nni_compress.schedules import cut_count
+from nni_compress.wrapper import Wrapper
+
+
+@dataclass(eq=False)
+class SelectedGroup:
+    """A group, with the wrappers that selected it and the member that each of them is."""
+
+    group: Group
+    selected: list[tuple[Wrapper, Member]]
+
+    @property
+    def wrappers(self) -> list[Wrapper]:
+        return list(dict.fromkeys(wrapper for wrapper, _ in self.selected))
+
+    def alive(self) -> Tensor:
+        """The units in which a selected layer still has weights."""
+        flags = [
+            member.any_per_unit(_alive_channels(wrapper, member), self.group.size)
+            for wrapper, member in self.selected
+        ]
+        return torch.stack(flags).any(0)
+
+    def scores(self, score: Score, *, normalize: bool) -> Tensor:
+        """The mean score of each unit's filters, over all selected layers."""
+        sums = torch.zeros(self.group.size + 1, dtype=torch.float64)
+        counts = torch.zeros_like(sums)
+        for wrapper, member in self.selected:
+            alive = _alive_channels(wrapper, member)
+            scores = checked_scores(score, wrapper, member.units.shape, alive).cpu().double()
+            scale = scores[alive & scores.isfinite()].abs().mean()
+            if normalize and scale > 0:
+                scores = scores / scale
+            slots = member.units % len(sums)  # the last collects what is in other groups
+            sums.index_add_(0, slots, torch.where(alive, scores, 0))
+            counts.index_add_(0, slots, torch.ones_like(scores))
+        return (sums / counts.clamp(min=1))[:-1]
+
+    def eligible(self, scores: Tensor, alive: Tensor) -> Tensor:
+        """The units that may go: neither cut, nor pinned, nor the best that a layer has left."""
+        safe = self.group.pinned & alive
+        for member in self.group.members:
+            if member.role is Role.PRODUCES and (member.units >= 0).all():
+                own = member.units.unique()
+                own = own[alive[own]].flip(0)  # of equals the last stays, as in `select`
+                if len(own) and not safe[own].any():
+                    safe[own[scores[own].argmax()]] = True
+        in_selected_layer = torch.zeros(self.group.size + 1, dtype=torch.bool)
+        for _, member in self.selected:
+            in_selected_layer[member.units] = True
+        return alive & ~safe & in_selected_layer[:-1]
+
+    def step(self, round_to: int) -> int:
+        """The multiple of units that must stay for the kept channels to be one of `round_to`."""
+        _, member = self.selected[0]
+        units = member.units[member.units >= 0]
+        channels_per_unit = int((units == units[0]).sum())
+        return math.lcm(round_to // math.gcd(round_to, channels_per_unit), len(self.group.parts))
+
+
+def _alive_channels(wrapper: Wrapper, member: Member) -> Tensor:
+    mask = wrapper.mask_of(member.ref)
+    if mask is None:
+        return torch.ones(len(member.units), dtype=torch.bool)
+    return member.axis.first(mask).reshape(len(member.units), -1).any(1).cpu()
+
+
+@dataclass(eq=False)
+class FilterScope:
+    """One group, or under `global_sort` all those of a config entry."""
+
+    groups: list[SelectedGroup]
+    score: Score
+    normalize: bool = True
+    round_to: int = 1
+
+    @property
+    def wrappers(self) -> list[Wrapper]:
+        return list(dict.fromkeys(w for group in self.groups for w in group.wrappers))
+
+    def plan(self, sparsity: float) -> Plan:
+        rankings = [_Ranking(group, self.score, self.normalize) for group in self.groups]
+        counts = _share_out(rankings, sparsity)
+        plan = Plan()
+        for ranking, count in zip(rankings, counts, strict=True):
+            keep, notes = ranking.choose(count, self.round_to)
+            if len(rankings) > 1:
+                notes.insert(0, "ranked globally")
+            plan.include(plan_for(ranking.selected, keep, notes))
+        return plan
+
+
+def plan_for(selected: SelectedGroup, keep: Tensor, notes: list[str]) -> Plan:
+    """Cut the units that `keep` doesn't from every parameter of the group."""
+    group, plan = selected.group, Plan()
+    for member in group.members:
+        tensor = member.ref.tensor
+        channels = member.per_channel(keep | group.pinned, elsewhere=True)
+        if isinstance(tensor, nn.Parameter) and not channels.all():
+            plan.cut(member.ref, member.axis.spread(channels, tensor.shape))
+    for wrapper, member in selected.selected:
+        own = member.units[member.units >= 0].unique()
+        plan.outcomes[wrapper] = Outcome(int((~keep[own]).sum()), len(own), group.unit, notes)
+    return plan
+
+
+class _Ranking:
+    """A group's scores at one mask update."""
+
+    def __init__(self, selected: SelectedGroup, score: Score, normalize: bool) -> None:
+        self.selected, self.group = selected, selected.group
+        self.alive = selected.alive()
+        self.scores = selected.scores(score, normalize=normalize)
+        self.eligible = selected.eligible(self.scores, self.alive)
+        self.already = self.group.size - int(self.alive.sum())
+
+    def source(self, units: Tensor | slice = slice(None)) -> Source:
+        candidates = Candidates(self.scores[units], self.eligible[units])
+        return Source(len(candidates.scores), lambda: candidates)
+
+    def choose(self, count: int, round_to: int) -> tuple[Tensor, list[str]]:
+        """Which units stay when `count` should go, and why it is another number."""
+        group, notes = self.group, []
+        if count < self.already:
+            notes.append("earlier cuts stay")
+        possible = len(group.parts) * int((self.eligible | ~self.alive)[group.parts].sum(1).min())
+        if count > possible:
+            notes += list(group.pins) or ["one filter always stays"]
+            count = possible
+        step = self.selected.step(round_to)
+        rounded = max(0, group.size - math.ceil((group.size - count) / step) * step)
+        if rounded < count:
+            parts = len(group.parts)
+            notes.append(f"{parts} parts stay equal" if step == parts else f"round_to={round_to}")
+
+        keep = self.alive.clone()
+        for part in group.parts:
+            more = rounded // len(group.parts) - int((~self.alive[part]).sum())
+            keep[part] &= select([self.source(part)], max(0, more))[0]
+        return keep, notes
+
+
+def _share_out(rankings: list[_Ranking], sparsity: float) -> list[int]:
+    """How many units each group should lose, earlier cuts included."""
+    wanted = cut_count(sum(ranking.group.size for ranking in rankings), sparsity)
+    if len(rankings) == 1:
+        return [wanted]
+    more = max(0, wanted - sum(ranking.already for ranking in rankings))
+    survivors = select([ranking.source() for ranking in rankings], more)
+    counts = []
+    for ranking, mask in zip(rankings, survivors, strict=True):
+        # A group that gave all it could is asked for everything, so that its note says why not.
+        is_exhausted = more > 0 and not (mask & ranking.eligible).any()
+        counts.append(ranking.group.size if is_exhausted else ranking.already + int((~mask).sum()))
+    return counts

@@ -1,0 +1,46 @@
+"""A band around the diagonal."""
+
+from __future__ import annotations
+
+from typing import Any, ClassVar
+
+import torch
+
+from nni_compress.config import values
+from nni_compress.layers import Kind
+from nni_compress.maskers.base import WeightMasker
+from nni_compress.maskers.registry import register_masker
+from nni_compress.wrapper import Wrapper
+
+
+def _width(value: Any) -> int:
+    if type(value) is int and (value <= 0 or value % 2):
+        return value
+    raise values.expected("an odd whole number, since the band is centred on the diagonal")
+
+
+@register_masker("nearly_diagonal")
+class NearlyDiagonalMasker(WeightMasker):
+    """Keeps the `nearliness` diagonals nearest to the main one; 0 or less keeps nothing."""
+
+    config_keys: ClassVar = {"nearliness": values.Value(_width)}
+    nearliness = 1
+    _default_kinds: ClassVar = {Kind.FILTERS}
+    _takes_sparsity = False
+
+    def calc_mask(
+        self, sparsity: float, wrapper: Wrapper, wrapper_idx: int | None = None
+    ) -> dict[str, Any]:
+        shape = wrapper.weight.shape
+        distance = (torch.arange(shape[0])[:, None] - torch.arange(shape[1])).abs()
+        band = 2 * distance < wrapper.config["nearliness"]
+        band = band.view(*shape[:2], *[1] * (len(shape) - 2)).expand(shape)
+        return {"weight_mask": wrapper.as_stored(band)}
+
+    def _misfit(self, wrapper: Wrapper) -> str | None:
+        shape, width = wrapper.weight.shape, wrapper.config["nearliness"]
+        if len(shape) < 2:
+            return "is no matrix"
+        if width // 2 >= min(shape[:2]):
+            return f"is {shape[0]} x {shape[1]}, too small for a 'nearliness' of {width}"
+        return None

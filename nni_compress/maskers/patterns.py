@@ -1,0 +1,174 @@
+"""The units in which weights are cut: one by one, N of every M, or in blocks."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from nni_compress.config.entries import parse_pattern
+from nni_compress.errors import ConfigError
+from nni_compress.maskers.selection import Candidates, count_true, select_in_rows
+from nni_compress.wrapper import Wrapper
+
+
+class Weights:
+    """A tensor's weights as candidates for cutting. Subclasses regroup them into other units.
+
+    All tensors here are laid out like `wrapper.weight`.
+
+    Args:
+        score: Computes the score of every weight.
+        kept: What earlier cuts have left. None: everything.
+    """
+
+    unit = "weights"
+
+    def __init__(self, wrapper: Wrapper, score: Callable[[], Tensor], kept: Tensor | None) -> None:
+        self.config, self.shape = wrapper.config, wrapper.weight.shape
+        self.score, self.kept = score, kept
+
+    @property
+    def size(self) -> int:
+        """The number of units."""
+        return math.prod(self.shape)
+
+    def count_cut(self, mask: Tensor | None) -> int:
+        """How many units a mask cuts."""
+        return 0 if mask is None else self.size - count_true(mask)
+
+    def candidates(self) -> Candidates:
+        """A score for each unit, and whether it can still be cut."""
+        return Candidates(
+            self.score().flatten(), None if self.kept is None else self.kept.flatten()
+        )
+
+    def mask(self, survivors: Tensor) -> Tensor:
+        """Turn the selection's answer for each unit into a mask that includes earlier cuts."""
+        mask = survivors.view(self.shape)
+        return mask if self.kept is None else mask.logical_and_(self.kept)
+
+    def unranked_mask(self, sparsity: float) -> Tensor | None:
+        """The mask, if it follows without ranking units against each other."""
+        return None
+
+
+class SemiStructured(Weights):
+    """N of every M consecutive inputs stay.
+
+    Below the pattern's full sparsity, the lowest of the weights that it would cut go first.
+    """
+
+    def candidates(self) -> Candidates:
+        scores = self.score()
+        doomed = ~self._full_mask(scores)
+        eligible = doomed if self.kept is None else doomed & self.kept
+        return Candidates(scores.flatten(), eligible.flatten())
+
+    def unranked_mask(self, sparsity: float) -> Tensor | None:
+        stay, width = parse_pattern(self.config["pattern"])
+        return self._full_mask(self.score()) if sparsity >= (width - stay) / width else None
+
+    def _full_mask(self, scores: Tensor) -> Tensor:
+        stay, width = parse_pattern(self.config["pattern"])
+        inputs_last = scores.movedim(1, -1)
+        kept = None if self.kept is None else self.kept.movedim(1, -1).reshape(-1, width)
+        mask = select_in_rows(inputs_last.reshape(-1, width), width - stay, kept)
+        return mask.view(inputs_last.shape).movedim(-1, 1)
+
+
+class Blocks(Weights):
+    """Tiles of `[outputs, inputs]`, at each position of a convolution's kernel."""
+
+    unit = "blocks"
+
+    def __init__(self, wrapper: Wrapper, score: Callable[[], Tensor], kept: Tensor | None) -> None:
+        super().__init__(wrapper, score, kept)
+        self.height, self.width = self.config["block_shape"]
+        self.zeros = self.config.get("zeros_per_block", self.height * self.width)
+        self.is_partial = self.zeros < self.height * self.width
+        self.grid = -(-self.shape[0] // self.height), -(-self.shape[1] // self.width)
+
+    @property
+    def size(self) -> int:
+        return math.prod((*self.grid, *self.shape[2:]))
+
+    def count_cut(self, mask: Tensor | None) -> int:
+        return 0 if mask is None else self.size - count_true(self._uncut(mask))
+
+    def candidates(self) -> Candidates:
+        scores, norm = self.score(), self.config.get("block_norm", 1)
+        if self.kept is not None:
+            scores = torch.where(self.kept, scores, 0)
+        if norm == math.inf:
+            norms = self._tiles(scores, -math.inf).amax(1)
+        else:
+            # The root is left out, since it doesn't change the order. A negative score stays so.
+            powers = scores if norm == 1 else scores.abs().pow_(norm).copysign_(scores)
+            norms = self._tiles(powers, 0) @ scores.new_ones(self.height * self.width)
+        return Candidates(norms, None if self.kept is None else self._uncut(self.kept))
+
+    def mask(self, survivors: Tensor) -> Tensor:
+        if self.is_partial:
+            kept = None if self.kept is None else self._tiles(self.kept, True)
+            tiles = select_in_rows(self._tiles(self.score(), math.inf), self.zeros, kept)
+            tiles |= survivors[:, None]
+        else:
+            tiles = torch.stack([survivors] * (self.height * self.width), dim=1)
+        rows, columns = self.grid
+        padded = tiles.view(rows, columns, -1, self.height, self.width).permute(0, 3, 1, 4, 2)
+        padded = padded.reshape(rows * self.height, columns * self.width, *self.shape[2:])
+        return super().mask(padded[: self.shape[0], : self.shape[1]].flatten())
+
+    def _tiles(self, tensor: Tensor, padding: float) -> Tensor:
+        """One row for each block. Edge blocks are filled up with `padding`."""
+        rows, columns = self.grid
+        cube = tensor.reshape(*self.shape[:2], -1)
+        missing = rows * self.height - self.shape[0], columns * self.width - self.shape[1]
+        if any(missing):
+            cube = F.pad(cube, (0, 0, 0, missing[1], 0, missing[0]), value=padding)
+        tiles = cube.reshape(rows, self.height, columns, self.width, -1).permute(0, 2, 4, 1, 3)
+        return tiles.reshape(-1, self.height * self.width)
+
+    def _uncut(self, mask: Tensor) -> Tensor:
+        """The blocks that have weights left, and fewer than their share of zeros."""
+        uncut = self._tiles(mask, False).any(1)
+        if self.is_partial:
+            uncut &= self._tiles(~mask, False).sum(1, dtype=torch.int32) < self.zeros
+        return uncut
+
+
+def units_of(wrapper: Wrapper, score: Callable[[], Tensor]) -> Weights:
+    """The units that the wrapper's config asks for."""
+    config = wrapper.config
+    kind = SemiStructured if "pattern" in config else Blocks if "block_shape" in config else Weights
+    return kind(wrapper, score, wrapper.kept)
+
+
+def check_fit(wrappers: list[Wrapper]) -> None:
+    """Raise if a tensor doesn't fit its pattern, naming all such at once."""
+    misfits = {}
+    for wrapper in wrappers:
+        config, shape = wrapper.config, wrapper.weight.shape
+        pattern = config.get("pattern", config.get("block_shape"))
+        if pattern is not None and len(shape) < 2:
+            misfits[wrapper] = f"{wrapper.label!r} is no matrix, as {pattern!r} needs"
+        elif "pattern" in config and shape[1] % (width := parse_pattern(config["pattern"])[1]):
+            misfits[wrapper] = (
+                f"{wrapper.label!r} has {shape[1]} inputs to each filter, but the pattern "
+                f"{pattern!r} needs a multiple of {width}"
+            )
+    if misfits:
+        raise ConfigError(f"{'; '.join(list(misfits.values())[:3])}; {exclusion(list(misfits))}")
+
+
+def exclusion(wrappers: list[Wrapper]) -> str:
+    """The remedy for tensors that can't be pruned as asked."""
+    if all(wrapper.label == wrapper.name for wrapper in wrappers):
+        entry = {"op_names": [wrapper.name for wrapper in wrappers], "exclude": True}
+    else:
+        entry = {"tensor_fqn": [wrapper.tensor_fqn for wrapper in wrappers], "exclude": True}
+    return f"add {entry} to the end of the config_list"

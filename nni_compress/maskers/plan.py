@@ -1,0 +1,86 @@
+"""A decision about what to cut, before anything is changed."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from nni_compress.calibration.statistic import at_least_float32
+from nni_compress.tensors import TensorRef
+from nni_compress.wrapper import Wrapper
+
+Score = Callable[[Wrapper], Tensor]
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """How many of a layer's units are cut, and why that differs from what was asked."""
+
+    cut: int
+    total: int
+    unit: str
+    notes: list[str]
+
+
+@dataclass
+class Plan:
+    """Masks that broadcast to their tensors as stored, and new values for refitted tensors."""
+
+    masks: dict[TensorRef, Tensor] = field(default_factory=dict)
+    values: dict[TensorRef, Tensor] = field(default_factory=dict)
+    outcomes: dict[Wrapper, Outcome] = field(default_factory=dict)
+
+    def cut(self, ref: TensorRef, mask: Tensor) -> None:
+        """Add a mask to whatever the plan already cuts from this tensor."""
+        mask = mask.to(ref.tensor.device)
+        self.masks[ref] = self.masks[ref] & mask if ref in self.masks else mask
+
+    def include(self, other: Plan) -> None:
+        for ref, mask in other.masks.items():
+            self.cut(ref, mask)
+        self.values |= other.values
+        self.outcomes |= other.outcomes
+
+
+class Scope(Protocol):
+    """Tensors that are ranked together, and so are cut at one moment to one sparsity."""
+
+    @property
+    def wrappers(self) -> list[Wrapper]: ...
+
+    def plan(self, sparsity: float) -> Plan | None:
+        """What to cut. None if the masker isn't ready."""
+
+
+def checked_scores(
+    score: Score, wrapper: Wrapper, shape: tuple[int, ...], kept: Tensor | None
+) -> Tensor:
+    """A masker's scores, checked for their shape and for NaN."""
+    with torch.no_grad():
+        scores = score(wrapper)
+    if not isinstance(scores, Tensor) or scores.shape != shape:
+        found = list(scores.shape) if isinstance(scores, Tensor) else type(scores).__name__
+        raise ValueError(
+            f"the masker's score for {wrapper.label!r} is {found}, but must be a tensor of shape "
+            f"{list(shape)}: a WeightMasker scores each element of wrapper.weight, and a "
+            "StructuredWeightMasker each filter"
+        )
+    return without_nan(scores.detach().to(wrapper.ref.tensor.device), wrapper, kept)
+
+
+def without_nan(scores: Tensor, wrapper: Wrapper, kept: Tensor | None) -> Tensor:
+    """The scores in float32 or better. NaN is tolerated only for what is already cut."""
+    scores = at_least_float32(scores) if scores.is_floating_point() else scores.double()
+    if scores.sum().isnan():  # cheap, and also true if the scores hold both infinities
+        invalid = scores.isnan()
+        if (invalid if kept is None else invalid & kept.to(scores.device)).any():
+            raise ValueError(
+                f"the scores of {wrapper.label!r} contain NaN; look for NaN in its weights or in "
+                "the data, or lower the learning rate if training diverged"
+            )
+        scores = scores.masked_fill(invalid, 0)
+    return scores

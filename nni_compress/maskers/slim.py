@@ -1,0 +1,29 @@
+"""Network slimming."""
+
+from __future__ import annotations
+
+from typing import ClassVar
+
+from torch import Tensor
+
+from nni_compress.layers import Kind
+from nni_compress.maskers.base import StructuredWeightMasker
+from nni_compress.maskers.registry import register_masker
+from nni_compress.wrapper import Wrapper
+
+
+@register_masker("slim")
+class SlimMasker(StructuredWeightMasker):
+    """Keeps the channels with the largest BatchNorm scale, `|gamma|` (Liu et al., 2017).
+
+    The config selects the BatchNorms themselves. Their scales compare across layers as they are.
+    """
+
+    _default_kinds: ClassVar = {Kind.SCALE}
+    _normalizes = False
+
+    def score(self, wrapper: Wrapper) -> Tensor:
+        return wrapper.weight.abs()
+
+    def _misfit(self, wrapper: Wrapper) -> str | None:
+        return None if wrapper.layout.kind is Kind.SCALE else "is no BatchNorm's scale"

@@ -1,0 +1,75 @@
+"""The methods of `torch.nn.utils.prune`, and users' own in its style, as maskers."""
+
+from __future__ import annotations
+
+import inspect
+import zlib
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils import prune
+
+from nni_compress.errors import ConfigError
+from nni_compress.maskers.base import PrunerView, WeightMasker
+from nni_compress.schedules import cut_count
+from nni_compress.wrapper import Wrapper
+
+
+class TorchMethodMasker(WeightMasker):
+    """Lets a `BasePruningMethod` choose among the weights, as stored, that are still left."""
+
+    method: ClassVar[type[prune.BasePruningMethod]]
+
+    def __init__(self, model: nn.Module, pruner: PrunerView, **kwargs: Any) -> None:
+        super().__init__(model, pruner)
+        self._arguments = kwargs
+        self._takes_sparsity = "amount" in inspect.signature(self.method).parameters
+        if "amount" in kwargs:
+            raise ConfigError("'amount' comes from each entry's 'sparsity'; leave it out")
+        try:
+            self._instance(0)
+        except TypeError as error:
+            raise ConfigError(f"can't make {self.method.__name__} from {kwargs}: {error}") from None
+
+    def calc_mask(
+        self, sparsity: float, wrapper: Wrapper, wrapper_idx: int | None = None
+    ) -> dict[str, Any]:
+        weight, kept = wrapper.ref.tensor.detach(), wrapper.weight_mask
+        left = self._uncut_units(kept)
+        more = max(0, cut_count(len(left), sparsity) - int((~left).sum()))
+        # The container hands a method only what earlier ones left, as repeated calls in torch do.
+        container = prune.PruningContainer()
+        method = self._instance(more)
+        container._tensor_name = method._tensor_name = wrapper.place.attribute
+        container.add_pruning_method(method)
+        with torch.random.fork_rng(devices=[weight.device] if weight.is_cuda else []):
+            seed = zlib.crc32(f"{self.pruner.seed} {wrapper.tensor_fqn}".encode())
+            torch.default_generator.manual_seed(seed)
+            if weight.is_cuda:
+                torch.cuda.default_generators[weight.device.index].manual_seed(seed)
+            mask = container.compute_mask(weight.clone(), kept.to(weight.dtype))
+        return {"weight_mask": mask}
+
+    def _instance(self, amount: int) -> prune.BasePruningMethod:
+        arguments = self._arguments | ({"amount": amount} if self._takes_sparsity else {})
+        return self.method(**arguments)
+
+    def _uncut_units(self, kept: Tensor) -> Tensor:
+        if getattr(self.method, "PRUNING_TYPE", None) != "structured":
+            return kept.flatten()
+        dim: int = self._instance(0).dim  # type: ignore[attr-defined]
+        return kept.movedim(dim, 0).reshape(kept.shape[dim], -1).any(1)
+
+
+def is_torch_method(value: Any) -> bool:
+    return isinstance(value, type) and issubclass(value, prune.BasePruningMethod)
+
+
+def adapt(method: type[prune.BasePruningMethod]) -> type[WeightMasker]:
+    """A masker class, with the method's own name for messages."""
+    if getattr(method, "PRUNING_TYPE", None) not in ("unstructured", "structured", "global"):
+        raise ConfigError(
+            f"{method.__name__} needs a PRUNING_TYPE: 'unstructured', 'structured' or 'global'"
+        )
+    return type(method.__name__, (TorchMethodMasker,), {"method": method})

@@ -1,0 +1,70 @@
+"""Running a user's model without leaving a trace on it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+
+
+def unwrap(model: nn.Module) -> nn.Module:
+    """The user's own model, from inside `torch.compile` and data-parallel wrappers."""
+    while True:
+        if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
+            model = model.module
+        elif (compiled := model._modules.get("_orig_mod")) is not None:
+            model = compiled
+        else:
+            return model
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """Put the model in eval mode; afterwards restore its modes, buffers and the random state."""
+    modes = [(module, module.training) for module in model.modules()]
+    buffers = [
+        (module, name, buffer, buffer.clone())
+        for module in model.modules()
+        for name, buffer in module.named_buffers(recurse=False)
+    ]
+    gpus = {parameter.device for parameter in model.parameters() if parameter.is_cuda}
+    try:
+        with torch.random.fork_rng(devices=gpus):
+            model.eval()
+            yield
+    finally:
+        for module, training in modes:
+            module.training = training
+        for module, name, buffer, saved in buffers:
+            module._buffers[name] = buffer
+            if buffer.shape == saved.shape and not torch.equal(buffer, saved):
+                buffer.detach().copy_(saved)
+
+
+@contextmanager
+def unfused_attention() -> Iterator[None]:
+    """Turn off the fused path on which torch's transformer layers bypass their submodules."""
+    enabled = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(False)
+    try:
+        yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(enabled)
+
+
+class LocalHook:
+    """A module hook that does nothing in copies and pickles of the module."""
+
+    def __init__(self, function: Callable[..., None]) -> None:
+        self._function = function
+
+    def __call__(self, *args: Any) -> None:
+        self._function(*args)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # `None.__init__` takes any arguments and returns None: a no-op that unpickles even where
+        # this package isn't installed.
+        return getattr, (None, "__init__")

@@ -1,0 +1,1 @@
+"""When to cut, and keeping what is cut at zero."""

@@ -1,0 +1,501 @@
+"""The life of a pruner: set up, start, update masks when they fall due, finalize."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from nni_compress.batches import Forward, Loss, check_batches, default_forward
+from nni_compress.calibration.collector import Calibration, calibrate
+from nni_compress.config import values
+from nni_compress.config.entries import ONESHOT_KEYS, Entry, check_entries, with_sparsity
+from nni_compress.config.resolve import resolve
+from nni_compress.errors import ConfigError, listing, suggest, warn
+from nni_compress.files import PathLike
+from nni_compress.maskers.base import WeightMasker
+from nni_compress.maskers.plan import Plan, Scope
+from nni_compress.model_state import unwrap
+from nni_compress.pruners import binding, export, steps
+from nni_compress.pruners.mask_set import MaskSet
+from nni_compress.pruners.report import PruningReport, report_layer
+from nni_compress.pruners.state import FORMAT, VERSION, Progress, check_mask, check_state
+from nni_compress.pruners.watcher import TrainingWatcher
+from nni_compress.tensors import index_tensors
+from nni_compress.wrapper import Wrapper
+
+
+class Pruner:
+    """Decides when to cut and how much, asks its masker what, and keeps the result at zero.
+
+    This class cuts once, to each entry's `sparsity`. A subclass overrides
+    `compute_target_sparsity`, which may read `self.epoch` and `self.step`; masks are updated
+    whenever the answer changes.
+
+    Args:
+        model: Pruned in place. It keeps its classes, parameters and `state_dict` keys.
+        config_list: Which layers to prune, and how much.
+        optimizer: The one whose steps are counted. Masks hold under any other, too.
+        pruning_algorithm: A masker's name or class, or a `BasePruningMethod` subclass.
+        dummy_input: An example input. With it, a filter masker cuts coupled channels together.
+        dependency_aware: NNI's name for that; it requires `dummy_input`.
+        global_sort: Rank all layers of a config entry together.
+        round_to: Round the number of kept channels up to a multiple of this.
+        seed: For random maskers.
+        statistics_batch_num: From how many optimizer steps statistics are taken, if `compress`
+            gets no calibration batches.
+        masker_args: Arguments for the masker, whatever their names.
+        **masker_kwargs: More arguments for the masker.
+
+    Attributes:
+        config_keys: Schemas for the keys that an entry may have, besides selectors, patterns
+            and the masker's own.
+        epoch: The latest value given to `update_epoch`.
+        step: The number of optimizer steps since `compress`.
+    """
+
+    config_keys: ClassVar[Mapping[str, Any]] = ONESHOT_KEYS
+
+    def __init__(
+        self,
+        model: nn.Module,
+        config_list: Sequence[Mapping[str, Any]],
+        optimizer: Optimizer | None = None,
+        *,
+        pruning_algorithm: str | type = "level",
+        dummy_input: Any = None,
+        dependency_aware: bool = False,
+        global_sort: bool = False,
+        round_to: int = 1,
+        seed: int = 0,
+        statistics_batch_num: int = 1,
+        masker_args: Mapping[str, Any] | None = None,
+        **masker_kwargs: Any,
+    ) -> None:
+        values.check(model, values.instance(nn.Module, "an nn.Module"), "model")
+        self._given_model = model
+        self.model, self.optimizer = unwrap(model), _checked_optimizer(optimizer, model)
+        self.global_sort: bool = values.check(global_sort, values.FLAG, "global_sort")
+        self.round_to: int = values.check(round_to, values.integer(1), "round_to")
+        self.seed: int = values.check(seed, values.SEED, "seed")
+        self.statistics_batch_num: int = values.check(
+            statistics_batch_num, values.integer(1), "statistics_batch_num"
+        )
+        if dependency_aware and dummy_input is None:
+            raise ConfigError("dependency_aware=True needs a dummy_input to trace the model with")
+        if type(self).calc_mask is not Pruner.calc_mask:
+            raise ConfigError(
+                f"{type(self).__name__} overrides calc_mask, but only a masker's is used; move it "
+                "to a WeightMasker subclass, and pass that as pruning_algorithm"
+            )
+        self.epoch = self.step = 0
+        self._dummy_input, self._forward = dummy_input, default_forward(dummy_input)
+        self._config_list = config_list
+        self._tensors = index_tensors(self.model)
+        self._masks = MaskSet(self)
+        self._calibration: Calibration | None = None
+        self._is_started = self._is_finalized = False
+        self._wrappers: list[Wrapper] = []
+
+        arguments = masker_kwargs | dict(
+            values.check(masker_args or {}, values.MAPPING, "masker_args")
+        )
+        self._bind(binding.make_masker(pruning_algorithm, self.model, self, arguments), arguments)
+
+    # What a subclass says
+
+    def compute_target_sparsity(self, config: Mapping[str, Any]) -> float:
+        """The sparsity that the layers of one config entry should have now."""
+        return self._final_sparsity(config)
+
+    def _final_sparsity(self, config: Mapping[str, Any]) -> float:
+        return float(config.get("sparsity", 0.0))
+
+    def _complete_entry(self, entry: Entry, masker: WeightMasker) -> Entry:
+        """Check a pruning entry as a whole, and fill in its defaults."""
+        is_needed = masker._takes_sparsity and "sparsity" in self.config_keys
+        return with_sparsity(entry, "sparsity") if is_needed else entry
+
+    def _update_time(self, config: Mapping[str, Any]) -> int:
+        """A number that changes when masks are due although the target is the same."""
+        return 0
+
+    # Setting up
+
+    @property
+    def masker(self) -> WeightMasker:
+        """What decides what to cut. It can be replaced until `compress` is called."""
+        return self._masker
+
+    @masker.setter
+    def masker(self, masker: WeightMasker) -> None:
+        if self._is_started:
+            raise ConfigError("the masker can't be replaced after compress(); make a new pruner")
+        values.check(masker, values.instance(WeightMasker, "a WeightMasker instance"), "masker")
+        self._bind(masker, {})
+
+    def _bind(self, masker: WeightMasker, arguments: Mapping[str, Any]) -> None:
+        defaults = binding.masker_defaults(masker, arguments)
+        entries = check_entries(
+            self._config_list,
+            {**self.config_keys, **masker.config_keys},
+            lambda entry: self._complete_entry(defaults | entry, masker),
+        )
+        selection = resolve(self.model, self._tensors, entries, masker._default_kinds)
+        wrappers = binding.make_wrappers(selection, self._tensors, self._masks.mask_of)
+        binding.check_combination(
+            masker,
+            entries,
+            wrappers,
+            global_sort=self.global_sort,
+            round_to=self.round_to,
+            is_gradual=type(self).compute_target_sparsity is not Pruner.compute_target_sparsity,
+        )
+        if self._dummy_input is None:
+            binding.warn_of_last_layer(masker, wrappers)
+        self._masker, self._wrappers = masker, wrappers
+        self._scopes = self._make_scopes(wrappers)
+        self._progress = dict.fromkeys(wrappers, Progress())
+        self._watcher = TrainingWatcher(
+            self.model, wrappers, masker.statistics, self.optimizer, self._after_step
+        )
+
+    def _make_scopes(self, wrappers: Sequence[Wrapper]) -> list[Scope]:
+        return binding.make_scopes(
+            self._masker, wrappers, self._tensors, global_sort=self.global_sort
+        )
+
+    # Pruning
+
+    def compress(
+        self,
+        calibration: Iterable[Any] | None = None,
+        *,
+        forward: Forward | None = None,
+        loss: Loss | None = None,
+    ) -> nn.Module:
+        """Start pruning, and return the same model.
+
+        Args:
+            calibration: Batches for a masker that needs statistics. All of them are read, now
+                and at each later update. Without them, statistics come from the next
+                `statistics_batch_num` optimizer steps, and the cut follows those.
+            forward: `forward(model, batch)` runs one batch and returns the outputs.
+            loss: `loss(outputs, batch)`, for a masker that needs gradients. Without it,
+                `outputs.loss` is used.
+        """
+        self._check_not_finalized()
+        previous = self._calibration
+        if calibration is not None:
+            check_batches(calibration)
+            if isinstance(calibration, Iterator) and self._is_read_again():
+                calibration = list(calibration)
+            self._calibration = Calibration(calibration, forward or self._forward, loss)
+        elif self._calibration is None:
+            self._check_training_gives_statistics()
+        try:
+            self._update_masks()
+        except BaseException:
+            self._calibration = previous
+            raise
+        return self._given_model
+
+    def update_epoch(self, epoch: int) -> None:
+        """Call at the start of each epoch, counting from 0."""
+        self._check_not_finalized()
+        if not self._is_started:
+            raise RuntimeError("call compress() before update_epoch()")
+        previous, self.epoch = self.epoch, values.check(epoch, values.integer(0), "epoch")
+        try:
+            self._update_masks()
+        except BaseException:
+            self.epoch = previous
+            raise
+
+    def _after_step(self) -> None:
+        self.step += 1
+        self._update_masks()
+
+    def _update_masks(self) -> None:
+        """Carry out every update that is due and has its statistics. An error changes nothing."""
+        due = self._due_scopes()
+        needy = [w for scope in due for w in scope.wrappers] if self._masker.statistics else []
+        if needy and self._calibration is not None:
+            self._watcher.collector.stop(needy)
+            calibrate(self.model, needy, self._masker.statistics, self._calibration)
+        elif needy:
+            due = [scope for scope in due if self._has_statistics(scope)]
+        updates = {scope: self._update_of(scope) for scope in due}
+        plan = self._plan(updates) if updates else Plan()
+
+        self._start()
+        if plan.outcomes:
+            self._write(plan)
+        for scope, update in updates.items():
+            for wrapper in filter(plan.outcomes.__contains__, scope.wrappers):
+                self._progress[wrapper] = Progress(update, plan.outcomes[wrapper])
+        self._watcher.collector.stop(plan.outcomes)
+        if self._calibration is None:
+            self._watcher.start([wrapper for wrapper in needy if wrapper not in plan.outcomes])
+
+    def _plan(self, updates: Mapping[Scope, tuple[float, int]]) -> Plan:
+        self._masks.apply(only_enforced=True)  # maskers should see zeros where masks say so
+        plan = Plan()
+        for scope, (sparsity, _) in updates.items():
+            plan.include(scope.plan(sparsity) or Plan())
+        return plan
+
+    def _write(self, plan: Plan) -> None:
+        self._masks.write(plan)
+
+    def _start(self) -> None:
+        if not self._is_started:
+            self._is_started = True
+            self._masks.take_over(wrapper.ref for wrapper in self._wrappers)
+            steps.listen(self._watcher)
+
+    def _target(self, config: Mapping[str, Any]) -> float:
+        name = f"the target sparsity at epoch {self.epoch}, step {self.step}"
+        return float(values.check(self.compute_target_sparsity(config), values.SHARE, name))
+
+    def _update_of(self, scope: Scope) -> tuple[float, int]:
+        """The update that a scope should have had by now. The smallest sparsity asked wins."""
+        configs = {id(wrapper.config): wrapper.config for wrapper in scope.wrappers}.values()
+        if not self._masker._takes_sparsity:
+            return min(map(self._target, configs)), 1
+        target = min(map(self._target, configs))
+        return target, max(map(self._update_time, configs)) if target else 0
+
+    def _due_scopes(self) -> list[Scope]:
+        return [
+            scope
+            for scope in self._scopes
+            if self._update_of(scope) != self._progress[scope.wrappers[0]].update
+        ]
+
+    def _has_statistics(self, scope: Scope) -> bool:
+        counts = (self._watcher.batches(wrapper) or 0 for wrapper in scope.wrappers)
+        return min(counts) >= self.statistics_batch_num
+
+    def _is_read_again(self) -> bool:
+        is_gradual = type(self).compute_target_sparsity is not Pruner.compute_target_sparsity
+        return is_gradual and bool(self._masker.statistics)
+
+    def _check_training_gives_statistics(self) -> None:
+        for wrapper in self._wrappers:
+            sources = {kind(wrapper).observes for kind in self._masker.statistics.values()}
+            if "gradient" in sources and not wrapper.ref.tensor.requires_grad:
+                raise ConfigError(
+                    f"{wrapper.label!r} is frozen, so training gives it no gradient; unfreeze it, "
+                    "exclude it, or pass calibration batches to compress()"
+                )
+
+    # Looking
+
+    def get_modules_wrapper(self) -> list[Wrapper]:
+        """One wrapper for each pruned tensor, in the model's order."""
+        return list(self._wrappers)
+
+    def wrapper(self, name: str) -> Wrapper:
+        """The wrapper for a module's name, or for a tensor's where a module has several."""
+        ref = self._tensors.get(name) or self._tensors.get(f"{name}.weight")
+        found = [w for w in self._wrappers if w.ref is ref]
+        found = found or [w for w in self._wrappers if w.name == name]
+        if len(found) == 1:
+            return found[0]
+        if found:
+            names = listing(wrapper.tensor_fqn for wrapper in found)
+            raise ConfigError(f"{name!r} has several pruned tensors; ask for one of {names}")
+        labels = [wrapper.label for wrapper in self._wrappers]
+        raise ConfigError(f"this pruner doesn't prune {name!r}; {suggest(name, labels)}")
+
+    def calc_mask(self, wrapper_or_module: Wrapper | nn.Module) -> dict[str, Any] | None:
+        """The masker's answer for one layer by itself, at its target now. It changes nothing.
+
+        None means that the masker isn't ready, as when it has no statistics yet.
+        """
+        for index, wrapper in enumerate(self._wrappers):
+            if wrapper_or_module is wrapper or wrapper_or_module is wrapper.module:
+                sums = [wrapper.statistics.get(name) for name in self._masker.statistics]
+                if not all(statistic and statistic.state_dict() for statistic in sums):
+                    return None
+                target = self._target(wrapper.config)
+                return binding.ask_masker(self._masker, wrapper, index, target)  # type: ignore[no-any-return]
+        raise ConfigError(f"this pruner doesn't prune {wrapper_or_module!r:.80}")
+
+    @property
+    def masks(self) -> dict[str, Tensor]:
+        """A copy of the mask of every tensor touched, by name; True means kept."""
+        masks = {wrapper.tensor_fqn: wrapper.weight_mask for wrapper in self._wrappers}
+        selected = {wrapper.ref for wrapper in self._wrappers}
+        for ref, guard in self._masks.guards.items():
+            if ref not in selected and (mask := guard.current_mask()) is not None:
+                masks[ref.name] = mask
+        return {name: mask.clone() for name, mask in masks.items()}
+
+    def report(self) -> PruningReport:
+        """For each layer: the sparsity asked, the sparsity reached, and why they differ."""
+        unfinished = self._unfinished()
+        return PruningReport(
+            tuple(
+                report_layer(
+                    wrapper,
+                    self._target(wrapper.config),
+                    self._progress[wrapper].outcome,
+                    [unfinished[wrapper]] if wrapper in unfinished else [],
+                )
+                for wrapper in self._wrappers
+            )
+        )
+
+    def _unfinished(self) -> dict[Wrapper, str]:
+        """The layers whose masks aren't final, each with the reason."""
+        reasons, due = {}, self._due_scopes()
+        for scope in self._scopes:
+            final = min(self._final_sparsity(wrapper.config) for wrapper in scope.wrappers)
+            if not self._is_started:
+                reason = "compress() wasn't called"
+            elif scope in due and self._masker.statistics:
+                reason = (
+                    f"still waiting for statistics from {self.statistics_batch_num} optimizer "
+                    "step(s), or from calibration batches given to compress()"
+                )
+            elif scope in due:
+                reason = "the masker wasn't ready"
+            elif self._update_of(scope)[0] < final:
+                reason = f"the schedule goes on to {final:.1%}"
+            else:
+                continue
+            reasons.update(dict.fromkeys(scope.wrappers, reason))
+        return reasons
+
+    def _warn_if_unfinished(self) -> None:
+        if unfinished := self._unfinished():
+            warn(
+                f"pruning of {listing(wrapper.label for wrapper in unfinished)} is unfinished: "
+                f"{next(iter(unfinished.values()))}; the sparsity reached is "
+                f"{self.report().sparsity:.1%}"
+            )
+
+    # Saving and ending
+
+    def apply_masks(self, model: nn.Module | None = None) -> None:
+        """Zero the cut weights again, after changing them by hand, or in a copy such as an EMA."""
+        if model is None:
+            self._masks.apply()
+            return
+        is_averaged = isinstance(model, torch.optim.swa_utils.AveragedModel)
+        tensors = index_tensors(unwrap(model.module if is_averaged else model))  # type: ignore[arg-type]
+        masks = self.masks
+        for name, mask in masks.items():
+            check_mask(name, mask, tensors)
+        export.zero_once({tensors[name]: mask for name, mask in masks.items()})
+
+    def state_dict(self) -> dict[str, Any]:
+        """Masks, progress and statistics, as tensors and plain data. Weights aren't in it."""
+        guards = {r.name: g for r, g in self._masks.guards.items() if g.mask is not None}
+        return {
+            "format": FORMAT,
+            "version": VERSION,
+            "masker": type(self._masker).__name__,
+            "started": self._is_started,
+            "epoch": self.epoch,
+            "step": self.step,
+            "masks": {name: guard.mask for name, guard in guards.items()},
+            "regrowing": [name for name, guard in guards.items() if not guard.enforced],
+            "has_seen_data": self._watcher.has_seen_data,
+            "layers": {
+                wrapper.tensor_fqn: {
+                    **self._progress[wrapper].to_dict(),
+                    "batches": self._watcher.batches(wrapper),
+                    "statistics": {n: s.state_dict() for n, s in wrapper.statistics.items()},
+                }
+                for wrapper in self._wrappers
+            },
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Go on from where `state_dict` was called, before or after the weights are loaded."""
+        self._check_not_finalized()
+        check_state(state, self.state_dict(), self._wrappers, self._tensors)
+        layers = {wrapper: state["layers"][wrapper.tensor_fqn] for wrapper in self._wrappers}
+        progress = {wrapper: Progress.from_dict(layer) for wrapper, layer in layers.items()}
+
+        self._progress, self.epoch, self.step = progress, state["epoch"], state["step"]
+        if state["started"]:
+            self._start()
+        self._masks.restore(
+            {self._tensors[name]: mask for name, mask in state["masks"].items()},
+            {self._tensors[name] for name in state["regrowing"]},
+        )
+        self._watcher.restore(layers, state["has_seen_data"])
+
+    def export_model(self, model_path: PathLike, mask_path: PathLike | None = None) -> None:
+        """Write a plain `state_dict`, and optionally the masks in NNI's format."""
+        self._warn_if_unfinished()
+        export.write_files(self.model, self.masks, model_path, mask_path)
+
+    def finalize(
+        self,
+        params_to_keep: Collection[str] = (),
+        params_to_keep_per_layer: Mapping[str, Collection[str]] | None = None,
+    ) -> nn.Module:
+        """End pruning, and return the model: the zeros stay, and every hook goes.
+
+        Args:
+            params_to_keep: Config keys whose values to leave in each `module.sparse_params`.
+            params_to_keep_per_layer: More such keys, by layer name.
+        """
+        keys = {wrapper: _as_keys(params_to_keep) for wrapper in self._wrappers}
+        for name, more in (params_to_keep_per_layer or {}).items():
+            for wrapper in [w for w in self._wrappers if w.name == name] or [self.wrapper(name)]:
+                keys[wrapper] += _as_keys(more)
+        for wrapper, key in ((w, key) for w in keys for key in keys[w] if key not in w.config):
+            raise ConfigError(
+                f"can't keep {key!r}: the config of {wrapper.label!r} has no such key; "
+                f"{suggest(key, wrapper.config)}"
+            )
+
+        if not self._is_finalized:
+            self._warn_if_unfinished()
+        self._masks.release()
+        self._stop()
+        for wrapper in filter(keys.get, keys):
+            kept = vars(wrapper.module).setdefault("sparse_params", {})
+            kept.update({key: wrapper.config[key] for key in keys[wrapper]})
+        return self._given_model
+
+    def _stop(self) -> None:
+        self._is_finalized, self._calibration = True, None
+        self._watcher.collector.stop(self._wrappers)
+        steps.unlisten(self._watcher)
+
+    def _forget_lost_layers(self) -> None:
+        """Stop updating the tensors that another pruner took over, or that were finalized."""
+        lost = [wrapper for wrapper in self._wrappers if not self._masks.owns(wrapper.ref)]
+        self._watcher.collector.stop(lost)
+        self._scopes = self._make_scopes([w for w in self._wrappers if w not in lost])
+        if not self._scopes:
+            steps.unlisten(self._watcher)
+
+    def _check_not_finalized(self) -> None:
+        if self._is_finalized:
+            raise RuntimeError("this pruner was finalized; make a new one to prune further")
+
+
+def _as_keys(keys: Collection[str]) -> list[str]:
+    return [keys] if isinstance(keys, str) else list(keys or ())
+
+
+def _checked_optimizer(optimizer: Any, model: nn.Module) -> Optimizer | None:
+    if optimizer is None:
+        return None
+    values.check(optimizer, values.instance(Optimizer, "a torch optimizer or None"), "optimizer")
+    if steps.parameter_ids(optimizer).isdisjoint(map(id, model.parameters())):
+        raise ConfigError(
+            "the optimizer holds none of this model's parameters; make it from model.parameters()"
+        )
+    return optimizer  # type: ignore[no-any-return]

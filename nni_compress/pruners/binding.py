@@ -1,0 +1,198 @@
+"""Binding a masker and a config to a model: the wrappers, and what is ranked with what."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
+from typing import Any, TypeVar
+
+from torch import Tensor, nn
+
+from nni_compress.config.entries import PATTERN_KEYS, Entry
+from nni_compress.config.resolve import Selection
+from nni_compress.errors import ConfigError, suggest, warn
+from nni_compress.layers import Kind, weights_of
+from nni_compress.maskers.base import (
+    PrunerView,
+    StructuredWeightMasker,
+    WeightMasker,
+    makes_own_masks,
+)
+from nni_compress.maskers.custom_scope import CustomScope
+from nni_compress.maskers.filter_scope import SelectedGroup
+from nni_compress.maskers.patterns import check_fit, exclusion
+from nni_compress.maskers.plan import Scope
+from nni_compress.maskers.registry import find_masker
+from nni_compress.tensors import TensorRef, join
+from nni_compress.wrapper import Wrapper
+
+_Item = TypeVar("_Item")
+_PRUNER_KEYWORDS = ("dummy_input", "global_sort", "round_to", "seed", "statistics_batch_num")
+
+
+def make_masker(
+    algorithm: Any, model: nn.Module, pruner: PrunerView, arguments: Mapping[str, Any]
+) -> WeightMasker:
+    """Build a masker from the keywords that its pruner didn't know, which may be misspelt."""
+    kind = find_masker(algorithm)
+    parameters = inspect.signature(kind).parameters
+    known = [*list(parameters)[2:], *kind.config_keys]
+    is_open = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+    if kind.__init__ is WeightMasker.__init__ or not is_open:
+        for key in arguments.keys() - known:
+            raise ConfigError(
+                f"neither the pruner nor {kind.__name__} takes {key!r}; "
+                f"{suggest(key, [*known, *_PRUNER_KEYWORDS])}"
+            )
+    return kind(model, pruner, **arguments)
+
+
+def make_wrappers(
+    selection: Selection,
+    tensors: Mapping[str, TensorRef],
+    mask_of: Callable[[TensorRef], Tensor | None],
+) -> list[Wrapper]:
+    wrappers = []
+    for candidate, entry in selection.pruned:
+        place, bias = candidate.place, candidate.layout.bias
+        bias_ref = tensors[join(place.module_name, bias)] if bias else None
+        wrappers.append(
+            Wrapper(place, candidate.layout, tensors[place.name], bias_ref, entry, mask_of)
+        )
+    return wrappers
+
+
+def masker_defaults(masker: WeightMasker, arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """The value of each of the masker's config keys in an entry that doesn't set it."""
+    parameters = inspect.signature(type(masker)).parameters.values()
+    declared = {p.name: p.default for p in parameters if p.default is not p.empty}
+    stored = {key: getattr(masker, key) for key in masker.config_keys if hasattr(masker, key)}
+    known = declared | dict(arguments) | stored
+    return {key: known[key] for key in masker.config_keys if key in known}
+
+
+def check_combination(
+    masker: WeightMasker,
+    entries: Sequence[Entry],
+    wrappers: list[Wrapper],
+    *,
+    global_sort: bool,
+    round_to: int,
+    is_gradual: bool,
+) -> None:
+    """Raise if the masker can't work with the other settings. `docs/config.md` has this table."""
+    is_structured = isinstance(masker, StructuredWeightMasker)
+    own_masks = makes_own_masks(masker)
+    patterned = [
+        f"{key!r} in config_list[{index}]"
+        for index, entry in enumerate(entries)
+        for key in PATTERN_KEYS
+        if key in entry and not entry.get("exclude")
+    ]
+    pattern = patterned[0] if patterned else ""
+    conflicts = [
+        (
+            not own_masks and type(masker).score is WeightMasker.score,
+            "implements neither score nor calc_mask; add one of them",
+        ),
+        (
+            masker.compare not in ("tensor", "row"),
+            f"has compare={masker.compare!r}, which must be 'tensor' or 'row'",
+        ),
+        (
+            pattern and is_structured,
+            f"cuts whole filters, so it can't follow {pattern}; use an element masker, as 'level'",
+        ),
+        (
+            pattern and own_masks,
+            f"makes its own masks, so it can't follow {pattern}; use a masker that scores",
+        ),
+        (
+            global_sort and own_masks,
+            "makes its own masks, so it has no scores for global_sort; leave that out",
+        ),
+        (
+            global_sort and masker.compare == "row",
+            "ranks within rows, so it can't rank across layers; leave global_sort out",
+        ),
+        (
+            round_to > 1 and not is_structured,
+            f"doesn't cut filters, so round_to={round_to} means nothing; leave that out",
+        ),
+        (
+            is_gradual and not masker._takes_sparsity,
+            "takes no sparsity, so it can't follow a schedule; use OneshotPruner",
+        ),
+    ]
+    for applies, reason in conflicts:
+        if applies:
+            raise ConfigError(f"{type(masker).__name__} {reason}")
+
+    misfits = {wrapper: why for wrapper in wrappers if (why := masker._misfit(wrapper))}
+    if misfits:
+        first, why = next(iter(misfits.items()))
+        raise ConfigError(
+            f"{type(masker).__name__} can't prune {first.label!r} ({first.type}), which {why}; "
+            f"change the entry, or {exclusion(list(misfits))}"
+        )
+    check_fit(wrappers)
+
+
+def warn_of_last_layer(masker: WeightMasker, wrappers: Sequence[Wrapper]) -> None:
+    """Without a trace nothing shows which layer gives the outputs, but the last one often does."""
+    if not isinstance(masker, StructuredWeightMasker):
+        return
+    layers = [
+        module
+        for module in masker.model.modules()
+        if any(weight.kind is Kind.FILTERS for weight in weights_of(module))
+    ]
+    for wrapper in wrappers:
+        by_name = wrapper.config.keys() & {"op_names", "op_partial_names", "tensor_fqn"}
+        cuts_outputs = masker._axis(wrapper) == wrapper.layout.outputs
+        if [wrapper.module] == layers[-1:] and cuts_outputs and not by_name:
+            warn(
+                f"{wrapper.label!r} is the model's last layer, so cutting its filters probably "
+                f"silences outputs; pass dummy_input=..., or {exclusion([wrapper])}"
+            )
+
+
+def make_scopes(
+    masker: WeightMasker,
+    wrappers: Sequence[Wrapper],
+    tensors: Mapping[str, TensorRef],
+    *,
+    global_sort: bool,
+) -> list[Scope]:
+    """Divide the wrappers into the sets that are ranked together."""
+    if makes_own_masks(masker):
+        return [
+            CustomScope(wrapper, partial(ask_masker, masker, wrapper, index), tensors)
+            for index, wrapper in enumerate(wrappers)
+        ]
+    if isinstance(masker, StructuredWeightMasker):
+        groups = [masker._group_alone(wrapper) for wrapper in wrappers]
+        return [masker._filter_scope(pool) for pool in _pools(groups, _entries_of, global_sort)]
+    return [
+        masker._weight_scope(pool)
+        for pool in _pools(wrappers, lambda wrapper: id(wrapper.config), global_sort)
+    ]
+
+
+def ask_masker(masker: WeightMasker, wrapper: Wrapper, index: int, sparsity: float) -> Any:
+    """Call `calc_mask`, which a user may have written without `wrapper_idx`."""
+    if len(inspect.signature(masker.calc_mask).parameters) == 2:
+        return masker.calc_mask(sparsity, wrapper)
+    return masker.calc_mask(sparsity, wrapper, wrapper_idx=index)
+
+
+def _entries_of(group: SelectedGroup) -> frozenset[int]:
+    return frozenset(id(wrapper.config) for wrapper in group.wrappers)
+
+
+def _pools(items: Iterable[_Item], key: Callable[[_Item], Any], merge: bool) -> list[list[_Item]]:
+    pools: dict[Any, list[_Item]] = {}
+    for index, item in enumerate(items):
+        pools.setdefault(key(item) if merge else index, []).append(item)
+    return list(pools.values())

@@ -1,0 +1,90 @@
+"""Plain checkpoints, and NNI's mask files."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from nni_compress.errors import ConfigError
+from nni_compress.files import PathLike, read_tensors, replacing
+from nni_compress.maskers.plan import Plan
+from nni_compress.model_state import unwrap
+from nni_compress.pruners.guard import zero_cut
+from nni_compress.pruners.state import check_mask
+from nni_compress.tensors import TensorRef, index_tensors, join
+
+
+def write_files(
+    model: nn.Module, masks: Mapping[str, Tensor], model_path: PathLike, mask_path: PathLike | None
+) -> None:
+    """Write all the files, or none of them."""
+    paths = [Path(path).resolve() for path in (model_path, mask_path) if path is not None]
+    if len(set(paths)) < len(paths):
+        raise ConfigError(f"two exports would both go to {str(model_path)!r}; give each its path")
+    with ExitStack() as stack:
+        torch.save(_masked_state(model, masks), stack.enter_context(replacing(model_path)))
+        if mask_path is not None:
+            torch.save(_to_nni(masks), stack.enter_context(replacing(mask_path)))
+
+
+def _masked_state(model: nn.Module, masks: Mapping[str, Tensor]) -> dict[str, Any]:
+    """The `state_dict`, with zeros also where weights have been growing back."""
+    state, tensors = model.state_dict(), index_tensors(model)
+    for name, mask in masks.items():
+        weight = tensors[name].tensor.detach()
+        if weight.masked_fill(mask, 0).any():
+            masked = weight.masked_fill(~mask, 0)
+            state.update((p.name, masked) for p in tensors[name].places if p.name in state)
+    return state
+
+
+def _to_nni(masks: Mapping[str, Tensor]) -> dict[str, dict[str, Tensor | None]]:
+    by_module: dict[str, dict[str, Tensor | None]] = {}
+    for name, mask in masks.items():
+        module, _, attribute = name.rpartition(".")
+        by_module.setdefault(module, {"weight": None, "bias": None})[attribute] = mask.cpu().float()
+    return by_module
+
+
+def read_masks(model: nn.Module, masks_file: Any, map_location: Any = None) -> Plan:
+    """Check a mask file, or its contents, against a model."""
+    is_loaded = isinstance(masks_file, Mapping)
+    stored = masks_file if is_loaded else read_tensors(masks_file, map_location or "cpu")
+    if not isinstance(stored, Mapping) or not all(isinstance(m, Mapping) for m in stored.values()):
+        raise ConfigError(
+            "a mask file holds {module: {'weight': mask, 'bias': mask or None}}, and this one "
+            "doesn't; pass the mask_path of export_model, not its model_path"
+        )
+    tensors, plan = index_tensors(model), Plan()
+    for module, masks in stored.items():
+        for attribute, mask in masks.items():
+            if mask is not None:
+                name = join(module, attribute)
+                check_mask(name, mask, tensors)
+                if not ((mask == 0) | (mask == 1)).all():
+                    raise ConfigError(f"the mask of {name!r} has values other than 0 and 1")
+                plan.cut(tensors[name], mask.bool())
+    return plan
+
+
+def zero_once(masks: Mapping[TensorRef, Tensor]) -> None:
+    for ref, mask in masks.items():
+        zero_cut(ref.tensor, mask.to(ref.tensor.device))
+    torch.clear_autocast_cache()
+
+
+def apply_compression_results(
+    model: nn.Module, masks_file: PathLike, map_location: Any = None
+) -> nn.Module:
+    """Zero the weights that a mask file cuts, and return the model.
+
+    The file is one from `export_model`, or from NNI. Nothing keeps the zeros if the model is
+    trained afterwards.
+    """
+    zero_once(read_masks(unwrap(model), masks_file, map_location).masks)
+    return model

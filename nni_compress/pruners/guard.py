@@ -1,0 +1,176 @@
+"""Keeping one tensor's cut weights, and their gradients, at zero."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
+
+from nni_compress.model_state import LocalHook
+from nni_compress.pruners import steps
+from nni_compress.tensors import TensorRef
+
+_ATTRIBUTE = "_pruning_guards"
+_INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
+_CHUNK = 1 << 18
+_ADAMS = (torch.optim.Adam, torch.optim.AdamW, torch.optim.NAdam, torch.optim.RAdam)
+
+
+def zero_cut(tensor: Tensor, mask: Tensor) -> None:
+    """Set `tensor` to zero, in place, wherever `mask` is False.
+
+    Multiplying the bits as integers is faster than `masked_fill_`, and unlike multiplying the
+    floats it leaves neither NaN nor -0.0.
+    """
+    bits, factors = tensor.detach().view(_INTEGERS[tensor.itemsize]), mask.view(torch.uint8)
+    if bits.is_cpu and bits.numel() > _CHUNK and bits.is_contiguous() and factors.is_contiguous():
+        # On the CPU torch first widens all of the mask. A piece at a time stays in the cache.
+        pieces = zip(bits.view(-1).split(_CHUNK), factors.view(-1).split(_CHUNK), strict=True)
+        for piece, factor in pieces:
+            piece.mul_(factor)
+    else:
+        bits.mul_(factors)
+
+
+def _keep_adam_fast(state: dict[str, Any], mask: Tensor) -> None:
+    """Now and then, lift the second moments of cut weights just clear of zero.
+
+    Without gradients they would be zero or subnormal, and the CPU's square root takes up to twenty
+    times as long for those: a third of a step. The floor is far below any `eps` in use, and no
+    kept weight is affected.
+    """
+    moments = state.get("exp_avg_sq")
+    if moments is not None and moments.is_cpu and int(state["step"]) % 64 == 1:
+        torch.maximum(moments, (~mask).to(moments.dtype).mul_(1e-26), out=moments)
+
+
+class _Guards(dict[str, "Guard"]):
+    """A module's guards by attribute. A copy or a pickle of the module has None instead."""
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        return type(None), ()
+
+
+class Guard(steps.StepListener):
+    """Holds a mask on a parameter until it is released.
+
+    The modules that hold the parameter own the guard, so it lasts as long as they do.
+
+    Attributes:
+        owner: The `MaskSet` that will release it.
+        mask: True where a weight is kept. None until the first cut.
+        enforced: False while cut weights may grow back.
+    """
+
+    def __init__(self, ref: TensorRef, owner: Any) -> None:
+        self.ref, self.owner = ref, owner
+        self.mask: Tensor | None = None
+        self.enforced = True
+        self.is_active = True
+        self._hooks: list[RemovableHandle] = []
+        self._hooked: weakref.ref[Tensor] | None = None
+        self._erased_on_load: Tensor | None = None
+        for place in ref.places:
+            guards = vars(place.module).get(_ATTRIBUTE) or _Guards()
+            guards[place.attribute] = self
+            vars(place.module)[_ATTRIBUTE] = guards
+            hook = LocalHook(self._after_load)
+            self._hooks.append(place.module.register_load_state_dict_post_hook(hook))
+        steps.listen(self)
+
+    def current_mask(self) -> Tensor | None:
+        """The mask, on the device to which the parameter has moved."""
+        if self.mask is not None:
+            self.mask = self.mask.to(self.ref.tensor.device)
+        return self.mask
+
+    def set_mask(self, mask: Tensor | None, *, enforced: bool = True) -> None:
+        self.mask, self.enforced, self._erased_on_load = mask, enforced, None
+        self._hook_gradient()
+        self._zero_gradient(self.ref.tensor)
+
+    def apply(self) -> None:
+        """Zero the cut weights now."""
+        if (mask := self.current_mask()) is not None:
+            zero_cut(self.ref.tensor, mask)
+            self._hook_gradient()
+
+    def undo_load(self) -> None:
+        """Give back what the mask erased from weights that were loaded since the last step.
+
+        A script that resumes may call `compress()`, load its weights, and only then load the
+        pruner's state. The masks in force in between were for other weights.
+        """
+        if self._erased_on_load is not None and (mask := self.current_mask()) is not None:
+            weight = self.ref.tensor.detach()
+            weight.masked_scatter_(~mask, self._erased_on_load.to(weight))
+            self._erased_on_load = None
+
+    def release(self) -> None:
+        """Remove every trace of the guard. The mask stays readable."""
+        self.is_active, self._erased_on_load = False, None
+        steps.unlisten(self)
+        for hook in self._hooks:
+            hook.remove()
+        for place in self.ref.places:
+            guards = vars(place.module).get(_ATTRIBUTE) or {}
+            guards.pop(place.attribute, None)
+            if not guards:
+                vars(place.module).pop(_ATTRIBUTE, None)
+
+    def after_update(self, step: steps.Step) -> None:
+        parameter = self.ref.places[0].module._parameters.get(self.ref.places[0].attribute)
+        if self.enforced and parameter is not None and step.owns(parameter):
+            self._erased_on_load = None
+            self.apply()
+            if self.mask is not None and isinstance(step.optimizer, _ADAMS):
+                _keep_adam_fast(step.optimizer.state.get(parameter, {}), self.mask)
+
+    def _after_load(self, module: nn.Module, incompatible_keys: Any) -> None:
+        if self.enforced and (mask := self.current_mask()) is not None:
+            erased = self.ref.tensor.detach()[~mask]
+            self._erased_on_load = erased.cpu() if erased.any() else None
+            self.apply()
+
+    def _hook_gradient(self) -> None:
+        parameter = self.ref.tensor
+        if self._hooked is None or self._hooked() is not parameter:
+            self._hooked = weakref.ref(parameter)
+            # Only a trainable tensor takes the hook, but it stays for when this one is unfrozen.
+            trainable = parameter.requires_grad
+            parameter.requires_grad_(True)
+            # The garbage collector can't see a cycle through this hook, so it mustn't close one.
+            method = weakref.WeakMethod(self._zero_gradient)
+            hook = parameter.register_post_accumulate_grad_hook(
+                lambda tensor: zero(tensor) if (zero := method()) else None
+            )
+            self._hooks.append(hook)
+            parameter.requires_grad_(trainable)
+
+    def _zero_gradient(self, parameter: Tensor) -> None:
+        gradient, mask = parameter.grad, self.current_mask()
+        if gradient is None or mask is None or not self.enforced:
+            return
+        if gradient.is_sparse:
+            parameter.grad = gradient = gradient.coalesce()
+            zero_cut(gradient.values(), mask[tuple(gradient.indices())])
+        elif gradient.requires_grad:  # from backward(create_graph=True)
+            parameter.grad = gradient.masked_fill(~mask, 0)
+        else:
+            zero_cut(gradient, mask)
+
+
+def guard_of(ref: TensorRef) -> Guard | None:
+    """The active guard of a tensor, from any pruner."""
+    found = ((vars(p.module).get(_ATTRIBUTE) or {}).get(p.attribute) for p in ref.places)
+    return next((guard for guard in found if guard is not None), None)
+
+
+def guards_in(model: nn.Module) -> Iterator[Guard]:
+    """The active guards of all the model's tensors."""
+    found = (g for module in model.modules() for g in (vars(module).get(_ATTRIBUTE) or {}).values())
+    return iter(dict.fromkeys(found))

@@ -1,0 +1,118 @@
+"""Pruners that cut once. Each takes the keywords of `Pruner`, too."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
+
+from torch import nn
+from torch.optim import Optimizer
+
+from nni_compress.errors import ConfigError
+from nni_compress.pruners.base import Pruner
+
+ConfigList = Sequence[Mapping[str, Any]]
+
+
+class OneshotPruner(Pruner):
+    """Cuts once, with any masker."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        config_list: ConfigList,
+        pruning_algorithm: str | type = "level",
+        optimizer: Optimizer | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(
+            model, config_list, optimizer, pruning_algorithm=pruning_algorithm, **kwargs
+        )
+
+
+class Preset(OneshotPruner):
+    """A one-shot pruner that is named after its masker."""
+
+    algorithm: ClassVar[str]
+
+    def __init__(
+        self,
+        model: nn.Module,
+        config_list: ConfigList,
+        optimizer: Optimizer | None = None,
+        **kwargs: Any,
+    ) -> None:
+        if "pruning_algorithm" in kwargs:
+            raise ConfigError(
+                f"{type(self).__name__} always uses {self.algorithm!r}; to choose a "
+                "pruning_algorithm, use OneshotPruner"
+            )
+        super().__init__(model, config_list, self.algorithm, optimizer, **kwargs)
+
+
+class LevelPruner(Preset):
+    """Cuts the weights of the smallest magnitude."""
+
+    algorithm = "level"
+
+
+class L1FilterPruner(Preset):
+    """Cuts the filters with the smallest sum of magnitudes."""
+
+    algorithm = "l1"
+
+
+class L2FilterPruner(Preset):
+    """Cuts the filters with the smallest Euclidean norm."""
+
+    algorithm = "l2"
+
+
+class FPGMPruner(Preset):
+    """Cuts the filters that lie nearest to the others."""
+
+    algorithm = "fpgm"
+
+
+class TaylorFOWeightFilterPruner(Preset):
+    """Cuts the filters with the smallest `sum (weight * gradient)^2`."""
+
+    algorithm = "taylorfo"
+
+    def __init__(
+        self,
+        model: nn.Module,
+        config_list: ConfigList,
+        optimizer: Optimizer | None = None,
+        statistics_batch_num: int = 1,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(
+            model, config_list, optimizer, statistics_batch_num=statistics_batch_num, **kwargs
+        )
+
+
+class _ActivationPreset(Preset):
+    def __init__(
+        self,
+        model: nn.Module,
+        config_list: ConfigList,
+        optimizer: Optimizer | None = None,
+        activation: str = "relu",
+        statistics_batch_num: int = 1,
+        **kwargs: Any,
+    ) -> None:
+        kwargs |= {"activation": activation, "statistics_batch_num": statistics_batch_num}
+        super().__init__(model, config_list, optimizer, **kwargs)
+
+
+class ActivationAPoZRankFilterPruner(_ActivationPreset):
+    """Cuts the filters whose activations are zero most often."""
+
+    algorithm = "apoz"
+
+
+class ActivationMeanRankFilterPruner(_ActivationPreset):
+    """Cuts the filters with the lowest mean activation."""
+
+    algorithm = "mean_activation"

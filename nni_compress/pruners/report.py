@@ -1,0 +1,87 @@
+"""What a pruner has done to each layer."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from nni_compress.maskers.plan import Outcome
+from nni_compress.tables import format_table
+from nni_compress.wrapper import Wrapper
+
+
+@dataclass(frozen=True)
+class LayerReport:
+    """One pruned tensor.
+
+    Attributes:
+        asked: The target sparsity now.
+        reached: The share of its units (weights, blocks, filters or heads) that are cut.
+        zeros: How many of its `weights` are zero, counted in the tensor itself.
+        note: Why `reached` differs from `asked`, and what else a reader should know.
+    """
+
+    name: str
+    type: str
+    asked: float
+    reached: float
+    units: str
+    weights: int
+    zeros: int
+    note: str
+
+
+@dataclass(frozen=True, repr=False)
+class PruningReport:
+    """A row for each pruned tensor. It prints as a table."""
+
+    layers: tuple[LayerReport, ...]
+
+    @property
+    def sparsity(self) -> float:
+        """The share of zeros in all the pruned tensors."""
+        return sum(row.zeros for row in self) / max(1, sum(row.weights for row in self))
+
+    def __iter__(self) -> Iterator[LayerReport]:
+        return iter(self.layers)
+
+    def __len__(self) -> int:
+        return len(self.layers)
+
+    def __repr__(self) -> str:
+        rows = [
+            [
+                row.name,
+                row.type,
+                f"{row.asked:.1%}",
+                f"{row.reached:.1%}",
+                row.units,
+                f"{row.zeros / max(1, row.weights):.1%}",
+                row.note,
+            ]
+            for row in self
+        ]
+        rows.append(["total", "", "", "", "", f"{self.sparsity:.1%}", ""])
+        header = ["layer", "type", "asked", "reached", "cut", "zeros", "note"]
+        return format_table(header, rows, align="<<>>>><")
+
+
+def report_layer(
+    wrapper: Wrapper, asked: float, outcome: Outcome | None, notes: Sequence[str]
+) -> LayerReport:
+    tensor = wrapper.ref.tensor.detach()
+    tied = [
+        f"tied to {place.name}, which is cut too"
+        for place in wrapper.ref.places
+        if place.module is not wrapper.module
+    ]
+    return LayerReport(
+        name=wrapper.label,
+        type=wrapper.type,
+        asked=asked,
+        reached=outcome.cut / max(1, outcome.total) if outcome else 0.0,
+        units=f"{outcome.cut:,}/{outcome.total:,} {outcome.unit}" if outcome else "",
+        weights=tensor.numel(),
+        zeros=tensor.numel() - int(tensor.count_nonzero()),
+        note="; ".join([*notes, *(outcome.notes if outcome else []), *tied]),
+    )

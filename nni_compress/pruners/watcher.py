@@ -1,0 +1,89 @@
+"""Following the user's training loop: counting its steps, and collecting statistics from them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from torch import nn
+from torch.optim import Optimizer
+
+from nni_compress.calibration.collector import Collector
+from nni_compress.calibration.statistic import StatisticKinds, at_least_float32
+from nni_compress.errors import listing
+from nni_compress.pruners.steps import Step, StepListener, parameter_ids
+from nni_compress.wrapper import Wrapper
+
+
+class TrainingWatcher(StepListener):
+    """Calls `on_step` after each step of the optimizer that sets the pace.
+
+    That is the given optimizer, or else the first one seen to update a pruned tensor. Any other
+    that shares parameters with it, such as a wrapper or a successor, counts as the same.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        wrappers: Sequence[Wrapper],
+        kinds: StatisticKinds,
+        optimizer: Optimizer | None,
+        on_step: Callable[[], None],
+    ) -> None:
+        self.collector = Collector(model, kinds, training=True)
+        self.has_seen_data = False
+        self._wrappers, self._optimizer, self._on_step = wrappers, optimizer, on_step
+
+    def start(self, wrappers: Sequence[Wrapper]) -> None:
+        """Collect fresh statistics for these wrappers from the coming steps."""
+        if any(wrapper not in self.collector.observers for wrapper in wrappers):
+            self.has_seen_data = False
+            self.collector.start(wrappers)
+
+    def batches(self, wrapper: Wrapper) -> int | None:
+        """From how many steps a wrapper has statistics. None if none are being collected."""
+        observer = self.collector.observers.get(wrapper)
+        return None if observer is None else observer.batches
+
+    def restore(self, layers: Mapping[Wrapper, Mapping[str, Any]], has_seen_data: bool) -> None:
+        """Load each layer's stored statistics, and go on collecting those that were unfinished."""
+        self.collector.stop(layers)
+        self.collector.start(layers)
+        for wrapper, stored in layers.items():
+            self.collector.observers[wrapper].batches = stored["batches"] or 0
+            for name, statistic in wrapper.statistics.items():
+                if stored["statistics"].get(name):
+                    statistic.load_state_dict(stored["statistics"][name])
+        self.collector.stop(w for w, stored in layers.items() if stored["batches"] is None)
+        self.has_seen_data = has_seen_data
+
+    def before_update(self, step: Step) -> None:
+        for observer in self.collector.observing("gradient"):
+            parameter = observer.wrapper.ref.tensor
+            if parameter.grad is not None and step.owns(parameter) and not step.overflowed:
+                observer.observe_gradient(at_least_float32(parameter.grad) / step.gradient_scale)
+
+    def after_update(self, step: Step) -> None:
+        if not self._sets_pace(step):
+            return
+        if step.overflowed:
+            self.collector.discard()
+            return
+        self.has_seen_data |= self.collector.commit()
+        waiting = [o for o in self.collector.observers.values() if o.sources != {"gradient"}]
+        if waiting and not self.has_seen_data:
+            names = listing(observer.wrapper.label for observer in waiting)
+            raise RuntimeError(
+                f"an optimizer step saw no activation of {names}. "
+                "Hooks don't fire in a model that is already compiled: run such steps under "
+                'torch.compiler.set_stance("force_eager"), or give compress() calibration batches'
+            )
+        self._on_step()
+
+    def _sets_pace(self, step: Step) -> bool:
+        if self._optimizer is None and any(step.owns(w.ref.tensor) for w in self._wrappers):
+            self._optimizer = step.optimizer
+        return self._optimizer is not None and (
+            step.optimizer is self._optimizer
+            or not step.parameter_ids.isdisjoint(parameter_ids(self._optimizer))
+        )
