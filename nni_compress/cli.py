@@ -1,0 +1,89 @@
+"""The `nni-compress` command. It exits with 0 when done, 2 on bad input, and 1 on anything else."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+import traceback
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+
+from nni_compress import __version__
+from nni_compress.errors import ConfigError
+from nni_compress.experiment.runner import check_experiment, fresh_folder, run_experiment
+from nni_compress.experiment.spec import load_experiment
+from nni_compress.files import write_text
+from nni_compress.training.loop import DivergedError
+
+_DEMO = Path(__file__).parent / "experiment" / "demo.yaml"
+
+
+def _run(args: argparse.Namespace) -> None:
+    spec = load_experiment(args.file, args.overrides)
+    run_experiment(spec, args.out or fresh_folder(args.file.stem))
+
+
+def _check(args: argparse.Namespace) -> None:
+    check_experiment(load_experiment(args.file, args.overrides))
+    print(f"{args.file} is valid")
+
+
+def _init(args: argparse.Namespace) -> None:
+    if args.file.exists():
+        raise ConfigError(f"{str(args.file)!r} exists already; give init another name")
+    write_text(args.file, _DEMO.read_text(encoding="utf-8"))
+    print(f"Wrote {args.file}. Run it with: nni-compress run {args.file}")
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="nni-compress", description="Compress PyTorch models.")
+    parser.add_argument("--version", action="version", version=__version__)
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    run = commands.add_parser("run", help="run an experiment")
+    check = commands.add_parser("check", help="check an experiment, without training")
+    init = commands.add_parser("init", help="write an experiment to start from")
+    demo = commands.add_parser("demo", help="prune a small network on the 8x8 digits")
+    run.set_defaults(action=_run)
+    check.set_defaults(action=_check)
+    init.set_defaults(action=_init)
+    demo.set_defaults(action=_run, file=_DEMO)
+
+    init.add_argument("file", type=Path, nargs="?", default=Path("experiment.yaml"))
+    for command in (run, check):
+        command.add_argument("file", type=Path, help="the experiment, in YAML")
+    for command in (run, check, demo):
+        command.add_argument(
+            "overrides", nargs="*", metavar="key=value", help="as in stages.0.train.epochs=3"
+        )
+    for command in (run, demo):
+        command.add_argument("--out", type=Path, help="folder for the results (default: in runs/)")
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = _parser()
+    args, rest = parser.parse_known_args(argv)
+    if rest:  # argparse doesn't take positional arguments that follow an option
+        if not hasattr(args, "overrides") or any(word.startswith("-") for word in rest):
+            parser.error(f"unrecognized arguments: {' '.join(rest)}")
+        args.overrides += rest
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: _tell("warning", message)
+            args.action(args)
+    except ConfigError as error:
+        _tell("error", error)
+        return 2
+    except (DivergedError, KeyboardInterrupt) as error:
+        _tell("error", str(error) or "interrupted")
+        return 1
+    except Exception:
+        traceback.print_exc()
+        return 1
+    return 0
+
+
+def _tell(kind: str, message: object) -> None:
+    print(f"{kind}: {message}", file=sys.stderr)

@@ -1,0 +1,1 @@
+"""Experiments that are described in YAML, and run from the command line."""

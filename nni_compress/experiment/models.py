@@ -1,0 +1,109 @@
+"""An experiment's model: a small built-in one, or the user's own."""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from nni_compress.errors import ConfigError, listing
+from nni_compress.experiment import user_code
+from nni_compress.files import read_tensors
+
+
+def lenet300(shape: Sequence[int], classes: int) -> nn.Module:
+    """LeNet-300-100: two hidden linear layers."""
+    return _sequential(
+        flatten=nn.Flatten(),
+        fc1=nn.Linear(torch.Size(shape).numel(), 300),
+        relu1=nn.ReLU(),
+        fc2=nn.Linear(300, 100),
+        relu2=nn.ReLU(),
+        fc3=nn.Linear(100, classes),
+    )
+
+
+def lenet5(shape: Sequence[int], classes: int) -> nn.Module:
+    """LeNet-5 in the 20-50-500 form that papers on pruning use."""
+    channels, height, width = _image_shape(shape)
+    padding = 2 if min(height, width) < 16 else 0  # or nothing would be left of a small image
+    rows, columns = (((n + 2 * padding - 4) // 2 + 2 * padding - 4) // 2 for n in (height, width))
+    return _sequential(
+        conv1=nn.Conv2d(channels, 20, 5, padding=padding),
+        pool1=nn.MaxPool2d(2),
+        relu1=nn.ReLU(),
+        conv2=nn.Conv2d(20, 50, 5, padding=padding),
+        pool2=nn.MaxPool2d(2),
+        relu2=nn.ReLU(),
+        flatten=nn.Flatten(),
+        fc1=nn.Linear(50 * rows * columns, 500),
+        relu3=nn.ReLU(),
+        fc2=nn.Linear(500, classes),
+    )
+
+
+def convnet(shape: Sequence[int], classes: int, width: int = 32) -> nn.Module:
+    """Three convolutions with BatchNorm, of `width`, twice and four times as many filters."""
+    channels, height, _ = _image_shape(shape)
+    layers: dict[str, nn.Module] = {}
+    for index, filters in enumerate([width, 2 * width, 4 * width], start=1):
+        stride = 2 if height > 8 else 1
+        layers[f"conv{index}"] = nn.Conv2d(channels, filters, 3, stride, padding=1, bias=False)
+        layers[f"bn{index}"] = nn.BatchNorm2d(filters)
+        layers[f"relu{index}"] = nn.ReLU()
+        channels, height = filters, -(-height // stride)
+    pool, classifier = nn.AdaptiveAvgPool2d(1), nn.Linear(channels, classes)
+    return _sequential(**layers, pool=pool, flatten=nn.Flatten(), fc=classifier)
+
+
+MODELS: dict[str, Callable[..., nn.Module]] = {f.__name__: f for f in (lenet300, lenet5, convnet)}
+
+
+def _sequential(**layers: nn.Module) -> nn.Module:
+    # Convolutions and pooling train about 1.5 times as fast on the CPU in this layout.
+    return nn.Sequential(OrderedDict(layers)).to(memory_format=torch.channels_last)  # type: ignore[call-overload, no-any-return]
+
+
+def _image_shape(shape: Sequence[int]) -> tuple[int, int, int]:
+    if len(shape) != 3:
+        raise ConfigError(
+            f"this model takes images of [channels, height, width], but a sample is {list(shape)}"
+        )
+    return shape[0], shape[1], shape[2]
+
+
+def build_model(spec: Mapping[str, Any], example: Any, classes: Callable[[], int]) -> nn.Module:
+    """Build the model of a `model:` section. A built-in one is fitted to the data."""
+    arguments = spec.get("args", {})
+    if "factory" in spec:
+        factory = user_code.import_attribute(spec["factory"])
+        model = user_code.call(factory, "the factory", arguments=arguments)
+        if not isinstance(model, nn.Module):
+            raise ConfigError(f"the factory returned a {type(model).__name__}, not an nn.Module")
+    elif isinstance(example, Tensor):
+        name = spec["name"]
+        model = user_code.call(
+            MODELS[name], name, example.shape[1:], classes(), arguments=arguments
+        )
+    else:
+        raise ConfigError(f"{spec['name']} takes one tensor, but the data gives other inputs")
+    if "checkpoint" in spec:
+        _load_checkpoint(model, spec["checkpoint"])
+    return model  # type: ignore[no-any-return]
+
+
+def _load_checkpoint(model: nn.Module, path: str) -> None:
+    state = read_tensors(path)
+    if not isinstance(state, Mapping):
+        raise ConfigError(f"{path!r} holds a {type(state).__name__}, not a state_dict")
+    try:
+        missing, unexpected = model.load_state_dict(state, strict=False)
+    except RuntimeError as error:
+        reason = str(error).splitlines()[1].strip()
+        raise ConfigError(f"{path!r} is for another model: {reason}") from None
+    if missing or unexpected:
+        problem = f"lacks {listing(missing)}" if missing else f"also has {listing(unexpected)}"
+        raise ConfigError(f"{path!r} is for another model: it {problem}")

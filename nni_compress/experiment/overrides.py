@@ -1,0 +1,41 @@
+"""`key=value` arguments that change an experiment from the command line."""
+
+from __future__ import annotations
+
+import json
+from typing import Any
+
+from nni_compress.errors import ConfigError, suggest
+from nni_compress.experiment import yaml_file
+
+
+def apply_override(document: Any, override: str) -> Any:
+    """A copy of `document` with one value set, as by `stages.0.train.epochs=3`."""
+    path, equals, text = override.partition("=")
+    keys = path.strip().split(".")
+    if not equals or not all(keys):
+        raise ConfigError(f"{override!r} must have the form key=value, as in data.batch_size=64")
+    # Parsed under its own key, so that a value means here what it would mean in the file.
+    name = next((key for key in reversed(keys) if not key.isdigit()), "value")
+    value = yaml_file.parse(f"{json.dumps(name)}: {text}", repr(override))[name]
+    try:
+        return with_value(document, keys, value)
+    except ConfigError as error:
+        raise ConfigError(f"{override!r}: {error}") from None
+
+
+def with_value(node: Any, keys: list[str], value: Any) -> Any:
+    """Set a value, copying what lies on its path: YAML's aliases may share the originals."""
+    if not keys:
+        return value
+    key, rest = keys[0], keys[1:]
+    if isinstance(node, list):
+        if not key.isdecimal() or int(key) >= len(node):
+            raise ConfigError(f"{key!r} must be an index in a list, from 0 to {len(node) - 1}")
+        return [with_value(x, rest, value) if i == int(key) else x for i, x in enumerate(node)]
+    if node is not None and not isinstance(node, dict):
+        raise ConfigError(f"{key!r} can't be set inside the plain value {node!r}")
+    node = node or {}
+    if key not in node and rest and rest[0].isdigit():
+        raise ConfigError(f"there is no list called {key!r}; {suggest(key, map(str, node))}")
+    return node | {key: with_value(node.get(key), rest, value)}
