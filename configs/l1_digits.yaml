@@ -16,3 +16,4 @@ stages:
         epochs: 4
         optimizer: {name: AdamW, lr: 5e-3}
         scheduler: OneCycleLR
+  - shrink: {}

@@ -18,3 +18,4 @@ stages:
         epochs: 4
         optimizer: {name: AdamW, lr: 5e-3}
         scheduler: OneCycleLR
+  - shrink: {}

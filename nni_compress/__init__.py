@@ -1,7 +1,13 @@
 """Make PyTorch models smaller and faster. What is listed in `__all__` is the public interface."""
 
 from nni_compress.calibration.statistic import Statistic
+from nni_compress.deploy.load import load
+from nni_compress.deploy.onnx import export_onnx
+from nni_compress.deploy.profile import profile
+from nni_compress.deploy.save import save
+from nni_compress.deploy.shrink import shrink
 from nni_compress.errors import ConfigError
+from nni_compress.graph.rules.registry import register_rule
 from nni_compress.maskers.base import StructuredWeightMasker, WeightMasker
 from nni_compress.maskers.registry import register_masker
 from nni_compress.pruners.agp import AGP_Pruner, AGPPruner
@@ -20,6 +26,7 @@ from nni_compress.pruners.oneshot import (
     TaylorFOWeightFilterPruner,
 )
 from nni_compress.pruners.slim import SlimPruner
+from nni_compress.pruners.speedup import ModelSpeedup
 
 __version__ = "0.1.0"
 
@@ -34,6 +41,7 @@ __all__ = [
     "L2FilterPruner",
     "LevelPruner",
     "LotteryTicketPruner",
+    "ModelSpeedup",
     "OneshotPruner",
     "Pruner",
     "SlimPruner",
@@ -42,6 +50,12 @@ __all__ = [
     "TaylorFOWeightFilterPruner",
     "WeightMasker",
     "apply_compression_results",
+    "export_onnx",
     "finalize",
+    "load",
+    "profile",
     "register_masker",
+    "register_rule",
+    "save",
+    "shrink",
 ]

@@ -53,6 +53,32 @@ def arguments(dummy_input: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
     )
 
 
+Example = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+def fresh_example(model: nn.Module, dummy_input: Any) -> Example:
+    """A copy of the input on the model's device, which the model may change in place."""
+    device = device_of(model)
+    example: Example = map_tensors(
+        lambda t: t.detach().to(device, copy=True), arguments(dummy_input)
+    )
+    return example
+
+
+def run_example(model: nn.Module, example: Example) -> Any:
+    """Call the model without gradients. A failure is put down to the `dummy_input`."""
+    args, kwargs = example
+    try:
+        with torch.no_grad():
+            return model(*args, **kwargs)
+    except ConfigError:
+        raise
+    except Exception as error:
+        raise ConfigError(
+            f"the model fails on dummy_input with {type(error).__name__}: {error}"
+        ) from error
+
+
 def default_forward(dummy_input: Any = None) -> Forward:
     """Call a model on a tensor, on a mapping's items, or on a sequence's leading items.
 

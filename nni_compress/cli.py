@@ -11,6 +11,7 @@ from pathlib import Path
 
 from nni_compress import __version__
 from nni_compress.errors import ConfigError
+from nni_compress.experiment.inspection import describe_file, describe_model
 from nni_compress.experiment.runner import check_experiment, fresh_folder, run_experiment
 from nni_compress.experiment.spec import load_experiment
 from nni_compress.files import write_text
@@ -29,6 +30,13 @@ def _check(args: argparse.Namespace) -> None:
     print(f"{args.file} is valid")
 
 
+def _inspect(args: argparse.Namespace) -> None:
+    if args.file.suffix.lower() in (".yaml", ".yml"):
+        print(describe_model(check_experiment(load_experiment(args.file) | {"stages": []})))
+    else:
+        print(describe_file(args.file))
+
+
 def _init(args: argparse.Namespace) -> None:
     if args.file.exists():
         raise ConfigError(f"{str(args.file)!r} exists already; give init another name")
@@ -45,6 +53,9 @@ def _parser() -> argparse.ArgumentParser:
     check = commands.add_parser("check", help="check an experiment, without training")
     init = commands.add_parser("init", help="write an experiment to start from")
     demo = commands.add_parser("demo", help="prune a small network on the 8x8 digits")
+    inspect = commands.add_parser("inspect", help="list a model's layers and groups, or tensors")
+    inspect.set_defaults(action=_inspect)
+    inspect.add_argument("file", type=Path, help="an experiment (.yaml), or a saved model")
     run.set_defaults(action=_run)
     check.set_defaults(action=_check)
     init.set_defaults(action=_init)

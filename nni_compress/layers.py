@@ -9,6 +9,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
+from nni_compress.attention import input_projections
+
 
 class Kind(enum.Enum):
     """What a weight is to a masker."""
@@ -59,6 +61,14 @@ class Axis:
         """The inverse of `first`."""
         return rows.movedim(0, self.dim) if self.groups == 1 else self.first(rows)
 
+    def take(self, tensor: Tensor, keep: Tensor) -> Tensor:
+        """The tensor with only the flagged channels. Each group keeps equally many, or none."""
+        keep = keep.to(tensor.device)
+        if self.groups == 1:
+            return tensor.index_select(self.dim, keep.nonzero().flatten())
+        pairs = zip(tensor.chunk(self.groups), keep.chunk(self.groups), strict=True)
+        return torch.cat([block[:, flags] for block, flags in pairs if flags.any()])
+
     def spread(self, per_channel: Tensor, shape: Sequence[int]) -> Tensor:
         """A value for each channel, shaped to broadcast over a tensor of `shape`."""
         if self.groups == 1:
@@ -86,6 +96,13 @@ def type_names(module: nn.Module) -> list[str]:
 def kind_of(module: nn.Module) -> Kind:
     names = type_names(module)
     return next((kind for kind, known in _KINDS.items() if known.intersection(names)), Kind.OTHER)
+
+
+def standard_type(module: nn.Module) -> str | None:
+    """The known layer type that the module is or derives from, such as `Conv2d`."""
+    return next(
+        (name for name in type_names(module) if name in _KINDS.get(kind_of(module), ())), None
+    )
 
 
 def is_convolution(module: nn.Module) -> bool:
@@ -163,6 +180,34 @@ def obstacle(module: nn.Module, attribute: str) -> str | None:
 def has_unmerged_adapter(module: nn.Module) -> bool:
     """Whether this is a LoRA layer whose update is still added on top of its weight."""
     return hasattr(module, "lora_A") and not getattr(module, "merged", False)
+
+
+def size_attributes(module: nn.Module) -> dict[str, int]:
+    """What a standard layer's attributes should say, given its tensors and its `groups`."""
+    sizes: dict[str, int] = {}
+    if isinstance(module, nn.MultiheadAttention):
+        widths = [weight.shape[1] for weight, _ in input_projections(module)]
+        sizes = dict(zip(["embed_dim", "kdim", "vdim"], widths, strict=True))
+    elif isinstance(module, nn.RNNBase | nn.RNNCellBase):
+        first, second = (getattr(module, weight.attribute) for weight in weights_of(module)[:2])
+        sizes = {"input_size": first.shape[1]}
+        if not getattr(module, "proj_size", 0):
+            sizes["hidden_size"] = second.shape[1]
+    elif isinstance(module, nn.modules.batchnorm._NormBase | nn.GroupNorm | nn.PReLU):
+        vectors = [t for t in (*module.parameters(False), *module.buffers(False)) if t.ndim == 1]
+        names = ["num_features", "num_channels", "num_parameters"]
+        sizes = dict.fromkeys(names, len(vectors[0])) if vectors else {}
+    elif (stored := module._parameters.get("weight")) is not None and stored.ndim > 1:
+        if kind_of(module) is Kind.TABLE:
+            sizes = {"embedding_dim": stored.shape[1]}
+        elif kind_of(module) is Kind.FILTERS:
+            (weight,) = weights_of(module)
+            inputs = ["in_features", "in1_features", "in_channels", "nx"]
+            outputs = ["out_features", "out_channels", "nf"]
+            sizes = dict.fromkeys(inputs, weight.inputs.size(stored.shape))
+            sizes |= dict.fromkeys(outputs, weight.outputs.size(stored.shape))
+            sizes["in2_features"] = stored.shape[-1]
+    return {name: size for name, size in sizes.items() if name in vars(module)}
 
 
 def channels_last(module: nn.Module, activation: Tensor) -> Tensor:

@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+import copy
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
+
+GUARDS = "_pruning_guards"  # the attribute through which a module owns its masks
+
+_Model = TypeVar("_Model", bound=nn.Module)
 
 
 def unwrap(model: nn.Module) -> nn.Module:
@@ -44,6 +49,14 @@ def evaluating(model: nn.Module) -> Iterator[None]:
                 buffer.detach().copy_(saved)
 
 
+def training_branches(model: nn.Module) -> None:
+    """Take the paths that only training takes, with norms and dropout still in eval mode."""
+    for module in model.modules():
+        module.training = next(module.children(), None) is not None and not hasattr(
+            module, "running_mean"
+        )
+
+
 @contextmanager
 def unfused_attention() -> Iterator[None]:
     """Turn off the fused path on which torch's transformer layers bypass their submodules."""
@@ -68,3 +81,22 @@ class LocalHook:
         # `None.__init__` takes any arguments and returns None: a no-op that unpickles even where
         # this package isn't installed.
         return getattr, (None, "__init__")
+
+
+def clean_copy(model: _Model, replacements: Mapping[int, Any] | None = None) -> _Model:
+    """A deep copy without the inert remains of a pruner's hooks.
+
+    Args:
+        replacements: What to put in the copy in place of some objects, by their `id`.
+    """
+    # Autograd's own results can't be copied, and a model may have kept some from its last run.
+    kept = (v for m in model.modules() for v in vars(m).values() if isinstance(v, torch.Tensor))
+    memo = {id(tensor): tensor.detach().clone() for tensor in kept if not tensor.is_leaf}
+    twin = copy.deepcopy(model, memo | dict(replacements or {}))
+    for module in twin.modules():
+        vars(module).pop(GUARDS, None)
+        for hooks in (module._forward_hooks, module._load_state_dict_post_hooks):
+            for key in [key for key, hook in hooks.items() if hook == None.__init__]:  # type: ignore[misc]
+                del hooks[key]
+                module._forward_hooks_with_kwargs.pop(key, None)
+    return twin

@@ -10,6 +10,8 @@ from torch import Tensor, nn
 from torch.func import functional_call
 from torch.nn import functional as F
 
+from nni_compress.attention import input_projections
+
 
 def projection_activation(
     attention: nn.MultiheadAttention,
@@ -29,17 +31,17 @@ def projection_activation(
 
     given = inspect.signature(attention.forward).bind(*args, **kwargs).arguments
     inputs = [given[name].flatten(0, -2) for name in ("query", "key", "value")]
-    biases = [None] * 3 if attention.in_proj_bias is None else attention.in_proj_bias.chunk(3)
+    projections = input_projections(attention)
     if attribute != "in_proj_weight":
         index = "qkv".index(attribute[0])
         if side == "inputs":
             return inputs[index]  # type: ignore[no-any-return]
-        return F.linear(inputs[index], getattr(attention, attribute), biases[index])
+        return F.linear(inputs[index], *projections[index])
     if side == "inputs":
         return torch.cat(inputs)
     # In cross-attention there are more or fewer queries than keys: repeat the shorter to fit.
     samples = torch.arange(max(map(len, inputs)), device=inputs[0].device)
-    outputs = map(F.linear, inputs, attention.in_proj_weight.chunk(3), biases)
+    outputs = (F.linear(x, *pair) for x, pair in zip(inputs, projections, strict=True))
     return torch.cat([part[samples % len(part)] for part in outputs], dim=1)
 
 

@@ -192,7 +192,9 @@ def _check_matched(
 
 def _check_usable(place: Place, index: int) -> None:
     if obstacle := layers.obstacle(place.module, place.attribute):
-        raise ConfigError(f"config_list[{index}] selects {place.name!r}, which {obstacle}")
+        raise ConfigError(
+            f"config_list[{index}] selects {place.name!r}, which {obstacle}, or exclude it"
+        )
 
 
 def _tie_error(

@@ -1,4 +1,5 @@
-# Train a small network on scikit-learn's digits, then cut half of its filters while training on.
+# Train a small network on scikit-learn's digits, cut half of its filters while training on, and
+# remove them.
 # Check it with `nni-compress check FILE`, and run it with `nni-compress run FILE`.
 version: 1
 seed: 0
@@ -21,3 +22,4 @@ stages:
         epochs: 8
         optimizer: {name: AdamW, lr: 1e-2}
         scheduler: OneCycleLR
+  - shrink: {}

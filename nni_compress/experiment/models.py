@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from nni_compress.deploy.load import load
 from nni_compress.errors import ConfigError, listing
 from nni_compress.experiment import user_code
 from nni_compress.files import read_tensors
@@ -64,7 +65,7 @@ MODELS: dict[str, Callable[..., nn.Module]] = {f.__name__: f for f in (lenet300,
 
 def _sequential(**layers: nn.Module) -> nn.Module:
     # Convolutions and pooling train about 1.5 times as fast on the CPU in this layout.
-    return nn.Sequential(OrderedDict(layers)).to(memory_format=torch.channels_last)  # type: ignore[call-overload, no-any-return]
+    return nn.Sequential(OrderedDict(layers)).to(memory_format=torch.channels_last)
 
 
 def _image_shape(shape: Sequence[int]) -> tuple[int, int, int]:
@@ -96,6 +97,9 @@ def build_model(spec: Mapping[str, Any], example: Any, classes: Callable[[], int
 
 
 def _load_checkpoint(model: nn.Module, path: str) -> None:
+    if path.endswith(".safetensors"):
+        load(model, path)
+        return
     state = read_tensors(path)
     if not isinstance(state, Mapping):
         raise ConfigError(f"{path!r} holds a {type(state).__name__}, not a state_dict")

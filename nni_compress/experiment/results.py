@@ -2,21 +2,27 @@
 
 from __future__ import annotations
 
+from nni_compress.deploy.profile import profile
 from nni_compress.experiment.spec import Spec
 from nni_compress.experiment.stages import Job
 from nni_compress.tables import format_table
 from nni_compress.training import task
 
 VERSION = 1
+_COSTS = {
+    "params": ("parameters", "{:,}"),
+    "nonzeros": ("non-zeros", "{:,}"),
+    "macs": ("MACs a batch", "{:,}"),
+    "bytes": ("file size", "{:,} B"),
+    "latency_ms": ("latency a batch", "{:.2f} ms"),
+}
 
 
 def measure(job: Job) -> Spec:
-    parameters = list(job.model.parameters())
-    return {
-        "metric": task.accuracy(job.model, job.data.test),
-        "params": sum(parameter.numel() for parameter in parameters),
-        "nonzeros": sum(int(parameter.count_nonzero()) for parameter in parameters),
-    }
+    """The test metric, and the costs of one batch."""
+    costs = profile(job.model, task.split_batch(job.data.first_batch())[0])
+    metric = task.accuracy(job.model, job.data.test)
+    return {"metric": metric} | {key: getattr(costs, key) for key in _COSTS}
 
 
 def comparison(result: Spec) -> str:
@@ -25,7 +31,7 @@ def comparison(result: Spec) -> str:
     rows = [
         ["test accuracy", f"{dense['metric']:.2%}", f"{compressed['metric']:.2%}", f"{points:+.2f}"]
     ]
-    for key, title, form in [("params", "parameters", "{:,}"), ("nonzeros", "non-zeros", "{:,}")]:
+    for key, (title, form) in _COSTS.items():
         before, after = dense[key], compressed[key]
         ratio = f"{before / after:.1f}x" if after else ""
         rows.append([title, form.format(before), form.format(after), ratio])

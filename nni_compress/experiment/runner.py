@@ -13,6 +13,8 @@ import numpy as np
 import torch
 
 from nni_compress.batches import device_of, to_device
+from nni_compress.deploy.onnx import export_onnx, require_onnx
+from nni_compress.deploy.save import save
 from nni_compress.errors import ConfigError
 from nni_compress.experiment import results, user_code, yaml_file
 from nni_compress.experiment.data import load_data
@@ -30,6 +32,8 @@ def check_experiment(spec: Spec) -> Job:
     """Build the model and every stage, without training or downloading anything."""
     job = _make_job(spec, download=False)
     _check_model_fits_data(job)
+    if "onnx" in spec["export"]:
+        require_onnx()
     for index, stage in enumerate(spec["stages"]):
         ((kind, settings),) = stage.items()
         with inside(f"stages.{index}.{kind}"):
@@ -57,6 +61,9 @@ def run_experiment(spec: Spec, out: Path) -> Spec:
             history.append({"stage": kind, **figures, "metric": job.metric()})
         finalize(job.model)
         compressed = results.measure(job)
+        save(job.model, out / "model.safetensors")
+        if "onnx" in spec["export"]:
+            export_onnx(job.model, job.dummy_input, out / "model.onnx")
         result = {
             "version": results.VERSION,
             "dense": dense or compressed,

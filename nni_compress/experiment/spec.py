@@ -78,9 +78,12 @@ class _Checker:
             "model": object,
             "data": object,
             "stages": values.instance(list, "a list, with a dash before each stage"),
+            "export": values.NAMES,
         }
         given = self.section(document, keys, "the experiment", ["model", "data", "stages"])
         spec: Spec = {"version": VERSION, "seed": 0, "device": "auto"} | given
+        for name in spec.setdefault("export", ["safetensors"]):
+            values.check(name, values.one_of(["safetensors", "onnx"]), "a format in 'export'")
         if "imports" in spec:
             spec["imports"] = [user_code.locate(name, self.folder) for name in spec["imports"]]
         return spec | {
@@ -135,7 +138,7 @@ class _Checker:
         return spec | defaults | spec
 
     def stage(self, given: Any, place: str) -> Spec:
-        checks = {"train": self.train, "prune": self.prune}
+        checks = {"train": self.train, "prune": self.prune, "shrink": self.shrink}
         stage = {given: None} if isinstance(given, str) else given
         stage = values.check_mapping(stage, dict.fromkeys(checks, object), place)
         if len(stage) != 1:
@@ -158,6 +161,9 @@ class _Checker:
         if "scheduler" in spec:
             spec["scheduler"] = self.named(spec["scheduler"], None, f"{place}.scheduler")
         return spec
+
+    def shrink(self, given: Any, place: str) -> Spec:
+        return self.section(given, {"exact": values.FLAG}, place)
 
     def named(self, given: Any, default: str | None, place: str) -> Spec:
         """A class's `name` and its arguments, which are checked when it is built."""

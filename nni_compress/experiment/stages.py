@@ -10,6 +10,7 @@ from typing import Any
 
 from torch import nn
 
+from nni_compress.deploy.shrink import shrink
 from nni_compress.errors import ConfigError, suggest
 from nni_compress.experiment import user_code
 from nni_compress.experiment.data import Data
@@ -20,6 +21,7 @@ from nni_compress.pruners import oneshot
 from nni_compress.pruners.agp import AGPPruner
 from nni_compress.pruners.base import Pruner
 from nni_compress.pruners.lottery import LotteryTicketPruner
+from nni_compress.pruners.mask_set import finalize, guarded_names, hold_zeros
 from nni_compress.pruners.slim import SlimPruner
 from nni_compress.training import task
 from nni_compress.training.loop import Trainer
@@ -143,6 +145,22 @@ class PruneStage:
         return list(itertools.islice(self.job.data.train, count))
 
 
+class ShrinkStage:
+    compresses = True
+
+    def __init__(self, job: Job, settings: Spec) -> None:
+        self.job, self.settings = job, settings
+
+    def run(self, log: RunLog) -> Spec:
+        job = self.job
+        masked = guarded_names(job.model)
+        result = shrink(finalize(job.model), job.dummy_input, **self.settings)
+        job.model, job.pruner = result.model, None
+        hold_zeros(job.model, masked)  # or later training would fill in those that are left
+        log.say(f"{result.report}\n")
+        return {}
+
+
 def _find_pruner(name: str) -> type[Pruner]:
     if ":" in name:
         kind = user_code.import_attribute(name)
@@ -155,4 +173,8 @@ def _find_pruner(name: str) -> type[Pruner]:
     return known[name]
 
 
-STAGES: dict[str, type[TrainStage | PruneStage]] = {"train": TrainStage, "prune": PruneStage}
+STAGES: dict[str, type[TrainStage | PruneStage | ShrinkStage]] = {
+    "train": TrainStage,
+    "prune": PruneStage,
+    "shrink": ShrinkStage,
+}

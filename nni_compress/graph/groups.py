@@ -16,7 +16,8 @@ class Role(enum.Enum):
     """What a tensor does with the channels along one of its axes."""
 
     PRODUCES = enum.auto()  # a layer's filters
-    FOLLOWS = enum.auto()  # one value for each channel: a bias, a scale, a running mean
+    FOLLOWS = enum.auto()  # a bias, or a norm's scale or shift: masked with the channel
+    CARRIES = enum.auto()  # any other value for each channel: removed with it, but never masked
     CONSUMES = enum.auto()  # a layer's inputs
 
 
@@ -62,6 +63,19 @@ class Group:
     def pinned(self) -> Tensor:
         """Which units must stay."""
         return torch.stack([torch.zeros(self.size, dtype=torch.bool), *self.pins.values()]).any(0)
+
+    @property
+    def layers(self) -> list[str]:
+        """The names of the layers that produce its channels."""
+        places = (m.ref.places[0] for m in self.members if m.role is Role.PRODUCES)
+        return list(dict.fromkeys(place.module_name or place.name for place in places))
+
+    def pin(self, units: Tensor, reason: str) -> None:
+        """Hold some units. Only the first reason for each is kept."""
+        flags = torch.zeros(self.size, dtype=torch.bool)
+        flags[units] = True
+        if (new := flags & ~self.pinned).any():
+            self.pins[reason] = new | self.pins.get(reason, False)
 
 
 def lone_group(ref: TensorRef, axis: Axis, bias: TensorRef | None, unit: str) -> Group:

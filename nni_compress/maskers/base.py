@@ -23,6 +23,7 @@ class PrunerView(Protocol):
 
     seed: int
     round_to: int
+    global_sort: bool
 
     def get_modules_wrapper(self) -> list[Wrapper]: ...
 
@@ -112,7 +113,10 @@ class StructuredWeightMasker(WeightMasker):
         return SelectedGroup(group, [(wrapper, group.members[0])])
 
     def _filter_scope(self, groups: list[SelectedGroup]) -> FilterScope:
-        return FilterScope(groups, self.score, self._normalizes, self.pruner.round_to)
+        pruner = self.pruner
+        return FilterScope(
+            groups, self.score, self._normalizes, pruner.round_to, pruner.global_sort
+        )
 
     def _plan_alone(self, sparsity: float, wrapper: Wrapper) -> Plan:
         return self._filter_scope([self._group_alone(wrapper)]).plan(sparsity)

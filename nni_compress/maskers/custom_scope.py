@@ -31,6 +31,8 @@ class CustomScope:
     def wrappers(self) -> list[Wrapper]:
         return [self.wrapper]
 
+    scored = wrappers
+
     def plan(self, sparsity: float) -> Plan | None:
         with torch.no_grad():
             answer = self.calc_mask(sparsity)

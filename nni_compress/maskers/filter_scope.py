@@ -26,13 +26,20 @@ class SelectedGroup:
     def wrappers(self) -> list[Wrapper]:
         return list(dict.fromkeys(wrapper for wrapper, _ in self.selected))
 
+    def units(self) -> Tensor:
+        """The units in which a selected layer has a part."""
+        flags = torch.zeros(self.group.size + 1, dtype=torch.bool)
+        for _, member in self.selected:
+            flags[member.units] = True
+        return flags[:-1]
+
     def alive(self) -> Tensor:
-        """The units in which a selected layer still has weights."""
+        """The units that aren't cut: a selected layer has weights left in them, or no part."""
         flags = [
             member.any_per_unit(_alive_channels(wrapper, member), self.group.size)
             for wrapper, member in self.selected
         ]
-        return torch.stack(flags).any(0)
+        return torch.stack([*flags, ~self.units()]).any(0)
 
     def scores(self, score: Score, *, normalize: bool) -> Tensor:
         """The mean score of each unit's filters, over all selected layers."""
@@ -58,10 +65,7 @@ class SelectedGroup:
                 own = own[alive[own]].flip(0)  # of equals the last stays, as in `select`
                 if len(own) and not safe[own].any():
                     safe[own[scores[own].argmax()]] = True
-        in_selected_layer = torch.zeros(self.group.size + 1, dtype=torch.bool)
-        for _, member in self.selected:
-            in_selected_layer[member.units] = True
-        return alive & ~safe & in_selected_layer[:-1]
+        return alive & ~safe & self.units()
 
     def step(self, round_to: int) -> int:
         """The multiple of units that must stay for the kept channels to be one of `round_to`."""
@@ -80,24 +84,33 @@ def _alive_channels(wrapper: Wrapper, member: Member) -> Tensor:
 
 @dataclass(eq=False)
 class FilterScope:
-    """One group, or under `global_sort` all those of a config entry."""
+    """One group; or those that share a layer; or under `global_sort` all those of an entry."""
 
     groups: list[SelectedGroup]
     score: Score
     normalize: bool = True
     round_to: int = 1
+    global_sort: bool = False
 
     @property
     def wrappers(self) -> list[Wrapper]:
         return list(dict.fromkeys(w for group in self.groups for w in group.wrappers))
 
+    @property
+    def scored(self) -> list[Wrapper]:
+        free = (group for group in self.groups if not group.group.pinned.all())
+        return list(dict.fromkeys(wrapper for group in free for wrapper in group.wrappers))
+
     def plan(self, sparsity: float) -> Plan:
         rankings = [_Ranking(group, self.score, self.normalize) for group in self.groups]
-        counts = _share_out(rankings, sparsity)
+        pooled = [ranking for ranking in rankings if self.global_sort and ranking.eligible.any()]
+        counts = {ranking: cut_count(ranking.size, sparsity) for ranking in rankings}
+        if len(pooled) > 1:
+            counts.update(zip(pooled, _share_out(pooled, sparsity), strict=True))
         plan = Plan()
-        for ranking, count in zip(rankings, counts, strict=True):
+        for ranking, count in counts.items():
             keep, notes = ranking.choose(count, self.round_to)
-            if len(rankings) > 1:
+            if len(pooled) > 1 and ranking in pooled:
                 notes.insert(0, "ranked globally")
             plan.include(plan_for(ranking.selected, keep, notes))
         return plan
@@ -109,7 +122,8 @@ def plan_for(selected: SelectedGroup, keep: Tensor, notes: list[str]) -> Plan:
     for member in group.members:
         tensor = member.ref.tensor
         channels = member.per_channel(keep | group.pinned, elsewhere=True)
-        if isinstance(tensor, nn.Parameter) and not channels.all():
+        is_masked = isinstance(tensor, nn.Parameter) and member.role is not Role.CARRIES
+        if is_masked and not channels.all():
             plan.cut(member.ref, member.axis.spread(channels, tensor.shape))
     for wrapper, member in selected.selected:
         own = member.units[member.units >= 0].unique()
@@ -123,8 +137,11 @@ class _Ranking:
     def __init__(self, selected: SelectedGroup, score: Score, normalize: bool) -> None:
         self.selected, self.group = selected, selected.group
         self.alive = selected.alive()
-        self.scores = selected.scores(score, normalize=normalize)
+        self.scores = torch.zeros(self.group.size)
+        if not self.group.pinned.all():
+            self.scores = selected.scores(score, normalize=normalize)
         self.eligible = selected.eligible(self.scores, self.alive)
+        self.size = int(selected.units().sum())
         self.already = self.group.size - int(self.alive.sum())
 
     def source(self, units: Tensor | slice = slice(None)) -> Source:
@@ -155,9 +172,7 @@ class _Ranking:
 
 def _share_out(rankings: list[_Ranking], sparsity: float) -> list[int]:
     """How many units each group should lose, earlier cuts included."""
-    wanted = cut_count(sum(ranking.group.size for ranking in rankings), sparsity)
-    if len(rankings) == 1:
-        return [wanted]
+    wanted = cut_count(sum(ranking.size for ranking in rankings), sparsity)
     more = max(0, wanted - sum(ranking.already for ranking in rankings))
     survivors = select([ranking.source() for ranking in rankings], more)
     counts = []

@@ -25,6 +25,13 @@ class Outcome:
     unit: str
     notes: list[str]
 
+    def plus(self, other: Outcome | None) -> Outcome:
+        """For a layer with channels in several groups, like a norm after a concatenation."""
+        if other is None:
+            return self
+        notes = list(dict.fromkeys(other.notes + self.notes))
+        return Outcome(self.cut + other.cut, self.total + other.total, self.unit, notes)
+
 
 @dataclass
 class Plan:
@@ -43,7 +50,8 @@ class Plan:
         for ref, mask in other.masks.items():
             self.cut(ref, mask)
         self.values |= other.values
-        self.outcomes |= other.outcomes
+        for wrapper, outcome in other.outcomes.items():
+            self.outcomes[wrapper] = outcome.plus(self.outcomes.get(wrapper))
 
 
 class Scope(Protocol):
@@ -51,6 +59,10 @@ class Scope(Protocol):
 
     @property
     def wrappers(self) -> list[Wrapper]: ...
+
+    @property
+    def scored(self) -> list[Wrapper]:
+        """The wrappers that the masker will be asked about, and so needs statistics for."""
 
     def plan(self, sparsity: float) -> Plan | None:
         """What to cut. None if the masker isn't ready."""

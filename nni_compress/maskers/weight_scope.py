@@ -29,6 +29,10 @@ class WeightScope:
     by_row: bool = False
     pointwise: Callable[[Tensor], Tensor] | None = None
 
+    @property
+    def scored(self) -> list[Wrapper]:
+        return self.wrappers
+
     def plan(self, sparsity: float) -> Plan:
         layers = [units_of(wrapper, partial(self._scores, wrapper)) for wrapper in self.wrappers]
         masks = self._masks(layers, sparsity)

@@ -13,7 +13,7 @@ from nni_compress import schedules
 from nni_compress.config import values
 from nni_compress.config.entries import GRADUAL_KEYS, Entry, with_sparsity
 from nni_compress.errors import ConfigError
-from nni_compress.maskers.base import StructuredWeightMasker, WeightMasker
+from nni_compress.maskers.base import WeightMasker
 from nni_compress.maskers.plan import Plan, Scope
 from nni_compress.pruners.base import Pruner
 from nni_compress.pruners.oneshot import ConfigList
@@ -146,7 +146,7 @@ class AGPPruner(Pruner):
 
     def _are_coupled(self) -> bool:
         """Whether scopes share tensors, so that one's masks can't be renewed without the rest."""
-        return self._dummy_input is not None and isinstance(self._masker, StructuredWeightMasker)
+        return self._groups is not None
 
 
 def _unit(config: Mapping[str, Any]) -> str:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from nni_compress import steps
 from nni_compress.batches import Forward, Loss, check_batches, default_forward
 from nni_compress.calibration.collector import Calibration, calibrate
 from nni_compress.config import values
@@ -19,7 +20,8 @@ from nni_compress.files import PathLike
 from nni_compress.maskers.base import WeightMasker
 from nni_compress.maskers.plan import Plan, Scope
 from nni_compress.model_state import unwrap
-from nni_compress.pruners import binding, export, steps
+from nni_compress.pruners import binding, export
+from nni_compress.pruners.coupling import coupled_groups
 from nni_compress.pruners.mask_set import MaskSet
 from nni_compress.pruners.report import PruningReport, report_layer
 from nni_compress.pruners.state import FORMAT, VERSION, Progress, check_mask, check_state
@@ -156,6 +158,7 @@ class Pruner:
         )
         if self._dummy_input is None:
             binding.warn_of_last_layer(masker, wrappers)
+        self._groups = coupled_groups(masker, self._dummy_input, self._tensors, selection.excluded)
         self._masker, self._wrappers = masker, wrappers
         self._scopes = self._make_scopes(wrappers)
         self._progress = dict.fromkeys(wrappers, Progress())
@@ -165,7 +168,7 @@ class Pruner:
 
     def _make_scopes(self, wrappers: Sequence[Wrapper]) -> list[Scope]:
         return binding.make_scopes(
-            self._masker, wrappers, self._tensors, global_sort=self.global_sort
+            self._masker, wrappers, self._tensors, self._groups, global_sort=self.global_sort
         )
 
     # Pruning
@@ -222,7 +225,7 @@ class Pruner:
     def _update_masks(self) -> None:
         """Carry out every update that is due and has its statistics. An error changes nothing."""
         due = self._due_scopes()
-        needy = [w for scope in due for w in scope.wrappers] if self._masker.statistics else []
+        needy = [w for scope in due for w in scope.scored] if self._masker.statistics else []
         if needy and self._calibration is not None:
             self._watcher.collector.stop(needy)
             calibrate(self.model, needy, self._masker.statistics, self._calibration)
@@ -277,15 +280,15 @@ class Pruner:
         ]
 
     def _has_statistics(self, scope: Scope) -> bool:
-        counts = (self._watcher.batches(wrapper) or 0 for wrapper in scope.wrappers)
-        return min(counts) >= self.statistics_batch_num
+        counts = (self._watcher.batches(wrapper) or 0 for wrapper in scope.scored)
+        return all(count >= self.statistics_batch_num for count in counts)
 
     def _is_read_again(self) -> bool:
         is_gradual = type(self).compute_target_sparsity is not Pruner.compute_target_sparsity
         return is_gradual and bool(self._masker.statistics)
 
     def _check_training_gives_statistics(self) -> None:
-        for wrapper in self._wrappers:
+        for wrapper in (wrapper for scope in self._scopes for wrapper in scope.scored):
             sources = {kind(wrapper).observes for kind in self._masker.statistics.values()}
             if "gradient" in sources and not wrapper.ref.tensor.requires_grad:
                 raise ConfigError(
@@ -339,17 +342,15 @@ class Pruner:
     def report(self) -> PruningReport:
         """For each layer: the sparsity asked, the sparsity reached, and why they differ."""
         unfinished = self._unfinished()
-        return PruningReport(
-            tuple(
-                report_layer(
-                    wrapper,
-                    self._target(wrapper.config),
-                    self._progress[wrapper].outcome,
-                    [unfinished[wrapper]] if wrapper in unfinished else [],
-                )
-                for wrapper in self._wrappers
-            )
-        )
+        shared = {w: self._update_of(scope)[0] for scope in self._scopes for w in scope.wrappers}
+        rows = []
+        for wrapper in self._wrappers:
+            asked = self._target(wrapper.config)
+            notes = [unfinished[wrapper]] if wrapper in unfinished else []
+            if shared.get(wrapper, asked) < asked:
+                notes.append(f"coupled to a layer with a target of {shared[wrapper]:.1%}")
+            rows.append(report_layer(wrapper, asked, self._progress[wrapper].outcome, notes))
+        return PruningReport(tuple(rows))
 
     def _unfinished(self) -> dict[Wrapper, str]:
         """The layers whose masks aren't final, each with the reason."""
@@ -433,10 +434,25 @@ class Pruner:
         )
         self._watcher.restore(layers, state["has_seen_data"])
 
-    def export_model(self, model_path: PathLike, mask_path: PathLike | None = None) -> None:
-        """Write a plain `state_dict`, and optionally the masks in NNI's format."""
+    def export_model(
+        self,
+        model_path: PathLike,
+        mask_path: PathLike | None = None,
+        onnx_path: PathLike | None = None,
+        input_shape: Sequence[int] | None = None,
+        device: Any = None,
+        dummy_input: Any = None,
+    ) -> None:
+        """Write a plain `state_dict`; optionally also the masks in NNI's format, and ONNX.
+
+        ONNX needs `dummy_input`, `input_shape`, or the `dummy_input` that the pruner was given.
+        It is always exported on the CPU, so `device` has no effect.
+        """
+        if dummy_input is None and input_shape is not None:
+            dummy_input = torch.zeros(tuple(input_shape), dtype=next(self.model.parameters()).dtype)
+        example = self._dummy_input if dummy_input is None else dummy_input
         self._warn_if_unfinished()
-        export.write_files(self.model, self.masks, model_path, mask_path)
+        export.write_files(self.model, self.masks, (model_path, mask_path, onnx_path), example)
 
     def finalize(
         self,

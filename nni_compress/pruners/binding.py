@@ -7,11 +7,14 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any, TypeVar
 
+import numpy as np
 from torch import Tensor, nn
 
 from nni_compress.config.entries import PATTERN_KEYS, Entry
 from nni_compress.config.resolve import Selection
 from nni_compress.errors import ConfigError, suggest, warn
+from nni_compress.graph.groups import Group
+from nni_compress.graph.identities import components
 from nni_compress.layers import Kind, weights_of
 from nni_compress.maskers.base import (
     PrunerView,
@@ -24,6 +27,7 @@ from nni_compress.maskers.filter_scope import SelectedGroup
 from nni_compress.maskers.patterns import check_fit, exclusion
 from nni_compress.maskers.plan import Scope
 from nni_compress.maskers.registry import find_masker
+from nni_compress.pruners.coupling import select_groups
 from nni_compress.tensors import TensorRef, join
 from nni_compress.wrapper import Wrapper
 
@@ -162,21 +166,27 @@ def make_scopes(
     masker: WeightMasker,
     wrappers: Sequence[Wrapper],
     tensors: Mapping[str, TensorRef],
+    groups: Sequence[Group] | None,
     *,
     global_sort: bool,
 ) -> list[Scope]:
-    """Divide the wrappers into the sets that are ranked together."""
+    """Divide the wrappers into the sets that are ranked together.
+
+    Args:
+        groups: The model's coupled channels, if it was traced.
+    """
     if makes_own_masks(masker):
         return [
             CustomScope(wrapper, partial(ask_masker, masker, wrapper, index), tensors)
             for index, wrapper in enumerate(wrappers)
         ]
     if isinstance(masker, StructuredWeightMasker):
-        groups = [masker._group_alone(wrapper) for wrapper in wrappers]
-        return [masker._filter_scope(pool) for pool in _pools(groups, _entries_of, global_sort)]
+        selected = select_groups(masker, wrappers, groups)
+        pools = _pools(selected, lambda group: [*group.wrappers, *_entries_of(group) * global_sort])
+        return [masker._filter_scope(pool) for pool in pools]
     return [
         masker._weight_scope(pool)
-        for pool in _pools(wrappers, lambda wrapper: id(wrapper.config), global_sort)
+        for pool in _pools(wrappers, lambda wrapper: [id(wrapper.config)] * global_sort)
     ]
 
 
@@ -187,12 +197,16 @@ def ask_masker(masker: WeightMasker, wrapper: Wrapper, index: int, sparsity: flo
     return masker.calc_mask(sparsity, wrapper, wrapper_idx=index)
 
 
-def _entries_of(group: SelectedGroup) -> frozenset[int]:
-    return frozenset(id(wrapper.config) for wrapper in group.wrappers)
+def _entries_of(group: SelectedGroup) -> list[frozenset[int]]:
+    return [frozenset(id(wrapper.config) for wrapper in group.wrappers)]
 
 
-def _pools(items: Iterable[_Item], key: Callable[[_Item], Any], merge: bool) -> list[list[_Item]]:
-    pools: dict[Any, list[_Item]] = {}
-    for index, item in enumerate(items):
-        pools.setdefault(key(item) if merge else index, []).append(item)
+def _pools(items: Sequence[_Item], keys: Callable[[_Item], Iterable[Any]]) -> list[list[_Item]]:
+    """Put items together that have a key in common, directly or through others."""
+    first: dict[Any, int] = {}
+    pairs = [(i, first.setdefault(key, i)) for i, item in enumerate(items) for key in keys(item)]
+    links = np.array(pairs, dtype=int).reshape(-1, 2)
+    pools: dict[int, list[_Item]] = {}
+    for item, root in zip(items, components(len(items), [(links[:, 0], links[:, 1])]), strict=True):
+        pools.setdefault(root, []).append(item)
     return list(pools.values())

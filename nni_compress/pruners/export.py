@@ -10,7 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from nni_compress.errors import ConfigError
+from nni_compress.deploy.onnx import export_onnx
+from nni_compress.deploy.surgery import Surgery
+from nni_compress.errors import ConfigError, listing
 from nni_compress.files import PathLike, read_tensors, replacing
 from nni_compress.maskers.plan import Plan
 from nni_compress.model_state import unwrap
@@ -20,27 +22,36 @@ from nni_compress.tensors import TensorRef, index_tensors, join
 
 
 def write_files(
-    model: nn.Module, masks: Mapping[str, Tensor], model_path: PathLike, mask_path: PathLike | None
+    model: nn.Module,
+    masks: Mapping[str, Tensor],
+    paths: tuple[PathLike, PathLike | None, PathLike | None],
+    dummy_input: Any,
 ) -> None:
-    """Write all the files, or none of them."""
-    paths = [Path(path).resolve() for path in (model_path, mask_path) if path is not None]
-    if len(set(paths)) < len(paths):
-        raise ConfigError(f"two exports would both go to {str(model_path)!r}; give each its path")
+    """Write the weights, the masks and ONNX, to those paths that are given: all, or none."""
+    model_path, mask_path, onnx_path = paths
+    targets = [Path(path).resolve() for path in paths if path is not None]
+    if len(set(targets)) < len(targets):
+        raise ConfigError(f"two of {listing(map(str, targets))} are one file; give each its own")
+    if onnx_path is not None and dummy_input is None:
+        raise ConfigError("export to ONNX needs an example: pass dummy_input or input_shape")
+    model = with_zeros(model, masks)  # under `regrow`, cut weights may have grown back
     with ExitStack() as stack:
-        torch.save(_masked_state(model, masks), stack.enter_context(replacing(model_path)))
+        torch.save(model.state_dict(), stack.enter_context(replacing(model_path)))
         if mask_path is not None:
             torch.save(_to_nni(masks), stack.enter_context(replacing(mask_path)))
+        if onnx_path is not None:
+            export_onnx(model, dummy_input, onnx_path)
 
 
-def _masked_state(model: nn.Module, masks: Mapping[str, Tensor]) -> dict[str, Any]:
-    """The `state_dict`, with zeros also where weights have been growing back."""
-    state, tensors = model.state_dict(), index_tensors(model)
-    for name, mask in masks.items():
-        weight = tensors[name].tensor.detach()
-        if weight.masked_fill(mask, 0).any():
-            masked = weight.masked_fill(~mask, 0)
-            state.update((p.name, masked) for p in tensors[name].places if p.name in state)
-    return state
+def with_zeros(model: nn.Module, masks: Mapping[str, Tensor]) -> nn.Module:
+    """The model if it has the masks' zeros, or else a copy that does."""
+    tensors = index_tensors(model)
+    masked = {
+        name: tensors[name].tensor.detach().masked_fill(~mask, 0)
+        for name, mask in masks.items()
+        if tensors[name].tensor.detach().masked_fill(mask, 0).any()
+    }
+    return Surgery(masked).on_copy(model) if masked else model
 
 
 def _to_nni(masks: Mapping[str, Tensor]) -> dict[str, dict[str, Tensor | None]]:

@@ -10,11 +10,10 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from nni_compress.model_state import LocalHook
-from nni_compress.pruners import steps
+from nni_compress import steps
+from nni_compress.model_state import GUARDS, LocalHook
 from nni_compress.tensors import TensorRef
 
-_ATTRIBUTE = "_pruning_guards"
 _INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 _CHUNK = 1 << 18
 _ADAMS = (torch.optim.Adam, torch.optim.AdamW, torch.optim.NAdam, torch.optim.RAdam)
@@ -75,9 +74,9 @@ class Guard(steps.StepListener):
         self._hooked: weakref.ref[Tensor] | None = None
         self._erased_on_load: Tensor | None = None
         for place in ref.places:
-            guards = vars(place.module).get(_ATTRIBUTE) or _Guards()
+            guards = vars(place.module).get(GUARDS) or _Guards()
             guards[place.attribute] = self
-            vars(place.module)[_ATTRIBUTE] = guards
+            vars(place.module)[GUARDS] = guards
             hook = LocalHook(self._after_load)
             self._hooks.append(place.module.register_load_state_dict_post_hook(hook))
         steps.listen(self)
@@ -117,10 +116,10 @@ class Guard(steps.StepListener):
         for hook in self._hooks:
             hook.remove()
         for place in self.ref.places:
-            guards = vars(place.module).get(_ATTRIBUTE) or {}
+            guards = vars(place.module).get(GUARDS) or {}
             guards.pop(place.attribute, None)
             if not guards:
-                vars(place.module).pop(_ATTRIBUTE, None)
+                vars(place.module).pop(GUARDS, None)
 
     def after_update(self, step: steps.Step) -> None:
         parameter = self.ref.places[0].module._parameters.get(self.ref.places[0].attribute)
@@ -166,11 +165,11 @@ class Guard(steps.StepListener):
 
 def guard_of(ref: TensorRef) -> Guard | None:
     """The active guard of a tensor, from any pruner."""
-    found = ((vars(p.module).get(_ATTRIBUTE) or {}).get(p.attribute) for p in ref.places)
+    found = ((vars(p.module).get(GUARDS) or {}).get(p.attribute) for p in ref.places)
     return next((guard for guard in found if guard is not None), None)
 
 
 def guards_in(model: nn.Module) -> Iterator[Guard]:
     """The active guards of all the model's tensors."""
-    found = (g for module in model.modules() for g in (vars(module).get(_ATTRIBUTE) or {}).values())
+    found = (g for module in model.modules() for g in (vars(module).get(GUARDS) or {}).values())
     return iter(dict.fromkeys(found))

@@ -84,7 +84,7 @@ class LotteryTicketPruner(Pruner):
             for name, part in self._rewound().items():
                 part.load_state_dict(copy.deepcopy(self._beginning[name]))
         if from_training and self._round < self._rounds:
-            self._watcher.start(self._wrappers)
+            self._watcher.start([wrapper for scope in self._scopes for wrapper in scope.scored])
 
     def compute_target_sparsity(self, config: Mapping[str, Any]) -> float:
         """The sparsity of the present round."""

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from nni_compress.maskers.plan import Plan
 from nni_compress.model_state import unwrap
 from nni_compress.pruners.guard import Guard, guard_of, guards_in
-from nni_compress.tensors import TensorRef
+from nni_compress.tensors import TensorRef, index_tensors
 
 
 class Holder(Protocol):
@@ -119,6 +119,30 @@ def _release(guards: list[Guard]) -> None:
         guard.apply()
         guard.release()
     torch.clear_autocast_cache()
+
+
+class _Settled:
+    """The holder of masks that will never be updated."""
+
+    def _forget_lost_layers(self) -> None:
+        """It has no schedule to stop."""
+
+    def _warn_if_unfinished(self) -> None:
+        """It is always finished."""
+
+
+def guarded_names(model: nn.Module) -> list[str]:
+    """The names of the tensors that have a mask."""
+    return [name for name, ref in index_tensors(model).items() if guard_of(ref)]
+
+
+def hold_zeros(model: nn.Module, names: Iterable[str]) -> None:
+    """Keep the zeros that these tensors have now, until `finalize`."""
+    tensors, plan = index_tensors(model), Plan()
+    for ref in (tensors[name] for name in names):
+        if not (mask := ref.tensor != 0).all() and mask.any():
+            plan.cut(ref, mask)
+    MaskSet(_Settled()).write(plan)
 
 
 def finalize(model: nn.Module) -> nn.Module:

@@ -8,8 +8,8 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
+from nni_compress import steps
 from nni_compress.config import values
-from nni_compress.pruners import steps
 from nni_compress.pruners.oneshot import ConfigList, Preset
 from nni_compress.wrapper import Wrapper
 

@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from nni_compress.calibration.collector import Collector
 from nni_compress.calibration.statistic import StatisticKinds, at_least_float32
 from nni_compress.errors import listing
-from nni_compress.pruners.steps import Step, StepListener, parameter_ids
+from nni_compress.steps import Step, StepListener, parameter_ids
 from nni_compress.wrapper import Wrapper
 
 

@@ -1,0 +1,1 @@
+"""After pruning: shrink, measure, save, load and export."""

@@ -1,0 +1,67 @@
+"""Three lossless ways to store a tensor, and choosing the smallest. See `docs/formats.md`."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+PARTS = {"dense": ("",), "bitmask": (":values", ":bitmask"), "gaps": (":values", ":gaps")}
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_SKIP = 255  # a gap byte that stands for 255 zeros, and for no value
+_HEADER_BYTES = 100  # about what a second entry costs in the file's header
+
+
+def encode(tensor: Tensor) -> tuple[str, dict[str, Tensor]]:
+    """The smallest coding of a tensor, and its parts by the suffix of their names."""
+    tensor = tensor.detach().cpu().contiguous()
+    if tensor.itemsize not in _INTEGERS or tensor.dtype == torch.bool:
+        return "dense", {"": tensor}
+    # By its bits, so that -0.0 is a value like any other.
+    bits = tensor.flatten().view(_INTEGERS[tensor.itemsize]).numpy()
+    present = bits != 0
+    count, bitmask_bytes = int(np.count_nonzero(present)), -(-len(bits) // 8)
+    room = (len(bits) - count) * tensor.itemsize - _HEADER_BYTES
+    if min(count, bitmask_bytes) >= room:
+        return "dense", {"": tensor}
+
+    positions = np.flatnonzero(present)
+    values = {":values": torch.from_numpy(bits[positions]).view(tensor.dtype)}
+    if count < bitmask_bytes:
+        gaps = np.diff(positions, prepend=-1) - 1
+        ends = np.cumsum(gaps // _SKIP + 1)
+        code = np.full(ends[-1] if count else 0, _SKIP, dtype=np.uint8)
+        code[ends - 1] = gaps % _SKIP
+        if len(code) < bitmask_bytes:
+            return "gaps", values | {":gaps": torch.from_numpy(code)}
+    return "bitmask", values | {
+        ":bitmask": torch.from_numpy(np.packbits(present, bitorder="little"))
+    }
+
+
+def decode(coding: str, parts: Mapping[str, Tensor], shape: Sequence[int]) -> Tensor:
+    """The inverse of `encode`. Raises `ValueError` if the parts don't fit the shape."""
+    if coding == "dense":
+        if list(parts[""].shape) != list(shape):
+            raise ValueError("its shape isn't the declared one")
+        return parts[""]
+
+    values, index, size = parts[":values"], parts[f":{coding}"], math.prod(shape)
+    if (index.dtype, index.ndim, values.ndim) != (torch.uint8, 1, 1) or values.itemsize > 8:
+        raise ValueError("its parts have the wrong type")
+    code = index.numpy()
+    if coding == "bitmask":
+        if len(code) != -(-size // 8):
+            raise ValueError("its bitmask has the wrong length")
+        positions = np.flatnonzero(np.unpackbits(code, bitorder="little").view(bool))
+    else:
+        is_value = code != _SKIP
+        positions = np.cumsum(code + is_value, dtype=np.int64)[is_value] - 1
+    if len(positions) != len(values) or (len(positions) and positions[-1] >= size):
+        raise ValueError("its values don't match their positions")
+    bits = torch.zeros(size, dtype=_INTEGERS[values.itemsize], device="cpu")
+    bits.numpy()[positions] = values.view(bits.dtype).numpy()
+    return bits.view(values.dtype).view(list(shape))

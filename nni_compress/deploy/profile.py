@@ -1,0 +1,136 @@
+"""What a model costs: parameters, arithmetic, file size and time."""
+
+from __future__ import annotations
+
+import statistics
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from nni_compress.batches import device_of, fresh_example, run_example
+from nni_compress.deploy.save import to_file
+from nni_compress.model_state import evaluating, unfused_attention, unwrap
+from nni_compress.tables import format_table
+
+_TIMED_SECONDS = 0.3
+_LEAST_RUNS = 5
+
+
+@dataclass(frozen=True)
+class LayerProfile:
+    """One module's own share, without that of the modules in it."""
+
+    name: str
+    type: str
+    params: int
+    nonzeros: int
+    macs: int
+
+
+@dataclass(frozen=True, repr=False)
+class Profile:
+    """A model's costs on one example input, whatever its batch size. It prints as a table.
+
+    Attributes:
+        macs: Multiply-accumulates in matrix products, convolutions and attention, zeros included.
+        bytes: The size of the file that `save` writes.
+        latency_ms: The median time of a call, on the model's device.
+    """
+
+    params: int
+    nonzeros: int
+    macs: int
+    bytes: int
+    latency_ms: float
+    layers: tuple[LayerProfile, ...]
+
+    def __repr__(self) -> str:
+        total = LayerProfile("total", "", self.params, self.nonzeros, self.macs)
+        rows = [
+            [row.name, row.type, f"{row.params:,}", f"{row.nonzeros:,}", f"{row.macs:,}"]
+            for row in (*self.layers, total)
+        ]
+        table = format_table(["layer", "type", "params", "non-zeros", "MACs"], rows, "<<>>>")
+        return f"{table}\n{self.bytes:,} bytes when saved; {self.latency_ms:.3g} ms a call"
+
+
+def profile(model: nn.Module, dummy_input: Any) -> Profile:
+    """Measure a model in eval mode, and leave it as it was. Tied tensors count once."""
+    macs = count_macs(unwrap(model), dummy_input)
+    params: Counter[str] = Counter()
+    nonzeros: Counter[str] = Counter()
+    for name, parameter in unwrap(model).named_parameters():
+        params[name.rpartition(".")[0]] += parameter.numel()
+        nonzeros[name.rpartition(".")[0]] += int(parameter.count_nonzero())
+    layers = tuple(
+        LayerProfile(name, type(module).__name__, params[name], nonzeros[name], macs[name])
+        for name, module in unwrap(model).named_modules()
+        if params[name] or macs[name]
+    )
+    size, latency = len(to_file(model).to_bytes()), latency_ms(model, dummy_input)
+    return Profile(params.total(), nonzeros.total(), macs.total(), size, latency, layers)
+
+
+def count_macs(model: nn.Module, dummy_input: Any) -> Counter[str]:
+    """The MACs that each module performs in its own `forward`."""
+    from torch.utils.flop_counter import FlopCounterMode
+
+    counter, scopes, counted = FlopCounterMode(display=False), [""], 0
+    macs: Counter[str] = Counter()
+
+    def switch(change: Callable[[], object]) -> Callable[..., None]:
+        def hook(*_: Any) -> None:
+            nonlocal counted
+            total = counter.get_total_flops() // 2
+            macs[scopes[-1]] += total - counted
+            counted = total
+            change()
+
+        return hook
+
+    with ExitStack() as stack, evaluating(model), _unfused(), counter:
+        for name, module in model.named_modules():
+            enter = switch(lambda name=name: scopes.append(name))  # type: ignore[misc]
+            stack.enter_context(module.register_forward_pre_hook(enter))
+            stack.enter_context(module.register_forward_hook(switch(scopes.pop)))
+        run_example(model, fresh_example(model, dummy_input))
+    return macs
+
+
+@contextmanager
+def _unfused() -> Iterator[None]:
+    """Run attention and recurrent layers as the matrix products that the counter knows."""
+    backends: list[Any] = [torch.backends.mkldnn, torch.backends.cudnn]
+    enabled = [backend.enabled for backend in backends]
+    try:
+        for backend in backends:
+            backend.enabled = False
+        with unfused_attention(), sdpa_kernel(SDPBackend.MATH):
+            yield
+    finally:
+        for backend, was_enabled in zip(backends, enabled, strict=True):
+            backend.enabled = was_enabled
+
+
+def latency_ms(model: nn.Module, dummy_input: Any) -> float:
+    """The median time of a call, after two to warm up."""
+    example, device = fresh_example(model, dummy_input), device_of(model)
+
+    def timed() -> float:
+        start = time.perf_counter()
+        run_example(model, example)
+        if device.type != "cpu":
+            torch.accelerator.synchronize(device)
+        return time.perf_counter() - start
+
+    with evaluating(model):
+        timed()
+        runs = max(_LEAST_RUNS, int(_TIMED_SECONDS / timed()))
+        return 1000 * statistics.median(timed() for _ in range(runs))

@@ -1,0 +1,46 @@
+"""What `nni-compress inspect` prints."""
+
+from __future__ import annotations
+
+import math
+from pathlib import Path
+
+from nni_compress.deploy.model_file import VERSION, read_model_file
+from nni_compress.deploy.profile import profile
+from nni_compress.experiment.stages import Job
+from nni_compress.graph.analysis import analyse
+from nni_compress.tables import format_table
+from nni_compress.tensors import index_tensors
+
+
+def describe_file(path: Path) -> str:
+    """The tensors of a saved model, and how each is stored."""
+    file, rows = read_model_file(path), []
+    for name, entry in file.manifest["tensors"].items():
+        parts = list(file.parts_of(name).values())
+        size = math.prod(entry["shape"])
+        rows.append(
+            [
+                " = ".join([name, *entry.get("tied", [])]),
+                str(entry["shape"]),
+                str(entry.get("dense_shape") or ""),
+                str(parts[0].dtype).removeprefix("torch."),
+                f"{1 - int((parts[0] != 0).sum()) / size:.1%}" if size else "",
+                entry["coding"],
+                f"{sum(part.nbytes for part in parts):,}",
+            ]
+        )
+    header = ["tensor", "shape", "shrunk from", "dtype", "zeros", "coding", "bytes"]
+    summary = f"{path}: {path.stat().st_size:,} bytes, format version {VERSION}, checksum valid"
+    return f"{format_table(header, rows, '<<<<><>')}\n{summary}"
+
+
+def describe_model(job: Job) -> str:
+    """The layer names that a `config_list` can use, and which layers lose channels together."""
+    groups = analyse(job.model, job.dummy_input, index_tensors(job.model)).groups
+    rows = [
+        [f"{group.size} {group.unit}", ", ".join(group.layers), "; ".join(group.pins)]
+        for group in groups
+    ]
+    table = format_table(["group", "layers that are cut together", "why some stay"], rows, "<<<")
+    return f"{profile(job.model, job.dummy_input)}\n\n{table}"

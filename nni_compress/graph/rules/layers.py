@@ -1,0 +1,165 @@
+"""Operations with weights: linear layers, convolutions, embeddings and norms."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from nni_compress.graph.call import Call
+from nni_compress.graph.groups import Role
+from nni_compress.graph.identities import Labels, State, along
+from nni_compress.graph.record import Extent, Reading
+from nni_compress.graph.rules.registry import rule
+from nni_compress.layers import Axis
+from nni_compress.tensors import TensorRef
+
+
+def layer(
+    call: Call, x: Tensor, dim: int, weight: TensorRef, axes: tuple[Axis, Axis], bias: Tensor | None
+) -> Reading:
+    """A weight with (inputs, outputs) `axes` mixes the channels along the negative `dim`."""
+    reading = call.read(x, dim, weight, *axes)
+    reading.bias = call.ref(bias)
+    reading.can_fold = bias is None or reading.bias is not None
+    call.record.produced_by[call.output] = reading
+    call.give(along(call.make(weight, axes[1], bias), dim, call.output.ndim))
+    return reading
+
+
+@rule("linear")
+def _linear(call: Call) -> None:
+    weight = call.ref(call.arg(1, "weight"))
+    if weight is not None and weight.tensor.ndim == 2:
+        layer(call, call.input, -1, weight, (Axis(1), Axis(0)), call.arg(2, "bias"))
+
+
+@rule("addmm")
+def _addmm(call: Call) -> None:
+    weight = call.ref(call.arg(2, "mat2"))
+    if weight is not None and call.input.ndim == 1 and not call.kwargs.keys() & {"alpha", "beta"}:
+        layer(call, call.arg(1, "mat1"), -1, weight, (Axis(0), Axis(1)), call.input)
+
+
+@rule("bilinear")
+def _bilinear(call: Call) -> None:
+    if (weight := call.ref(call.arg(2, "weight"))) is not None:
+        call.read(call.arg(0, "input1"), -1, weight, Axis(1))
+        call.read(call.arg(1, "input2"), -1, weight, Axis(2))
+        call.give(along(call.make(weight, Axis(0), call.arg(3, "bias")), -1, call.output.ndim))
+
+
+@rule("conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d")
+def _convolution(call: Call) -> None:
+    stored, bias, groups = call.arg(1, "weight"), call.arg(2, "bias"), call.arg(6, "groups", 1)
+    is_transposed, weight, dim = "transpose" in call.name, call.ref(stored), 1 - stored.ndim
+    is_depthwise = 1 < groups == call.input.shape[dim]
+    if weight is None:
+        return
+    inputs, outputs = Axis(1, int(groups)), Axis(0)
+    if is_transposed:
+        inputs, outputs = outputs, inputs
+    if is_depthwise:
+        _depthwise(call, weight, outputs, bias, groups)
+        return
+
+    reading = layer(call, call.input, dim, weight, (inputs, outputs), bias)
+    padding = call.arg(4, "padding", 0)
+    if isinstance(padding, str):
+        reading.is_padded = padding == "same" and math.prod(stored.shape[2:]) > 1
+    else:
+        reading.is_padded = is_transposed or bool(np.any(padding))
+    if is_transposed:
+        reading.spread = int(np.prod(np.broadcast_to(call.arg(3, "stride", 1), stored.ndim - 2)))
+    if groups > 1:
+        call.record.note_size(groups, None)
+        made = call.own_ids(weight, outputs, Role.PRODUCES)
+        call.ids.balances += [ids.reshape(groups, -1) for ids in (reading.ids, made)]
+
+
+def _depthwise(call: Call, weight: TensorRef, outputs: Axis, bias: Any, groups: int) -> None:
+    """Each input has filters of its own, which go with it."""
+    dim = 1 - weight.tensor.ndim
+    received = call.channels(call.input, dim)
+    made = call.make(weight, outputs, bias).reshape(groups, -1)
+    call.couple(made, None if received is None else received[:, None])
+    call.record.note_size(groups, Extent(made))
+    if received is not None:
+        state = np.minimum(call.ids.state(made), call.ids.state(received)[:, None])
+        made = call.ids.with_state(made, state)
+    call.give(along(made.ravel(), dim, call.output.ndim))
+
+
+@rule("embedding embedding_bag")
+def _embedding(call: Call) -> None:
+    weight = call.ref(call.arg(1, "weight"))
+    if weight is not None and call.kwargs.get("max_norm") is None:
+        call.give(along(call.make(weight, Axis(1), None), -1, call.output.ndim))
+
+
+def _scale_and_shift(call: Call, ids: Labels | None, scale: Any, shift: Any) -> None:
+    """The end of a norm. Where the scale is zero, only the shift is left."""
+    if ids is None:
+        return
+    for vector in (scale, shift):
+        if vector is not None:
+            call.attach(vector, ids)
+    if (ref := call.ref(scale)) is not None:
+        is_live = call.record.nonzero(ref, Axis(0))
+        ids = call.ids.with_state(ids, np.where(is_live, call.ids.state(ids), State.CONSTANT))
+    call.give(along(ids, 1, call.output.ndim))
+
+
+@rule("batch_norm instance_norm")
+def _batch_norm(call: Call) -> None:
+    # The functional takes the statistics first, and `torch.batch_norm` the affine parameters.
+    names = ["running_mean", "running_var", "weight", "bias"]
+    if len(call.args) == 9:
+        names = names[2:] + names[:2]
+    given = {name: call.arg(index, name) for index, name in enumerate(names, start=1)}
+    ids = call.channels(call.input, 1)
+    for statistic in (given["running_mean"], given["running_var"]):
+        if statistic is not None and ids is not None:
+            call.attach(statistic, ids, Role.CARRIES)
+    _scale_and_shift(call, ids, given["weight"], given["bias"])
+    if call.name == "batch_norm" and (reading := call.record.produced_by.get(call.input)):
+        reading.next_mean = call.ref(given["running_mean"])
+
+
+@rule("group_norm")
+def _group_norm(call: Call) -> None:
+    ids, groups = call.channels(call.input, 1), call.arg(1, "num_groups")
+    if ids is not None and groups == 1:
+        call.ids.pin(ids, _spans(call))
+    elif ids is not None:
+        tied = call.ids.tie(ids.reshape(groups, -1), 1)
+        call.record.note_size(groups, Extent(tied))
+        ids = tied.repeat(len(ids) // groups)
+        _scale_and_shift(call, ids, call.arg(2, "weight"), call.arg(3, "bias"))
+
+
+@rule("layer_norm rms_norm")
+def _layer_norm(call: Call) -> None:
+    shape = call.arg(1, "normalized_shape")
+    spanned = 1 if isinstance(shape, int) else len(shape)
+    labels = call.labels(call.input)
+    held = call.hold(labels, range(-spanned, 0), _spans(call))
+    # Pinned labels go on too, so that what is added to them later is pinned for the same reason.
+    call.give(call.varying(labels if held is None else held))
+
+
+def _spans(call: Call) -> str:
+    kind = {"layer_norm": "LayerNorm", "rms_norm": "RMSNorm", "group_norm": "GroupNorm"}[call.name]
+    return f"the {kind} {call.scope or 'in forward'!r} spans them"
+
+
+@rule("prelu")
+def _prelu(call: Call) -> None:
+    slopes = call.arg(1, "weight")
+    if slopes.numel() == 1:
+        call.give(call.labels(call.input))
+    elif (ids := call.channels(call.input, 1)) is not None:
+        call.attach(slopes, ids, Role.CARRIES)
+        call.give(along(ids, 1, call.output.ndim))

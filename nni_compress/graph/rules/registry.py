@@ -1,0 +1,92 @@
+"""The allow-list of operations. One that isn't on it keeps all its channels."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from torch import nn
+
+from nni_compress.errors import ConfigError
+from nni_compress.graph.call import Call
+
+Rule = Callable[[Call], None]
+_Rule = TypeVar("_Rule", bound=Rule)
+
+_BY_NAME: dict[str, Rule] = {}
+_BY_OPERATION: dict[Any, Rule] = {}
+
+
+def rule(names: str, *, in_place: bool = False) -> Callable[[_Rule], _Rule]:
+    """Register a rule for torch's operations of these names, as functions and as methods.
+
+    Args:
+        in_place: Also for the forms that end in an underscore.
+    """
+
+    def register(function: _Rule) -> _Rule:
+        for name in names.split():
+            _BY_NAME[name] = function
+            if in_place:
+                _BY_NAME[f"{name}_"] = function
+        return function
+
+    return register
+
+
+def register_rule(operation: Any) -> Callable[[_Rule], _Rule]:
+    """Decorator: teach tracing how channels go through an operation or a layer.
+
+    Args:
+        operation: A torch function, a custom operator, or an `nn.Module` subclass. What happens
+            inside such a module isn't traced: the rule speaks for all of it.
+
+    The rule takes one argument, the call, and describes it with its methods::
+
+        @register_rule(torch.fft.fft2)
+        def _(call):
+            call.passes(call.args[0], fixed=[-2, -1])
+    """
+    is_layer = isinstance(operation, type) and issubclass(operation, nn.Module)
+    is_plain = inspect.isfunction(operation) and not (
+        "handle_torch_function" in operation.__code__.co_names
+        or operation.__module__.startswith("torch.")
+    )
+    if not is_layer and (
+        is_plain or isinstance(operation, type | nn.Module) or not callable(operation)
+    ):
+        raise ConfigError(
+            f"a trace can't see calls of {operation!r:.80}; register a torch function, a custom "
+            "operator, or the class of the nn.Module that calls it"
+        )
+
+    def register(function: _Rule) -> _Rule:
+        _BY_OPERATION[_canonical(operation)] = function
+        return function
+
+    return register
+
+
+def _canonical(operation: Any) -> Any:
+    """One key for a custom operator, its definition and its overloads."""
+    operation = getattr(operation, "_opoverload", operation)
+    return getattr(operation, "overloadpacket", operation)
+
+
+def name_of(function: Any) -> str:
+    name: str = getattr(function, "__name__", str(function))
+    return function.__self__.__name__ if name == "__get__" else name  # a property, such as `.T`
+
+
+def rule_for_function(function: Any) -> Rule | None:
+    key = _canonical(function)
+    if key in _BY_OPERATION:
+        return _BY_OPERATION[key]
+    home = getattr(function, "__module__", None) or "torch"
+    is_foreign = home.startswith("torch._ops") or not home.startswith(("torch", "nni_compress"))
+    return None if is_foreign else _BY_NAME.get(name_of(function))
+
+
+def rule_for_layer(module: nn.Module) -> Rule | None:
+    return next((_BY_OPERATION[cls] for cls in type(module).__mro__ if cls in _BY_OPERATION), None)

@@ -1,0 +1,149 @@
+"""Running a model once, and applying a rule to each operation that it performs."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+from torch.overrides import TorchFunctionMode
+
+from nni_compress import layers
+from nni_compress.batches import fresh_example, run_example
+from nni_compress.graph.call import Call, tensors_in
+from nni_compress.graph.record import Record, Size
+from nni_compress.graph.rules.registry import Rule, name_of, rule_for_function, rule_for_layer
+from nni_compress.model_state import evaluating, training_branches
+from nni_compress.outputs import output_tensors
+from nni_compress.tensors import TensorRef
+
+# These return no tensor, but do hand a tensor's values to code that a trace can't see.
+_ESCAPES = {"numpy", "tolist", "__array__", "__dlpack__", "__setitem__"}
+
+
+class _Tracer(TorchFunctionMode):
+    def __init__(self, record: Record, model: nn.Module) -> None:
+        super().__init__()
+        self._record = record
+        self._scopes = [("", model)]
+        self._paused = 0  # inside a layer that has a rule of its own
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        output = func(*args, **kwargs)
+        if not self._paused:
+            name = name_of(func)
+            if name in _ESCAPES or next(tensors_in(output), None) is not None:
+                call = Call(self._record, name, self._scopes[-1], args, kwargs, output)
+                _apply(rule_for_function(func), call)
+        return output
+
+    @contextmanager
+    def watching(self, name: str, module: nn.Module) -> Iterator[None]:
+        rule = rule_for_layer(module)
+
+        def enter(*_: Any) -> None:
+            self._scopes.append((name, module))
+            self._paused += rule is not None
+
+        def leave(_: nn.Module, args: tuple[Any, ...], kwargs: Any, output: Any) -> None:
+            if rule is not None and self._paused == 1:
+                call = Call(
+                    self._record, type(module).__name__, (name, module), args, kwargs, output
+                )
+                call.state = [*module.parameters(), *module.buffers()]
+                _apply(rule, call)
+            self._paused -= rule is not None
+            self._scopes.pop()
+
+        with (
+            module.register_forward_pre_hook(enter),
+            module.register_forward_hook(leave, with_kwargs=True, prepend=True),
+        ):
+            yield
+
+
+def _apply(rule: Rule | None, call: Call) -> None:
+    if rule is None:
+        call.finish(f"there is no rule for {call.place}; see register_rule")
+    else:
+        rule(call)
+        call.finish(f"{call.place} needs them all")
+
+
+@contextmanager
+def _sizes_marked(name: str, module: nn.Module) -> Iterator[None]:
+    """Swap the module's integers for `Size`s. Afterwards, undo that and whatever the run cached."""
+    attributes = vars(module)
+    before = dict(attributes)
+    for attribute, value in before.items():
+        if type(value) is int:
+            attributes[attribute] = Size.of(name, attribute, value)
+        elif type(value) is list and value and all(type(item) is int for item in value):
+            attributes[attribute] = [Size.of(name, attribute, n, i) for i, n in enumerate(value)]
+    try:
+        yield
+    finally:
+        attributes.clear()
+        attributes.update(before)
+
+
+def trace(model: nn.Module, dummy_input: Any, tensors: Mapping[str, TensorRef]) -> Record:
+    """Trace in eval mode, and again along the training path if that left layers out.
+
+    The model's modes, buffers and gradients, and the random state, are left as they were.
+    """
+    record = Record(tensors)
+    with evaluating(model):
+        _run(model, dummy_input, record)
+        if unreached(model, record):
+            training_branches(model)
+            try:
+                _run(model, dummy_input, record)
+            except Exception:  # in training it may need targets, or a larger batch
+                model.eval()
+                record = Record(tensors)
+                _run(model, dummy_input, record)
+            else:
+                record.has_training_path = True
+    return record
+
+
+def unreached(model: nn.Module, record: Record) -> list[str]:
+    """The layers whose weights no traced operation used."""
+    return [
+        name
+        for name, module in model.named_modules()
+        for weight in layers.weights_of(module)
+        if weight.kind in (layers.Kind.FILTERS, layers.Kind.RECURRENT)
+        and (ref := record.refs.get(id(module._parameters.get(weight.attribute)))) is not None
+        and ref not in record.used
+    ]
+
+
+def _run(model: nn.Module, dummy_input: Any, record: Record) -> None:
+    tracer = _Tracer(record, model)
+    example = fresh_example(model, dummy_input)
+    record.given = set(map(id, tensors_in(example)))
+    with ExitStack() as stack:
+        for name, module in model.named_modules():
+            if not isinstance(module, torch.jit.ScriptModule):
+                stack.enter_context(_sizes_marked(name, module))
+                stack.enter_context(tracer.watching(name, module))
+        with tracer:
+            outputs = run_example(model, example)
+
+    for tensor in output_tensors(outputs).values():
+        why = "they are the model's output"
+        if tensor in record.labels:
+            record.ids.pin(record.labels[tensor], why)
+        if tensor in record.summaries:
+            record.ids.pin(*record.summaries[tensor])
+        if tensor in record.produced_by:
+            record.produced_by[tensor].readers += 1
+        if id(tensor) in record.refs:
+            record.fix(record.refs[id(tensor)], why)

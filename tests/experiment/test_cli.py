@@ -1,0 +1,172 @@
+import json
+import sys
+
+import pytest
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+import nni_compress as nc
+from nni_compress.experiment import yaml_file
+from nni_compress.experiment.data import load_data
+from nni_compress.experiment.models import convnet
+from nni_compress.experiment.spec import load_experiment
+from nni_compress.training.task import accuracy
+from tests.support import ROOT, run_python
+
+QUICK = """
+model: {name: lenet300}
+data: {name: digits}
+stages:
+  - train: {epochs: 1}
+  - prune:
+      pruner: agp
+      config_list:
+        - {op_types: [default], final_sparsity: 0.8, end_epoch: 3}
+      train: {epochs: 3}
+"""
+ENTRY = "stages.1.prune.config_list.0"
+
+
+@pytest.fixture
+def quick(tmp_path):
+    (tmp_path / "quick.yaml").write_text(QUICK)
+    return "quick.yaml"
+
+
+def result_in(folder):
+    result = json.loads((folder / "result.json").read_text())
+    for side in ("dense", "compressed"):
+        assert result[side].pop("latency_ms") > 0
+    return result
+
+
+def test_the_demo_ends_with_a_smaller_file_that_scores_what_it_says(cli, tmp_path):
+    code, output, errors = cli("demo")
+    assert (code, errors) == (0, "")
+    assert all(word in output for word in ("test accuracy", "file size", "latency"))
+    assert "\r" not in output
+
+    folder = tmp_path / "runs/demo"
+    dense, compressed = (result_in(folder)[side] for side in ("dense", "compressed"))
+    assert compressed["bytes"] == (folder / "model.safetensors").stat().st_size < dense["bytes"] / 3
+    assert compressed["macs"] < dense["macs"] / 3
+    model = nc.load(convnet((1, 8, 8), 10), folder / "model.safetensors")
+    data = load_data(load_experiment(folder / "experiment.yaml")["data"])
+    assert accuracy(model, data.test) == compressed["metric"] > 0.95
+
+    _, output, _ = cli("inspect", folder / "model.safetensors")
+    assert "conv1.weight [16, 1, 3, 3] [32, 1, 3, 3] float32" in " ".join(output.split())
+
+
+def test_a_run_logs_its_curves_and_its_resolved_file_runs_again(cli, quick, tmp_path):
+    assert cli("run", quick, "--out", "first", "seed=3")[0] == 0
+    events = EventAccumulator(str(tmp_path / "first/tensorboard")).Reload()
+    assert len(events.Scalars("loss")) == len(events.Scalars("metric")) == 4
+    for curve in ("target", "reached"):
+        points = [event.value for event in events.Scalars(f"sparsity/fc2/{curve}")]
+        assert points == pytest.approx([0, 0, 0.7, 0.8])
+
+    assert cli("run", "first/experiment.yaml")[0] == 0
+    assert result_in(tmp_path / "runs/experiment") == result_in(tmp_path / "first")
+    code, _, errors = cli("run", quick, "--out", "first")
+    assert (code, "results of another run" in errors) == (2, True)
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        (f"{ENTRY}.final_sparsity=50", "config_list[0]: 'final_sparsity' is 50"),
+        (f"{ENTRY}.op_names=[fc11]", "did you mean 'fc1'"),
+        ("stages.1.prune.pruner=apg", "did you mean 'agp'"),
+        ("stages.1.prune.pruning_algorithm=levl", "did you mean 'level'"),
+        ("stages.1.prune.train=null", "add train"),
+        ("stages.1.prune.penalty=0.1", "only for `pruner: slim`"),
+        ("stages.1.prune.train.optimizer.name=Adamm", "did you mean 'Adam'"),
+        ("stages.1.prune.train.optimizer.lr=-1", "Invalid learning rate"),
+        ("stages.1.prune.train.optimizer.weight_decy=1", "did you mean 'weight_decay'"),
+        ("stages.1.prune.train.scheduler=StepLR", "step_size"),
+        ("stages.0.trian={epochs: 1}", "did you mean 'train'"),
+        ("stages.0.train.epochs=many", "whole number"),
+        ("model.name=lenet3000", "did you mean 'lenet300'"),
+        ("model={factory: absent:build}", "no module 'absent'"),
+        ("model.checkpoint=absent.pt", "No such file"),
+        ("data.batchsize=1", "did you mean 'batch_size'"),
+        ("device=tpu", "can't be used"),
+        ("export=[onx]", "did you mean 'onnx'"),
+        ("version=2", "upgrade"),
+    ],
+)
+def test_bad_input_is_one_line_before_any_work(cli, quick, tmp_path, override, message):
+    for command in ("check", "run"):
+        code, output, errors = cli(command, quick, override)
+        assert (code, output, errors.count("\n")) == (2, "", 1)
+        assert message in errors
+    assert not (tmp_path / "runs").exists()
+
+
+def test_other_failures_exit_with_1(cli, quick):
+    code, _, errors = cli("run", quick, "stages.0.train.optimizer={name: SGD, lr: 1e30}")
+    assert (code, "lower the learning rate" in errors) == (1, True)
+
+
+def test_a_missing_extra_is_named(cli, monkeypatch):
+    monkeypatch.setitem(sys.modules, "sklearn.datasets", None)
+    code, _, errors = cli("demo")
+    assert (code, "nni_compress[demo]" in errors) == (2, True)
+
+
+def test_init_writes_a_valid_file_and_overwrites_none(cli):
+    assert [cli(*args)[0] for args in (["init"], ["check", "experiment.yaml"], ["init"])] == [
+        0,
+        0,
+        2,
+    ]
+    output = " ".join(cli("inspect", "experiment.yaml")[1].split())
+    assert "conv2 Conv2d 18,432" in output
+    assert "10 filters fc they are the model's output" in output
+
+
+def test_own_factories_and_schedule_are_found_beside_the_file(cli, tmp_path):
+    (tmp_path / "project").mkdir()
+    (tmp_path / "project/parts.py").write_text("""
+import torch
+def build(width): return torch.nn.Sequential(torch.nn.Linear(4, width), torch.nn.Linear(width, 2))
+def data():
+    x = torch.randn(64, 4)
+    return [torch.utils.data.TensorDataset(x, (x[:, 0] > 0).long())] * 2
+def ramp(epoch): return epoch / 2
+""")
+    (tmp_path / "project/own.yaml").write_text("""
+model: {factory: parts:build, args: {width: 8}}
+data: {factory: parts:data}
+export: [safetensors, onnx]
+stages:
+  - prune: {pruner: l1, config_list: [{op_names: [0], sparsity: 0.5}]}
+  - prune: {pruner: agp, schedule: parts:ramp, config_list: [{op_names: 0}], train: {epochs: 2}}
+  - prune: {pruner: level, config_list: [{op_names: 0, sparsity: 0.75}]}
+  - shrink:
+  - train: {epochs: 1}
+""")
+    assert cli("run", "project/own.yaml", "--out", "out")[::2] == (0, "")
+    compressed = result_in(tmp_path / "out")["compressed"]
+    assert (compressed["params"], compressed["nonzeros"]) == (30, 22)
+    assert (tmp_path / "out/model.onnx").exists()
+    assert (
+        cli("check", "out/experiment.yaml", "model.checkpoint=model.safetensors", "stages=[]")[0]
+        == 0
+    )
+
+
+@pytest.mark.parametrize("config", sorted(path.name for path in (ROOT / "configs").glob("*.yaml")))
+def test_each_shipped_config_is_valid_and_those_on_digits_run(cli, config, tmp_path):
+    assert cli("check", ROOT / "configs" / config)[::2] == (0, "")
+    if yaml_file.read(ROOT / "configs" / config)["data"]["name"] == "digits":
+        assert cli("run", ROOT / "configs" / config, "--out", "out")[::2] == (0, "")
+        dense, compressed = (result_in(tmp_path / "out")[side] for side in ("dense", "compressed"))
+        assert compressed["nonzeros"] < 0.55 * dense["nonzeros"]
+        assert compressed["metric"] > 0.93
+
+
+def test_importing_the_package_loads_no_extra():
+    script = "import sys, nni_compress; print(*sys.modules)"
+    loaded = set(run_python("-c", script).split())
+    assert loaded.isdisjoint({"tensorboard", "sklearn", "transformers", "onnx", "torch._dynamo"})

@@ -1,0 +1,58 @@
+import pytest
+
+from nni_compress import ConfigError
+from nni_compress.experiment import yaml_file
+from nni_compress.experiment.overrides import apply_override
+
+
+@pytest.mark.parametrize(
+    ("text", "value"),
+    [
+        ("pattern: 2:4", "2:4"),
+        ("lr: 1e-3", 0.001),
+        ("epochs: 010", 10),
+        ("end_step: 10_000", 10_000),
+        ("name: no", "no"),
+        ("regrow: true", True),
+        ("op_names: [1.10, 0, fc]", ["1.10", "0", "fc"]),
+        ("tensor_fqn: 1e3", "1e3"),
+    ],
+)
+def test_scalars_mean_the_same_in_a_file_an_override_and_a_copy(text, value):
+    key, _, given = text.partition(": ")
+    assert yaml_file.parse(text, "file") == apply_override({}, f"{key}={given}") == {key: value}
+    assert yaml_file.parse(yaml_file.dump({key: value}), "file") == {key: value}
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_files_from_windows(encoding):
+    assert yaml_file.parse("a: é\r\nb: 2\r\n".encode(encoding), "file") == {"a": "é", "b": 2}
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"a: 1\na: 2", "line 2: 'a' is set twice"),
+        (b"a:\n\tb: 1", "line 2.*use spaces"),
+        (b"op_names: [*.bias]", "in quotes"),
+        (b"a: !!python/object/apply:os.getcwd []", "line 1"),
+        ("a: é!".encode("cp1252"), "save it as UTF-8"),
+    ],
+)
+def test_bad_yaml_names_the_line(content, message):
+    with pytest.raises(ConfigError, match=f"file.*{message}"):
+        yaml_file.parse(content, "file")
+
+
+def test_an_override_changes_one_use_of_an_anchor():
+    document = yaml_file.parse("a: &shared {x: 1}\nb: *shared\nc: {<<: *shared, x: 3}", "file")
+    assert apply_override(document, "b.x=2") == {"a": {"x": 1}, "b": {"x": 2}, "c": {"x": 3}}
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [("seed", "key=value"), ("stages.2=1", "0 to 0"), ("stage.0=1", "did you mean 'stages'")],
+)
+def test_a_bad_override_is_explained(override, message):
+    with pytest.raises(ConfigError, match=message):
+        apply_override({"stages": [1]}, override)

@@ -1,0 +1,65 @@
+"""The examples run, and so does the code in the README and the docs."""
+
+import json
+import re
+
+import pytest
+import torch
+
+from nni_compress.experiment import yaml_file
+from nni_compress.experiment.runner import check_experiment
+from nni_compress.experiment.spec import load_experiment
+from tests import zoo
+from tests.support import ROOT, run_python
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.M | re.S)
+
+
+def pages_with(language):
+    return [pytest.param(page, id=page.name) for page in PAGES if blocks(page, language)]
+
+
+@pytest.mark.parametrize("page", pages_with("python"))
+def test_a_pages_python_runs_from_top_to_bottom(page, tmp_path):
+    (tmp_path / "page.py").write_text("\n".join(blocks(page, "python")))
+    assert run_python("-W", "error::UserWarning:__main__", "page.py", cwd=tmp_path)
+
+
+@pytest.mark.parametrize("page", pages_with("yaml"))
+def test_a_pages_whole_experiments_are_valid(page, tmp_path):
+    for block in blocks(page, "yaml"):
+        if {"model", "data", "stages"} <= yaml_file.parse(block, page.name).keys():
+            (tmp_path / "page.yaml").write_text(block)
+            assert check_experiment(load_experiment(tmp_path / "page.yaml")).model is not None
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    targets = re.findall(r"\]\((?!http)([^)#]+)", page.read_text())
+    assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_the_training_loop():
+    output = run_python("examples/agp_training_loop.py")
+    assert re.search(r"total +90.0%", output)
+    assert float(re.search(r"accuracy: ([\d.]+)%", output)[1]) > 93
+
+
+def test_the_own_masker_from_python_and_from_yaml(tmp_path):
+    assert "8/16 filters" in run_python("examples/own_masker.py")
+    run_python("-m", "nni_compress", "run", "examples/own_masker.yaml", "--out", tmp_path)
+    result = json.loads((tmp_path / "result.json").read_text())
+    assert result["compressed"]["nonzeros"] < result["dense"]["nonzeros"] / 2
+
+
+def test_the_bert_example(tmp_path):
+    from transformers import BertModel
+
+    zoo.build("bert").save_pretrained(tmp_path / "dense")
+    run_python("examples/prune_bert.py", tmp_path / "dense", tmp_path / "pruned")
+    weight = BertModel.from_pretrained(tmp_path / "pruned").encoder.layer[1].output.dense.weight
+    assert torch.count_nonzero(weight.view(-1, 4), 1).unique().tolist() == [2]
