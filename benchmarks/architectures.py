@@ -108,8 +108,9 @@ def main(suite, *chosen):
             model, size = build(name), TIMM.get(name, 64)
             zoo.enliven(model, zoo.inputs_for(model, batch=8, size=size))
             inputs = zoo.inputs_for(model, size=size)
-            is_image = isinstance(inputs, torch.Tensor) and inputs.ndim == 4
-            peer = with_torch_pruning(model, inputs) if is_image and suite == "known" else ""
+            # Without hints it can't do attention, and on Swin it runs out of memory.
+            is_cnn = name in [*zoo.TORCHVISION, "unet"] and name not in ("vit_b_16", "swin_t")
+            peer = with_torch_pruning(model, inputs) if is_cnn else ""
             frozen = halve(copy.deepcopy(model).requires_grad_(False), inputs).model
             result, others = halve(model, inputs), zoo.inputs_for(model, 3, 9, size)
             small = result.model

@@ -27,6 +27,7 @@ from nni_compress.pruners.oneshot import (
 )
 from nni_compress.pruners.slim import SlimPruner
 from nni_compress.pruners.speedup import ModelSpeedup
+from nni_compress.training.recover import recover
 
 __version__ = "0.1.0"
 
@@ -57,5 +58,6 @@ __all__ = [
     "register_masker",
     "register_rule",
     "save",
+    "recover",
     "shrink",
 ]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -54,7 +55,14 @@ def input_projections(layer: nn.MultiheadAttention) -> list[tuple[Tensor, Tensor
     return list(zip(weights, biases, strict=True))
 
 
-def shrunk_attention(
+def shrunk_attention(*inputs: Tensor, **settings: Any) -> tuple[Tensor, Tensor | None]:
+    """`attend` as one operation: a trace sees it whole, as it does torch's own attention."""
+    if has_torch_function(inputs) and not torch.compiler.is_compiling():
+        return handle_torch_function(shrunk_attention, inputs, *inputs, **settings)  # type: ignore[no-any-return]
+    return attend(*inputs, **settings)
+
+
+def attend(
     *inputs: Tensor,
     layer: nn.MultiheadAttention,
     key_padding_mask: Tensor | None,
@@ -63,18 +71,6 @@ def shrunk_attention(
     is_causal: bool,
 ) -> tuple[Tensor, Tensor | None]:
     """Attention over queries, keys and values of `[batch, sequence, width]`."""
-    if has_torch_function(inputs) and not torch.compiler.is_compiling():
-        # A trace sees it whole, as it does torch's own, and so can cut more heads.
-        return handle_torch_function(
-            shrunk_attention,
-            inputs,
-            *inputs,
-            layer=layer,
-            key_padding_mask=key_padding_mask,
-            attn_mask=attn_mask,
-            need_weights=need_weights,
-            is_causal=is_causal,
-        )
     query, key, value = (
         F.linear(x, *projection).unflatten(-1, (-1, layer.head_dim)).transpose(1, 2)
         for x, projection in zip(inputs, input_projections(layer), strict=True)

@@ -109,6 +109,11 @@ def is_convolution(module: nn.Module) -> bool:
     return not (_CONVOLUTIONS | _TRANSPOSED).isdisjoint(type_names(module))
 
 
+def is_matrix_layer(module: nn.Module) -> bool:
+    """Whether each of its outputs is a weighted sum of inputs."""
+    return kind_of(module) is Kind.FILTERS and standard_type(module) != "Bilinear"
+
+
 def weights_of(module: nn.Module) -> list[Weight]:
     """The weights that the module holds itself, usable or not: see `obstacle`."""
     kind, names = kind_of(module), type_names(module)

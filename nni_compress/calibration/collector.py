@@ -49,7 +49,7 @@ class Collector:
 
     def start(self, wrappers: Iterable[Wrapper]) -> None:
         """Begin afresh for each of the wrappers that isn't being observed already."""
-        new = [wrapper for wrapper in wrappers if wrapper not in self.observers]
+        new = [wrapper for wrapper in dict.fromkeys(wrappers) if wrapper not in self.observers]
         for wrapper in new:
             observer = Observer(self._model, wrapper, self._kinds, training=self._training)
             self.observers[wrapper] = observer

@@ -11,6 +11,7 @@ from torch.utils.hooks import RemovableHandle
 
 from nni_compress import layers
 from nni_compress.calibration.attention import projection_activation
+from nni_compress.calibration.products import product_of
 from nni_compress.calibration.statistic import Source, Statistic, StatisticKinds, at_least_float32
 from nni_compress.model_state import LocalHook
 from nni_compress.wrapper import Wrapper
@@ -109,6 +110,11 @@ class Observer:
 
         if "inputs" in self.sources:
             self._stage("inputs", activation("inputs"))
+        if "patches" in self.sources:
+            if layers.is_convolution(host):
+                self._stage("patches", product_of(host, args[0].detach()).all_patches())
+            else:
+                self._stage("patches", activation("inputs"))
         if "outputs" in self.sources:
             self._stage("outputs", activation("outputs"))
         if "normalized_outputs" in self.sources:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from nni_compress.wrapper import Wrapper
 
-Source = Literal["inputs", "outputs", "normalized_outputs", "gradient"]
+Source = Literal["inputs", "outputs", "normalized_outputs", "patches", "gradient"]
 
 
 class Statistic(ABC):
@@ -31,7 +31,9 @@ class Statistic(ABC):
         observes: What `update` receives, detached and in float32 or better.
             `"inputs"` and `"outputs"` are `[samples, channels]`, where each position of an image
             or a sequence is a sample. `"normalized_outputs"` are the outputs after the BatchNorm
-            that follows the layer, if one does. `"gradient"` is laid out like `wrapper.weight`,
+            that follows the layer, if one does. `"patches"` are the inputs as
+            the weights meet them, with the columns of `wrapper.weight.flatten(1)` for each of a
+            convolution's groups. `"gradient"` is laid out like `wrapper.weight`,
             and is read before the optimizer changes the weight.
     """
 

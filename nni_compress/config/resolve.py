@@ -145,6 +145,8 @@ def _check_names(
     """Every name must exist, also in an exclusion, where a slip would otherwise go unnoticed."""
     names = [name for name in modules if name]
     for pattern in entry.get("op_names", []):
+        if any(candidate.place.name == pattern for candidate in candidates):
+            raise ConfigError(f"'op_names' has the parameter {pattern!r}; put it in 'tensor_fqn'")
         if not any(_named(name, [pattern]) for name in modules):
             raise _unknown("op_names", pattern, "layer", names)
     for part in entry.get("op_partial_names", []):

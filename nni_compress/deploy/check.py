@@ -17,7 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from nni_compress import layers
-from nni_compress.batches import arguments, fresh_example, run_example
+from nni_compress.batches import arguments, device_of, fresh_example, run_example
 from nni_compress.errors import ConfigError
 from nni_compress.model_state import evaluating, training_branches, unfused_attention
 from nni_compress.outputs import output_tensors
@@ -58,8 +58,12 @@ def observe(model: nn.Module, probe: Any, *, training_path: bool) -> Run:
         run.outputs.update(output_tensors(run_example(model, fresh_example(model, probe))))
         if training_path:
             training_branches(model)
+            count, state = len(run.layers), torch.get_rng_state()
             outputs = run_example(model, fresh_example(model, probe))
-            run.outputs.update(output_tensors({"in training": outputs}))
+            if torch.equal(state, torch.get_rng_state()) and device_of(model).type == "cpu":
+                run.outputs.update(output_tensors({"in training": outputs}))
+            else:  # it may have drawn random numbers, so it is enough that it ran
+                del run.layers[count:]
     return run
 
 

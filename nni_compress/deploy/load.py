@@ -138,6 +138,7 @@ def _check_sizes(model: nn.Module, manifest: Mapping[str, Any]) -> None:
     for name, size in manifest["sizes"].items():
         path, _, attribute = name.rpartition(".")
         own = vars(modules[path]).get(attribute) if path in modules else None
+        own = list(own) if type(own) is tuple else own
         is_size = type(own) is type(size["dense"]) and own in size.values()
         if not is_size or not _is_within(size["shrunk"], own):
             found = own if isinstance(own, int | list) else "missing"

@@ -76,7 +76,8 @@ def read_model_file(path: PathLike) -> ModelFile:
         raise ConfigError(f"can't read {quoted}: {error}") from None
     except safetensors.SafetensorError as error:
         raise ConfigError(
-            f"{quoted} is truncated, damaged or no safetensors file: {error}"
+            f"{quoted} is truncated, damaged or no safetensors file ({error}); a file from "
+ "torch.save or export_model is read with torch.load instead"
         ) from None
 
     text = metadata.get("manifest", "")

@@ -22,7 +22,8 @@ from nni_compress.tensors import index_tensors, join
 
 _Model = TypeVar("_Model", bound=nn.Module)
 _REMEDY = (
-    "let that code take its sizes from the tensors, as x.flatten(1) does, or leave it unpruned"
+    "let that code infer the size, as x.flatten(1) or view(batch, length, heads, -1) do, or "
+    "leave these layers unpruned"
 )
 
 
@@ -145,6 +146,14 @@ class Shrinker(Generic[_Model]):
                 "Fine-tune the model, or prune with dummy_input=... for an exact one."
             )
             warn(notes[-1])
+        dead = [index for index, cut in enumerate(self._cuts) if not cut.keep.all()]
+        if broke := [self._graph.groups[i].layers[0] for i in dead if i not in self.best.groups]:
+            warn(
+                f"the pruned channels of {listing(broke)} stay, since the model's code can't run "
+                "without them; the report says where"
+            )
+        if not dead:
+            notes.append("No channel can go. A filter pruner must have cut some first.")
         if self._graph.unreached:
             notes.append(
                 f"dummy_input didn't reach {listing(self._graph.unreached)}. If other inputs do, "

@@ -88,9 +88,11 @@ def remember(module: nn.Module, attribute: str, dense_value: Any) -> None:
 
 
 def resize(module: nn.Module, attribute: str, size: Sizes) -> None:
-    if getattr(module, attribute) != size:
-        remember(module, attribute, getattr(module, attribute))
-        setattr(module, attribute, size)
+    old = getattr(module, attribute)
+    new = tuple(size) if isinstance(old, tuple) and isinstance(size, list) else size
+    if old != new:
+        remember(module, attribute, old)
+        setattr(module, attribute, new)
 
 
 class _Retired(steps.StepListener):

@@ -67,11 +67,12 @@ class ImageBatches:
     shift: int = 0
 
     def __len__(self) -> int:
-        return -(-len(self.images) // self.batch_size)
+        is_dropped = self.shuffle and _ends_with_one(len(self.images), self.batch_size)
+        return -(-len(self.images) // self.batch_size) - is_dropped
 
     def __iter__(self) -> Iterator[tuple[Tensor, Tensor]]:
         order = (torch.randperm if self.shuffle else torch.arange)(len(self.images))
-        for indices in order.split(self.batch_size):
+        for indices in order.split(self.batch_size)[: len(self)]:
             yield self._shifted(self.images[indices]), self.labels[indices]
 
     def _shifted(self, images: Tensor) -> Tensor:
@@ -81,6 +82,11 @@ class ImageBatches:
         windows = F.pad(images, [self.shift] * 4).unfold(2, height, 1).unfold(3, width, 1)
         rows, columns = torch.randint(2 * self.shift + 1, (2, count))
         return windows[torch.arange(count), :, rows, columns]
+
+
+def _ends_with_one(samples: int, batch_size: int) -> bool:
+    """Whether the last batch would be a single sample, on which a BatchNorm can't train."""
+    return samples > batch_size and samples % batch_size == 1
 
 
 def load_data(spec: Mapping[str, Any], *, download: bool = True) -> Data:
@@ -140,7 +146,9 @@ def _from_factory(spec: Mapping[str, Any]) -> Data:
 
     def batches(split: Any, shuffle: bool = False) -> Iterable[Any]:
         if isinstance(split, Dataset):
-            return DataLoader(split, spec["batch_size"], shuffle=shuffle and _is_indexable(split))
+            size, shuffle = spec["batch_size"], shuffle and _is_indexable(split)
+            is_dropped = shuffle and _ends_with_one(len(split), size)  # type: ignore[arg-type]
+            return DataLoader(split, size, shuffle=shuffle, drop_last=is_dropped)
         if isinstance(split, Iterable) and not isinstance(split, Iterator | Tensor):
             return split
         raise ConfigError(

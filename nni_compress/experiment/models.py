@@ -103,6 +103,10 @@ def _load_checkpoint(model: nn.Module, path: str) -> None:
     state = read_tensors(path)
     if not isinstance(state, Mapping):
         raise ConfigError(f"{path!r} holds a {type(state).__name__}, not a state_dict")
+    if nested := [key for key, value in state.items() if isinstance(value, Mapping)]:
+        raise ConfigError(
+            f"{path!r} holds {listing(map(str, nested))}, not a state_dict; save the model's own"
+        )
     try:
         missing, unexpected = model.load_state_dict(state, strict=False)
     except RuntimeError as error:

@@ -23,7 +23,7 @@ from nni_compress.experiment.models import build_model
 from nni_compress.experiment.spec import Spec, inside
 from nni_compress.experiment.stages import STAGES, Job
 from nni_compress.files import write_text
-from nni_compress.model_state import evaluating
+from nni_compress.model_state import clean_copy, evaluating
 from nni_compress.pruners.mask_set import finalize
 from nni_compress.training import task
 
@@ -57,6 +57,8 @@ def run_experiment(spec: Spec, out: Path) -> Spec:
             ((kind, settings),) = stage.items()
             if dense is None and STAGES[kind].compresses:
                 dense = results.measure(job)
+                if any(each.get("recover", {}).get("steps") for each in spec["stages"]):
+                    job.dense = clean_copy(job.model)
             figures = STAGES[kind](job, settings).run(log)
             history.append({"stage": kind, **figures, "metric": job.metric()})
         finalize(job.model)

@@ -138,7 +138,7 @@ class _Checker:
         return spec | defaults | spec
 
     def stage(self, given: Any, place: str) -> Spec:
-        checks = {"train": self.train, "prune": self.prune, "shrink": self.shrink}
+        checks = {"train": self.train, "prune": self.prune, "shrink": self.shrink, "recover": self.recover}
         stage = {given: None} if isinstance(given, str) else given
         stage = values.check_mapping(stage, dict.fromkeys(checks, object), place)
         if len(stage) != 1:
@@ -164,6 +164,10 @@ class _Checker:
 
     def shrink(self, given: Any, place: str) -> Spec:
         return self.section(given, {"exact": values.FLAG}, place)
+
+    def recover(self, given: Any, place: str) -> Spec:
+        keys = {"calibration": values.integer(1), "steps": values.integer(0)}
+        return {"calibration": 16, "steps": 0} | self.section(given, keys, place)
 
     def named(self, given: Any, default: str | None, place: str) -> Spec:
         """A class's `name` and its arguments, which are checked when it is built."""

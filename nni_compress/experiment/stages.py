@@ -17,6 +17,7 @@ from nni_compress.experiment.data import Data
 from nni_compress.experiment.log import RunLog
 from nni_compress.experiment.optimizers import make_trainer
 from nni_compress.experiment.spec import PRUNER_ARGUMENTS, Spec, inside
+from nni_compress.model_state import clean_copy
 from nni_compress.pruners import oneshot
 from nni_compress.pruners.agp import AGPPruner
 from nni_compress.pruners.base import Pruner
@@ -25,6 +26,7 @@ from nni_compress.pruners.mask_set import finalize, guarded_names, hold_zeros
 from nni_compress.pruners.slim import SlimPruner
 from nni_compress.training import task
 from nni_compress.training.loop import Trainer
+from nni_compress.training.recover import recover
 
 PRUNERS: dict[str, type[Pruner]] = {
     "oneshot": oneshot.OneshotPruner,
@@ -51,6 +53,7 @@ class Job:
     dummy_input: Any
     seed: int
     pruner: Pruner | None = None  # the latest, whose masks hold through later training
+    dense: nn.Module | None = None  # a copy from before the first cut, if a stage will distil
 
     def trainer(self, settings: Spec) -> Trainer:
         return make_trainer(self.model, settings, self.data.steps_per_epoch())
@@ -161,6 +164,21 @@ class ShrinkStage:
         return {}
 
 
+class RecoverStage:
+    compresses = False
+
+    def __init__(self, job: Job, settings: Spec) -> None:
+        self.job, self.settings = job, settings
+
+    def run(self, log: RunLog) -> Spec:
+        job, steps = self.job, self.settings["steps"]
+        batches = itertools.islice(job.data.train, self.settings["calibration"])
+        teacher = (job.dense or clean_copy(job.model)) if steps else None
+        recover(job.model, batches, teacher=teacher, steps=steps, forward=task.forward)
+        log.say(f"recover  metric {job.metric():.4f}\n")
+        return {}
+
+
 def _find_pruner(name: str) -> type[Pruner]:
     if ":" in name:
         kind = user_code.import_attribute(name)
@@ -173,8 +191,9 @@ def _find_pruner(name: str) -> type[Pruner]:
     return known[name]
 
 
-STAGES: dict[str, type[TrainStage | PruneStage | ShrinkStage]] = {
+STAGES: dict[str, type[TrainStage | PruneStage | ShrinkStage | RecoverStage]] = {
     "train": TrainStage,
     "prune": PruneStage,
     "shrink": ShrinkStage,
+    "recover": RecoverStage,
 }

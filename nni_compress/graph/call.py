@@ -2,27 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from nni_compress.batches import tensors_in
 from nni_compress.errors import ConfigError
 from nni_compress.graph.groups import Role
 from nni_compress.graph.identities import Labels, State, along, labelled_axes
 from nni_compress.graph.record import Extent, Reading, Record, Size
 from nni_compress.layers import Axis
 from nni_compress.tensors import TensorRef
-
-
-def tensors_in(value: Any) -> Iterator[Tensor]:
-    if isinstance(value, Tensor):
-        yield value
-    elif isinstance(value, tuple | list | dict):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from tensors_in(item)
 
 
 class Call:
@@ -228,6 +221,11 @@ class Call:
             self.couple(ids, self.channels(vector, -1))
 
     # Closing
+
+    def forget(self) -> None:
+        """Take back what the rule said, so that everything involved keeps its size."""
+        self._described.clear()
+        self._results.clear()
 
     def finish(self, why: str) -> None:
         """Pin what the rule left out, and hand the outputs their labels."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -11,8 +12,9 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from nni_compress import layers
-from nni_compress.batches import fresh_example, run_example
-from nni_compress.graph.call import Call, tensors_in
+from nni_compress.batches import fresh_example, run_example, tensors_in
+from nni_compress.errors import ConfigError
+from nni_compress.graph.call import Call
 from nni_compress.graph.record import Record, Size
 from nni_compress.graph.rules.registry import Rule, name_of, rule_for_function, rule_for_layer
 from nni_compress.model_state import evaluating, training_branches
@@ -70,9 +72,14 @@ class _Tracer(TorchFunctionMode):
 def _apply(rule: Rule | None, call: Call) -> None:
     if rule is None:
         call.finish(f"there is no rule for {call.place}; see register_rule")
-    else:
+        return
+    try:
         rule(call)
-        call.finish(f"{call.place} needs them all")
+    except (AttributeError, LookupError, TypeError, ValueError) as error:
+        if not rule.__module__.startswith("nni_compress."):
+            raise ConfigError(f"the rule for {call.place} failed: {error!r}") from error
+        call.forget()  # a form of the call that the rule doesn't know
+    call.finish(f"{call.place} needs them all")
 
 
 @contextmanager
@@ -83,8 +90,9 @@ def _sizes_marked(name: str, module: nn.Module) -> Iterator[None]:
     for attribute, value in before.items():
         if type(value) is int:
             attributes[attribute] = Size.of(name, attribute, value)
-        elif type(value) is list and value and all(type(item) is int for item in value):
-            attributes[attribute] = [Size.of(name, attribute, n, i) for i, n in enumerate(value)]
+        elif type(value) in (list, tuple) and value and all(type(item) is int for item in value):
+            sizes = (Size.of(name, attribute, size, i) for i, size in enumerate(value))
+            attributes[attribute] = type(value)(sizes)
     try:
         yield
     finally:
@@ -93,14 +101,14 @@ def _sizes_marked(name: str, module: nn.Module) -> Iterator[None]:
 
 
 def trace(model: nn.Module, dummy_input: Any, tensors: Mapping[str, TensorRef]) -> Record:
-    """Trace in eval mode, and again along the training path if that left layers out.
+    """Trace in eval mode, and again along the training path if the model has one of its own.
 
     The model's modes, buffers and gradients, and the random state, are left as they were.
     """
     record = Record(tensors)
     with evaluating(model):
         _run(model, dummy_input, record)
-        if unreached(model, record):
+        if unreached(model, record) or any(map(_asks_for_mode, model.modules())):
             training_branches(model)
             try:
                 _run(model, dummy_input, record)
@@ -111,6 +119,15 @@ def trace(model: nn.Module, dummy_input: Any, tensors: Mapping[str, TensorRef]) 
             else:
                 record.has_training_path = True
     return record
+
+
+def _asks_for_mode(module: nn.Module) -> bool:
+    """Whether a user's module with layers in it has code that looks at `self.training`."""
+    if next(module.children(), None) is None:
+        return False
+    classes = (cls for cls in type(module).__mro__ if not cls.__module__.startswith("torch."))
+    methods = (inspect.unwrap(f) for cls in classes for f in vars(cls).values() if inspect.isfunction(f))
+    return any("training" in method.__code__.co_names for method in methods if inspect.isfunction(method))
 
 
 def unreached(model: nn.Module, record: Record) -> list[str]:

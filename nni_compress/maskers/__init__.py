@@ -10,3 +10,4 @@ from nni_compress.maskers import (  # noqa: F401
     slim,
     taylor,
 )
+from nni_compress.maskers.calibrated import refit, refit_filter, sparsegpt, wanda  # noqa: F401

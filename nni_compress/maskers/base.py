@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Set
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from types import MappingProxyType
 from typing import Any, ClassVar, Literal, Protocol
 
@@ -13,9 +14,13 @@ from nni_compress.config import values
 from nni_compress.graph.groups import lone_group
 from nni_compress.layers import Axis, Kind
 from nni_compress.maskers.filter_scope import FilterScope, SelectedGroup
-from nni_compress.maskers.plan import Plan
+from nni_compress.maskers.plan import Plan, Scope, scored
 from nni_compress.maskers.weight_scope import WeightScope
+from nni_compress.tensors import TensorRef
 from nni_compress.wrapper import Wrapper
+
+# Yields the wrappers, each while it has its statistics, from a model that follows the plan so far.
+Replay = Callable[[Sequence[Wrapper], Plan], Iterator[Wrapper]]
 
 
 class PrunerView(Protocol):
@@ -24,6 +29,7 @@ class PrunerView(Protocol):
     seed: int
     round_to: int
     global_sort: bool
+    _tensors: dict[str, TensorRef]
 
     def get_modules_wrapper(self) -> list[Wrapper]: ...
 
@@ -43,14 +49,19 @@ class WeightMasker:
         config_keys: Schemas for keys of its own, read as `wrapper.config[key]`. Each is also a
             keyword argument, which sets the default: the masker's attribute of that name.
         compare: `"row"` ranks within each output row instead of within the tensor.
+        sequential: With calibration batches, take the layers one at a time in the order in which
+            they run, each with statistics from a model whose earlier layers are pruned.
     """
 
     statistics: StatisticKinds = MappingProxyType({})
     config_keys: ClassVar[Mapping[str, Any]] = {}
     compare: ClassVar[Literal["tensor", "row"]] = "tensor"
+    sequential: ClassVar[bool] = False
 
     _default_kinds: ClassVar[Set[Kind]] = {Kind.FILTERS, Kind.TABLE}  # what `default` selects
     _takes_sparsity = True
+    _compares_layers: ClassVar[bool] = True
+    _needs_groups: ClassVar[bool] = False
 
     def __init__(self, model: nn.Module, pruner: PrunerView, **kwargs: Any) -> None:
         self.model = model
@@ -77,12 +88,26 @@ class WeightMasker:
         elif isinstance(self, StructuredWeightMasker):
             bias_mask = wrapper.bias_mask
         weight_mask = wrapper.weight_mask & plan.masks.get(wrapper.ref, True)
-        return {"weight_mask": weight_mask, "bias_mask": bias_mask}
+        own = (p for ref in plan.values for p in ref.places if p.module is wrapper.module)
+        refitted = {p.attribute: plan.values[self.pruner._tensors[p.name]] for p in own}
+        masks = {"weight_mask": weight_mask, "bias_mask": bias_mask}
+        return masks | {"values": refitted} if refitted else masks
+
+    def _plan(self, targets: Mapping[Scope, float], replay: Replay) -> Plan:
+        """Plan each scope as soon as all its layers have their statistics."""
+        plan, waiting = Plan(), {scope: set(scope.scored) for scope in targets}
+        for wrapper in itertools.chain([None], replay(scored(targets), plan)):
+            for scope in list(waiting):
+                waiting[scope].discard(wrapper)  # type: ignore[arg-type]
+                if not waiting[scope]:
+                    del waiting[scope]
+                    plan.include(scope.plan(targets[scope]) or Plan())
+        return plan
 
     def _plan_alone(self, sparsity: float, wrapper: Wrapper) -> Plan:
-        return self._weight_scope([wrapper]).plan(sparsity)
+        return self._weight_scope([wrapper]).plan(sparsity) or Plan()
 
-    def _weight_scope(self, wrappers: list[Wrapper]) -> WeightScope:
+    def _weight_scope(self, wrappers: list[Wrapper]) -> Scope:
         return WeightScope(wrappers, self.score, by_row=self.compare == "row")
 
     def _misfit(self, wrapper: Wrapper) -> str | None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -41,6 +41,11 @@ class Plan:
     values: dict[TensorRef, Tensor] = field(default_factory=dict)
     outcomes: dict[Wrapper, Outcome] = field(default_factory=dict)
 
+    def result(self, ref: TensorRef) -> Tensor:
+        """What a tensor will be."""
+        value = self.values.get(ref, ref.tensor.detach())
+        return value.masked_fill(~self.masks[ref], 0) if ref in self.masks else value
+
     def cut(self, ref: TensorRef, mask: Tensor) -> None:
         """Add a mask to whatever the plan already cuts from this tensor."""
         mask = mask.to(ref.tensor.device)
@@ -68,12 +73,22 @@ class Scope(Protocol):
         """What to cut. None if the masker isn't ready."""
 
 
+def scored(scopes: Iterable[Scope]) -> list[Wrapper]:
+    return list(dict.fromkeys(wrapper for scope in scopes for wrapper in scope.scored))
+
+
 def checked_scores(
     score: Score, wrapper: Wrapper, shape: tuple[int, ...], kept: Tensor | None
 ) -> Tensor:
     """A masker's scores, checked for their shape and for NaN."""
+    version = wrapper.ref.tensor._version
     with torch.no_grad():
         scores = score(wrapper)
+    if wrapper.ref.tensor._version != version:
+        raise ValueError(
+            f"the masker changed the weights of {wrapper.label!r}; wrapper.weight is the live "
+            "tensor, so use no in-place operation on it"
+        )
     if not isinstance(scores, Tensor) or scores.shape != shape:
         found = list(scores.shape) if isinstance(scores, Tensor) else type(scores).__name__
         raise ValueError(

@@ -41,6 +41,8 @@ class WeightScope:
         notes = ["ranked globally"] if len(layers) > 1 else []
         if sum(cuts) > cut_count(sum(units.size for units in layers), sparsity):
             notes.append("earlier cuts stay")
+        if sparsity and not any(cuts):
+            notes.append(f"that share of its {layers[0].unit} is less than one")
         plan = Plan()
         for wrapper, units, mask, cut in zip(self.wrappers, layers, masks, cuts, strict=True):
             plan.cut(wrapper.ref, wrapper.as_stored(mask))

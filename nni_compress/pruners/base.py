@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any, ClassVar
 
 import torch
@@ -11,20 +12,21 @@ from torch.optim import Optimizer
 
 from nni_compress import steps
 from nni_compress.batches import Forward, Loss, check_batches, default_forward
-from nni_compress.calibration.collector import Calibration, calibrate
+from nni_compress.calibration.collector import Calibration
 from nni_compress.config import values
 from nni_compress.config.entries import ONESHOT_KEYS, Entry, check_entries, with_sparsity
 from nni_compress.config.resolve import resolve
-from nni_compress.errors import ConfigError, listing, suggest, warn
+from nni_compress.errors import ConfigError, listing, warn
 from nni_compress.files import PathLike
 from nni_compress.maskers.base import WeightMasker
-from nni_compress.maskers.plan import Plan, Scope
-from nni_compress.model_state import unwrap
-from nni_compress.pruners import binding, export
+from nni_compress.maskers.plan import Plan, Scope, scored
+from nni_compress.model_state import uninterrupted, unwrap
+from nni_compress.pruners import binding, checks, export
 from nni_compress.pruners.coupling import coupled_groups
 from nni_compress.pruners.mask_set import MaskSet
-from nni_compress.pruners.report import PruningReport, report_layer
-from nni_compress.pruners.state import FORMAT, VERSION, Progress, check_mask, check_state
+from nni_compress.pruners.planning import make_plan
+from nni_compress.pruners.report import PruningReport, report_layer, skipped_layers
+from nni_compress.pruners.state import Progress, check_state, dump_state
 from nni_compress.pruners.watcher import TrainingWatcher
 from nni_compress.tensors import index_tensors
 from nni_compress.wrapper import Wrapper
@@ -79,7 +81,7 @@ class Pruner:
     ) -> None:
         values.check(model, values.instance(nn.Module, "an nn.Module"), "model")
         self._given_model = model
-        self.model, self.optimizer = unwrap(model), _checked_optimizer(optimizer, model)
+        self.model, self.optimizer = unwrap(model), checks.checked_optimizer(optimizer, model)
         self.global_sort: bool = values.check(global_sort, values.FLAG, "global_sort")
         self.round_to: int = values.check(round_to, values.integer(1), "round_to")
         self.seed: int = values.check(seed, values.SEED, "seed")
@@ -148,20 +150,22 @@ class Pruner:
         )
         selection = resolve(self.model, self._tensors, entries, masker._default_kinds)
         wrappers = binding.make_wrappers(selection, self._tensors, self._masks.mask_of)
-        binding.check_combination(
+        checks.check_combination(
             masker,
             entries,
             wrappers,
             global_sort=self.global_sort,
             round_to=self.round_to,
-            is_gradual=type(self).compute_target_sparsity is not Pruner.compute_target_sparsity,
+            is_gradual=self._is_gradual(),
+            has_example=self._dummy_input is not None,
         )
         if self._dummy_input is None:
-            binding.warn_of_last_layer(masker, wrappers)
+            checks.warn_of_last_layer(masker, wrappers)
         self._groups = coupled_groups(masker, self._dummy_input, self._tensors, selection.excluded)
         self._masker, self._wrappers = masker, wrappers
         self._scopes = self._make_scopes(wrappers)
-        self._progress = dict.fromkeys(wrappers, Progress())
+        # Statistics may also be needed of layers that aren't selected.
+        self._progress = dict.fromkeys([*wrappers, *scored(self._scopes)], Progress())
         self._watcher = TrainingWatcher(
             self.model, wrappers, masker.statistics, self.optimizer, self._after_step
         )
@@ -194,11 +198,11 @@ class Pruner:
         previous = self._calibration
         if calibration is not None:
             check_batches(calibration)
-            if isinstance(calibration, Iterator) and self._is_read_again():
+            if isinstance(calibration, Iterator) and self._is_gradual() and self._masker.statistics:
                 calibration = list(calibration)
             self._calibration = Calibration(calibration, forward or self._forward, loss)
         elif self._calibration is None:
-            self._check_training_gives_statistics()
+            checks.check_training_gives_statistics(self._masker, scored(self._scopes))
         try:
             self._update_masks()
         except BaseException:
@@ -225,31 +229,30 @@ class Pruner:
     def _update_masks(self) -> None:
         """Carry out every update that is due and has its statistics. An error changes nothing."""
         due = self._due_scopes()
-        needy = [w for scope in due for w in scope.scored] if self._masker.statistics else []
+        needy = scored(due) if self._masker.statistics else []
         if needy and self._calibration is not None:
             self._watcher.collector.stop(needy)
-            calibrate(self.model, needy, self._masker.statistics, self._calibration)
         elif needy:
             due = [scope for scope in due if self._has_statistics(scope)]
         updates = {scope: self._update_of(scope) for scope in due}
         plan = self._plan(updates) if updates else Plan()
 
         self._start()
-        if plan.outcomes:
-            self._write(plan)
-        for scope, update in updates.items():
-            for wrapper in filter(plan.outcomes.__contains__, scope.wrappers):
-                self._progress[wrapper] = Progress(update, plan.outcomes[wrapper])
-        self._watcher.collector.stop(plan.outcomes)
-        if self._calibration is None:
-            self._watcher.start([wrapper for wrapper in needy if wrapper not in plan.outcomes])
+        with uninterrupted() if plan.outcomes else nullcontext():
+            if plan.outcomes:
+                self._write(plan)
+            for scope, update in updates.items():
+                if scope.wrappers[0] in plan.outcomes:
+                    self._watcher.collector.stop(scope.scored)
+                    for wrapper in scope.wrappers:
+                        self._progress[wrapper] = Progress(update, plan.outcomes[wrapper])
+        if needy and self._calibration is None:
+            self._watcher.start(scored(self._due_scopes()))
 
     def _plan(self, updates: Mapping[Scope, tuple[float, int]]) -> Plan:
         self._masks.apply(only_enforced=True)  # maskers should see zeros where masks say so
-        plan = Plan()
-        for scope, (sparsity, _) in updates.items():
-            plan.include(scope.plan(sparsity) or Plan())
-        return plan
+        targets = {scope: sparsity for scope, (sparsity, _) in updates.items()}
+        return make_plan(self._masker, self._tensors, targets, self._calibration)
 
     def _write(self, plan: Plan) -> None:
         self._masks.write(plan)
@@ -283,18 +286,8 @@ class Pruner:
         counts = (self._watcher.batches(wrapper) or 0 for wrapper in scope.scored)
         return all(count >= self.statistics_batch_num for count in counts)
 
-    def _is_read_again(self) -> bool:
-        is_gradual = type(self).compute_target_sparsity is not Pruner.compute_target_sparsity
-        return is_gradual and bool(self._masker.statistics)
-
-    def _check_training_gives_statistics(self) -> None:
-        for wrapper in (wrapper for scope in self._scopes for wrapper in scope.scored):
-            sources = {kind(wrapper).observes for kind in self._masker.statistics.values()}
-            if "gradient" in sources and not wrapper.ref.tensor.requires_grad:
-                raise ConfigError(
-                    f"{wrapper.label!r} is frozen, so training gives it no gradient; unfreeze it, "
-                    "exclude it, or pass calibration batches to compress()"
-                )
+    def _is_gradual(self) -> bool:
+        return type(self).compute_target_sparsity is not Pruner.compute_target_sparsity
 
     # Looking
 
@@ -304,16 +297,7 @@ class Pruner:
 
     def wrapper(self, name: str) -> Wrapper:
         """The wrapper for a module's name, or for a tensor's where a module has several."""
-        ref = self._tensors.get(name) or self._tensors.get(f"{name}.weight")
-        found = [w for w in self._wrappers if w.ref is ref]
-        found = found or [w for w in self._wrappers if w.name == name]
-        if len(found) == 1:
-            return found[0]
-        if found:
-            names = listing(wrapper.tensor_fqn for wrapper in found)
-            raise ConfigError(f"{name!r} has several pruned tensors; ask for one of {names}")
-        labels = [wrapper.label for wrapper in self._wrappers]
-        raise ConfigError(f"this pruner doesn't prune {name!r}; {suggest(name, labels)}")
+        return binding.find_wrapper(name, self._wrappers, self._tensors)
 
     def calc_mask(self, wrapper_or_module: Wrapper | nn.Module) -> dict[str, Any] | None:
         """The masker's answer for one layer by itself, at its target now. It changes nothing.
@@ -349,8 +333,8 @@ class Pruner:
             notes = [unfinished[wrapper]] if wrapper in unfinished else []
             if shared.get(wrapper, asked) < asked:
                 notes.append(f"coupled to a layer with a target of {shared[wrapper]:.1%}")
-            rows.append(report_layer(wrapper, asked, self._progress[wrapper].outcome, notes))
-        return PruningReport(tuple(rows))
+            rows.append(report_layer(self.model, wrapper, asked, self._progress[wrapper].outcome, notes))
+        return PruningReport(tuple(rows), skipped_layers(self.model, self._wrappers))
 
     def _unfinished(self) -> dict[Wrapper, str]:
         """The layers whose masks aren't final, each with the reason."""
@@ -387,42 +371,20 @@ class Pruner:
         """Zero the cut weights again, after changing them by hand, or in a copy such as an EMA."""
         if model is None:
             self._masks.apply()
-            return
-        is_averaged = isinstance(model, torch.optim.swa_utils.AveragedModel)
-        tensors = index_tensors(unwrap(model.module if is_averaged else model))  # type: ignore[arg-type]
-        masks = self.masks
-        for name, mask in masks.items():
-            check_mask(name, mask, tensors)
-        export.zero_once({tensors[name]: mask for name, mask in masks.items()})
+        else:
+            export.zero_in_copy(model, self.masks)
 
     def state_dict(self) -> dict[str, Any]:
         """Masks, progress and statistics, as tensors and plain data. Weights aren't in it."""
-        guards = {r.name: g for r, g in self._masks.guards.items() if g.mask is not None}
-        return {
-            "format": FORMAT,
-            "version": VERSION,
-            "masker": type(self._masker).__name__,
-            "started": self._is_started,
-            "epoch": self.epoch,
-            "step": self.step,
-            "masks": {name: guard.mask for name, guard in guards.items()},
-            "regrowing": [name for name, guard in guards.items() if not guard.enforced],
-            "has_seen_data": self._watcher.has_seen_data,
-            "layers": {
-                wrapper.tensor_fqn: {
-                    **self._progress[wrapper].to_dict(),
-                    "batches": self._watcher.batches(wrapper),
-                    "statistics": {n: s.state_dict() for n, s in wrapper.statistics.items()},
-                }
-                for wrapper in self._wrappers
-            },
-        }
+        header = {"masker": type(self._masker).__name__, "started": self._is_started}
+        clock = {"epoch": self.epoch, "step": self.step}
+        return dump_state(header | clock, self._masks, self._progress, self._watcher)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from where `state_dict` was called, before or after the weights are loaded."""
         self._check_not_finalized()
-        check_state(state, self.state_dict(), self._wrappers, self._tensors)
-        layers = {wrapper: state["layers"][wrapper.tensor_fqn] for wrapper in self._wrappers}
+        check_state(state, self.state_dict(), list(self._progress), self._tensors)
+        layers = {wrapper: state["layers"][wrapper.tensor_fqn] for wrapper in self._progress}
         progress = {wrapper: Progress.from_dict(layer) for wrapper, layer in layers.items()}
 
         self._progress, self.epoch, self.step = progress, state["epoch"], state["step"]
@@ -465,53 +427,30 @@ class Pruner:
             params_to_keep: Config keys whose values to leave in each `module.sparse_params`.
             params_to_keep_per_layer: More such keys, by layer name.
         """
-        keys = {wrapper: _as_keys(params_to_keep) for wrapper in self._wrappers}
-        for name, more in (params_to_keep_per_layer or {}).items():
-            for wrapper in [w for w in self._wrappers if w.name == name] or [self.wrapper(name)]:
-                keys[wrapper] += _as_keys(more)
-        for wrapper, key in ((w, key) for w in keys for key in keys[w] if key not in w.config):
-            raise ConfigError(
-                f"can't keep {key!r}: the config of {wrapper.label!r} has no such key; "
-                f"{suggest(key, wrapper.config)}"
-            )
-
+        kept = export.config_values(
+            self._wrappers, self._tensors, params_to_keep, params_to_keep_per_layer or {}
+        )
         if not self._is_finalized:
             self._warn_if_unfinished()
         self._masks.release()
         self._stop()
-        for wrapper in filter(keys.get, keys):
-            kept = vars(wrapper.module).setdefault("sparse_params", {})
-            kept.update({key: wrapper.config[key] for key in keys[wrapper]})
+        for wrapper, config in kept.items():
+            vars(wrapper.module).setdefault("sparse_params", {}).update(config)
         return self._given_model
 
     def _stop(self) -> None:
         self._is_finalized, self._calibration = True, None
-        self._watcher.collector.stop(self._wrappers)
+        self._watcher.collector.stop(self._progress)
         steps.unlisten(self._watcher)
 
     def _forget_lost_layers(self) -> None:
         """Stop updating the tensors that another pruner took over, or that were finalized."""
         lost = [wrapper for wrapper in self._wrappers if not self._masks.owns(wrapper.ref)]
-        self._watcher.collector.stop(lost)
         self._scopes = self._make_scopes([w for w in self._wrappers if w not in lost])
+        self._watcher.collector.stop(self._progress.keys() - scored(self._scopes))
         if not self._scopes:
             steps.unlisten(self._watcher)
 
     def _check_not_finalized(self) -> None:
         if self._is_finalized:
             raise RuntimeError("this pruner was finalized; make a new one to prune further")
-
-
-def _as_keys(keys: Collection[str]) -> list[str]:
-    return [keys] if isinstance(keys, str) else list(keys or ())
-
-
-def _checked_optimizer(optimizer: Any, model: nn.Module) -> Optimizer | None:
-    if optimizer is None:
-        return None
-    values.check(optimizer, values.instance(Optimizer, "a torch optimizer or None"), "optimizer")
-    if steps.parameter_ids(optimizer).isdisjoint(map(id, model.parameters())):
-        raise ConfigError(
-            "the optimizer holds none of this model's parameters; make it from model.parameters()"
-        )
-    return optimizer  # type: ignore[no-any-return]

@@ -10,12 +10,10 @@ from typing import Any, TypeVar
 import numpy as np
 from torch import Tensor, nn
 
-from nni_compress.config.entries import PATTERN_KEYS, Entry
 from nni_compress.config.resolve import Selection
-from nni_compress.errors import ConfigError, suggest, warn
+from nni_compress.errors import ConfigError, listing, suggest
 from nni_compress.graph.groups import Group
 from nni_compress.graph.identities import components
-from nni_compress.layers import Kind, weights_of
 from nni_compress.maskers.base import (
     PrunerView,
     StructuredWeightMasker,
@@ -24,7 +22,6 @@ from nni_compress.maskers.base import (
 )
 from nni_compress.maskers.custom_scope import CustomScope
 from nni_compress.maskers.filter_scope import SelectedGroup
-from nni_compress.maskers.patterns import check_fit, exclusion
 from nni_compress.maskers.plan import Scope
 from nni_compress.maskers.registry import find_masker
 from nni_compress.pruners.coupling import select_groups
@@ -76,92 +73,6 @@ def masker_defaults(masker: WeightMasker, arguments: Mapping[str, Any]) -> dict[
     return {key: known[key] for key in masker.config_keys if key in known}
 
 
-def check_combination(
-    masker: WeightMasker,
-    entries: Sequence[Entry],
-    wrappers: list[Wrapper],
-    *,
-    global_sort: bool,
-    round_to: int,
-    is_gradual: bool,
-) -> None:
-    """Raise if the masker can't work with the other settings. `docs/config.md` has this table."""
-    is_structured = isinstance(masker, StructuredWeightMasker)
-    own_masks = makes_own_masks(masker)
-    patterned = [
-        f"{key!r} in config_list[{index}]"
-        for index, entry in enumerate(entries)
-        for key in PATTERN_KEYS
-        if key in entry and not entry.get("exclude")
-    ]
-    pattern = patterned[0] if patterned else ""
-    conflicts = [
-        (
-            not own_masks and type(masker).score is WeightMasker.score,
-            "implements neither score nor calc_mask; add one of them",
-        ),
-        (
-            masker.compare not in ("tensor", "row"),
-            f"has compare={masker.compare!r}, which must be 'tensor' or 'row'",
-        ),
-        (
-            pattern and is_structured,
-            f"cuts whole filters, so it can't follow {pattern}; use an element masker, as 'level'",
-        ),
-        (
-            pattern and own_masks,
-            f"makes its own masks, so it can't follow {pattern}; use a masker that scores",
-        ),
-        (
-            global_sort and own_masks,
-            "makes its own masks, so it has no scores for global_sort; leave that out",
-        ),
-        (
-            global_sort and masker.compare == "row",
-            "ranks within rows, so it can't rank across layers; leave global_sort out",
-        ),
-        (
-            round_to > 1 and not is_structured,
-            f"doesn't cut filters, so round_to={round_to} means nothing; leave that out",
-        ),
-        (
-            is_gradual and not masker._takes_sparsity,
-            "takes no sparsity, so it can't follow a schedule; use OneshotPruner",
-        ),
-    ]
-    for applies, reason in conflicts:
-        if applies:
-            raise ConfigError(f"{type(masker).__name__} {reason}")
-
-    misfits = {wrapper: why for wrapper in wrappers if (why := masker._misfit(wrapper))}
-    if misfits:
-        first, why = next(iter(misfits.items()))
-        raise ConfigError(
-            f"{type(masker).__name__} can't prune {first.label!r} ({first.type}), which {why}; "
-            f"change the entry, or {exclusion(list(misfits))}"
-        )
-    check_fit(wrappers)
-
-
-def warn_of_last_layer(masker: WeightMasker, wrappers: Sequence[Wrapper]) -> None:
-    """Without a trace nothing shows which layer gives the outputs, but the last one often does."""
-    if not isinstance(masker, StructuredWeightMasker):
-        return
-    layers = [
-        module
-        for module in masker.model.modules()
-        if any(weight.kind is Kind.FILTERS for weight in weights_of(module))
-    ]
-    for wrapper in wrappers:
-        by_name = wrapper.config.keys() & {"op_names", "op_partial_names", "tensor_fqn"}
-        cuts_outputs = masker._axis(wrapper) == wrapper.layout.outputs
-        if [wrapper.module] == layers[-1:] and cuts_outputs and not by_name:
-            warn(
-                f"{wrapper.label!r} is the model's last layer, so cutting its filters probably "
-                f"silences outputs; pass dummy_input=..., or {exclusion([wrapper])}"
-            )
-
-
 def make_scopes(
     masker: WeightMasker,
     wrappers: Sequence[Wrapper],
@@ -210,3 +121,15 @@ def _pools(items: Sequence[_Item], keys: Callable[[_Item], Iterable[Any]]) -> li
     for item, root in zip(items, components(len(items), [(links[:, 0], links[:, 1])]), strict=True):
         pools.setdefault(root, []).append(item)
     return list(pools.values())
+
+
+def find_wrapper(name: str, wrappers: Sequence[Wrapper], tensors: Mapping[str, TensorRef]) -> Wrapper:
+    ref = tensors.get(name) or tensors.get(f"{name}.weight")
+    found = [w for w in wrappers if w.ref is ref] or [w for w in wrappers if w.name == name]
+    if len(found) == 1:
+        return found[0]
+    if found:
+        names = listing(wrapper.tensor_fqn for wrapper in found)
+        raise ConfigError(f"{name!r} has several pruned tensors; ask for one of {names}")
+    labels = [wrapper.label for wrapper in wrappers]
+    raise ConfigError(f"this pruner doesn't prune {name!r}; {suggest(name, labels)}")

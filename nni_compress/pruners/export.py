@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -12,13 +12,15 @@ from torch import Tensor, nn
 
 from nni_compress.deploy.onnx import export_onnx
 from nni_compress.deploy.surgery import Surgery
-from nni_compress.errors import ConfigError, listing
+from nni_compress.errors import ConfigError, listing, suggest
 from nni_compress.files import PathLike, read_tensors, replacing
 from nni_compress.maskers.plan import Plan
 from nni_compress.model_state import unwrap
+from nni_compress.pruners.binding import find_wrapper
 from nni_compress.pruners.guard import zero_cut
 from nni_compress.pruners.state import check_mask
 from nni_compress.tensors import TensorRef, index_tensors, join
+from nni_compress.wrapper import Wrapper
 
 
 def write_files(
@@ -87,6 +89,37 @@ def zero_once(masks: Mapping[TensorRef, Tensor]) -> None:
     for ref, mask in masks.items():
         zero_cut(ref.tensor, mask.to(ref.tensor.device))
     torch.clear_autocast_cache()
+
+
+def zero_in_copy(model: nn.Module, masks: Mapping[str, Tensor]) -> None:
+    is_averaged = isinstance(model, torch.optim.swa_utils.AveragedModel)
+    tensors = index_tensors(unwrap(model.get_submodule("module") if is_averaged else model))
+    for name, mask in masks.items():
+        check_mask(name, mask, tensors)
+    zero_once({tensors[name]: mask for name, mask in masks.items()})
+
+
+def config_values(
+    wrappers: Sequence[Wrapper],
+    tensors: Mapping[str, TensorRef],
+    everywhere: Collection[str],
+    by_layer: Mapping[str, Collection[str]],
+) -> dict[Wrapper, dict[str, Any]]:
+    """The config values that `finalize` was asked to leave on each layer."""
+    wishes = [(wrapper, everywhere or ()) for wrapper in wrappers]
+    for name, keys in by_layer.items():
+        named = [w for w in wrappers if w.name == name] or [find_wrapper(name, wrappers, tensors)]
+        wishes += [(wrapper, keys) for wrapper in named]
+    kept: dict[Wrapper, dict[str, Any]] = {}
+    for wrapper, keys in wishes:
+        for key in [keys] if isinstance(keys, str) else keys:
+            if key not in wrapper.config:
+                raise ConfigError(
+                    f"can't keep {key!r}: the config of {wrapper.label!r} has no such key; "
+                    f"{suggest(key, wrapper.config)}"
+                )
+            kept.setdefault(wrapper, {})[key] = wrapper.config[key]
+    return kept
 
 
 def apply_compression_results(

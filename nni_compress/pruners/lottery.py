@@ -15,6 +15,7 @@ from nni_compress.config import values
 from nni_compress.config.entries import LOTTERY_KEYS, Entry
 from nni_compress.errors import ConfigError
 from nni_compress.maskers.base import WeightMasker
+from nni_compress.maskers.plan import scored
 from nni_compress.pruners.base import Pruner
 from nni_compress.pruners.oneshot import ConfigList
 
@@ -84,7 +85,7 @@ class LotteryTicketPruner(Pruner):
             for name, part in self._rewound().items():
                 part.load_state_dict(copy.deepcopy(self._beginning[name]))
         if from_training and self._round < self._rounds:
-            self._watcher.start([wrapper for scope in self._scopes for wrapper in scope.scored])
+            self._watcher.start(scored(self._scopes))
 
     def compute_target_sparsity(self, config: Mapping[str, Any]) -> float:
         """The sparsity of the present round."""

@@ -5,6 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from torch import nn
+
+from nni_compress.errors import listing
+from nni_compress.layers import Kind, kind_of
 from nni_compress.maskers.plan import Outcome
 from nni_compress.tables import format_table
 from nni_compress.wrapper import Wrapper
@@ -36,6 +40,7 @@ class PruningReport:
     """A row for each pruned tensor. It prints as a table."""
 
     layers: tuple[LayerReport, ...]
+    note: str = ""
 
     @property
     def sparsity(self) -> float:
@@ -61,15 +66,20 @@ class PruningReport:
             ]
             for row in self
         ]
-        rows.append(["total", "", "", "", "", f"{self.sparsity:.1%}", ""])
+        rows.append(["total", "", "", "", "", f"{self.sparsity:.1%}", self.note])
         header = ["layer", "type", "asked", "reached", "cut", "zeros", "note"]
         return format_table(header, rows, align="<<>>>><")
 
 
 def report_layer(
-    wrapper: Wrapper, asked: float, outcome: Outcome | None, notes: Sequence[str]
+    model: nn.Module, wrapper: Wrapper, asked: float, outcome: Outcome | None, notes: Sequence[str]
 ) -> LayerReport:
     tensor = wrapper.ref.tensor.detach()
+    try:
+        is_present = model.get_submodule(wrapper.name) is wrapper.module
+    except AttributeError:
+        is_present = False
+    notes = notes if is_present else ["this layer is no longer in the model", *notes]
     tied = [
         f"tied to {place.name}, which is cut too"
         for place in wrapper.ref.places
@@ -85,3 +95,12 @@ def report_layer(
         zeros=tensor.numel() - int(tensor.count_nonzero()),
         note="; ".join([*notes, *(outcome.notes if outcome else []), *tied]),
     )
+
+
+def skipped_layers(model: nn.Module, wrappers: Sequence[Wrapper]) -> str:
+    """A note on the recurrent layers that a user may have expected `default` to select."""
+    if not any("default" in wrapper.config.get("op_types", ()) for wrapper in wrappers):
+        return ""
+    pruned = {wrapper.module for wrapper in wrappers}
+    names = [n for n, m in model.named_modules() if kind_of(m) is Kind.RECURRENT and m not in pruned]
+    return f"without {listing(names)}: 'default' leaves recurrent layers out" if names else ""

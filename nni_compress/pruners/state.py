@@ -11,6 +11,8 @@ from torch import Tensor
 
 from nni_compress.errors import ConfigError, listing
 from nni_compress.maskers.plan import Outcome
+from nni_compress.pruners.mask_set import MaskSet
+from nni_compress.pruners.watcher import TrainingWatcher
 from nni_compress.tensors import TensorRef
 from nni_compress.wrapper import Wrapper
 
@@ -25,13 +27,32 @@ class Progress:
     update: tuple[float, int] = (0.0, 0)  # the target, and the time at which it fell due
     outcome: Outcome | None = None
 
-    def to_dict(self) -> dict[str, Any]:
-        return asdict(self)
-
     @classmethod
     def from_dict(cls, stored: Mapping[str, Any]) -> Progress:
         target, time = stored["update"]
         return cls((target, time), stored["outcome"] and Outcome(**stored["outcome"]))
+
+
+def dump_state(
+    own: Mapping[str, Any], masks: MaskSet, progress: Mapping[Wrapper, Progress], watcher: TrainingWatcher
+) -> dict[str, Any]:
+    guards = {ref.name: guard for ref, guard in masks.guards.items() if guard.mask is not None}
+    return {
+        "format": FORMAT,
+        "version": VERSION,
+        **own,
+        "masks": {name: guard.mask for name, guard in guards.items()},
+        "regrowing": [name for name, guard in guards.items() if not guard.enforced],
+        "has_seen_data": watcher.has_seen_data,
+        "layers": {
+            wrapper.tensor_fqn: {
+                **asdict(latest),
+                "batches": watcher.batches(wrapper),
+                "statistics": {name: s.state_dict() for name, s in wrapper.statistics.items()},
+            }
+            for wrapper, latest in progress.items()
+        },
+    }
 
 
 def check_state(

@@ -47,7 +47,7 @@ class TrainingWatcher(StepListener):
 
     def restore(self, layers: Mapping[Wrapper, Mapping[str, Any]], has_seen_data: bool) -> None:
         """Load each layer's stored statistics, and go on collecting those that were unfinished."""
-        self.collector.stop(layers)
+        self.collector.stop(self.collector.observers)
         self.collector.start(layers)
         for wrapper, stored in layers.items():
             self.collector.observers[wrapper].batches = stored["batches"] or 0

@@ -1,1 +1,1 @@
-"""The one training loop."""
+"""The one training loop, and recovery after a cut."""

@@ -154,7 +154,8 @@ class LeNet(nn.Module):
 
 
 def test_a_literal_size_keeps_its_group_and_is_named():
-    result = prune_and_shrink(named(net=LeNet()), (1, 28, 28))
+    with pytest.warns(UserWarning, match="'net.conv2' stay"):
+        result = prune_and_shrink(named(net=LeNet()), (1, 28, 28))
     assert widths(result.model) == [(1, 10), (10, 50), (800, 250), (250, 10)]
     note = result.report.groups[1].note
     assert "'net', a LeNet (test_shrink.py:" in note
@@ -167,7 +168,8 @@ def test_a_wrong_cut_that_the_output_would_hide_is_caught():
         return m.c(x) + 1e-9 * m.b(hidden / hidden.shape[1])
 
     model = Net(forward, a=nn.Linear(4, 6), b=nn.Linear(6, 2), c=nn.Linear(4, 2))
-    result = prune_and_shrink(model, (4,))
+    with pytest.warns(UserWarning, match="'a' stay"):
+        result = prune_and_shrink(model, (4,))
     assert result.model.a.out_features == 6
     assert "the output of 'b' would change" in str(result.report)
 

@@ -90,3 +90,9 @@ def test_a_shift_moves_each_image_by_itself():
     assert set(map(tuple, shifted.nonzero()[:, 2:].tolist())) == {
         (row, column) for row in (1, 2, 3) for column in (1, 2, 3)
     }
+
+
+@pytest.mark.parametrize(("shuffle", "sizes"), [(True, [4, 4]), (False, [4, 4, 1])])
+def test_only_training_drops_a_last_batch_of_one(shuffle, sizes):
+    batches = ImageBatches(torch.zeros(9, 1, 2, 2), torch.zeros(9), 4, shuffle)
+    assert ([len(labels) for _, labels in batches], len(batches)) == (sizes, len(sizes))

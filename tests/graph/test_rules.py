@@ -67,6 +67,15 @@ CUT = {
         lambda: between(lambda m, x: torch.cat(x.split(m.width // 2, 1)[::-1], 1), width=8),
         4,
     ),
+    "Unflatten": (
+        lambda: layer_between(nn.Sequential(nn.Flatten(), nn.Unflatten(1, (8, 4, 16)), nn.MaxPool2d(1))),
+        4,
+    ),
+    "sorted positions": (lambda: between(lambda m, x: x.sort(2)[0].topk(3).values), 4),
+    "summed by index": (
+        lambda: between(lambda m, x: torch.zeros_like(x).index_add_(2, torch.arange(8) // 2, x)),
+        4,
+    ),
     "shuffle": (lambda: between(lambda m, x: shuffle(x)), 4),
     "ChannelShuffle": (lambda: layer_between(nn.ChannelShuffle(2)), 4),
     "PixelShuffle": (lambda: layer_between(nn.PixelShuffle(2), 2), 1),
@@ -393,3 +402,38 @@ def test_tracing_leaves_the_model_and_the_random_state_alone():
     assert (model.calls, type(model.body[0].groups), inputs.max()) == (0, int, 1)
     assert [module.training for module in model.body] == [False, True, True]
     assert traces_of_pruning(model) == []
+
+
+class Noisy(nn.Module):
+    def __init__(self, noise):
+        super().__init__()
+        self.noise, self.a, self.b = noise, nn.Linear(5, 6), nn.Linear(6, 2)
+
+    def forward(self, x):
+        hidden = self.a(x)
+        return self.b(hidden + self.noise(hidden) if self.training else hidden)
+
+
+@pytest.mark.parametrize(("noise", "width"), [(torch.randn_like, 3), (lambda _: torch.randn(6), 6)])
+def test_what_only_training_does_is_taken_into_account(noise, width):
+    small = prune_and_shrink(Noisy(noise), (5,)).model
+    assert small.a.out_features == width
+    assert small.train()(torch.randn(3, 5)).shape == (3, 2)
+
+
+def test_a_packed_sequence_without_an_initial_state():
+    def forward(m, x):
+        packed = nn.utils.rnn.pack_padded_sequence(x, [4] * len(x), batch_first=True)
+        return m.head(m.rnn(packed)[1][-1])
+
+    model = Net(forward, rnn=nn.GRU(32, 12), head=nn.Linear(12, 2))
+    assert prune_and_shrink(model, SEQUENCE).model.rnn.hidden_size == 6
+
+
+def test_a_rule_that_fails_is_blamed_and_not_the_model():
+    class Odd(nn.ReLU):
+        pass
+
+    nc.register_rule(Odd)(lambda call: call.args[1])
+    with pytest.raises(nc.ConfigError, match="the rule for Odd in 'layer' failed"):
+        prune_and_shrink(layer_between(Odd()), IMAGE)

@@ -32,6 +32,7 @@ SCHEDULES = {
 }
 # The documented table of what can't work: these must raise at construction, and no others may.
 REFUSED = {"nearly_diagonal": set(SCHEDULES) - {"oneshot"}}
+REFUSED |= {name: {"global"} for name in ("wanda", "sparsegpt", "refit")}
 
 
 class Run:
@@ -48,6 +49,7 @@ class Run:
             optimizer=self.optimizer,
             pruning_algorithm=masker,
             statistics_batch_num=2,
+            dummy_input=images()[0][0] if MASKERS[masker]._needs_groups else None,
             **arguments,
         )
         self.calibration = images(seed=9) if calibrated else None
@@ -96,7 +98,7 @@ class TestContract:
             rows = [mask.reshape(len(mask), -1) for mask in kept]
             kept = [mask.any(1) for mask in rows]
             for wrapper, mask, filters in zip(wrappers, rows, kept, strict=True):
-                assert torch.equal(mask.all(1), filters)
+                assert pruner.masker._needs_groups or torch.equal(mask.all(1), filters)
                 assert torch.equal(wrapper.bias_mask, filters)
         pools = [torch.cat([k.flatten() for k in kept])] if schedule == "global" else kept
         if pruner.masker._takes_sparsity:
@@ -106,7 +108,7 @@ class TestContract:
         assert traces_of_pruning(model) == []
         assert model.state_dict().keys() == before.keys()
         assert all(a is b for a, b in zip(model.parameters(), parameters, strict=True))
-        assert model.fc.weight.all()
+        assert model.fc.weight.any(1).all()
         assert all(parameter.isfinite().all() for parameter in parameters)
 
     @pytest.mark.parametrize("stop", [1, 4])

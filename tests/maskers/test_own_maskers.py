@@ -155,3 +155,12 @@ def test_a_new_pruner_says_when_and_how_much():
     for epoch, expected in enumerate([0, 20, 40, 50]):
         pruner.update_epoch(epoch)
         assert zeros(model.fc.weight) == expected
+
+
+def test_a_masker_that_changes_the_weights_is_caught():
+    class Careless(nc.WeightMasker):
+        def score(self, wrapper):
+            return wrapper.weight.abs_()
+
+    with pytest.raises(ValueError, match="changed the weights of 'fc1'"):
+        nc.OneshotPruner(mlp(), default(0.5), Careless).compress()

@@ -156,3 +156,12 @@ def test_finalize_leaves_the_named_config_values():
     pruner.finalize(["sparsity"], {"fc2": ["block_shape"]})
     assert model.fc1.sparse_params == {"sparsity": 0.5}
     assert model.fc2.sparse_params == {"sparsity": 0.5, "block_shape": [1, 4]}
+
+
+def test_the_report_explains_what_a_user_would_not_expect():
+    model = mlp().append(torch.nn.GRU(4, 4))
+    pruner = nc.LevelPruner(model, [default(0.5)[0] | {"block_shape": [64, 64]}])
+    pruner.compress()
+    model.fc2 = torch.nn.Linear(16, 4)
+    for note in ("less than one", "no longer in the model", "leaves recurrent layers out"):
+        assert note in str(pruner.report())

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from nni_compress.graph.call import Call, tensors_in
+from nni_compress.batches import tensors_in
+from nni_compress.graph.call import Call
 from nni_compress.graph.identities import State, along
 from nni_compress.graph.record import Extent, Size
 from nni_compress.graph.rules.broadcast import find_zeros, meet, operands
@@ -61,7 +62,7 @@ def _like(call: Call) -> None:
 def _filled(call: Call) -> None:
     """A tensor as wide as a module's attribute says, like an initial state, has channels."""
     call.ignore(call.args)
-    sizes = [arg for arg in call.args if not hasattr(arg, "shape")] or [call.kwargs.get("size", ())]
+    sizes = call.args[call.name.startswith("new_") :] or [call.kwargs.get("size", ())]
     shape = sizes[0] if isinstance(sizes[0], tuple | list) else sizes
     dims = [dim for dim, size in enumerate(shape) if isinstance(size, Size) and size > 1]
     if dims:

@@ -7,7 +7,9 @@ from typing import Any
 
 from torch import Tensor
 
-from nni_compress.graph.call import Call, tensors_in
+from nni_compress.batches import tensors_in
+from nni_compress.graph.call import Call
+from nni_compress.graph.rules.broadcast import line_up, meet
 from nni_compress.graph.rules.pointwise import elementwise
 from nni_compress.graph.rules.registry import rule
 
@@ -50,6 +52,19 @@ def _extreme(call: Call) -> None:
 @rule("norm linalg_norm linalg_vector_norm normalize")
 def _norm(call: Call) -> None:
     _give_all(call, _axes(call.arg(2, "dim"), call.input), f"{call.place} reduces over them")
+
+
+@rule("sort topk")
+def _sort(call: Call) -> None:
+    _give_all(call, _axes(call.arg(1 + (call.name == "topk"), "dim", -1), call.input))
+
+
+@rule("index_add", in_place=True)
+def _scatter_sum(call: Call) -> None:
+    dim, ndim = call.arg(1, "dim") % call.output.ndim, call.output.ndim
+    tensors = call.input, call.arg(3, "source")
+    dims = [None if axis == dim else axis for axis in range(ndim)]
+    call.give(meet(call, [line_up(tensor, call.held(tensor, [dim]), dims) for tensor in tensors]))
 
 
 @rule("flip")

@@ -1,0 +1,131 @@
+"""Pretrained models, each with calibration batches, a score, and the layers to prune.
+
+With `tuning`, the score is taken on held-out data from the calibration side.
+"""
+
+import csv
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import timm
+import torch
+import transformers
+from PIL import Image
+from torchvision import transforms
+
+transformers.logging.set_verbosity_error()
+transformers.logging.disable_progress_bar()
+
+
+@dataclass
+class Task:
+    model: torch.nn.Module
+    calibration: list
+    labels: list | None  # for the peer that needs them
+    layers: dict  # the selectors of a config entry
+    score: Callable
+
+    @property
+    def dummy_input(self):
+        batch = self.calibration[0]
+        return {k: v[:2] for k, v in batch.items()} if isinstance(batch, dict) else batch[:2]
+
+
+def evenly_spaced(items, count):
+    return items[torch.linspace(0, len(items) - 1, count).long()]
+
+
+def language_model(name, data, tuning):
+    """Perplexity on 24 windows of 256 tokens of WikiText-2; 32 others calibrate."""
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).eval()
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+
+    def windows(file):
+        text = (data / "wikitext2" / file).read_text(encoding="utf-8")
+        tokens = torch.tensor(tokenizer(text)["input_ids"])
+        return tokens[: len(tokens) // 256 * 256].view(-1, 256)
+
+    valid = windows("valid.txt")
+    scored = evenly_spaced(valid[7:-7], 12) if tuning else evenly_spaced(windows("test.txt"), 24)
+
+    @torch.no_grad()
+    def perplexity(model):
+        losses = [model(batch, labels=batch).loss for batch in scored.split(2)]
+        return math.exp(torch.stack(losses).mean())
+
+    layers = {"op_types": ["default"], "op_partial_names": [".h." if "gpt2" in name else ".layers."]}
+    return Task(model, list(evenly_spaced(valid, 32).split(4)), None, layers, perplexity)
+
+
+def accuracy_on(batches, labels):
+    @torch.no_grad()
+    def accuracy(model):
+        outputs = [model(**b) if isinstance(b, dict) else model(b) for b in batches]
+        logits = torch.cat([getattr(output, "logits", output) for output in outputs])
+        return 100 * float((logits.argmax(1) == torch.cat(labels)).float().mean())
+
+    return accuracy
+
+
+def distilbert(data, tuning):
+    """Accuracy on SST-2's dev set; 384 training sentences of over ten words calibrate."""
+    name = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+    model = transformers.AutoModelForSequenceClassification.from_pretrained(name).eval()
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+
+    def read(file):
+        lines = (data / "sst2" / file).read_text(encoding="utf-8").splitlines()[1:]
+        return [line.split("\t") for line in lines]
+
+    def batched(rows):
+        rows = sorted(rows, key=lambda row: len(row[0]))
+        parts = [list(zip(*rows[i : i + 32], strict=True)) for i in range(0, len(rows), 32)]
+        options = {"padding": True, "return_tensors": "pt", "return_token_type_ids": False}
+        batches = [dict(tokenizer(list(texts), **options)) for texts, _ in parts]
+        return batches, [torch.tensor(list(map(int, labels))) for _, labels in parts]
+
+    long = [row for row in read("train.tsv") if len(row[0].split()) > 10]
+    scored = batched(long[-640:] if tuning else read("dev.tsv"))
+    layers = {"op_names": ["*.q_lin", "*.k_lin", "*.v_lin", "*.lin1"]}
+    return Task(model, *batched(long[:384]), layers, accuracy_on(*scored))
+
+
+def photos(data, tuning, mean, std):
+    """The first 256 calibration photos, and those to score on: each as batches and labels."""
+    steps = [transforms.CenterCrop(224), transforms.ToTensor(), transforms.Normalize(mean, std)]
+    prepare = transforms.Compose(steps)
+
+    def read(file, part):
+        with (data / "photos" / file).open() as table:
+            rows = list(csv.DictReader(table))[part]
+        images = [prepare(Image.open(data / "photos" / row["path"]).convert("RGB")) for row in rows]
+        labels = torch.tensor([int(row["label"]) for row in rows])
+        return list(torch.stack(images).split(16)), list(labels.split(16))
+
+    scored = read("calibration.csv", slice(256, None)) if tuning else read("eval.csv", slice(None))
+    return read("calibration.csv", slice(256)), scored
+
+
+def resnet18(data, tuning):
+    model = timm.create_model("resnet18.a1_in1k", pretrained=True).eval()
+    settings = model.pretrained_cfg
+    calibration, scored = photos(data, tuning, settings["mean"], settings["std"])
+    return Task(model, *calibration, {"op_names": ["layer*.conv1"]}, accuracy_on(*scored))
+
+
+def vit(data, tuning):
+    """For time's sake, 64 photos calibrate and the first 192 are scored."""
+    model = transformers.ViTForImageClassification.from_pretrained("google/vit-base-patch16-224")
+    (images, labels), scored = photos(data, tuning, [0.5] * 3, [0.5] * 3)
+    layers = {"op_types": ["Linear"], "op_partial_names": [".layer"]}
+    return Task(model.eval(), images[:4], labels[:4], layers, accuracy_on(*(s[:12] for s in scored)))
+
+
+TASKS = {
+    "distilgpt2": lambda *args: language_model("distilbert/distilgpt2", *args),
+    "smollm2": lambda *args: language_model("HuggingFaceTB/SmolLM2-135M-Instruct", *args),
+    "distilbert": distilbert,
+    "resnet18": resnet18,
+    "vit": vit,
+}

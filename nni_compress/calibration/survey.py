@@ -1,0 +1,110 @@
+"""What becomes of each layer's output, as seen in one forward pass."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
+
+from nni_compress.batches import tensors_in
+from nni_compress.calibration.lockstep import LayerMode
+from nni_compress.calibration.products import Operation, operation_of
+from nni_compress.tensors import TensorRef
+
+_KEEP_ORDER = {"view", "reshape", "contiguous", "clone", "dropout", "to"}
+_ADDITIONS = {"add", "add_", "__add__", "__iadd__"}
+_ROUTING = {"topk", "sort", "argsort"}
+
+
+@dataclass
+class Site:
+    """The surroundings of a layer.
+
+    Attributes:
+        is_routed: Whether it comes after a choice of tokens, as in a mixture of experts. Then the
+            pruned model may give it other tokens than the dense one does.
+        running_mean: That of the BatchNorm that alone reads its output, which can stand in for a bias.
+        gain: What that norm multiplies each output by.
+        shortcut: The module whose input is added to its output, as a residual connection.
+    """
+
+    calls: int = 0
+    is_routed: bool = False
+    running_mean: TensorRef | None = None
+    gain: Tensor | None = None
+    shortcut: nn.Module | None = None
+
+
+def first_tensor(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Tensor | None:
+    return next(tensors_in((args, kwargs)), None)
+
+
+class _Surveyor(LayerMode):
+    def __init__(self, tensors: Mapping[str, TensorRef]) -> None:
+        super().__init__()
+        self._refs = {id(ref.tensor): ref for ref in tensors.values()}
+        self.sites: defaultdict[int, Site] = defaultdict(Site)
+        self.readers: defaultdict[int, int] = defaultdict(int)
+        self._received_by = WeakIdKeyDictionary()  # a tensor; the module first called on it, and when
+        self._outputs = WeakIdKeyDictionary()  # a layer's output, or a reshaped or normalised one
+        self._clock, self._is_routed = 0, False
+
+    def on_module(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if (tensor := first_tensor(args, kwargs)) is not None:
+            self._received_by.setdefault(tensor, (module, self._clock))
+
+    def on_fused(self, operation: Operation) -> None:
+        self._clock += 1
+        site = self.sites[id(operation.weight)]
+        site.calls, site.is_routed = site.calls + 1, self._is_routed
+
+    def on_call(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        output, name = func(*args, **kwargs), getattr(func, "__name__", "")
+        self._is_routed |= name in _ROUTING and args[0].is_floating_point()
+        if not isinstance(output, Tensor):
+            return output
+        tensors = list(tensors_in((args, kwargs)))
+        sources = [(tensor, self._outputs[tensor]) for tensor in tensors if tensor in self._outputs]
+        self._outputs.pop(output, None)
+        if output is next(iter(tensors), None) and name not in _KEEP_ORDER:
+            self._received_by.pop(output, None)  # it was changed in place
+        for tensor, (key, time, is_raw) in sources:
+            self.readers[key] += is_raw
+            site = self.sites[key]
+            if name in _KEEP_ORDER and tensor is tensors[0]:
+                self._outputs[output] = key, time, False
+            elif name == "batch_norm" and is_raw and not kwargs.get("training", True):
+                scale = 1 if kwargs["weight"] is None else kwargs["weight"]
+                site.running_mean = self._refs.get(id(args[1]))
+                site.gain = scale * (args[2].float() + kwargs["eps"]).rsqrt()
+                self._outputs[output] = key, time, False
+            elif name in _ADDITIONS and len(tensors) == 2 and not kwargs:
+                other = tensors[tensors[0] is tensor]
+                module, received = self._received_by.get(other, (None, time))
+                if received < time and other.shape == tensor.shape:
+                    site.shortcut = module
+        if (operation := operation_of(name, args, kwargs)) is not None:
+            self.on_fused(operation)
+            self._outputs[output] = id(operation.weight), self._clock, True
+        return output
+
+
+def survey(model: nn.Module, tensors: Mapping[str, TensorRef], run: Callable[[], Any]) -> dict[int, Site]:
+    """The site of each weight that `run` applies, by the weight's id."""
+    surveyor = _Surveyor(tensors)
+    with ExitStack() as stack, torch.no_grad():
+        for module in model.modules():
+            stack.enter_context(module.register_forward_pre_hook(surveyor.on_module, with_kwargs=True))
+        with surveyor:
+            run()
+    means = [id(site.running_mean) for site in surveyor.sites.values()]
+    for key, site in surveyor.sites.items():
+        if site.running_mean is not None and (surveyor.readers[key] > 1 or means.count(id(site.running_mean)) > 1):
+            site.running_mean = None
+    return dict(surveyor.sites)

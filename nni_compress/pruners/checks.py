@@ -1,0 +1,143 @@
+"""Whether a masker, a config and the other arguments can work together."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from torch import nn
+from torch.optim import Optimizer
+
+from nni_compress import steps
+from nni_compress.config import values
+from nni_compress.config.entries import PATTERN_KEYS, Entry
+from nni_compress.errors import ConfigError, warn
+from nni_compress.layers import Kind, weights_of
+from nni_compress.maskers.base import StructuredWeightMasker, WeightMasker, makes_own_masks
+from nni_compress.maskers.patterns import check_fit, exclusion
+from nni_compress.wrapper import Wrapper
+
+
+def check_combination(
+    masker: WeightMasker,
+    entries: Sequence[Entry],
+    wrappers: list[Wrapper],
+    *,
+    global_sort: bool,
+    round_to: int,
+    is_gradual: bool,
+    has_example: bool,
+) -> None:
+    """Raise if the masker can't work with the other settings. `docs/config.md` has this table."""
+    is_structured = isinstance(masker, StructuredWeightMasker)
+    own_masks = makes_own_masks(masker)
+    patterned = [
+        f"{key!r} in config_list[{index}]"
+        for index, entry in enumerate(entries)
+        for key in PATTERN_KEYS
+        if key in entry and not entry.get("exclude")
+    ]
+    pattern = patterned[0] if patterned else ""
+    sources = {kind(w).observes for kind in masker.statistics.values() for w in wrappers[:1]}
+    conflicts = [
+        (
+            not own_masks and type(masker).score is WeightMasker.score,
+            "implements neither score nor calc_mask; add one of them",
+        ),
+        (
+            masker.compare not in ("tensor", "row"),
+            f"has compare={masker.compare!r}, which must be 'tensor' or 'row'",
+        ),
+        (
+            pattern and is_structured,
+            f"cuts whole filters, so it can't follow {pattern}; use an element masker, as 'level'",
+        ),
+        (
+            pattern and own_masks,
+            f"makes its own masks, so it can't follow {pattern}; use a masker that scores",
+        ),
+        (
+            global_sort and own_masks,
+            "makes its own masks, so it has no scores for global_sort; leave that out",
+        ),
+        (
+            global_sort and masker.compare == "row",
+            "ranks within rows, so it can't rank across layers; leave global_sort out",
+        ),
+        (
+            global_sort and not masker._compares_layers,
+            "refits one layer at a time, so it can't rank across layers; leave global_sort out",
+        ),
+        (
+            masker._needs_groups and not has_example,
+            "must know which layers read each filter; pass dummy_input",
+        ),
+        (
+            masker.sequential and not masker._needs_groups and (global_sort or is_structured and not own_masks),
+            "is sequential, so it must cut single weights, and can't rank across layers",
+        ),
+        (
+            masker.sequential and not sources <= {"inputs", "patches"},
+            "is sequential, so its statistics must observe 'inputs' or 'patches'",
+        ),
+        (
+            round_to > 1 and not is_structured,
+            f"doesn't cut filters, so round_to={round_to} means nothing; leave that out",
+        ),
+        (
+            is_gradual and not masker._takes_sparsity,
+            "takes no sparsity, so it can't follow a schedule; use OneshotPruner",
+        ),
+    ]
+    for applies, reason in conflicts:
+        if applies:
+            raise ConfigError(f"{type(masker).__name__} {reason}")
+
+    misfits = {wrapper: why for wrapper in wrappers if (why := masker._misfit(wrapper))}
+    if misfits:
+        first, why = next(iter(misfits.items()))
+        raise ConfigError(
+            f"{type(masker).__name__} can't prune {first.label!r} ({first.type}), which {why}; "
+            f"change the entry, or {exclusion(list(misfits))}"
+        )
+    check_fit(wrappers)
+
+
+def warn_of_last_layer(masker: WeightMasker, wrappers: Sequence[Wrapper]) -> None:
+    """Without a trace nothing shows which layer gives the outputs, but the last one often does."""
+    if not isinstance(masker, StructuredWeightMasker):
+        return
+    layers = [
+        module
+        for module in masker.model.modules()
+        if any(weight.kind is Kind.FILTERS for weight in weights_of(module))
+    ]
+    for wrapper in wrappers:
+        by_name = wrapper.config.keys() & {"op_names", "op_partial_names", "tensor_fqn"}
+        cuts_outputs = masker._axis(wrapper) == wrapper.layout.outputs
+        if [wrapper.module] == layers[-1:] and cuts_outputs and not by_name:
+            warn(
+                f"{wrapper.label!r} is the model's last layer, so cutting its filters probably "
+                f"silences outputs; pass dummy_input=..., or {exclusion([wrapper])}"
+            )
+
+
+def check_training_gives_statistics(masker: WeightMasker, wrappers: Iterable[Wrapper]) -> None:
+    for wrapper in wrappers:
+        sources = {kind(wrapper).observes for kind in masker.statistics.values()}
+        if "gradient" in sources and not wrapper.ref.tensor.requires_grad:
+            raise ConfigError(
+                f"{wrapper.label!r} is frozen, so training gives it no gradient; unfreeze it, "
+                "exclude it, or pass calibration batches to compress()"
+            )
+
+
+def checked_optimizer(optimizer: Any, model: nn.Module) -> Optimizer | None:
+    if optimizer is None:
+        return None
+    values.check(optimizer, values.instance(Optimizer, "a torch optimizer or None"), "optimizer")
+    if steps.parameter_ids(optimizer).isdisjoint(map(id, model.parameters())):
+        raise ConfigError(
+            "the optimizer holds none of this model's parameters; make it from model.parameters()"
+        )
+    return optimizer  # type: ignore[no-any-return]

@@ -1,0 +1,152 @@
+"""Winning accuracy back after a cut, from unlabelled batches."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from nni_compress import layers
+from nni_compress.batches import Forward, check_batches, default_forward, device_of, map_tensors, to_device
+from nni_compress.calibration.padding import real_tokens
+from nni_compress.config import values
+from nni_compress.errors import ConfigError
+from nni_compress.model_state import clean_copy, evaluating, uninterrupted, unwrap
+from nni_compress.outputs import output_tensors
+from nni_compress.pruners.mask_set import finalize, hold_zeros
+from nni_compress.tensors import index_tensors
+from nni_compress.training.loop import DivergedError, Trainer
+
+_Model = TypeVar("_Model", bound=nn.Module)
+_RATE = 2e-3  # of each tensor's root mean square, so that one rate suits every model
+
+
+def recover(
+    model: _Model,
+    calibration: Iterable[Any],
+    *,
+    teacher: nn.Module | None = None,
+    steps: int = 0,
+    forward: Forward | None = None,
+) -> _Model:
+    """Re-estimate BatchNorm's statistics, and optionally distil; return the same model.
+
+    Weights that are zero stay zero. The work is done on a float32 copy, so an error or Ctrl-C
+    leaves the model as it was.
+
+    Args:
+        calibration: Batches, as for `Pruner.compress`. They need no labels.
+        teacher: The dense model, whose first output the model learns to give.
+        steps: How many optimizer steps to distil for. If they don't bring the model closer to the
+            teacher on these batches, they are undone.
+    """
+    check_batches(calibration)
+    if (values.check(steps, values.integer(0), "steps") > 0) != (teacher is not None):
+        raise ConfigError("distillation needs both teacher=... and steps=...; give both or neither")
+    if teacher is not None and unwrap(teacher) is unwrap(model):
+        raise ConfigError("the teacher is the model itself; deepcopy the model before pruning it")
+    batches = [to_device(batch, device_of(model)) for batch in calibration]
+    if not batches:
+        raise ConfigError("calibration gave no batches; pass at least one")
+
+    original, run = unwrap(model), forward or default_forward()
+    student, widened = clean_copy(original), batches
+    if any(parameter.itemsize < 4 for parameter in student.parameters()):
+        student, widened = student.float(), map_tensors(_widened, batches)
+    with torch.random.fork_rng(devices=[]):
+        _estimate_norms(student.eval(), widened, run)
+        if teacher is not None:
+            with evaluating(teacher), torch.no_grad():
+                wanted = [_first_output(run(teacher, to_device(b, device_of(teacher))))[1].cpu() for b in batches]
+            student = _distil(student, list(zip(widened, wanted, strict=True)), run, steps)
+
+    before, after = index_tensors(original), index_tensors(student)
+    results = {ref: after[name].tensor.detach().to(ref.tensor) for name, ref in before.items()}
+    for ref, value in results.items():
+        if not value.isfinite().all() and ref.tensor.isfinite().all():
+            raise ConfigError(f"{ref.name!r} would become NaN or infinite; look for those in the data")
+    with uninterrupted():
+        for ref, value in results.items():
+            if value.shape == ref.tensor.shape and not value.equal(ref.tensor):
+                ref.tensor.detach().copy_(value)
+    return model
+
+
+def _widened(tensor: Tensor) -> Tensor:
+    return tensor.float() if tensor.is_floating_point() else tensor
+
+
+@torch.no_grad()
+def _estimate_norms(model: nn.Module, batches: Sequence[Any], run: Forward) -> None:
+    """Average each BatchNorm's statistics over the batches, by their sizes."""
+    seen: dict[nn.Module, int] = {}
+
+    def weigh(norm: nn.Module, args: tuple[Tensor, ...]) -> None:
+        count = args[0].numel() // args[0].shape[1]
+        norm.training = count > 1  # a single sample has no variance
+        if norm.training:
+            seen[norm] = seen.get(norm, 0) + count
+            norm.momentum = count / seen[norm]  # type: ignore[assignment]
+
+    norms = [m for m in model.modules() if layers.kind_of(m) is layers.Kind.SCALE]
+    hooks = [norm.register_forward_pre_hook(weigh) for norm in norms]
+    for batch in batches if norms else ():
+        run(model, batch)
+    for hook in hooks:
+        hook.remove()
+    model.eval()
+
+
+def _first_output(outputs: Any) -> tuple[str, Tensor]:
+    for name, tensor in output_tensors(outputs).items():
+        if tensor.is_floating_point() and tensor.ndim:
+            return name, tensor
+    raise ConfigError("the model has no output to distil; let forward=... return one")
+
+
+def distillation_loss(outputs: Any, wanted: Tensor, batch: Any) -> Tensor:
+    """The divergence of the distributions for an output called `logits`, else the squared error."""
+    name, actual = _first_output(outputs)
+    if actual.shape != wanted.shape:
+        raise ConfigError(f"the teacher's output is {list(wanted.shape)}, and the model's {list(actual.shape)}")
+    wanted = wanted.to(actual)
+    if isinstance(batch, Mapping) and (real := real_tokens(batch, "decoder", actual.shape[:-1])) is not None:
+        actual, wanted = actual.flatten(0, -2)[real], wanted.flatten(0, -2)[real]
+    if name != "logits" or actual.ndim > 3 or actual.shape[-1] == 1:
+        return F.mse_loss(actual, wanted)
+    own, other = (logits.log_softmax(-1).flatten(0, -2) for logits in (actual, wanted))
+    return F.kl_div(own, other, reduction="batchmean", log_target=True)
+
+
+def _distil(
+    start: nn.Module, pairs: Sequence[tuple[Any, Tensor]], run: Forward, steps: int
+) -> nn.Module:
+    def loss_of(model: nn.Module, pair: tuple[Any, Tensor]) -> Tensor:
+        return distillation_loss(run(model, pair[0]), pair[1], pair[0])
+
+    @torch.no_grad()
+    def total_loss(model: nn.Module) -> float:
+        return sum(float(loss_of(model, pair)) for pair in pairs)
+
+    student = clean_copy(start)
+    trained = {name: p for name, p in student.named_parameters() if p.requires_grad}
+    if not trained:
+        raise ConfigError("all of the model's parameters are frozen, so it can't be distilled")
+    rates = ({"params": [p], "lr": _RATE * float(p.detach().square().mean().sqrt())} for p in trained.values())
+    optimizer = torch.optim.Adam(rates)
+    warm_up = max(1, steps // 10)
+    scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: min((step + 1) / warm_up, 1 - step / steps))
+    hold_zeros(student, trained)
+    try:
+        with torch.enable_grad():
+            order = list(itertools.islice(itertools.cycle(pairs), steps))
+            Trainer(student, loss_of, optimizer, scheduler, schedules_steps=True).run_epoch(order, "distilling")
+    except DivergedError:
+        return start
+    finally:
+        finalize(student)
+    return student if total_loss(student) < total_loss(start) else start
