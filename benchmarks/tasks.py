@@ -54,7 +54,10 @@ def language_model(name, data, tuning):
         losses = [model(batch, labels=batch).loss for batch in scored.split(2)]
         return math.exp(torch.stack(losses).mean())
 
-    layers = {"op_types": ["default"], "op_partial_names": [".h." if "gpt2" in name else ".layers."]}
+    layers = {
+        "op_types": ["default"],
+        "op_partial_names": [".h." if "gpt2" in name else ".layers."],
+    }
     return Task(model, list(evenly_spaced(valid, 32).split(4)), None, layers, perplexity)
 
 
@@ -115,11 +118,13 @@ def resnet18(data, tuning):
 
 
 def vit(data, tuning):
-    """For time's sake, 64 photos calibrate and the first 192 are scored."""
+    """For time's sake, 64 photos calibrate and the first 192 are scored. All blocks are cut."""
     model = transformers.ViTForImageClassification.from_pretrained("google/vit-base-patch16-224")
     (images, labels), scored = photos(data, tuning, [0.5] * 3, [0.5] * 3)
     layers = {"op_types": ["Linear"], "op_partial_names": [".layer"]}
-    return Task(model.eval(), images[:4], labels[:4], layers, accuracy_on(*(s[:12] for s in scored)))
+    return Task(
+        model.eval(), images[:4], labels[:4], layers, accuracy_on(*(s[:12] for s in scored))
+    )
 
 
 TASKS = {

@@ -55,9 +55,9 @@ __all__ = [
     "finalize",
     "load",
     "profile",
+    "recover",
     "register_masker",
     "register_rule",
     "save",
-    "recover",
     "shrink",
 ]

@@ -58,7 +58,7 @@ def input_projections(layer: nn.MultiheadAttention) -> list[tuple[Tensor, Tensor
 def shrunk_attention(*inputs: Tensor, **settings: Any) -> tuple[Tensor, Tensor | None]:
     """`attend` as one operation: a trace sees it whole, as it does torch's own attention."""
     if has_torch_function(inputs) and not torch.compiler.is_compiling():
-        return handle_torch_function(shrunk_attention, inputs, *inputs, **settings)  # type: ignore[no-any-return]
+        return handle_torch_function(shrunk_attention, inputs, *inputs, **settings)
     return attend(*inputs, **settings)
 
 

@@ -71,8 +71,18 @@ def unfused_attention() -> Iterator[None]:
 
 
 @contextmanager
+def without(backend: Any) -> Iterator[None]:
+    """Turn off one of `torch.backends`, such as `cudnn`."""
+    was_enabled, backend.enabled = backend.enabled, False
+    try:
+        yield
+    finally:
+        backend.enabled = was_enabled
+
+
+@contextmanager
 def uninterrupted() -> Iterator[None]:
-    """Hold Ctrl-C back until a short block has ended, so that it can't leave a model half changed."""
+    """Hold Ctrl-C back until a short block has ended, lest it leave a model half changed."""
     handler = signal.getsignal(signal.SIGINT)
     if threading.current_thread() is not threading.main_thread() or not callable(handler):
         yield

@@ -59,7 +59,9 @@ class LayerMode(TorchFunctionMode):
         return self.on_call(F.linear, (heads, weight, bias), {}), weights
 
     def _announce_projections(self, inputs: tuple[Tensor, ...], weights: list[Any]) -> None:
-        if len(weights) == 1 and not all(x.shape == inputs[0].shape and x.equal(inputs[0]) for x in inputs):
+        if len(weights) == 1 and not all(
+            x.shape == inputs[0].shape and x.equal(inputs[0]) for x in inputs
+        ):
             inputs = (torch.cat([x.flatten(0, -2) for x in inputs]),)
         for x, weight in zip(inputs, weights, strict=False):
             self.on_fused(Operation(Product(x), weight, None))
@@ -124,12 +126,15 @@ class Pass(LayerMode):
         self._to_thread.put(None)
         if self._thread.ident is not None:
             self._thread.join()
+        self.notes.clear()
 
     def _main(self) -> None:
         _local.current = self
         try:
             with torch.no_grad(), self:
                 self._run()
+        except _AbandonedError:
+            pass  # its traceback would keep the pass's activations alive
         except BaseException as error:
             self._from_thread.put(error)
         else:

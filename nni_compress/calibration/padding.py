@@ -10,9 +10,13 @@ from typing import Any
 from torch import Tensor, nn
 
 
-def named_arguments(model: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+def named_arguments(
+    model: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> dict[str, Any]:
     with suppress(ValueError):
-        return dict(zip(inspect.signature(model.forward).parameters, args, strict=False)) | dict(kwargs)
+        return dict(zip(inspect.signature(model.forward).parameters, args, strict=False)) | dict(
+            kwargs
+        )
     return dict(kwargs)
 
 

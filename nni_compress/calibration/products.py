@@ -37,7 +37,8 @@ class Window:
             # Transposed, it is a plain convolution over the spread-out input, kernel reversed.
             sizes = [(n - 1) * s + 1 for n, s in zip(x.shape[2:], self.stride, strict=True)]
             spread = x.new_zeros(*x.shape[:2], *sizes)
-            spread[(..., *(slice(None, None, step) for step in self.stride))] = x
+            every = (slice(None, None, step) for step in (1, 1, *self.stride))
+            spread[tuple(every)] = x
             extras = zip(spans, sides, self.output_padding, strict=True)
             sides = [(span - before, span - after + more) for span, (before, after), more in extras]
             x, strides = spread, [1] * count
@@ -104,7 +105,9 @@ def operation_of(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Oper
             return listed * ((weight.ndim - 2) // len(listed))
 
         extra = each("output_padding", 0) if "transpose" in name else None
-        window = Window(weight.shape[2:], each("stride", 1), each("dilation", 1), each("padding", 0), extra)
+        window = Window(
+            weight.shape[2:], each("stride", 1), each("dilation", 1), each("padding", 0), extra
+        )
     return Operation(Product(given["input"], window), weight, given.get("bias"))
 
 

@@ -53,7 +53,11 @@ class Regression(Statistic):
         else:
             y = _by_group(self.wrapper, targets.to(x))
         batch = Regression(self.wrapper)
-        batch.sums = {"samples": torch.tensor(len(patches)), "inputs": x.mean(1), "targets": y.mean(1)}
+        batch.sums = {
+            "samples": torch.tensor(len(patches)),
+            "inputs": x.mean(1),
+            "targets": y.mean(1),
+        }
         x, y = x - batch["inputs"][:, None], y - batch["targets"][:, None]
         batch.sums |= {"gram": x.mT @ x, "cross": y.mT @ x, "squares": y.square().sum(1)}
         self.merge(batch)

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import copy
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -43,7 +43,7 @@ def replay(
     calibration: Calibration,
     wrappers: Sequence[Wrapper],
     substitutes: Mapping[int, Tensor],
-) -> Iterator[Wrapper]:
+) -> Generator[Wrapper, None, None]:
     """Yield the wrappers in the order of execution, each with its statistics filled in.
 
     Args:
@@ -72,9 +72,13 @@ def replay(
             wrapper.statistics = {}
             bar.update()
 
-        has_targets = any(isinstance(kind(w), Regression) for kind in kinds.values() for w in wrappers[:1])
+        has_targets = any(
+            isinstance(kind(w), Regression) for kind in kinds.values() for w in wrappers[:1]
+        )
         pruned = [Pass(partial(run, batch), waiting, substitutes) for batch in batches]
-        dense = [Pass(partial(run, batch), waiting, {}) if has_targets else None for batch in batches]
+        dense = [
+            Pass(partial(run, batch), waiting, {}) if has_targets else None for batch in batches
+        ]
         passes = [*pruned, *filter(None, dense)]
         stack.enter_context(model.register_forward_pre_hook(_note_arguments, with_kwargs=True))
         shortcuts = {sites[key].shortcut for key in waiting if key in sites and has_targets}
@@ -130,7 +134,9 @@ def _collect(
     for statistic in wrapper.statistics.values():
         if isinstance(statistic, Regression):
             statistic.site = site
-        chunks = (c for pair in pairs for c in _samples(wrapper, site, statistic.observes, enough, *pair))
+        chunks = (
+            c for pair in pairs for c in _samples(wrapper, site, statistic.observes, enough, *pair)
+        )
         for chunk in _regrouped(chunks):
             statistic.update(*chunk[: 1 + isinstance(statistic, Regression)])
         if not statistic.state_dict():
@@ -167,7 +173,10 @@ def _targets(site: Site, pruned: Pass, dense: Pass) -> Tensor | None:
     if ours is None or theirs is None or theirs.run is None or site.is_routed:
         return None
     product, bias = ours.operation.product, theirs.operation.bias
-    if _stop_of(pruned) != _stop_of(dense) or product.input.shape != theirs.operation.product.input.shape:
+    if (
+        _stop_of(pruned) != _stop_of(dense)
+        or product.input.shape != theirs.operation.product.input.shape
+    ):
         return None
     output = theirs.run()
     targets = at_least_float32(product.channels_last(output)) - (0 if bias is None else bias)
@@ -175,19 +184,20 @@ def _targets(site: Site, pruned: Pass, dense: Pass) -> Tensor | None:
     if here is not None and there is not None and here.numel() == there.numel() == output.numel():
         drift = product.channels_last((at_least_float32(there) - here).reshape(output.shape))
         if site.gain is not None:  # a channel that the norm all but silences can't make up for it
-            drift = drift * site.gain / (site.gain.square() + 0.1 * site.gain.square().mean() + 1e-30)
-        targets = targets + DRIFT * drift
+            drift = (
+                drift * site.gain / (site.gain.square() + 0.1 * site.gain.square().mean() + 1e-30)
+            )
+        targets = targets + drift
     return targets
-
-
-DRIFT = 1.0
 
 
 def _regrouped(chunks: Iterator[tuple[Tensor, ...]]) -> Iterator[tuple[Tensor, ...]]:
     """Join small chunks, since one large product is much faster than many small ones."""
     held: list[tuple[Tensor, ...]] = []
     for chunk in chunks:
-        if held and (len(chunk) != len(held[0]) or sum(len(c[0]) for c in held) >= _CHUNK_ROWS // 2):
+        if held and (
+            len(chunk) != len(held[0]) or sum(len(c[0]) for c in held) >= _CHUNK_ROWS // 2
+        ):
             yield tuple(map(torch.cat, zip(*held, strict=True)))
             held = []
         held.append(chunk)

@@ -29,7 +29,7 @@ class Site:
     Attributes:
         is_routed: Whether it comes after a choice of tokens, as in a mixture of experts. Then the
             pruned model may give it other tokens than the dense one does.
-        running_mean: That of the BatchNorm that alone reads its output, which can stand in for a bias.
+        running_mean: That of the BatchNorm that alone reads its output. It can act as a bias.
         gain: What that norm multiplies each output by.
         shortcut: The module whose input is added to its output, as a residual connection.
     """
@@ -51,7 +51,9 @@ class _Surveyor(LayerMode):
         self._refs = {id(ref.tensor): ref for ref in tensors.values()}
         self.sites: defaultdict[int, Site] = defaultdict(Site)
         self.readers: defaultdict[int, int] = defaultdict(int)
-        self._received_by = WeakIdKeyDictionary()  # a tensor; the module first called on it, and when
+        self._received_by = (
+            WeakIdKeyDictionary()
+        )  # a tensor; the module first called on it, and when
         self._outputs = WeakIdKeyDictionary()  # a layer's output, or a reshaped or normalised one
         self._clock, self._is_routed = 0, False
 
@@ -95,16 +97,22 @@ class _Surveyor(LayerMode):
         return output
 
 
-def survey(model: nn.Module, tensors: Mapping[str, TensorRef], run: Callable[[], Any]) -> dict[int, Site]:
+def survey(
+    model: nn.Module, tensors: Mapping[str, TensorRef], run: Callable[[], Any]
+) -> dict[int, Site]:
     """The site of each weight that `run` applies, by the weight's id."""
     surveyor = _Surveyor(tensors)
     with ExitStack() as stack, torch.no_grad():
         for module in model.modules():
-            stack.enter_context(module.register_forward_pre_hook(surveyor.on_module, with_kwargs=True))
+            stack.enter_context(
+                module.register_forward_pre_hook(surveyor.on_module, with_kwargs=True)
+            )
         with surveyor:
             run()
     means = [id(site.running_mean) for site in surveyor.sites.values()]
     for key, site in surveyor.sites.items():
-        if site.running_mean is not None and (surveyor.readers[key] > 1 or means.count(id(site.running_mean)) > 1):
+        if site.running_mean is not None and (
+            surveyor.readers[key] > 1 or means.count(id(site.running_mean)) > 1
+        ):
             site.running_mean = None
     return dict(surveyor.sites)

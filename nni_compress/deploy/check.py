@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from nni_compress import layers
 from nni_compress.batches import arguments, device_of, fresh_example, run_example
 from nni_compress.errors import ConfigError
-from nni_compress.model_state import evaluating, training_branches, unfused_attention
+from nni_compress.model_state import evaluating, training_branches, unfused_attention, without
 from nni_compress.outputs import output_tensors
 
 
@@ -51,7 +51,13 @@ def observe(model: nn.Module, probe: Any, *, training_path: bool) -> Run:
 
         return record
 
-    with ExitStack() as stack, evaluating(model), unfused_attention():
+    # cuDNN rounds float32 to TF32 by default, which is as coarse as the tolerance.
+    with (
+        ExitStack() as stack,
+        evaluating(model),
+        unfused_attention(),
+        without(torch.backends.cudnn),
+    ):
         for name, module in model.named_modules():
             if layers.kind_of(module) in (layers.Kind.FILTERS, layers.Kind.SCALE):
                 stack.enter_context(module.register_forward_hook(recorder(name)))

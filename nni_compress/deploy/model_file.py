@@ -77,7 +77,7 @@ def read_model_file(path: PathLike) -> ModelFile:
     except safetensors.SafetensorError as error:
         raise ConfigError(
             f"{quoted} is truncated, damaged or no safetensors file ({error}); a file from "
- "torch.save or export_model is read with torch.load instead"
+            "torch.save or export_model is read with torch.load instead"
         ) from None
 
     text = metadata.get("manifest", "")

@@ -16,7 +16,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from nni_compress.batches import device_of, fresh_example, run_example
 from nni_compress.deploy.save import to_file
-from nni_compress.model_state import evaluating, unfused_attention, unwrap
+from nni_compress.model_state import evaluating, unfused_attention, unwrap, without
 from nni_compress.tables import format_table
 
 _TIMED_SECONDS = 0.3
@@ -107,16 +107,13 @@ def count_macs(model: nn.Module, dummy_input: Any) -> Counter[str]:
 @contextmanager
 def _unfused() -> Iterator[None]:
     """Run attention and recurrent layers as the matrix products that the counter knows."""
-    backends: list[Any] = [torch.backends.mkldnn, torch.backends.cudnn]
-    enabled = [backend.enabled for backend in backends]
-    try:
-        for backend in backends:
-            backend.enabled = False
-        with unfused_attention(), sdpa_kernel(SDPBackend.MATH):
-            yield
-    finally:
-        for backend, was_enabled in zip(backends, enabled, strict=True):
-            backend.enabled = was_enabled
+    with (
+        without(torch.backends.mkldnn),
+        without(torch.backends.cudnn),
+        unfused_attention(),
+        sdpa_kernel(SDPBackend.MATH),
+    ):
+        yield
 
 
 def latency_ms(model: nn.Module, dummy_input: Any) -> float:

@@ -102,8 +102,7 @@ def _make_job(spec: Spec, *, download: bool) -> Job:
 
 def _device(name: str) -> torch.device:
     if name == "auto":
-        accelerator = "mps" if torch.backends.mps.is_available() else "cpu"
-        return torch.device("cuda" if torch.cuda.is_available() else accelerator)
+        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
     try:
         return torch.empty(0, device=name).device
     except (RuntimeError, AssertionError, ImportError) as error:

@@ -138,7 +138,12 @@ class _Checker:
         return spec | defaults | spec
 
     def stage(self, given: Any, place: str) -> Spec:
-        checks = {"train": self.train, "prune": self.prune, "shrink": self.shrink, "recover": self.recover}
+        checks = {
+            "train": self.train,
+            "prune": self.prune,
+            "shrink": self.shrink,
+            "recover": self.recover,
+        }
         stage = {given: None} if isinstance(given, str) else given
         stage = values.check_mapping(stage, dict.fromkeys(checks, object), place)
         if len(stage) != 1:

@@ -126,8 +126,12 @@ def _asks_for_mode(module: nn.Module) -> bool:
     if next(module.children(), None) is None:
         return False
     classes = (cls for cls in type(module).__mro__ if not cls.__module__.startswith("torch."))
-    methods = (inspect.unwrap(f) for cls in classes for f in vars(cls).values() if inspect.isfunction(f))
-    return any("training" in method.__code__.co_names for method in methods if inspect.isfunction(method))
+    methods = (
+        inspect.unwrap(f) for cls in classes for f in vars(cls).values() if inspect.isfunction(f)
+    )
+    return any(
+        "training" in method.__code__.co_names for method in methods if inspect.isfunction(method)
+    )
 
 
 def unreached(model: nn.Module, record: Record) -> list[str]:

@@ -98,7 +98,7 @@ class WeightMasker:
         plan, waiting = Plan(), {scope: set(scope.scored) for scope in targets}
         for wrapper in itertools.chain([None], replay(scored(targets), plan)):
             for scope in list(waiting):
-                waiting[scope].discard(wrapper)  # type: ignore[arg-type]
+                waiting[scope].discard(wrapper)
                 if not waiting[scope]:
                     del waiting[scope]
                     plan.include(scope.plan(targets[scope]) or Plan())

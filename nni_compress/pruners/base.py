@@ -270,9 +270,9 @@ class Pruner:
     def _update_of(self, scope: Scope) -> tuple[float, int]:
         """The update that a scope should have had by now. The smallest sparsity asked wins."""
         configs = {id(wrapper.config): wrapper.config for wrapper in scope.wrappers}.values()
-        if not self._masker._takes_sparsity:
-            return min(map(self._target, configs)), 1
         target = min(map(self._target, configs))
+        if not self._masker._takes_sparsity:
+            return target, 1  # due once, even at a target of 0
         return target, max(map(self._update_time, configs)) if target else 0
 
     def _due_scopes(self) -> list[Scope]:
@@ -333,7 +333,9 @@ class Pruner:
             notes = [unfinished[wrapper]] if wrapper in unfinished else []
             if shared.get(wrapper, asked) < asked:
                 notes.append(f"coupled to a layer with a target of {shared[wrapper]:.1%}")
-            rows.append(report_layer(self.model, wrapper, asked, self._progress[wrapper].outcome, notes))
+            rows.append(
+                report_layer(self.model, wrapper, asked, self._progress[wrapper].outcome, notes)
+            )
         return PruningReport(tuple(rows), skipped_layers(self.model, self._wrappers))
 
     def _unfinished(self) -> dict[Wrapper, str]:

@@ -123,7 +123,9 @@ def _pools(items: Sequence[_Item], keys: Callable[[_Item], Iterable[Any]]) -> li
     return list(pools.values())
 
 
-def find_wrapper(name: str, wrappers: Sequence[Wrapper], tensors: Mapping[str, TensorRef]) -> Wrapper:
+def find_wrapper(
+    name: str, wrappers: Sequence[Wrapper], tensors: Mapping[str, TensorRef]
+) -> Wrapper:
     ref = tensors.get(name) or tensors.get(f"{name}.weight")
     found = [w for w in wrappers if w.ref is ref] or [w for w in wrappers if w.name == name]
     if len(found) == 1:

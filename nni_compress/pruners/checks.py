@@ -73,7 +73,9 @@ def check_combination(
             "must know which layers read each filter; pass dummy_input",
         ),
         (
-            masker.sequential and not masker._needs_groups and (global_sort or is_structured and not own_masks),
+            masker.sequential
+            and not masker._needs_groups
+            and (global_sort or (is_structured and not own_masks)),
             "is sequential, so it must cut single weights, and can't rank across layers",
         ),
         (

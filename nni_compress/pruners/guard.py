@@ -137,7 +137,7 @@ class Guard(steps.StepListener):
 
     def _hook_gradient(self) -> None:
         parameter = self.ref.tensor
-        if self._hooked is None or self._hooked() is not parameter:
+        if self.is_active and (self._hooked is None or self._hooked() is not parameter):
             self._hooked = weakref.ref(parameter)
             # Only a trainable tensor takes the hook, but it stays for when this one is unfrozen.
             trainable = parameter.requires_grad

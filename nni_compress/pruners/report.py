@@ -102,5 +102,7 @@ def skipped_layers(model: nn.Module, wrappers: Sequence[Wrapper]) -> str:
     if not any("default" in wrapper.config.get("op_types", ()) for wrapper in wrappers):
         return ""
     pruned = {wrapper.module for wrapper in wrappers}
-    names = [n for n, m in model.named_modules() if kind_of(m) is Kind.RECURRENT and m not in pruned]
+    names = [
+        n for n, m in model.named_modules() if kind_of(m) is Kind.RECURRENT and m not in pruned
+    ]
     return f"without {listing(names)}: 'default' leaves recurrent layers out" if names else ""

@@ -34,7 +34,10 @@ class Progress:
 
 
 def dump_state(
-    own: Mapping[str, Any], masks: MaskSet, progress: Mapping[Wrapper, Progress], watcher: TrainingWatcher
+    own: Mapping[str, Any],
+    masks: MaskSet,
+    progress: Mapping[Wrapper, Progress],
+    watcher: TrainingWatcher,
 ) -> dict[str, Any]:
     guards = {ref.name: guard for ref, guard in masks.guards.items() if guard.mask is not None}
     return {

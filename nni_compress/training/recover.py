@@ -11,7 +11,14 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from nni_compress import layers
-from nni_compress.batches import Forward, check_batches, default_forward, device_of, map_tensors, to_device
+from nni_compress.batches import (
+    Forward,
+    check_batches,
+    default_forward,
+    device_of,
+    map_tensors,
+    to_device,
+)
 from nni_compress.calibration.padding import real_tokens
 from nni_compress.config import values
 from nni_compress.errors import ConfigError
@@ -61,14 +68,19 @@ def recover(
         _estimate_norms(student.eval(), widened, run)
         if teacher is not None:
             with evaluating(teacher), torch.no_grad():
-                wanted = [_first_output(run(teacher, to_device(b, device_of(teacher))))[1].cpu() for b in batches]
+                wanted = [
+                    _first_output(run(teacher, to_device(b, device_of(teacher))))[1].cpu()
+                    for b in batches
+                ]
             student = _distil(student, list(zip(widened, wanted, strict=True)), run, steps)
 
     before, after = index_tensors(original), index_tensors(student)
     results = {ref: after[name].tensor.detach().to(ref.tensor) for name, ref in before.items()}
     for ref, value in results.items():
         if not value.isfinite().all() and ref.tensor.isfinite().all():
-            raise ConfigError(f"{ref.name!r} would become NaN or infinite; look for those in the data")
+            raise ConfigError(
+                f"{ref.name!r} would become NaN or infinite; look for those in the data"
+            )
     with uninterrupted():
         for ref, value in results.items():
             if value.shape == ref.tensor.shape and not value.equal(ref.tensor):
@@ -112,9 +124,14 @@ def distillation_loss(outputs: Any, wanted: Tensor, batch: Any) -> Tensor:
     """The divergence of the distributions for an output called `logits`, else the squared error."""
     name, actual = _first_output(outputs)
     if actual.shape != wanted.shape:
-        raise ConfigError(f"the teacher's output is {list(wanted.shape)}, and the model's {list(actual.shape)}")
+        raise ConfigError(
+            f"the teacher's output is {list(wanted.shape)}, and the model's {list(actual.shape)}"
+        )
     wanted = wanted.to(actual)
-    if isinstance(batch, Mapping) and (real := real_tokens(batch, "decoder", actual.shape[:-1])) is not None:
+    if (
+        isinstance(batch, Mapping)
+        and (real := real_tokens(batch, "decoder", actual.shape[:-1])) is not None
+    ):
         actual, wanted = actual.flatten(0, -2)[real], wanted.flatten(0, -2)[real]
     if name != "logits" or actual.ndim > 3 or actual.shape[-1] == 1:
         return F.mse_loss(actual, wanted)
@@ -136,15 +153,22 @@ def _distil(
     trained = {name: p for name, p in student.named_parameters() if p.requires_grad}
     if not trained:
         raise ConfigError("all of the model's parameters are frozen, so it can't be distilled")
-    rates = ({"params": [p], "lr": _RATE * float(p.detach().square().mean().sqrt())} for p in trained.values())
+    rates = (
+        {"params": [p], "lr": _RATE * float(p.detach().square().mean().sqrt())}
+        for p in trained.values()
+    )
     optimizer = torch.optim.Adam(rates)
     warm_up = max(1, steps // 10)
-    scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: min((step + 1) / warm_up, 1 - step / steps))
+    scheduler = torch.optim.lr_scheduler.LambdaLR(
+        optimizer, lambda step: min((step + 1) / warm_up, 1 - step / steps)
+    )
     hold_zeros(student, trained)
     try:
         with torch.enable_grad():
             order = list(itertools.islice(itertools.cycle(pairs), steps))
-            Trainer(student, loss_of, optimizer, scheduler, schedules_steps=True).run_epoch(order, "distilling")
+            Trainer(student, loss_of, optimizer, scheduler, schedules_steps=True).run_epoch(
+                order, "distilling"
+            )
     except DivergedError:
         return start
     finally:

@@ -42,7 +42,9 @@ def spy_on(model, batches, config=None, **arguments):
 
 
 def test_layers_come_in_execution_order_and_see_the_pruned_ones_before():
-    model = Net(lambda m, x: m.a(m.b(m.c(x))), a=nn.Linear(4, 4), b=nn.Linear(4, 4), c=nn.Linear(4, 4))
+    model = Net(
+        lambda m, x: m.a(m.b(m.c(x))), a=nn.Linear(4, 4), b=nn.Linear(4, 4), c=nn.Linear(4, 4)
+    )
     x = torch.randn(10, 4)
     seen = spy_on(model, x.split(3))
     assert list(seen) == ["c", "b", "a"]
@@ -69,7 +71,12 @@ def test_padding_does_not_count(name, by_keyword):
     if by_keyword:
         seen = spy_on(model, [batch], config)
     else:
-        seen = spy_on(model, [tuple(batch.values())], config, forward=lambda m, b: m(b[0], attention_mask=b[1]))
+        seen = spy_on(
+            model,
+            [tuple(batch.values())],
+            config,
+            forward=lambda m, b: m(b[0], attention_mask=b[1]),
+        )
     assert {int(sums["samples"]) for sums in seen.values()} == {19}
 
 
@@ -110,14 +117,22 @@ def test_a_failure_half_way_leaves_nothing_behind(failure):
     model, threads = Net(forward, body=mlp()), threading.active_count()
     before = snapshot(model)
     with pytest.raises(failure):
-        nc.OneshotPruner(model, default(0.5), "refit").compress([torch.randn(n, 8) for n in (20, 21, 22)])
+        nc.OneshotPruner(model, default(0.5), "refit").compress(
+            [torch.randn(n, 8) for n in (20, 21, 22)]
+        )
     assert_same(snapshot(model), before)
-    assert (traces_of_pruning(model), threading.active_count(), model.training) == ([], threads, True)
+    assert (traces_of_pruning(model), threading.active_count(), model.training) == (
+        [],
+        threads,
+        True,
+    )
 
 
 def test_ctrl_c_while_writing_waits_until_all_layers_are_written(monkeypatch):
     apply = Guard.apply
-    monkeypatch.setattr(Guard, "apply", lambda self: (apply(self), signal.raise_signal(signal.SIGINT)))
+    monkeypatch.setattr(
+        Guard, "apply", lambda self: (apply(self), signal.raise_signal(signal.SIGINT))
+    )
     model = mlp()
     with pytest.raises(KeyboardInterrupt):
         nc.LevelPruner(model, default(0.5)).compress()

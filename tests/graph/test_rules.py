@@ -68,7 +68,9 @@ CUT = {
         4,
     ),
     "Unflatten": (
-        lambda: layer_between(nn.Sequential(nn.Flatten(), nn.Unflatten(1, (8, 4, 16)), nn.MaxPool2d(1))),
+        lambda: layer_between(
+            nn.Sequential(nn.Flatten(), nn.Unflatten(1, (8, 4, 16)), nn.MaxPool2d(1))
+        ),
         4,
     ),
     "sorted positions": (lambda: between(lambda m, x: x.sort(2)[0].topk(3).values), 4),

@@ -17,12 +17,16 @@ ALL = ["wanda", "sparsegpt", "refit", "refit_filter"]
 
 def correlated(*shape, dim=-1):
     x = torch.randn(shape).movedim(dim, -1)
-    return (x @ (torch.eye(x.shape[-1]) + torch.randn(x.shape[-1], x.shape[-1]) / 2) + 1).movedim(-1, dim)
+    return (x @ (torch.eye(x.shape[-1]) + torch.randn(x.shape[-1], x.shape[-1]) / 2) + 1).movedim(
+        -1, dim
+    )
 
 
 def pruned(model, config, masker, batches, **arguments):
     dummy_input = batches[0] if masker == "refit_filter" else None
-    pruner = nc.OneshotPruner(copy.deepcopy(model), config, masker, dummy_input=dummy_input, **arguments)
+    pruner = nc.OneshotPruner(
+        copy.deepcopy(model), config, masker, dummy_input=dummy_input, **arguments
+    )
     return pruner.compress(batches)
 
 
@@ -34,7 +38,9 @@ def error(model, dense, inputs):
 def least_squares(inputs, targets):
     """Weights, then the bias."""
     ones = torch.ones(len(inputs), 1)
-    return torch.linalg.lstsq(torch.cat([inputs, ones], 1).double(), targets.double()).solution.float()
+    return torch.linalg.lstsq(
+        torch.cat([inputs, ones], 1).double(), targets.double()
+    ).solution.float()
 
 
 def test_wanda_ranks_weight_times_input_norm_within_rows():
@@ -49,11 +55,19 @@ def test_sparsegpt_equals_the_surgeons_update_one_column_at_a_time(pattern):
     hessian = (x.T @ x).double()
     hessian += 0.01 * hessian.diag().mean() * torch.eye(160)
     inverses = [hessian[j:, j:].inverse() for j in range(160)]
-    weight, kept, every = dense.fc.weight.detach().double(), torch.ones(6, 160), 4 if pattern else 128
+    weight, kept, every = (
+        dense.fc.weight.detach().double(),
+        torch.ones(6, 160),
+        4 if pattern else 128,
+    )
     for j, inverse in enumerate(inverses):
         if j % every == 0:
-            costs = weight[:, j : j + every] ** 2 / torch.stack([h[0, 0] for h in inverses[j : j + every]])
-            kept[:, j : j + every] = costs > (costs.median(1, True)[0] if pattern else costs.median())
+            costs = weight[:, j : j + every] ** 2 / torch.stack(
+                [h[0, 0] for h in inverses[j : j + every]]
+            )
+            kept[:, j : j + every] = costs > (
+                costs.median(1, True)[0] if pattern else costs.median()
+            )
         weight[:, j:] -= (weight[:, j] * (1 - kept[:, j]) / inverse[0, 0])[:, None] * inverse[0]
     assert torch.equal(model.fc.weight != 0, kept.bool())
     torch.testing.assert_close(model.fc.weight.double(), weight, atol=2e-3, rtol=0)
@@ -65,7 +79,9 @@ def test_refit_is_the_least_squares_answer_for_its_mask():
     assert zeros(layer.weight) == 16
     for row, bias, target in zip(layer.weight, layer.bias, dense(x).T, strict=True):
         expected = least_squares(x[:, row != 0], target[:, None]).flatten()
-        torch.testing.assert_close(torch.cat([row[row != 0], bias[None]]), expected, atol=2e-3, rtol=2e-3)
+        torch.testing.assert_close(
+            torch.cat([row[row != 0], bias[None]]), expected, atol=2e-3, rtol=2e-3
+        )
 
 
 def test_refit_filter_is_the_least_squares_answer_for_its_channels():
@@ -78,7 +94,10 @@ def test_refit_filter_is_the_least_squares_answer_for_its_channels():
 
 
 def test_duplicated_channels_are_removed_at_no_cost():
-    dense, x = named(fc1=nn.Linear(8, 96), relu=nn.ReLU(), fc2=nn.Linear(96, 4)), torch.randn(2000, 8)
+    dense, x = (
+        named(fc1=nn.Linear(8, 96), relu=nn.ReLU(), fc2=nn.Linear(96, 4)),
+        torch.randn(2000, 8),
+    )
     for tensor in (dense.fc1.weight, dense.fc1.bias):
         tensor.detach()[48:] = 3 * tensor.detach()[:48]
     small = nc.shrink(pruned(dense, default(0.5), "refit_filter", [x]), x[:2]).model
@@ -90,14 +109,20 @@ LAYERS = {
     "Conv1D": (lambda: Conv1D(6, 8), (40, 9, 8), -1),
     "strided": (lambda: nn.Conv1d(8, 6, 3, stride=2, dilation=2, padding=1), (40, 8, 30), 1),
     "grouped": (lambda: nn.Conv2d(8, 6, (2, 3), padding="same", groups=2), (40, 8, 5, 6), 1),
-    "reflected": (lambda: nn.Conv3d(8, 4, 2, padding=1, padding_mode="reflect"), (40, 8, 3, 3, 3), 1),
+    "reflected": (
+        lambda: nn.Conv3d(8, 4, 2, padding=1, padding_mode="reflect"),
+        (40, 8, 3, 3, 3),
+        1,
+    ),
     "transposed": (lambda: nn.ConvTranspose2d(8, 6, 3, 2, 1, 1, groups=2), (40, 8, 4, 4), 1),
 }
 
 
 @pytest.mark.filterwarnings("ignore:Using padding='same'")
 @pytest.mark.parametrize("layer", LAYERS)
-@pytest.mark.parametrize("keys", [{"sparsity": 0.5}, {"pattern": "2:4"}, {"sparsity": 0.5, "block_shape": [1, 2]}])
+@pytest.mark.parametrize(
+    "keys", [{"sparsity": 0.5}, {"pattern": "2:4"}, {"sparsity": 0.5, "block_shape": [1, 2]}]
+)
 def test_refitting_beats_magnitude_on_every_kind_of_layer(layer, keys):
     build, shape, dim = LAYERS[layer]
     dense, x = named(fc=build()), correlated(*shape, dim=dim)
@@ -145,9 +170,17 @@ def test_a_batch_norm_takes_the_place_of_a_missing_bias():
 class TestBadInput:
     def test_an_iterator_does_as_well_as_a_list(self, masker):
         dense, x = mlp(), torch.randn(90, 8)
-        pruner = nc.OneshotPruner(copy.deepcopy(dense), default(0.5), masker, dummy_input=x, global_sort=masker == "refit_filter")
+        pruner = nc.OneshotPruner(
+            copy.deepcopy(dense),
+            default(0.5),
+            masker,
+            dummy_input=x,
+            global_sort=masker == "refit_filter",
+        )
         model = pruner.compress(iter(x.split(30)))
-        expected = pruned(dense, default(0.5), masker, list(x.split(30)), global_sort=pruner.global_sort)
+        expected = pruned(
+            dense, default(0.5), masker, list(x.split(30)), global_sort=pruner.global_sort
+        )
         assert_same(snapshot(model), snapshot(expected))
 
     @pytest.mark.filterwarnings("ignore:.*only . samples")
@@ -172,13 +205,16 @@ class TestBadInput:
             assert layer.bias.isfinite().all()
 
     @pytest.mark.parametrize(
-        ("batches", "message"), [([], "no batches"), ([torch.full((30, 8), torch.nan)], "'fc1' contain NaN")]
+        ("batches", "message"),
+        [([], "no batches"), ([torch.full((30, 8), torch.nan)], "'fc1' contain NaN")],
     )
     def test_useless_data_changes_nothing(self, masker, batches, message):
         model = mlp()
         before = snapshot(model)
         with pytest.raises(nc.ConfigError, match=message):
-            nc.OneshotPruner(model, default(0.5), masker, dummy_input=torch.ones(1, 8)).compress(batches)
+            nc.OneshotPruner(model, default(0.5), masker, dummy_input=torch.ones(1, 8)).compress(
+                batches
+            )
         assert_same(snapshot(model), before)
 
 

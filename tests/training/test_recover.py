@@ -22,7 +22,11 @@ def test_batch_norm_is_re_estimated_and_nothing_else_changes():
 @pytest.mark.parametrize("name", ["mlp", "gpt2"])
 def test_distillation_comes_closer_to_the_teacher_and_keeps_the_zeros(name, dtype):
     teacher = (mlp() if name == "mlp" else zoo.build(name)).to(dtype).eval()
-    draw = (lambda: torch.randn(32, 8).to(dtype)) if name == "mlp" else lambda: zoo.inputs_for(teacher, 8)
+    draw = (
+        (lambda: torch.randn(32, 8).to(dtype))
+        if name == "mlp"
+        else lambda: zoo.inputs_for(teacher, 8)
+    )
     batches, fresh = [draw() for _ in range(8)], draw()
     model = nc.finalize(nc.LevelPruner(copy.deepcopy(teacher), default(0.7)).compress())
     before = snapshot(model)

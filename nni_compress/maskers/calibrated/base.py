@@ -60,7 +60,7 @@ def is_tied(ref: TensorRef) -> bool:
 
 
 def cut_lowest(wrapper: Wrapper, scores: Tensor, sparsity: float) -> tuple[Plan, Tensor]:
-    """The plan that these scores lead to under the entry's pattern, and its mask shaped like them."""
+    """The plan for these scores under the entry's pattern, and its mask shaped like them."""
     plan = WeightScope([wrapper], lambda _: scores.reshape(wrapper.weight.shape)).plan(sparsity)
     return plan, wrapper.outputs_first(plan.masks[wrapper.ref]).reshape(scores.shape)
 

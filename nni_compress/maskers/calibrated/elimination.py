@@ -11,8 +11,8 @@ _ROUNDS = 24
 def elimination_costs(inverse: Tensor, weight: Tensor, units: Tensor) -> dict[int, float]:
     """The squared error that each unit adds at its turn, with the others refitted each time.
 
-    A unit with the columns `c` costs `trace(W_c [H^-1]_cc^-1 W_c')` (Hassibi and Stork, 1993). Costs
-    never fall from one turn to the next, so the lowest few are those that went first.
+    A unit with the columns `c` costs `trace(W_c [H^-1]_cc^-1 W_c')` (Hassibi and Stork, 1993).
+    Costs never fall from one turn to the next, so the lowest few are those that went first.
 
     Args:
         inverse: Of the inputs' second moments `H`.
@@ -24,7 +24,9 @@ def elimination_costs(inverse: Tensor, weight: Tensor, units: Tensor) -> dict[in
     while (units >= 0).any():
         names, prices = _prices(inverse, weight, units)
         going = _cheapest(inverse, units, names[prices.argsort(stable=True)], per_round)
-        for name, price in sorted(zip(names.tolist(), prices.tolist(), strict=True), key=lambda x: x[1]):
+        for name, price in sorted(
+            zip(names.tolist(), prices.tolist(), strict=True), key=lambda x: x[1]
+        ):
             if name in going:
                 costs[name] = highest = max(price, highest * (1 + 1e-9) + 1e-30)
 
@@ -46,12 +48,14 @@ def _prices(inverse: Tensor, weight: Tensor, units: Tensor) -> tuple[Tensor, Ten
     for size in sizes.unique().tolist():
         own = columns[starts[sizes == size, None] + torch.arange(size, device=units.device)]
         blocks, parts = inverse[own[:, :, None], own[:, None]], weight.T[own]
-        prices[sizes == size] = torch.linalg.solve(blocks, parts @ parts.mT).diagonal(dim1=1, dim2=2).sum(1)
+        prices[sizes == size] = (
+            torch.linalg.solve(blocks, parts @ parts.mT).diagonal(dim1=1, dim2=2).sum(1)
+        )
     return names, prices
 
 
 def _cheapest(inverse: Tensor, units: Tensor, ranked: Tensor, count: int) -> set[int]:
-    """The first of the ranked units, but not two that are cheap because they stand in for each other."""
+    """The first few ranked units, but not two that are cheap as stand-ins for each other."""
     candidates = ranked[:count]
     first = (units[None] == candidates[:, None]).int().argmax(1)
     block = inverse[first][:, first]

@@ -19,8 +19,8 @@ from nni_compress.tensors import TensorRef
 from nni_compress.wrapper import Wrapper
 
 _FLOOR = 1e-5  # the least ridge: about what float32 sums can resolve
-KAPPA = 1.0
-REPAIR = 0.0
+_CAUTION = 5.0  # chosen on held-out calibration data; 1 and 15 were both worse
+TYPICAL_ERROR = 0.1  # the share of variance that a refit leaves, for where it isn't known yet
 
 
 def cholesky(matrix: Tensor, ridge: float) -> Tensor:
@@ -44,7 +44,8 @@ class Problem:
     """Minimise `|Y - X W'|^2 / samples + ridge * |W - W0|^2`, with inputs scaled to unit variance.
 
     The ridge pulls toward the present weights, so that what the data says nothing about stays as
-    it is. If the layer has a bias, or a BatchNorm that can stand in for one, both sides are centred.
+    it is. If the layer has a bias, or a BatchNorm that can stand in for one, both sides are
+    centred.
 
     Attributes:
         gram: `X'X / samples`.
@@ -69,8 +70,8 @@ class Problem:
         """More ridge, the fewer samples there are for each input and the worse the fit is."""
         crowding = inputs / self.samples
         # With too few samples any fit is perfect, and its error says nothing.
-        noise = error / (1 - crowding) if crowding < 0.5 else max(2 * error, 0.1)
-        return _FLOOR + KAPPA * crowding * noise
+        noise = error / (1 - crowding) if crowding < 0.5 else max(2 * error, TYPICAL_ERROR)
+        return _FLOOR + _CAUTION * crowding * noise
 
     def error(self, weight: Tensor) -> float:
         """The share of the targets' variance that these weights leave unexplained."""
@@ -117,9 +118,6 @@ class Problem:
 
     def write(self, weight: Tensor, plan: Plan) -> None:
         """Put a solution into a plan, with the bias that goes with it."""
-        if REPAIR:
-            made = (weight * (weight @ self.gram)).sum(2)
-            weight = weight * (self.variance / made.clamp(min=1e-20)).clamp(1, 4).pow(REPAIR / 2)[..., None]
         weight = weight / self.scale[:, None]
         plan.values[self.wrapper.ref] = stored(self.wrapper, weight)
         if self.offset is not None:
@@ -152,9 +150,20 @@ def pose(wrapper: Wrapper) -> Problem:
     gram.div_(scale[:, None]).div_(scale[..., None])
     weight = matrices(wrapper, wrapper.weight).to(gram) * scale[:, None]
     gain = sums.site.gain
-    importance = torch.ones_like(variance) if gain is None else gain.abs().to(gram).view(variance.shape)
+    importance = (
+        torch.ones_like(variance) if gain is None else gain.abs().to(gram).view(variance.shape)
+    )
     return Problem(
-        wrapper, gram, cross / scale[:, None], weight, variance, importance, samples, scale, (inputs, targets), offset
+        wrapper,
+        gram,
+        cross / scale[:, None],
+        weight,
+        variance,
+        importance,
+        samples,
+        scale,
+        (inputs, targets),
+        offset,
     )
 
 

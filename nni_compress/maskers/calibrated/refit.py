@@ -9,38 +9,43 @@ from torch import Tensor
 
 from nni_compress.calibration.regression import Regression
 from nni_compress.maskers.calibrated.base import RefittingMasker, cut_lowest
-from nni_compress.maskers.calibrated.least_squares import Problem, damped_inverse, pose
+from nni_compress.maskers.calibrated.least_squares import (
+    TYPICAL_ERROR,
+    Problem,
+    damped_inverse,
+    pose,
+)
 from nni_compress.maskers.plan import Plan
 from nni_compress.maskers.registry import register_masker
 from nni_compress.wrapper import Wrapper
 
-TIGHTENING = 10  # iterations over which the mask reaches its sparsity
-SETTLING = 3  # further ones on the final mask
-PENALTY = 0.5
-RELAX = 1.5
-NOISE = 0.1
+_TIGHTENING = 10  # iterations over which the mask reaches its sparsity
+_SETTLING = 3  # further ones on the final mask
+_PENALTY = 0.5  # ADMM's rho, for inputs of unit variance
+_RELAXATION = 1.5
+_POLISHING_MACS = 1 << 30  # a small layer is then solved to the end, within this much work
 
 
-def tighten(problem: Problem, ridge: float, choose: Callable[[Tensor, float], Tensor]) -> tuple[Tensor, Tensor]:
-    """Sparse weights and their mask, by ADMM with a mask that tightens as it goes (Boža, 2024).
+def tighten(
+    problem: Problem, ridge: float, choose: Callable[[Tensor, float], tuple[Plan, Tensor]]
+) -> tuple[Plan, Tensor, Tensor]:
+    """The final plan, its mask and the sparse weights, by ADMM with a tightening mask (Boža, 2024).
 
     Args:
-        choose: From scores, and the share of the way to the final sparsity, to a mask.
+        choose: From scores, and the share of the way to the final sparsity, to a plan and its mask.
     """
-    inverse = damped_inverse(problem.gram, ridge + PENALTY)
+    inverse = damped_inverse(problem.gram, ridge + _PENALTY)
     right = problem.cross + ridge * problem.weight
     sparse, dual = problem.weight, torch.zeros_like(problem.weight)
-    for step in range(1, TIGHTENING + SETTLING + 1):
-        free = (sparse - dual).mul_(PENALTY).add_(right) @ inverse
-        merged = sparse.lerp(free, RELAX).add_(dual)
-        if step <= TIGHTENING:
-            mask = choose((merged * problem.importance[..., None]).square_(), 1 - (1 - step / TIGHTENING) ** POWER)
+    for step in range(1, _TIGHTENING + _SETTLING + 1):
+        free = (sparse - dual).mul_(_PENALTY).add_(right) @ inverse
+        merged = sparse.lerp(free, _RELAXATION).add_(dual)
+        if step <= _TIGHTENING:
+            scores = (merged * problem.importance[..., None]).square_()
+            plan, mask = choose(scores, 1 - (1 - step / _TIGHTENING) ** 2)
         sparse = merged * mask
         dual = merged.sub_(sparse)
-    return sparse, mask
-
-
-POWER = 2
+    return plan, mask, sparse
 
 
 @register_masker("refit")
@@ -56,20 +61,16 @@ class RefitMasker(RefittingMasker):
         return pose(wrapper).weight.abs().reshape(wrapper.weight.shape)
 
     def _solve(self, wrapper: Wrapper, sparsity: float) -> Plan:
-        problem, plans = pose(wrapper), []
-
-        def choose(scores: Tensor, share: float) -> Tensor:
-            plan, mask = cut_lowest(wrapper, scores, share * sparsity)
-            plans[:] = [plan]
-            return mask
-
-        _, outputs, inputs = problem.weight.shape
-        ridge = problem.ridge(NOISE * sparsity, inputs)
-        weight, mask = tighten(problem, ridge, choose)
-        if steps := min(inputs, _POLISH // (problem.weight.numel() * inputs)):
-            weight = problem.on_mask(mask, problem.ridge(problem.error(weight), inputs), weight, 4 * steps)
-        problem.write(weight, plans[0])
-        return plans[0]
-
-
-_POLISH = 1 << 28
+        problem = pose(wrapper)
+        inputs = problem.gram.shape[1]
+        plan, mask, weight = tighten(
+            problem,
+            problem.ridge(TYPICAL_ERROR * sparsity, inputs),
+            lambda scores, share: cut_lowest(wrapper, scores, share * sparsity),
+        )
+        steps = _POLISHING_MACS // (weight.numel() * inputs)
+        if steps >= 4:
+            ridge = problem.ridge(problem.error(weight), inputs)
+            weight = problem.on_mask(mask, ridge, weight, min(steps, 4 * inputs))
+        problem.write(weight, plan)
+        return plan

@@ -14,17 +14,20 @@ from nni_compress.graph.groups import Member, Role
 from nni_compress.maskers.base import Replay, StructuredWeightMasker
 from nni_compress.maskers.calibrated.base import is_tied
 from nni_compress.maskers.calibrated.elimination import elimination_costs
-from nni_compress.maskers.calibrated.least_squares import Problem, damped_inverse, pose
+from nni_compress.maskers.calibrated.least_squares import (
+    TYPICAL_ERROR,
+    Problem,
+    damped_inverse,
+    pose,
+)
 from nni_compress.maskers.filter_scope import FilterScope, SelectedGroup
 from nni_compress.maskers.norm import filter_norms
-from nni_compress.maskers.plan import Plan, Scope
+from nni_compress.maskers.plan import Plan, Scope, scored
 from nni_compress.maskers.registry import register_masker
 from nni_compress.tensors import TensorRef, join
 from nni_compress.wrapper import Wrapper
 
 _MASKED_STEPS = 30  # of conjugate gradients, for a layer that also has single weights cut
-PRODUCERS = True
-NOISE = 0.1
 
 
 @dataclass(eq=False)
@@ -35,15 +38,14 @@ class _ReadScope(FilterScope):
 
     @property
     def scored(self) -> list[Wrapper]:
-        producers = filter(_can_refit, super().scored if PRODUCERS else [])
-        return list(dict.fromkeys([*producers, *(reader for _, reader, _ in self.readers)]))
+        return list(dict.fromkeys(reader for _, reader, _ in self.readers))
 
 
 @register_masker("refit_filter")
 class RefitFilterMasker(StructuredWeightMasker):
     """Cuts the channels whose loss the layers that read them can best make up for.
 
-    Those layers, and the pruned ones, are then refitted to the dense model's outputs.
+    Those layers are then refitted to the dense model's outputs.
     """
 
     sequential = True
@@ -56,7 +58,7 @@ class RefitFilterMasker(StructuredWeightMasker):
         self._costs: dict[Wrapper, Tensor] = {}  # of each selected layer's filters
 
     def score(self, wrapper: Wrapper) -> Tensor:
-        """The costs found at the latest cut; the L1 norm, if no layer that reads it can be refitted."""
+        """The costs found at the latest cut; the L1 norm, if no reader can be refitted."""
         return self._costs[wrapper] if wrapper in self._costs else filter_norms(wrapper.weight, 1)
 
     def _filter_scope(self, groups: list[SelectedGroup]) -> FilterScope:
@@ -65,20 +67,27 @@ class RefitFilterMasker(StructuredWeightMasker):
             for selected in groups
             if not selected.group.pinned.all()
             for member in selected.group.members
-            if member.role is Role.CONSUMES and (reader := self._reader(member, selected.wrappers[0]))
+            if member.role is Role.CONSUMES
+            and (reader := self._reader(member, selected.wrappers[0]))
         ]
         return _ReadScope(**vars(super()._filter_scope(groups)), readers=readers)
 
     def _reader(self, member: Member, sibling: Wrapper) -> Wrapper | None:
         """A wrapper for a layer that reads a group: the pruner's own, if it is selected too."""
         ref, place = member.ref, member.ref.places[0]
-        layout = next((w for w in layers.weights_of(place.module) if w.attribute == place.attribute), None)
+        layout = next(
+            (w for w in layers.weights_of(place.module) if w.attribute == place.attribute), None
+        )
         if layout is None:
             return None
         if ref not in self._readers:
-            bias = self.pruner._tensors[join(place.module_name, layout.bias)] if layout.bias else None
+            bias = (
+                self.pruner._tensors[join(place.module_name, layout.bias)] if layout.bias else None
+            )
             selected = [w for w in self.pruner.get_modules_wrapper() if w.ref is ref]
-            self._readers[ref] = next(iter(selected), Wrapper(place, layout, ref, bias, {}, sibling.mask_of))
+            self._readers[ref] = next(
+                iter(selected), Wrapper(place, layout, ref, bias, {}, sibling.mask_of)
+            )
         return self._readers[ref] if _can_refit(self._readers[ref]) else None
 
     def _plan(self, targets: Mapping[Scope, float], replay: Replay) -> Plan:
@@ -87,12 +96,12 @@ class RefitFilterMasker(StructuredWeightMasker):
         # With one reader, the choice is made on the way, from the pruned model's own statistics.
         # Otherwise it takes a pass of its own, to hear from all readers first.
         early = [scope for scope in scopes if len(scope.readers) != 1]
-        for reader in replay([reader for scope in early for _, reader, _ in scope.readers], Plan()):
+        for reader in replay(scored(early), Plan()):
             self._add_costs(pose(reader), early)
         for scope in early:
             plan.include(scope.plan(scopes[scope]))
 
-        for layer in replay([layer for scope in scopes for layer in scope.scored], plan):
+        for layer in replay(scored(scopes), plan):
             problem = pose(layer)
             for scope in scopes:
                 if scope not in early and scope.readers[0][1] is layer:
@@ -110,7 +119,9 @@ class RefitFilterMasker(StructuredWeightMasker):
 
 
 def _can_refit(wrapper: Wrapper) -> bool:
-    is_matrix = wrapper.layout.kind is layers.Kind.FILTERS and layers.is_matrix_layer(wrapper.module)
+    is_matrix = wrapper.layout.kind is layers.Kind.FILTERS and layers.is_matrix_layer(
+        wrapper.module
+    )
     return is_matrix and not is_tied(wrapper.ref)
 
 
@@ -119,8 +130,10 @@ def unit_costs(problem: Problem, selected: SelectedGroup, member: Member) -> Ten
     wrapper, group = problem.wrapper, selected.group
     units = torch.where(member.per_channel(group.pinned, elsewhere=True), -1, member.units)
     positions = wrapper.weight[0, 0].numel()
-    units = units.repeat_interleave(positions).view(group_count(wrapper), -1).to(problem.gram.device)
-    ridge = 1e-3 + problem.ridge(NOISE, problem.gram.shape[1])
+    units = (
+        units.repeat_interleave(positions).view(group_count(wrapper), -1).to(problem.gram.device)
+    )
+    ridge = 1e-3 + problem.ridge(TYPICAL_ERROR, problem.gram.shape[1])
     inverses = damped_inverse(problem.gram, ridge)
     weights = (problem.cross + ridge * problem.weight) @ inverses * problem.importance[..., None]
     total = float((problem.variance * problem.importance.square()).sum().clamp(min=1e-30))
@@ -138,7 +151,7 @@ def _refit(problem: Problem, plan: Plan) -> None:
     mask = matrices(wrapper, wrapper.outputs_first(kept))
     columns = mask.any(1)
     inputs = int(columns.sum(1).max())
-    weight = problem.on_columns(columns, problem.ridge(0.01, inputs))
+    weight = problem.on_columns(columns, problem.ridge(0, inputs))
     ridge = problem.ridge(problem.error(weight), inputs)
     weight = problem.on_columns(columns, ridge)
     if not mask.equal(columns[:, None] & mask.any(2, keepdim=True)):

@@ -42,8 +42,12 @@ def sweep(weight: Tensor, factor: Tensor, choose: Choose, every: int) -> tuple[T
             if index % every == 0:
                 span = slice(index, index + every)
                 keep[:, span] = choose((columns[:, span] / pivots[:, span]).square().mT, index).mT
-            error = errors[:, index - start] = columns[:, index] * ~keep[:, index] / pivots[:, index]
-            columns[:, index:stop].addcmul_(factor[:, index, index:stop, None], error[:, None], value=-1)
+            error = errors[:, index - start] = (
+                columns[:, index] * ~keep[:, index] / pivots[:, index]
+            )
+            columns[:, index:stop].addcmul_(
+                factor[:, index, index:stop, None], error[:, None], value=-1
+            )
         columns[:, stop:] -= factor[:, start:stop, stop:].mT @ errors
     return (columns * keep).mT, keep.mT
 
@@ -60,7 +64,9 @@ class SparseGPTMasker(RefittingMasker):
 
     def score(self, wrapper: Wrapper) -> Tensor:
         weight, inverse = self._problem(wrapper)
-        return (weight.square() / inverse.diagonal(dim1=1, dim2=2)[:, None]).view(wrapper.weight.shape)
+        return (weight.square() / inverse.diagonal(dim1=1, dim2=2)[:, None]).view(
+            wrapper.weight.shape
+        )
 
     def _problem(self, wrapper: Wrapper) -> tuple[Tensor, Tensor]:
         gram = finite_sums(wrapper, "inputs")["gram"]
@@ -88,7 +94,9 @@ class SparseGPTMasker(RefittingMasker):
         if is_fresh and "pattern" in config:
             stay, width = parse_pattern(config["pattern"])
             if sparsity >= (width - stay) / width:
-                return lambda s, _: select_in_rows(s.reshape(-1, width), width - stay).view(s.shape), width
+                return lambda s, _: select_in_rows(s.reshape(-1, width), width - stay).view(
+                    s.shape
+                ), width
         elif is_fresh and "block_shape" not in config:
 
             def lowest(saliency: Tensor, start: int) -> Tensor:
