@@ -9,6 +9,11 @@ from nni_compress.calibration.statistic import Statistic
 from nni_compress.calibration.survey import Site
 from nni_compress.wrapper import Wrapper
 
+# Some patches, their targets, and how far each output is from switching its ReLU on (0 if it is).
+Samples = list[tuple[Tensor, Tensor, Tensor]]
+_BAND = 384
+_MOST_HELD = 1 << 27  # values of such patches, for the one layer that is being pruned
+
 
 def group_count(wrapper: Wrapper) -> int:
     """Into how many independent problems a layer falls: a convolution's `groups`."""
@@ -23,6 +28,16 @@ def matrices(wrapper: Wrapper, like_weight: Tensor) -> Tensor:
 
 def _by_group(wrapper: Wrapper, rows: Tensor) -> Tensor:
     return rows.view(len(rows), group_count(wrapper), -1).transpose(0, 1)
+
+
+def _symmetric_square(x: Tensor) -> Tensor:
+    """`X'X` from the blocks on and above the diagonal, which is little more than half the work."""
+    square = x.new_empty(len(x), x.shape[2], x.shape[2])
+    for start in range(0, x.shape[2], _BAND):
+        band = x[..., start : start + _BAND].mT @ x[..., start:]
+        square[:, start : start + _BAND, start:] = band
+        square[:, start:, start : start + _BAND] = band.mT
+    return square
 
 
 class Gram(Statistic):
@@ -46,7 +61,16 @@ class Regression(Statistic):
     observes = "patches"
     site = Site()
 
-    def update(self, patches: Tensor, targets: Tensor | None = None) -> None:
+    def __init__(self, wrapper: Wrapper) -> None:
+        super().__init__(wrapper)
+        self.samples: Samples = []
+
+    def update(
+        self, patches: Tensor, targets: Tensor | None = None, room: Tensor | None = None
+    ) -> None:
+        if targets is not None and room is not None:
+            if sum(held.numel() for held, _, _ in self.samples) < _MOST_HELD:
+                self.samples.append((patches, targets, room))
         x = _by_group(self.wrapper, patches)
         if targets is None:
             y = x @ matrices(self.wrapper, self.wrapper.weight).to(x).mT
@@ -59,7 +83,11 @@ class Regression(Statistic):
             "targets": y.mean(1),
         }
         x, y = x - batch["inputs"][:, None], y - batch["targets"][:, None]
-        batch.sums |= {"gram": x.mT @ x, "cross": y.mT @ x, "squares": y.square().sum(1)}
+        batch.sums |= {
+            "gram": _symmetric_square(x),
+            "cross": y.mT @ x,
+            "squares": y.square().sum(1),
+        }
         self.merge(batch)
 
     def merge(self, other: Statistic) -> None:

@@ -11,6 +11,7 @@ import copy
 import math
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -99,6 +100,10 @@ def replay(
             if key is None:
                 raise unreached_error([wrapper.label for wrapper in waiting.values()])
             wrapper, site = waiting.pop(key), sites.get(key, Site())
+            if site.projection is not None and any(
+                id(p) in waiting for p in site.projection.parameters()
+            ):
+                site = replace(site, shortcut=None, is_rectified=False)  # that is still to change
             bar.set_postfix_str(wrapper.label)
             pairs = [pair for pair in zip(pruned, dense, strict=True) if _stop_of(pair[0]) == key]
             _collect(wrapper, site, kinds, pairs)
@@ -138,7 +143,7 @@ def _collect(
             c for pair in pairs for c in _samples(wrapper, site, statistic.observes, enough, *pair)
         )
         for chunk in _regrouped(chunks):
-            statistic.update(*chunk[: 1 + isinstance(statistic, Regression)])
+            statistic.update(*(chunk if isinstance(statistic, Regression) else chunk[:1]))
         if not statistic.state_dict():
             raise unreached_error([wrapper.label])
 
@@ -161,34 +166,45 @@ def _samples(
         order = torch.randperm(len(rows), generator=torch.Generator().manual_seed(0))
         rows = rows[order[:enough].sort().values]
 
-    targets = None if dense is None else _targets(site, pruned, dense)
+    wanted = () if dense is None else _targets(site, pruned, dense)
     for part in rows.split(_CHUNK_ROWS) if len(rows) else ():
         inputs = at_least_float32(view[torch.unravel_index(part, shape)]).flatten(1)
-        yield (inputs,) if targets is None else (inputs, targets[part])
+        yield inputs, *(each[part] for each in wanted)
 
 
-def _targets(site: Site, pruned: Pass, dense: Pass) -> Tensor | None:
-    """The dense model's outputs less the bias, and what the shortcut has drifted from its own."""
+def _targets(site: Site, pruned: Pass, dense: Pass) -> tuple[Tensor, ...]:
+    """The arguments of `Regression.update` that follow the patches, as far as they are known.
+
+    The targets are the dense model's outputs less the bias, plus what the shortcut has drifted.
+    """
     ours, theirs = pruned.pause, dense.pause
     if ours is None or theirs is None or theirs.run is None or site.is_routed:
-        return None
-    product, bias = ours.operation.product, theirs.operation.bias
-    if (
-        _stop_of(pruned) != _stop_of(dense)
-        or product.input.shape != theirs.operation.product.input.shape
-    ):
-        return None
+        return ()
+    product, other = ours.operation.product, theirs.operation
+    if _stop_of(pruned) != _stop_of(dense) or product.input.shape != other.product.input.shape:
+        return ()
     output = theirs.run()
-    targets = at_least_float32(product.channels_last(output)) - (0 if bias is None else bias)
+
+    def rows(tensor: Tensor) -> Tensor:
+        return product.channels_last(at_least_float32(tensor).reshape(output.shape))
+
+    targets = rows(output) - (0 if other.bias is None else other.bias)
+    gain = torch.ones_like(targets[0]) if site.gain is None else site.gain
     here, there = pruned.notes.get(site.shortcut), dense.notes.get(site.shortcut)
-    if here is not None and there is not None and here.numel() == there.numel() == output.numel():
-        drift = product.channels_last((at_least_float32(there) - here).reshape(output.shape))
-        if site.gain is not None:  # a channel that the norm all but silences can't make up for it
-            drift = (
-                drift * site.gain / (site.gain.square() + 0.1 * site.gain.square().mean() + 1e-30)
-            )
-        targets = targets + drift
-    return targets
+    shortcut: Tensor | int = 0
+    if site.shortcut is not None:
+        if site.projection is not None and here is not None and there is not None:
+            here, there = site.projection(here), site.projection(there)
+        if here is None or there is None or not here.numel() == there.numel() == output.numel():
+            return (targets,)
+        # A channel that the norm all but silences can't make up for the drift.
+        floor = 0 if site.gain is None else 0.1 * gain.square().mean() + 1e-30
+        shortcut = rows(there)
+        targets += (shortcut - rows(here)) * (gain / (gain.square() + floor))
+    if not site.is_rectified or product.window is None:
+        return (targets,)
+    before_relu = rows(output) * gain + (0 if site.shift is None else site.shift) + shortcut
+    return targets, (-before_relu).clamp_(min=0) * (gain / (gain.square() + 1e-30))
 
 
 def _regrouped(chunks: Iterator[tuple[Tensor, ...]]) -> Iterator[tuple[Tensor, ...]]:

@@ -31,14 +31,20 @@ class Site:
             pruned model may give it other tokens than the dense one does.
         running_mean: That of the BatchNorm that alone reads its output. It can act as a bias.
         gain: What that norm multiplies each output by.
+        shift: What it then adds.
         shortcut: The module whose input is added to its output, as a residual connection.
+        projection: The module that this input goes through first, if any.
+        is_rectified: Whether a ReLU comes next, after nothing but that norm and that shortcut.
     """
 
     calls: int = 0
     is_routed: bool = False
     running_mean: TensorRef | None = None
     gain: Tensor | None = None
+    shift: Tensor | None = None
     shortcut: nn.Module | None = None
+    projection: nn.Module | None = None
+    is_rectified: bool = False
 
 
 def first_tensor(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Tensor | None:
@@ -55,11 +61,21 @@ class _Surveyor(LayerMode):
             WeakIdKeyDictionary()
         )  # a tensor; the module first called on it, and when
         self._outputs = WeakIdKeyDictionary()  # a layer's output, or a reshaped or normalised one
+        self._made_by = WeakIdKeyDictionary()  # a tensor; the module that made it, when, from what
+        self._entered: dict[nn.Module, int] = {}
         self._clock, self._is_routed = 0, False
 
     def on_module(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self._entered[module] = self._clock
         if (tensor := first_tensor(args, kwargs)) is not None:
             self._received_by.setdefault(tensor, (module, self._clock))
+
+    def after_module(
+        self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any
+    ) -> None:
+        is_unary = len(args) == 1 and not kwargs and isinstance(args[0], Tensor)
+        if is_unary and isinstance(output, Tensor) and args[0] in self._received_by:
+            self._made_by[output] = module, self._entered[module], self._received_by[args[0]]
 
     def on_fused(self, operation: Operation) -> None:
         self._clock += 1
@@ -76,6 +92,7 @@ class _Surveyor(LayerMode):
         self._outputs.pop(output, None)
         if output is next(iter(tensors), None) and name not in _KEEP_ORDER:
             self._received_by.pop(output, None)  # it was changed in place
+            self._made_by.pop(output, None)
         for tensor, (key, time, is_raw) in sources:
             self.readers[key] += is_raw
             site = self.sites[key]
@@ -85,12 +102,20 @@ class _Surveyor(LayerMode):
                 scale = 1 if kwargs["weight"] is None else kwargs["weight"]
                 site.running_mean = self._refs.get(id(args[1]))
                 site.gain = scale * (args[2].float() + kwargs["eps"]).rsqrt()
+                site.shift = (0 if kwargs["bias"] is None else kwargs["bias"]) - site.gain * args[1]
                 self._outputs[output] = key, time, False
             elif name in _ADDITIONS and len(tensors) == 2 and not kwargs:
                 other = tensors[tensors[0] is tensor]
                 module, received = self._received_by.get(other, (None, time))
-                if received < time and other.shape == tensor.shape:
-                    site.shortcut = module
+                projection = None
+                if received >= time and other in self._made_by:
+                    projection, entered, (module, received) = self._made_by[other]
+                    received = received if entered >= time else time  # it must come after the layer
+                if received < time and other.shape == tensor.shape and site.shortcut is None:
+                    site.shortcut, site.projection = module, projection
+                    self._outputs[output] = key, time, False
+            elif name in ("relu", "relu_"):
+                site.is_rectified = self.readers[key] == 1
         if (operation := operation_of(name, args, kwargs)) is not None:
             self.on_fused(operation)
             self._outputs[output] = id(operation.weight), self._clock, True
@@ -106,6 +131,9 @@ def survey(
         for module in model.modules():
             stack.enter_context(
                 module.register_forward_pre_hook(surveyor.on_module, with_kwargs=True)
+            )
+            stack.enter_context(
+                module.register_forward_hook(surveyor.after_module, with_kwargs=True)
             )
         with surveyor:
             run()

@@ -206,7 +206,7 @@ class TestBadInput:
 
     @pytest.mark.parametrize(
         ("batches", "message"),
-        [([], "no batches"), ([torch.full((30, 8), torch.nan)], "'fc1' contain NaN")],
+        [([], "no batches"), ([torch.full((30, 8), torch.nan)], "'fc.' contain NaN")],
     )
     def test_useless_data_changes_nothing(self, masker, batches, message):
         model = mlp()
@@ -241,3 +241,24 @@ def test_a_tied_embedding_is_cut_but_not_refitted():
     weight = pruned(dense, config, "refit", [zoo.inputs_for(dense, 8, 20)]).lm_head.weight
     assert zeros(weight) == 3200
     assert_same(weight, dense.lm_head.weight * (weight != 0))
+
+
+@pytest.mark.parametrize("projected", [False, True])
+def test_a_convolution_before_a_relu_is_fitted_where_that_is_on(projected, monkeypatch):
+    def forward(m, x):
+        return (m.norm(m.b(m.a(x).relu())) + (m.skip(x) if projected else x)).relu()
+
+    parts = {
+        "a": nn.Conv2d(8, 32, 1),
+        "b": nn.Conv2d(32, 8, 1, bias=False),
+        "skip": nn.Conv2d(8, 8, 1),
+    }
+    dense, (x, fresh) = Net(forward, norm=nn.BatchNorm2d(8), **parts), torch.randn(2, 64, 8, 8, 8)
+    zoo.enliven(dense, x).norm.bias.detach().fill_(-1)
+    dense.norm.weight.detach()[::2] *= -1
+    config = [{"op_names": ["a"], "sparsity": 0.75}]
+    refined = pruned(dense, config, "refit_filter", [x])
+    monkeypatch.setattr("nni_compress.maskers.calibrated.rectified._STEPS", 0)
+    assert error(refined, dense, fresh) < 0.9 * error(
+        pruned(dense, config, "refit_filter", [x]), dense, fresh
+    )

@@ -20,7 +20,7 @@ from nni_compress.maskers.registry import register_masker
 from nni_compress.wrapper import Wrapper
 
 _TIGHTENING = 10  # iterations over which the mask reaches its sparsity
-_SETTLING = 3  # further ones on the final mask
+_SETTLING = 2  # further ones on the final mask
 _PENALTY = 0.5  # ADMM's rho, for inputs of unit variance
 _RELAXATION = 1.5
 _POLISHING_MACS = 1 << 30  # a small layer is then solved to the end, within this much work

@@ -15,11 +15,11 @@ from nni_compress.maskers.base import Replay, StructuredWeightMasker
 from nni_compress.maskers.calibrated.base import is_tied
 from nni_compress.maskers.calibrated.elimination import elimination_costs
 from nni_compress.maskers.calibrated.least_squares import (
-    TYPICAL_ERROR,
     Problem,
     damped_inverse,
     pose,
 )
+from nni_compress.maskers.calibrated.rectified import refine
 from nni_compress.maskers.filter_scope import FilterScope, SelectedGroup
 from nni_compress.maskers.norm import filter_norms
 from nni_compress.maskers.plan import Plan, Scope, scored
@@ -27,6 +27,7 @@ from nni_compress.maskers.registry import register_masker
 from nni_compress.tensors import TensorRef, join
 from nni_compress.wrapper import Wrapper
 
+_LEAST_RIDGE = 2e-4  # keeps the inverse accurate through many rounds of elimination
 _MASKED_STEPS = 30  # of conjugate gradients, for a layer that also has single weights cut
 
 
@@ -133,7 +134,7 @@ def unit_costs(problem: Problem, selected: SelectedGroup, member: Member) -> Ten
     units = (
         units.repeat_interleave(positions).view(group_count(wrapper), -1).to(problem.gram.device)
     )
-    ridge = 1e-3 + problem.ridge(TYPICAL_ERROR, problem.gram.shape[1])
+    ridge = _LEAST_RIDGE + problem.ridge(problem.error(problem.weight), problem.gram.shape[1])
     inverses = damped_inverse(problem.gram, ridge)
     weights = (problem.cross + ridge * problem.weight) @ inverses * problem.importance[..., None]
     total = float((problem.variance * problem.importance.square()).sum().clamp(min=1e-30))
@@ -156,4 +157,6 @@ def _refit(problem: Problem, plan: Plan) -> None:
     weight = problem.on_columns(columns, ridge)
     if not mask.equal(columns[:, None] & mask.any(2, keepdim=True)):
         weight = problem.on_mask(mask, ridge, weight, _MASKED_STEPS)
+    elif (samples := wrapper.statistics["regression"].samples) and len(columns) == 1:
+        weight = refine(problem, samples, weight, columns, ridge)
     problem.write(weight, plan)
