@@ -68,9 +68,9 @@ class Regression(Statistic):
     def update(
         self, patches: Tensor, targets: Tensor | None = None, room: Tensor | None = None
     ) -> None:
-        if targets is not None and room is not None:
-            if sum(held.numel() for held, _, _ in self.samples) < _MOST_HELD:
-                self.samples.append((patches, targets, room))
+        is_full = sum(held.numel() for held, _, _ in self.samples) >= _MOST_HELD
+        if targets is not None and room is not None and not is_full:
+            self.samples.append((patches, targets, room))
         x = _by_group(self.wrapper, patches)
         if targets is None:
             y = x @ matrices(self.wrapper, self.wrapper.weight).to(x).mT

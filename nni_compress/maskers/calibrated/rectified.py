@@ -44,7 +44,7 @@ def refine(
     errors = x @ w.T - wanted
     direction, previous = torch.zeros_like(w), torch.ones_like(w[:, :1])
     for _ in range(_STEPS):
-        # An output that is off may move by its room toward the ReLU's edge, and freely away from it.
+        # An output that is off may move by its room toward the edge, and freely away from it.
         excess = torch.where(room > 0, (errors - high).clamp(min=0), (errors - low).clamp(max=0))
         counted = torch.where(is_off, excess, errors)
         gradient = counted.T @ x / len(x) + ridges * (w - prior)
