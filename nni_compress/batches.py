@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -33,6 +34,11 @@ def tensors_in(value: Any) -> Iterator[Tensor]:
     elif isinstance(value, tuple | list | Mapping):
         for item in value.values() if isinstance(value, Mapping) else value:
             yield from tensors_in(item)
+
+
+def private_copy(batch: Any) -> Any:
+    """A copy that a model may change. `deepcopy` alone would copy all that a slice is cut from."""
+    return copy.deepcopy(batch, {id(t): t.detach().clone() for t in tensors_in(batch)})
 
 
 def device_of(model: nn.Module) -> torch.device:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from nni_compress.attention import input_projections
+from nni_compress.sharding import local
 
 
 class Kind(enum.Enum):
@@ -175,10 +176,8 @@ def obstacle(module: nn.Module, attribute: str) -> str | None:
         return "isn't a parameter; make it an nn.Parameter"
     if tensor.is_meta:
         return "is on the meta device; load the real weights first"
-    if type(tensor.detach()) is not Tensor:
-        return (
-            f"is a {type(tensor).__name__}, quantised or sharded; prune the plain float model first"
-        )
+    if type(local(tensor)) is not Tensor:
+        return f"is a {type(tensor).__name__}, perhaps quantised; prune the plain float model first"
     return None
 
 

@@ -12,6 +12,8 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
+from nni_compress.eager import eager_token
+
 GUARDS = "_pruning_guards"  # the attribute through which a module owns its masks
 
 _Model = TypeVar("_Model", bound=nn.Module)
@@ -29,8 +31,13 @@ def unwrap(model: nn.Module) -> nn.Module:
 
 
 @contextmanager
-def evaluating(model: nn.Module) -> Iterator[None]:
-    """Put the model in eval mode; afterwards restore its modes, buffers and the random state."""
+def evaluating(model: nn.Module, *, eagerly: bool = True) -> Iterator[None]:
+    """Put the model in eval mode; afterwards restore its modes, buffers and the random state.
+
+    Args:
+        eagerly: Bypass `torch.compile`, so that hooks and modes see every operation.
+    """
+    token = eager_token() if eagerly else None
     modes = [(module, module.training) for module in model.modules()]
     buffers = [
         (module, name, buffer, buffer.clone())
@@ -43,6 +50,7 @@ def evaluating(model: nn.Module) -> Iterator[None]:
             model.eval()
             yield
     finally:
+        del token
         for module, training in modes:
             module.training = training
         for module, name, buffer, saved in buffers:

@@ -10,12 +10,15 @@ import torch
 from torch import Tensor, nn
 
 from nni_compress.layers import Weight
+from nni_compress.sharding import whole
 from nni_compress.tensors import Place, TensorRef
 
 
 @dataclass(eq=False, repr=False)
 class Wrapper:
     """One pruned tensor. It lives outside the module tree, so the model stays as it was.
+
+    Its weights and masks are whole: under FSDP2, each reading gathers them from all ranks.
 
     Attributes:
         config: The `config_list` entry that selected it, with defaults filled in.
@@ -57,7 +60,17 @@ class Wrapper:
     @property
     def weight(self) -> Tensor:
         """The tensor, detached, and with outputs first whatever the layer's own layout."""
-        return self.outputs_first(self.ref.tensor.detach())
+        return self.outputs_first(self.stored)
+
+    @property
+    def stored(self) -> Tensor:
+        """The tensor, detached, in the layer's own layout."""
+        return whole(self.ref.tensor.detach())
+
+    @property
+    def shape(self) -> torch.Size:
+        """That of `weight`."""
+        return self.outputs_first(torch.empty(self.ref.tensor.shape, device="meta")).shape
 
     @property
     def weight_mask(self) -> Tensor:
@@ -73,7 +86,7 @@ class Wrapper:
     def kept(self) -> Tensor | None:
         """`weight_mask` laid out like `weight`. None while the tensor has no mask."""
         mask = self.mask_of(self.ref)
-        return None if mask is None else self.outputs_first(mask)
+        return None if mask is None else self.outputs_first(whole(mask))
 
     def outputs_first(self, stored: Tensor) -> Tensor:
         """Lay out a tensor that is shaped like the parameter as `weight` is."""
@@ -84,8 +97,9 @@ class Wrapper:
         return self.layout.outputs.restore(outputs_first).reshape(self.ref.tensor.shape)
 
     def _mask(self, ref: TensorRef) -> Tensor:
-        mask = self.mask_of(ref)
-        return torch.ones_like(ref.tensor, dtype=torch.bool) if mask is None else mask
+        if (mask := self.mask_of(ref)) is None:
+            return torch.ones(ref.tensor.shape, dtype=torch.bool, device=ref.tensor.device)
+        return whole(mask)
 
     def __repr__(self) -> str:
         return f"Wrapper({self.tensor_fqn!r}, {self.type}, {self.config})"

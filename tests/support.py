@@ -1,5 +1,6 @@
 """Small models, data and loops that many tests share."""
 
+import os
 import subprocess
 import sys
 from collections import OrderedDict
@@ -10,6 +11,13 @@ from torch import nn
 from torch.nn import functional as F
 
 ROOT = Path(__file__).parents[1]
+TORCHRUN = [
+    "-m",
+    "torch.distributed.run",
+    "--standalone",
+    "--local-addr=127.0.0.1",
+    "--nproc-per-node=2",
+]
 CONVS = {"op_types": ["Conv2d"]}
 
 
@@ -108,8 +116,7 @@ def traces_of_pruning(model):
 
 def run_python(*args, cwd=ROOT):
     """Run Python in a new process, and return what it printed."""
-    done = subprocess.run(
-        [sys.executable, *map(str, args)], cwd=cwd, capture_output=True, text=True
-    )
+    command, environment = [sys.executable, *map(str, args)], os.environ | {"PYTHONPATH": str(ROOT)}
+    done = subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     return done.stdout

@@ -10,7 +10,7 @@ from nni_compress.experiment import yaml_file
 from nni_compress.experiment.runner import check_experiment
 from nni_compress.experiment.spec import load_experiment
 from tests import zoo
-from tests.support import ROOT, run_python
+from tests.support import ROOT, TORCHRUN, run_python, zeros
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -63,3 +63,14 @@ def test_the_bert_example(tmp_path):
     run_python("examples/prune_bert.py", tmp_path / "dense", tmp_path / "pruned")
     weight = BertModel.from_pretrained(tmp_path / "pruned").encoder.layer[1].output.dense.weight
     assert torch.count_nonzero(weight.view(-1, 4), 1).unique().tolist() == [2]
+
+
+@pytest.mark.parametrize("name", ["with_lightning", "with_transformers"])
+def test_the_trainers_examples(name, tmp_path):
+    assert re.search(r"total +(79.9|80.0)%", run_python(ROOT / f"examples/{name}.py", cwd=tmp_path))
+
+
+def test_the_torchrun_example(tmp_path):
+    output = run_python(*TORCHRUN, ROOT / "examples/with_torchrun.py", "fsdp", cwd=tmp_path)
+    assert output.count("96/128 filters") == 1
+    assert zeros(torch.load(tmp_path / "digits.pt")["0.bias"]) == 96

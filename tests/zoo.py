@@ -111,8 +111,8 @@ def inputs_for(model, batch=2, length=7, size=64):
     tokens = torch.randint(3, 100, (batch, length))
     if isinstance(model, Tagger):
         return tokens
-    if not hasattr(model, "main_input_name"):
-        return torch.randn(batch, 3, size, size)
+    if not hasattr(model, "main_input_name"):  # noise alone averages out in a deep network
+        return torch.randn(batch, 3, size, size) + 2 * torch.randn(batch, 3, 1, 1)
     config, mask = model.config, torch.ones_like(tokens)
     mask[0, -2:] = 0
     inputs = {

@@ -13,10 +13,13 @@ from torch.utils.hooks import RemovableHandle
 
 from nni_compress import layers
 from nni_compress.batches import Forward, Loss, device_of, to_device
+from nni_compress.calibration.dropped_steps import LatestGradients
 from nni_compress.calibration.observer import Observer
-from nni_compress.calibration.statistic import StatisticKinds
+from nni_compress.calibration.statistic import Statistic, StatisticKinds
+from nni_compress.eager import eager_token
 from nni_compress.errors import ConfigError, listing
 from nni_compress.model_state import LocalHook, evaluating, unfused_attention
+from nni_compress.ranks import ALONE, Ranks, portable
 from nni_compress.wrapper import Wrapper
 
 
@@ -46,12 +49,16 @@ class Collector:
         self.observers: dict[Wrapper, Observer] = {}
         self._model, self._kinds, self._training = model, kinds, training
         self._hooks: list[RemovableHandle] = []
+        self._gradients = LatestGradients()
+        self._eager: object = None
 
     def start(self, wrappers: Iterable[Wrapper]) -> None:
         """Begin afresh for each of the wrappers that isn't being observed already."""
         new = [wrapper for wrapper in dict.fromkeys(wrappers) if wrapper not in self.observers]
         for wrapper in new:
-            observer = Observer(self._model, wrapper, self._kinds, training=self._training)
+            observer = Observer(
+                self._model, wrapper, self._kinds, training=self._training, on_pass=self._on_pass
+            )
             self.observers[wrapper] = observer
             wrapper.statistics = dict(observer.totals)
         if new:
@@ -65,11 +72,26 @@ class Collector:
     def observing(self, source: str) -> list[Observer]:
         return [observer for observer in self.observers.values() if source in observer.sources]
 
-    def commit(self) -> bool:
-        """Close a batch. Returns whether any layer saw anything in it."""
-        return sum(observer.commit() for observer in self.observers.values()) > 0
+    def commit(self, ranks: Ranks = ALONE) -> bool:
+        """Close a batch, made up of all ranks' parts. Returns whether any layer saw anything."""
+        self._gradients.forget()
+        batches = self.merge_ranks([o.take_staged() for o in self.observers.values()], ranks)
+        for observer, batch in zip(self.observers.values(), batches, strict=True):
+            observer.commit(batch)
+        return any(batches)
+
+    def merge_ranks(
+        self, own: list[dict[str, Statistic]], ranks: Ranks
+    ) -> list[dict[str, Statistic]]:
+        """For each observer, some statistics summed over the ranks, the same on all of them."""
+        if ranks.size == 1 or not own:
+            return own
+        states = [{name: s.state_dict() for name, s in by_name.items()} for by_name in own]
+        by_observer = zip(*ranks.gather(portable(states)), strict=True)
+        return list(map(Observer.merged, self.observers.values(), by_observer))
 
     def discard(self) -> None:
+        self._gradients.forget()
         for observer in self.observers.values():
             observer.discard()
 
@@ -77,12 +99,20 @@ class Collector:
         for hook in self._hooks:
             hook.remove()
         self._hooks = list(filter(None, map(Observer.attach, self.observers.values())))
+        is_hooked_in_training = self._training and self._hooks
+        self._eager = eager_token(even_for_later_compiles=True) if is_hooked_in_training else None
+        if is_hooked_in_training:
+            self._hooks += self._gradients.attach(self._model)
         if self.observing("normalized_outputs"):
             self._hooks += [
                 module.register_forward_hook(LocalHook(self._on_norm))
                 for module in self._model.modules()
                 if layers.kind_of(module) is layers.Kind.SCALE
             ]
+
+    def _on_pass(self) -> None:
+        if self._gradients.were_dropped():
+            self.discard()
 
     def _on_norm(self, norm: nn.Module, args: tuple[Any, ...], output: Tensor) -> None:
         if args:
@@ -91,9 +121,13 @@ class Collector:
 
 
 def calibrate(
-    model: nn.Module, wrappers: Sequence[Wrapper], kinds: StatisticKinds, calibration: Calibration
+    model: nn.Module,
+    wrappers: Sequence[Wrapper],
+    kinds: StatisticKinds,
+    calibration: Calibration,
+    ranks: Ranks = ALONE,
 ) -> None:
-    """Fill each `wrapper.statistics` from all the batches, in eval mode.
+    """Fill each `wrapper.statistics` from all the batches of all the ranks, in eval mode.
 
     The model's modes, buffers and gradients are left as they were.
     """
@@ -115,10 +149,15 @@ def calibrate(
                             observer.observe_gradient(gradient)
                 collector.commit()
                 count += 1
-        unreached = [w.label for w, observer in collector.observers.items() if not observer.batches]
+        totals = collector.merge_ranks([o.totals for o in collector.observers.values()], ranks)
+        unreached = []
+        for wrapper, statistics in zip(collector.observers, totals, strict=True):
+            wrapper.statistics = statistics
+            if not all(name in statistics and statistics[name].state_dict() for name in kinds):
+                unreached.append(wrapper.label)
     finally:
         collector.stop(wrappers)
-    if count == 0:
+    if sum(ranks.gather(count)) == 0:
         raise ConfigError("calibration gave no batches; pass at least one")
     if unreached:
         raise unreached_error(unreached)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import weakref
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -25,16 +26,24 @@ class Observer:
     Args:
         training: Whether the data comes from the user's own loop, where validation and
             recomputed passes must be told from training ones.
+        on_pass: Called when a forward pass, other than a recomputed one, reaches the layer.
     """
 
     def __init__(
-        self, model: nn.Module, wrapper: Wrapper, kinds: StatisticKinds, *, training: bool
+        self,
+        model: nn.Module,
+        wrapper: Wrapper,
+        kinds: StatisticKinds,
+        *,
+        training: bool,
+        on_pass: Callable[[], None],
     ) -> None:
         self.wrapper = wrapper
         self.totals = {name: kind(wrapper) for name, kind in kinds.items()}
         self.sources = {statistic.observes for statistic in self.totals.values()}
         self.batches = 0
         self._model, self._kinds, self._training = model, kinds, training
+        self._on_pass = on_pass
         # Passes in eval mode are staged apart: they count only in a step that had no others.
         self._staged: dict[str, dict[bool, Statistic]] = {}
         self._seen_outside_backward = False
@@ -66,14 +75,28 @@ class Observer:
                 self._staged.pop(name, None)  # what was taken before the norm was known
         self._stage("normalized_outputs", layers.channels_last(norm, output.detach()))
 
-    def commit(self) -> bool:
-        """Count what is staged as one batch. Returns whether there was anything."""
-        staged = self._staged
+    def take_staged(self) -> dict[str, Statistic]:
+        staged = {name: by_mode[max(by_mode)] for name, by_mode in self._staged.items()}
         self.discard()
-        for name, by_mode in staged.items():
-            self.totals[name].merge(by_mode[max(by_mode)])
-        self.batches += staged.keys() == self.totals.keys()
-        return bool(staged)
+        return staged
+
+    def commit(self, batch: Mapping[str, Statistic]) -> None:
+        """Count what was staged as one batch."""
+        for name, statistic in batch.items():
+            self.totals[name].merge(statistic)
+        self.batches += batch.keys() == self.totals.keys()
+
+    def merged(self, states: Sequence[Mapping[str, Any]]) -> dict[str, Statistic]:
+        """The statistics of all ranks together, from their `state_dict`s by name."""
+        merged: dict[str, Statistic] = {}
+        for name, state in (item for by_name in states for item in by_name.items() if item[1]):
+            part = self._kinds[name](self.wrapper)
+            part.load_state_dict(state)
+            if name not in merged:
+                merged[name] = part
+            elif not (self._training and part.observes == "gradient"):  # it is averaged already
+                merged[name].merge(part)
+        return merged
 
     def discard(self) -> None:
         """Forget what is staged."""
@@ -83,11 +106,14 @@ class Observer:
     def _counts(self) -> bool:
         if not self._training:
             return True
+        is_in_backward = torch._C._current_graph_task_id() != -1
+        if not is_in_backward:
+            self._on_pass()
         if not torch.is_grad_enabled():
             return False
         # Activation checkpointing runs a layer again during backward. The reentrant kind has
         # gradients enabled only then, the other kind both times.
-        if torch._C._current_graph_task_id() != -1:
+        if is_in_backward:
             return not self._seen_outside_backward
         self._seen_outside_backward = True
         return True

@@ -7,9 +7,8 @@ The model itself isn't changed: the passes are handed the new tensors in place o
 
 from __future__ import annotations
 
-import copy
 import math
-from collections.abc import Generator, Iterator, Mapping, Sequence
+from collections.abc import Container, Generator, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
@@ -18,7 +17,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from nni_compress.batches import device_of, to_device
+from nni_compress.batches import device_of, private_copy, to_device
 from nni_compress.calibration.collector import Calibration, calibrate, unreached_error
 from nni_compress.calibration.lockstep import Pass, current_pass
 from nni_compress.calibration.padding import named_arguments, real_tokens
@@ -43,19 +42,22 @@ def replay(
     kinds: StatisticKinds,
     calibration: Calibration,
     wrappers: Sequence[Wrapper],
-    substitutes: Mapping[int, Tensor],
+    substitutes: Mapping[int, Tensor] | None,
+    optional: Container[Wrapper] = (),
 ) -> Generator[Wrapper, None, None]:
     """Yield the wrappers in the order of execution, each with its statistics filled in.
 
     Args:
         substitutes: New tensors by the id of the old. The caller adds to it as layers are pruned.
+            None says that none will be, so that one set of passes is enough.
+        optional: Wrappers that are left out, without an error, if the data doesn't reach them.
     """
     batches = [to_device(batch, device_of(model)) for batch in calibration.batches]
     if not batches:
         raise ConfigError("calibration gave no batches; pass at least one")
 
     def run(batch: Any) -> Any:
-        return calibration.forward(model, copy.deepcopy(batch))  # it may change it in place
+        return calibration.forward(model, private_copy(batch))
 
     with evaluating(model), unfused_attention(), ExitStack() as stack:
         sites = survey(model, tensors, partial(run, batches[0]))
@@ -76,11 +78,15 @@ def replay(
         has_targets = any(
             isinstance(kind(w), Regression) for kind in kinds.values() for w in wrappers[:1]
         )
-        pruned = [Pass(partial(run, batch), waiting, substitutes) for batch in batches]
-        dense = [
-            Pass(partial(run, batch), waiting, {}) if has_targets else None for batch in batches
-        ]
-        passes = [*pruned, *filter(None, dense)]
+        changes = {} if substitutes is None else substitutes
+        pruned = [Pass(partial(run, batch), waiting, changes) for batch in batches]
+        dense: Sequence[Pass | None] = [None] * len(batches)
+        if substitutes is None:
+            dense = pruned
+            sites = {k: replace(s, shortcut=None, is_rectified=False) for k, s in sites.items()}
+        elif has_targets:
+            dense = [Pass(partial(run, batch), waiting, {}) for batch in batches]
+        passes = list(dict.fromkeys(filter(None, [*pruned, *dense])))
         stack.enter_context(model.register_forward_pre_hook(_note_arguments, with_kwargs=True))
         shortcuts = {sites[key].shortcut for key in waiting if key in sites and has_targets}
         for module in shortcuts - {None}:
@@ -98,7 +104,9 @@ def replay(
             reached = {_stop_of(each) for each in pruned}
             key = next((key for key in waiting if key in reached), None)
             if key is None:
-                raise unreached_error([wrapper.label for wrapper in waiting.values()])
+                if missing := [w.label for w in waiting.values() if w not in optional]:
+                    raise unreached_error(missing)
+                return
             wrapper, site = waiting.pop(key), sites.get(key, Site())
             if site.projection is not None and any(
                 id(p) in waiting for p in site.projection.parameters()

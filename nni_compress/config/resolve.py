@@ -15,6 +15,10 @@ from nni_compress.layers import Kind, Weight
 from nni_compress.tensors import Place, TensorRef
 
 
+class SelectionError(ConfigError):
+    """The config is well formed, but doesn't fit this model."""
+
+
 @dataclass(frozen=True, eq=False)
 class Candidate:
     """A tensor that an entry might select, under one of its names."""
@@ -55,7 +59,7 @@ def resolve(
             if not entry.get("exclude"):
                 _check_matched(entry, matched, modules)
         except ConfigError as error:
-            raise ConfigError(f"config_list[{index}]: {error}") from None
+            raise SelectionError(f"config_list[{index}]: {error}") from None
         winners.update(dict.fromkeys(matched, index))
 
     by_tensor: dict[TensorRef, list[Candidate]] = {}

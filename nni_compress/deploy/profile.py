@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import statistics
-import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -14,13 +12,11 @@ import torch
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from nni_compress.batches import device_of, fresh_example, run_example
+from nni_compress.batches import fresh_example, run_example
 from nni_compress.deploy.save import to_file
+from nni_compress.deploy.timing import latencies_ms
 from nni_compress.model_state import evaluating, unfused_attention, unwrap, without
 from nni_compress.tables import format_table
-
-_TIMED_SECONDS = 0.3
-_LEAST_RUNS = 5
 
 
 @dataclass(frozen=True)
@@ -74,28 +70,25 @@ def profile(model: nn.Module, dummy_input: Any) -> Profile:
         for name, module in unwrap(model).named_modules()
         if params[name] or macs[name]
     )
-    size, latency = len(to_file(model).to_bytes()), latency_ms(model, dummy_input)
+    size, (latency,) = len(to_file(model).to_bytes()), latencies_ms([model], dummy_input)
     return Profile(params.total(), nonzeros.total(), macs.total(), size, latency, layers)
 
 
 def count_macs(model: nn.Module, dummy_input: Any) -> Counter[str]:
     """The MACs that each module performs in its own `forward`."""
-    from torch.utils.flop_counter import FlopCounterMode
-
-    counter, scopes, counted = FlopCounterMode(display=False), [""], 0
+    scopes, counted = [""], 0
     macs: Counter[str] = Counter()
 
     def switch(change: Callable[[], object]) -> Callable[..., None]:
         def hook(*_: Any) -> None:
             nonlocal counted
-            total = counter.get_total_flops() // 2
-            macs[scopes[-1]] += total - counted
-            counted = total
+            macs[scopes[-1]] += total() - counted
+            counted = total()
             change()
 
         return hook
 
-    with ExitStack() as stack, evaluating(model), _unfused(), counter:
+    with ExitStack() as stack, evaluating(model), counting_macs() as total:
         for name, module in model.named_modules():
             enter = switch(lambda name=name: scopes.append(name))  # type: ignore[misc]
             stack.enter_context(module.register_forward_pre_hook(enter))
@@ -105,29 +98,18 @@ def count_macs(model: nn.Module, dummy_input: Any) -> Counter[str]:
 
 
 @contextmanager
-def _unfused() -> Iterator[None]:
-    """Run attention and recurrent layers as the matrix products that the counter knows."""
+def counting_macs() -> Iterator[Callable[[], int]]:
+    """Yield a function that tells the MACs so far.
+
+    Attention and recurrent layers run as the matrix products that torch's counter knows.
+    """
+    from torch.utils.flop_counter import FlopCounterMode
+
     with (
         without(torch.backends.mkldnn),
         without(torch.backends.cudnn),
         unfused_attention(),
         sdpa_kernel(SDPBackend.MATH),
+        FlopCounterMode(display=False) as counter,
     ):
-        yield
-
-
-def latency_ms(model: nn.Module, dummy_input: Any) -> float:
-    """The median time of a call, after two to warm up."""
-    example, device = fresh_example(model, dummy_input), device_of(model)
-
-    def timed() -> float:
-        start = time.perf_counter()
-        run_example(model, example)
-        if device.type != "cpu":
-            torch.accelerator.synchronize(device)
-        return time.perf_counter() - start
-
-    with evaluating(model):
-        timed()
-        runs = max(_LEAST_RUNS, int(_TIMED_SECONDS / timed()))
-        return 1000 * statistics.median(timed() for _ in range(runs))
+        yield lambda: counter.get_total_flops() // 2

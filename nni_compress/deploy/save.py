@@ -15,6 +15,7 @@ from nni_compress.deploy.surgery import DENSE
 from nni_compress.errors import ConfigError, listing
 from nni_compress.files import PathLike
 from nni_compress.model_state import unwrap
+from nni_compress.sharding import refuse_sharded
 from nni_compress.tensors import TensorRef, index_tensors, join
 
 
@@ -30,6 +31,7 @@ def to_file(model: nn.Module) -> ModelFile:
     if not isinstance(model, nn.Module):
         raise ConfigError(f"can't save a {type(model).__name__}; pass a model, as in result.model")
     model = unwrap(model)
+    refuse_sharded(model, "this file is written from whole weights; use pruner.export_model")
     index = index_tensors(model)
     if others := model.state_dict().keys() - index.keys():
         raise ConfigError(

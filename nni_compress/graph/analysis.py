@@ -15,6 +15,7 @@ from nni_compress.graph.groups import Group, Member, Role
 from nni_compress.graph.identities import Identities, Labels, components, labelled_axes
 from nni_compress.graph.record import Record
 from nni_compress.graph.tracer import trace, unreached
+from nni_compress.sharding import refuse_sharded
 from nni_compress.tensors import TensorRef
 
 
@@ -37,6 +38,11 @@ class Graph:
 
 def analyse(model: nn.Module, dummy_input: Any, tensors: Mapping[str, TensorRef]) -> Graph:
     """Trace the model, and say which channels must be cut together."""
+    refuse_sharded(
+        model,
+        "tracing it with a dummy_input needs whole weights; make the pruner before fully_shard, "
+        "and shrink a model that has loaded the file of export_model",
+    )
     record = trace(model, dummy_input, tensors)
     ids = record.ids
     for key, reason in record.fixed_axes.items():

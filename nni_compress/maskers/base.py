@@ -16,11 +16,12 @@ from nni_compress.layers import Axis, Kind
 from nni_compress.maskers.filter_scope import FilterScope, SelectedGroup
 from nni_compress.maskers.plan import Plan, Scope, scored
 from nni_compress.maskers.weight_scope import WeightScope
+from nni_compress.sharding import whole
 from nni_compress.tensors import TensorRef
 from nni_compress.wrapper import Wrapper
 
 # Yields the wrappers, each while it has its statistics, from a model that follows the plan so far.
-Replay = Callable[[Sequence[Wrapper], Plan], Iterator[Wrapper]]
+Replay = Callable[[Sequence[Wrapper], Plan | None], Iterator[Wrapper]]
 
 
 class PrunerView(Protocol):
@@ -84,12 +85,12 @@ class WeightMasker:
         plan = self._plan_alone(sparsity, wrapper)
         bias_mask = None
         if wrapper.bias_ref in plan.masks:
-            bias_mask = plan.masks[wrapper.bias_ref] & wrapper.bias_mask  # type: ignore[operator]
+            bias_mask = plan.kept(wrapper.bias_ref) & wrapper.bias_mask  # type: ignore[operator]
         elif isinstance(self, StructuredWeightMasker):
             bias_mask = wrapper.bias_mask
-        weight_mask = wrapper.weight_mask & plan.masks.get(wrapper.ref, True)
+        weight_mask = wrapper.weight_mask & plan.kept(wrapper.ref)
         own = (p for ref in plan.values for p in ref.places if p.module is wrapper.module)
-        refitted = {p.attribute: plan.values[self.pruner._tensors[p.name]] for p in own}
+        refitted = {p.attribute: whole(plan.values[self.pruner._tensors[p.name]]) for p in own}
         masks = {"weight_mask": weight_mask, "bias_mask": bias_mask}
         return masks | {"values": refitted} if refitted else masks
 
@@ -147,7 +148,7 @@ class StructuredWeightMasker(WeightMasker):
         return self._filter_scope([self._group_alone(wrapper)]).plan(sparsity)
 
     def _misfit(self, wrapper: Wrapper) -> str | None:
-        return None if wrapper.weight.ndim > 1 else "has no filters"
+        return None if len(wrapper.shape) > 1 else "has no filters"
 
 
 def makes_own_masks(masker: WeightMasker) -> bool:

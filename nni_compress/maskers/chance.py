@@ -24,7 +24,7 @@ class RandomMasker(WeightMasker):
     """Cuts weights by chance, from the pruner's `seed`."""
 
     def score(self, wrapper: Wrapper) -> Tensor:
-        return _draw(wrapper.weight.shape, self.pruner.seed, wrapper)
+        return _draw(wrapper.shape, self.pruner.seed, wrapper)
 
 
 @register_masker("random_filter")
@@ -32,4 +32,4 @@ class RandomFilterMasker(StructuredWeightMasker):
     """Cuts filters by chance, from the pruner's `seed`."""
 
     def score(self, wrapper: Wrapper) -> Tensor:
-        return _draw(wrapper.weight.shape[:1], self.pruner.seed, wrapper)
+        return _draw(wrapper.shape[:1], self.pruner.seed, wrapper)

@@ -13,6 +13,7 @@ from nni_compress.errors import suggest
 from nni_compress.maskers.plan import Outcome, Plan
 from nni_compress.maskers.selection import count_true
 from nni_compress.schedules import cut_count
+from nni_compress.sharding import whole
 from nni_compress.tensors import TensorRef, join
 from nni_compress.wrapper import Wrapper
 
@@ -58,7 +59,7 @@ class CustomScope:
             if not value.to(ref.tensor.dtype).isfinite().all():
                 raise self._error(f"values for {name!r} that hold NaN or infinity")
 
-        mask = plan.masks[wrapper.ref] & wrapper.weight_mask
+        mask = plan.kept(wrapper.ref) & wrapper.weight_mask
         cut = mask.numel() - count_true(mask)
         notes = [] if cut == cut_count(mask.numel(), sparsity) else ["the masker decides how many"]
         plan.outcomes[wrapper] = Outcome(cut, mask.numel(), "weights", notes)
@@ -76,7 +77,7 @@ class CustomScope:
             raise self._error(
                 f"{found} as {what}; it must be a tensor shaped as stored, {list(ref.tensor.shape)}"
             )
-        return value.detach()
+        return whole(value.detach())
 
     def _error(self, what: str) -> ValueError:
         return ValueError(f"for {self.wrapper.label!r}, the masker's calc_mask returned {what}")

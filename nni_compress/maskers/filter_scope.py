@@ -12,6 +12,7 @@ from nni_compress.graph.groups import Group, Member, Role
 from nni_compress.maskers.plan import Outcome, Plan, Score, checked_scores
 from nni_compress.maskers.selection import Candidates, Source, select
 from nni_compress.schedules import cut_count
+from nni_compress.sharding import whole
 from nni_compress.wrapper import Wrapper
 
 
@@ -79,7 +80,7 @@ def _alive_channels(wrapper: Wrapper, member: Member) -> Tensor:
     mask = wrapper.mask_of(member.ref)
     if mask is None:
         return torch.ones(len(member.units), dtype=torch.bool)
-    return member.axis.first(mask).reshape(len(member.units), -1).any(1).cpu()
+    return member.axis.first(whole(mask)).reshape(len(member.units), -1).any(1).cpu()
 
 
 @dataclass(eq=False)
@@ -166,7 +167,7 @@ class _Ranking:
         keep = self.alive.clone()
         for part in group.parts:
             more = rounded // len(group.parts) - int((~self.alive[part]).sum())
-            keep[part] &= select([self.source(part)], max(0, more))[0]
+            keep[part] &= next(select([self.source(part)], max(0, more)))
         return keep, notes
 
 

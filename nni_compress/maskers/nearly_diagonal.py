@@ -31,14 +31,14 @@ class NearlyDiagonalMasker(WeightMasker):
     def calc_mask(
         self, sparsity: float, wrapper: Wrapper, wrapper_idx: int | None = None
     ) -> dict[str, Any]:
-        shape = wrapper.weight.shape
+        shape = wrapper.shape
         distance = (torch.arange(shape[0])[:, None] - torch.arange(shape[1])).abs()
         band = 2 * distance < wrapper.config["nearliness"]
         band = band.view(*shape[:2], *[1] * (len(shape) - 2)).expand(shape)
         return {"weight_mask": wrapper.as_stored(band)}
 
     def _misfit(self, wrapper: Wrapper) -> str | None:
-        shape, width = wrapper.weight.shape, wrapper.config["nearliness"]
+        shape, width = wrapper.shape, wrapper.config["nearliness"]
         if len(shape) < 2:
             return "is no matrix"
         if width // 2 >= min(shape[:2]):

@@ -60,7 +60,7 @@ class LnMasker(StructuredWeightMasker):
     dim = 0
 
     def score(self, wrapper: Wrapper) -> Tensor:
-        channels = self._axis(wrapper).first(wrapper.ref.tensor.detach())
+        channels = self._axis(wrapper).first(wrapper.stored)
         return filter_norms(channels, wrapper.config["norm"])
 
     def _axis(self, wrapper: Wrapper) -> Axis:

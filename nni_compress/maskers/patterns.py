@@ -22,14 +22,13 @@ class Weights:
 
     Args:
         score: Computes the score of every weight.
-        kept: What earlier cuts have left. None: everything.
     """
 
     unit = "weights"
 
-    def __init__(self, wrapper: Wrapper, score: Callable[[], Tensor], kept: Tensor | None) -> None:
-        self.config, self.shape = wrapper.config, wrapper.weight.shape
-        self.score, self.kept = score, kept
+    def __init__(self, wrapper: Wrapper, score: Callable[[], Tensor]) -> None:
+        self.wrapper, self.config, self.shape = wrapper, wrapper.config, wrapper.shape
+        self.score = score
 
     @property
     def size(self) -> int:
@@ -42,18 +41,13 @@ class Weights:
 
     def candidates(self) -> Candidates:
         """A score for each unit, and whether it can still be cut."""
-        return Candidates(
-            self.score().flatten(), None if self.kept is None else self.kept.flatten()
-        )
+        kept = self.wrapper.kept
+        return Candidates(self.score().flatten(), None if kept is None else kept.flatten())
 
     def mask(self, survivors: Tensor) -> Tensor:
         """Turn the selection's answer for each unit into a mask that includes earlier cuts."""
-        mask = survivors.view(self.shape)
-        return mask if self.kept is None else mask.logical_and_(self.kept)
-
-    def unranked_mask(self, sparsity: float) -> Tensor | None:
-        """The mask, if it follows without ranking units against each other."""
-        return None
+        mask, kept = survivors.view(self.shape), self.wrapper.kept
+        return mask if kept is None else mask.logical_and_(kept)
 
 
 class SemiStructured(Weights):
@@ -63,19 +57,19 @@ class SemiStructured(Weights):
     """
 
     def candidates(self) -> Candidates:
-        scores = self.score()
-        doomed = ~self._full_mask(scores)
-        eligible = doomed if self.kept is None else doomed & self.kept
+        scores, kept = self.score(), self.wrapper.kept
+        doomed = ~self.full_mask(scores)
+        eligible = doomed if kept is None else doomed & kept
         return Candidates(scores.flatten(), eligible.flatten())
 
-    def unranked_mask(self, sparsity: float) -> Tensor | None:
+    def is_complete_at(self, sparsity: float) -> bool:
         stay, width = parse_pattern(self.config["pattern"])
-        return self._full_mask(self.score()) if sparsity >= (width - stay) / width else None
+        return sparsity >= (width - stay) / width
 
-    def _full_mask(self, scores: Tensor) -> Tensor:
+    def full_mask(self, scores: Tensor) -> Tensor:
         stay, width = parse_pattern(self.config["pattern"])
-        inputs_last = scores.movedim(1, -1)
-        kept = None if self.kept is None else self.kept.movedim(1, -1).reshape(-1, width)
+        inputs_last, kept = scores.movedim(1, -1), self.wrapper.kept
+        kept = None if kept is None else kept.movedim(1, -1).reshape(-1, width)
         mask = select_in_rows(inputs_last.reshape(-1, width), width - stay, kept)
         return mask.view(inputs_last.shape).movedim(-1, 1)
 
@@ -85,8 +79,8 @@ class Blocks(Weights):
 
     unit = "blocks"
 
-    def __init__(self, wrapper: Wrapper, score: Callable[[], Tensor], kept: Tensor | None) -> None:
-        super().__init__(wrapper, score, kept)
+    def __init__(self, wrapper: Wrapper, score: Callable[[], Tensor]) -> None:
+        super().__init__(wrapper, score)
         self.height, self.width = self.config["block_shape"]
         self.zeros = self.config.get("zeros_per_block", self.height * self.width)
         self.is_partial = self.zeros < self.height * self.width
@@ -101,19 +95,20 @@ class Blocks(Weights):
 
     def candidates(self) -> Candidates:
         scores, norm = self.score(), self.config.get("block_norm", 1)
-        if self.kept is not None:
-            scores = torch.where(self.kept, scores, 0)
+        if (kept := self.wrapper.kept) is not None:
+            scores = torch.where(kept, scores, 0)
         if norm == math.inf:
             norms = self._tiles(scores, -math.inf).amax(1)
         else:
             # The root is left out, since it doesn't change the order. A negative score stays so.
             powers = scores if norm == 1 else scores.abs().pow_(norm).copysign_(scores)
             norms = self._tiles(powers, 0) @ scores.new_ones(self.height * self.width)
-        return Candidates(norms, None if self.kept is None else self._uncut(self.kept))
+        return Candidates(norms, None if kept is None else self._uncut(kept))
 
     def mask(self, survivors: Tensor) -> Tensor:
         if self.is_partial:
-            kept = None if self.kept is None else self._tiles(self.kept, True)
+            kept = self.wrapper.kept
+            kept = None if kept is None else self._tiles(kept, True)
             tiles = select_in_rows(self._tiles(self.score(), math.inf), self.zeros, kept)
             tiles |= survivors[:, None]
         else:
@@ -145,14 +140,14 @@ def units_of(wrapper: Wrapper, score: Callable[[], Tensor]) -> Weights:
     """The units that the wrapper's config asks for."""
     config = wrapper.config
     kind = SemiStructured if "pattern" in config else Blocks if "block_shape" in config else Weights
-    return kind(wrapper, score, wrapper.kept)
+    return kind(wrapper, score)
 
 
 def check_fit(wrappers: list[Wrapper]) -> None:
     """Raise if a tensor doesn't fit its pattern, naming all such at once."""
     misfits = {}
     for wrapper in wrappers:
-        config, shape = wrapper.config, wrapper.weight.shape
+        config, shape = wrapper.config, wrapper.shape
         pattern = config.get("pattern", config.get("block_shape"))
         if pattern is not None and len(shape) < 2:
             misfits[wrapper] = f"{wrapper.label!r} is no matrix, as {pattern!r} needs"

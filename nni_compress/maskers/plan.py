@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from nni_compress.calibration.statistic import at_least_float32
+from nni_compress.sharding import sharded_like, whole
 from nni_compress.tensors import TensorRef
 from nni_compress.wrapper import Wrapper
 
@@ -35,7 +36,10 @@ class Outcome:
 
 @dataclass
 class Plan:
-    """Masks that broadcast to their tensors as stored, and new values for refitted tensors."""
+    """Masks that broadcast to their tensors as stored, and new values for refitted tensors.
+
+    For a sharded tensor it keeps only this rank's part.
+    """
 
     masks: dict[TensorRef, Tensor] = field(default_factory=dict)
     values: dict[TensorRef, Tensor] = field(default_factory=dict)
@@ -46,15 +50,21 @@ class Plan:
         value = self.values.get(ref, ref.tensor.detach())
         return value.masked_fill(~self.masks[ref], 0) if ref in self.masks else value
 
+    def kept(self, ref: TensorRef) -> Tensor:
+        """The whole of what the plan leaves of a tensor, in a shape that broadcasts to it."""
+        if ref in self.masks:
+            return whole(self.masks[ref])
+        return torch.tensor(True, device=ref.tensor.device)
+
     def cut(self, ref: TensorRef, mask: Tensor) -> None:
         """Add a mask to whatever the plan already cuts from this tensor."""
-        mask = mask.to(ref.tensor.device)
+        mask = sharded_like(mask.to(ref.tensor.device), ref.tensor)
         self.masks[ref] = self.masks[ref] & mask if ref in self.masks else mask
 
     def include(self, other: Plan) -> None:
         for ref, mask in other.masks.items():
             self.cut(ref, mask)
-        self.values |= other.values
+        self.values |= {ref: sharded_like(v, ref.tensor) for ref, v in other.values.items()}
         for wrapper, outcome in other.outcomes.items():
             self.outcomes[wrapper] = outcome.plus(self.outcomes.get(wrapper))
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
@@ -59,12 +59,15 @@ class _Pivot(NamedTuple):
 _BOTTOM, _TOP = _Pivot(-math.inf, -1), _Pivot(math.inf, math.inf)
 
 
-def select(sources: Sequence[Source], count: int) -> list[Tensor]:
+def select(sources: Sequence[Source], count: int, *, frugal: bool = False) -> Iterator[Tensor]:
     """Choose the `count` lowest eligible scores over all sources, or all if there are fewer.
 
     A sample brackets the threshold, one pass settles everything outside the bracket, and only the
     few scores inside it are ranked (after Floyd and Rivest, 1975). The result doesn't depend on
     the sample: if the bracket misses, a wider one is tried.
+
+    Args:
+        frugal: Hold only one source's mask at a time, for the price of another pass.
 
     Returns:
         For each source, a flat mask that is False where chosen.
@@ -86,6 +89,7 @@ def select(sources: Sequence[Source], count: int) -> list[Tensor]:
             count,
             _Pivot(float(scores[low]), int(positions[low])) if low >= 0 else _BOTTOM,
             _Pivot(float(scores[high]), int(positions[high])) if high < len(scores) else _TOP,
+            frugal,
         )
         if masks is not None:
             return masks
@@ -113,25 +117,34 @@ def _sample(sources: Sequence[Source], stride: int) -> tuple[NDArray[Any], NDArr
 
 
 def _select_between(
-    sources: Sequence[Source], count: int, low: _Pivot, high: _Pivot
-) -> list[Tensor] | None:
+    sources: Sequence[Source], count: int, low: _Pivot, high: _Pivot, frugal: bool
+) -> Iterator[Tensor] | None:
     """`select`, given that the threshold lies between two pivots. None if it doesn't."""
-    masks, bands, band_scores, offset = [], [], [], 0
-    for source in sources:
-        mask, band, scores = _split(source.compute(), offset, low, high)
-        count -= source.size - count_true(mask)
-        masks.append(mask)
+    offsets = [0, *itertools.accumulate(source.size for source in sources)]
+    masks, bands, band_scores = {}, [], []
+
+    def split(index: int) -> tuple[Tensor, Tensor, Tensor]:
+        return _split(sources[index].compute(), offsets[index], low, high)
+
+    for index in range(len(sources)):
+        mask, band, scores = split(index)
+        count -= len(mask) - count_true(mask)
+        if not frugal:
+            masks[index] = mask
         bands.append(band)
         band_scores.append(scores.cpu().numpy())
-        offset += source.size
 
     undecided = np.concatenate(band_scores)
     if count < 0 or (count > len(undecided) and high is not _TOP):
         return None
     chosen = torch.from_numpy(_lowest(undecided, count)).split([len(band) for band in bands])
-    for mask, band, flags in zip(masks, bands, chosen, strict=True):
-        mask[band[flags.to(band.device)]] = False
-    return masks
+
+    def finish(index: int) -> Tensor:
+        mask, band = split(index)[0] if frugal else masks.pop(index), bands[index]
+        mask[band[chosen[index].to(band.device)]] = False
+        return mask
+
+    return map(finish, range(len(sources)))
 
 
 def _split(

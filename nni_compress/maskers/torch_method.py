@@ -35,7 +35,7 @@ class TorchMethodMasker(WeightMasker):
     def calc_mask(
         self, sparsity: float, wrapper: Wrapper, wrapper_idx: int | None = None
     ) -> dict[str, Any]:
-        weight, kept = wrapper.ref.tensor.detach(), wrapper.weight_mask
+        weight, kept = wrapper.stored, wrapper.weight_mask
         left = self._uncut_units(kept)
         more = max(0, cut_count(len(left), sparsity) - int((~left).sum()))
         # The container hands a method only what earlier ones left, as repeated calls in torch do.

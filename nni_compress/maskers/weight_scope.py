@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 
 from torch import Tensor
 
-from nni_compress.maskers.patterns import Weights, units_of
+from nni_compress.maskers.patterns import SemiStructured, Weights, units_of
 from nni_compress.maskers.plan import Outcome, Plan, Score, checked_scores, without_nan
 from nni_compress.maskers.selection import Candidates, Source, select, select_in_rows
 from nni_compress.schedules import cut_count
+from nni_compress.sharding import is_sharded
 from nni_compress.wrapper import Wrapper
 
 
@@ -35,35 +36,38 @@ class WeightScope:
 
     def plan(self, sparsity: float) -> Plan:
         layers = [units_of(wrapper, partial(self._scores, wrapper)) for wrapper in self.wrappers]
-        masks = self._masks(layers, sparsity)
-        cuts = [units.count_cut(mask) for units, mask in zip(layers, masks, strict=True)]
+        plan, cuts, emptied = Plan(), {}, set()
+        for units, mask in zip(layers, self._masks(layers, sparsity), strict=True):
+            plan.cut(units.wrapper.ref, units.wrapper.as_stored(mask))
+            cuts[units] = units.count_cut(mask)
+            if cuts[units] == units.size and not mask.any():
+                emptied.add(units)
 
         notes = ["ranked globally"] if len(layers) > 1 else []
-        if sum(cuts) > cut_count(sum(units.size for units in layers), sparsity):
+        if sum(cuts.values()) > cut_count(sum(units.size for units in layers), sparsity):
             notes.append("earlier cuts stay")
-        if sparsity and not any(cuts):
+        if sparsity and not any(cuts.values()):
             notes.append(f"that share of its {layers[0].unit} is less than one")
-        plan = Plan()
-        for wrapper, units, mask, cut in zip(self.wrappers, layers, masks, cuts, strict=True):
-            plan.cut(wrapper.ref, wrapper.as_stored(mask))
-            emptied = ["no weight is left"] if cut == units.size and not mask.any() else []
-            plan.outcomes[wrapper] = Outcome(cut, units.size, units.unit, notes + emptied)
+        for units, cut in cuts.items():
+            own = ["no weight is left"] if units in emptied else []
+            plan.outcomes[units.wrapper] = Outcome(cut, units.size, units.unit, notes + own)
         return plan
 
     def _scores(self, wrapper: Wrapper) -> Tensor:
-        return checked_scores(self.score, wrapper, wrapper.weight.shape, wrapper.kept)
+        return checked_scores(self.score, wrapper, wrapper.shape, wrapper.kept)
 
-    def _masks(self, layers: list[Weights], sparsity: float) -> list[Tensor]:
+    def _masks(self, layers: list[Weights], sparsity: float) -> Iterator[Tensor]:
+        """One at a time, so that a rank needs to keep only its shard of each."""
         if self.by_row and type(layers[0]) is Weights:
-            return [_within_rows(units, sparsity) for units in layers]
-        unranked = [mask for units in layers if (mask := units.unranked_mask(sparsity)) is not None]
-        if unranked:
-            return unranked
+            return (_within_rows(units, sparsity) for units in layers)
+        if isinstance(layers[0], SemiStructured) and layers[0].is_complete_at(sparsity):
+            return (u.full_mask(u.score()) for u in layers if isinstance(u, SemiStructured))
         wanted = cut_count(sum(units.size for units in layers), sparsity)
-        already = sum(units.count_cut(units.kept) for units in layers)
+        already = sum(units.count_cut(units.wrapper.kept) for units in layers)
         sources = list(map(self._source, self.wrappers, layers))
-        survivors = select(sources, max(0, wanted - already))
-        return [units.mask(survivors.pop(0)) for units in layers]
+        frugal = len(layers) > 1 and is_sharded(self.wrappers[0].ref.tensor)
+        survivors = select(sources, max(0, wanted - already), frugal=frugal)
+        return (units.mask(next(survivors)) for units in layers)
 
     def _source(self, wrapper: Wrapper, units: Weights) -> Source:
         if self.pointwise is None or type(units) is not Weights:
@@ -91,6 +95,6 @@ def _lazy_candidates(wrapper: Wrapper, function: Callable[[Tensor], Tensor]) -> 
 
 def _within_rows(units: Weights, sparsity: float) -> Tensor:
     rows = units.shape[0] if len(units.shape) > 1 else 1
-    scores = units.score().reshape(rows, -1)
-    kept = None if units.kept is None else units.kept.reshape(rows, -1)
+    scores, kept = units.score().reshape(rows, -1), units.wrapper.kept
+    kept = None if kept is None else kept.reshape(rows, -1)
     return select_in_rows(scores, cut_count(scores.shape[1], sparsity), kept).view(units.shape)

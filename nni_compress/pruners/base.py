@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -24,12 +24,17 @@ from nni_compress.model_state import uninterrupted, unwrap
 from nni_compress.pruners import binding, checks, export
 from nni_compress.pruners.coupling import coupled_groups
 from nni_compress.pruners.mask_set import MaskSet
-from nni_compress.pruners.planning import make_plan
+from nni_compress.pruners.planning import agreed_plan
 from nni_compress.pruners.report import PruningReport, report_layer, skipped_layers
 from nni_compress.pruners.state import Progress, check_state, dump_state
 from nni_compress.pruners.watcher import TrainingWatcher
+from nni_compress.ranks import Ranks
+from nni_compress.sharding import reshard
 from nni_compress.tensors import index_tensors
 from nni_compress.wrapper import Wrapper
+
+if TYPE_CHECKING:
+    from torch.distributed.algorithms.join import Joinable
 
 
 class Pruner:
@@ -51,6 +56,7 @@ class Pruner:
         seed: For random maskers.
         statistics_batch_num: From how many optimizer steps statistics are taken, if `compress`
             gets no calibration batches.
+        process_group: The ranks that share statistics and masks: None for all, False for none.
         masker_args: Arguments for the masker, whatever their names.
         **masker_kwargs: More arguments for the masker.
 
@@ -76,11 +82,14 @@ class Pruner:
         round_to: int = 1,
         seed: int = 0,
         statistics_batch_num: int = 1,
+        process_group: Any = None,
         masker_args: Mapping[str, Any] | None = None,
         **masker_kwargs: Any,
     ) -> None:
         values.check(model, values.instance(nn.Module, "an nn.Module"), "model")
-        self._given_model = model
+        self._given_model, self._ranks = model, Ranks(process_group)
+        checks.check_sharding(model, self._ranks)
+        reshard(model)
         self.model, self.optimizer = unwrap(model), checks.checked_optimizer(optimizer, model)
         self.global_sort: bool = values.check(global_sort, values.FLAG, "global_sort")
         self.round_to: int = values.check(round_to, values.integer(1), "round_to")
@@ -148,26 +157,26 @@ class Pruner:
             {**self.config_keys, **masker.config_keys},
             lambda entry: self._complete_entry(defaults | entry, masker),
         )
-        selection = resolve(self.model, self._tensors, entries, masker._default_kinds)
-        wrappers = binding.make_wrappers(selection, self._tensors, self._masks.mask_of)
         checks.check_combination(
             masker,
             entries,
-            wrappers,
             global_sort=self.global_sort,
             round_to=self.round_to,
             is_gradual=self._is_gradual(),
             has_example=self._dummy_input is not None,
         )
+        selection = resolve(self.model, self._tensors, entries, masker._default_kinds)
+        wrappers = binding.make_wrappers(selection, self._tensors, self._masks.mask_of)
+        checks.check_layers(masker, wrappers)
         if self._dummy_input is None:
             checks.warn_of_last_layer(masker, wrappers)
         self._groups = coupled_groups(masker, self._dummy_input, self._tensors, selection.excluded)
-        self._masker, self._wrappers = masker, wrappers
+        self._masker, self._wrappers, self._excluded = masker, wrappers, selection.excluded
         self._scopes = self._make_scopes(wrappers)
         # Statistics may also be needed of layers that aren't selected.
         self._progress = dict.fromkeys([*wrappers, *scored(self._scopes)], Progress())
         self._watcher = TrainingWatcher(
-            self.model, wrappers, masker.statistics, self.optimizer, self._after_step
+            self.model, wrappers, masker.statistics, self.optimizer, self._ranks, self._after_step
         )
 
     def _make_scopes(self, wrappers: Sequence[Wrapper]) -> list[Scope]:
@@ -222,6 +231,12 @@ class Pruner:
             self.epoch = previous
             raise
 
+    def joinable(self) -> Joinable:
+        """For ranks with different numbers of batches: `with Join([ddp, pruner.joinable()])`."""
+        from nni_compress.pruners.joining import JoinablePruner
+
+        return JoinablePruner(self._watcher)
+
     def _after_step(self) -> None:
         self.step += 1
         self._update_masks()
@@ -250,9 +265,19 @@ class Pruner:
             self._watcher.start(scored(self._due_scopes()))
 
     def _plan(self, updates: Mapping[Scope, tuple[float, int]]) -> Plan:
+        if self._calibration is not None:
+            checks.check_sharded_calibration(self._masker, self._wrappers)
+        reshard(self.model)
         self._masks.apply(only_enforced=True)  # maskers should see zeros where masks say so
         targets = {scope: sparsity for scope, (sparsity, _) in updates.items()}
-        return make_plan(self._masker, self._tensors, targets, self._calibration)
+        return agreed_plan(
+            self._masker,
+            self._tensors,
+            targets,
+            self._calibration,
+            self._ranks,
+            is_stale=self._watcher.is_following,
+        )
 
     def _write(self, plan: Plan) -> None:
         self._masks.write(plan)
@@ -316,12 +341,8 @@ class Pruner:
     @property
     def masks(self) -> dict[str, Tensor]:
         """A copy of the mask of every tensor touched, by name; True means kept."""
-        masks = {wrapper.tensor_fqn: wrapper.weight_mask for wrapper in self._wrappers}
-        selected = {wrapper.ref for wrapper in self._wrappers}
-        for ref, guard in self._masks.guards.items():
-            if ref not in selected and (mask := guard.current_mask()) is not None:
-                masks[ref.name] = mask
-        return {name: mask.clone() for name, mask in masks.items()}
+        reshard(self.model)
+        return self._masks.copies({wrapper.ref: wrapper.tensor_fqn for wrapper in self._wrappers})
 
     def report(self) -> PruningReport:
         """For each layer: the sparsity asked, the sparsity reached, and why they differ."""
@@ -371,6 +392,7 @@ class Pruner:
 
     def apply_masks(self, model: nn.Module | None = None) -> None:
         """Zero the cut weights again, after changing them by hand, or in a copy such as an EMA."""
+        reshard(self.model if model is None else model)
         if model is None:
             self._masks.apply()
         else:
@@ -385,6 +407,7 @@ class Pruner:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from where `state_dict` was called, before or after the weights are loaded."""
         self._check_not_finalized()
+        reshard(self.model)
         check_state(state, self.state_dict(), list(self._progress), self._tensors)
         layers = {wrapper: state["layers"][wrapper.tensor_fqn] for wrapper in self._progress}
         progress = {wrapper: Progress.from_dict(layer) for wrapper, layer in layers.items()}
@@ -416,7 +439,8 @@ class Pruner:
             dummy_input = torch.zeros(tuple(input_shape), dtype=next(self.model.parameters()).dtype)
         example = self._dummy_input if dummy_input is None else dummy_input
         self._warn_if_unfinished()
-        export.write_files(self.model, self.masks, (model_path, mask_path, onnx_path), example)
+        paths = model_path, mask_path, onnx_path
+        export.write_files(self.model, self.masks, paths, example, self._ranks)
 
     def finalize(
         self,
@@ -434,6 +458,7 @@ class Pruner:
         )
         if not self._is_finalized:
             self._warn_if_unfinished()
+        reshard(self.model)
         self._masks.release()
         self._stop()
         for wrapper, config in kept.items():

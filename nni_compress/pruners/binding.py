@@ -29,7 +29,14 @@ from nni_compress.tensors import TensorRef, join
 from nni_compress.wrapper import Wrapper
 
 _Item = TypeVar("_Item")
-_PRUNER_KEYWORDS = ("dummy_input", "global_sort", "round_to", "seed", "statistics_batch_num")
+_PRUNER_KEYWORDS = (
+    "dummy_input",
+    "global_sort",
+    "round_to",
+    "seed",
+    "statistics_batch_num",
+    "process_group",
+)
 
 
 def make_masker(

@@ -12,16 +12,17 @@ from nni_compress import steps
 from nni_compress.config import values
 from nni_compress.config.entries import PATTERN_KEYS, Entry
 from nni_compress.errors import ConfigError, warn
-from nni_compress.layers import Kind, weights_of
+from nni_compress.layers import Kind, type_names, weights_of
 from nni_compress.maskers.base import StructuredWeightMasker, WeightMasker, makes_own_masks
 from nni_compress.maskers.patterns import check_fit, exclusion
+from nni_compress.ranks import Ranks
+from nni_compress.sharding import refuse_sharded
 from nni_compress.wrapper import Wrapper
 
 
 def check_combination(
     masker: WeightMasker,
     entries: Sequence[Entry],
-    wrappers: list[Wrapper],
     *,
     global_sort: bool,
     round_to: int,
@@ -38,7 +39,6 @@ def check_combination(
         if key in entry and not entry.get("exclude")
     ]
     pattern = patterned[0] if patterned else ""
-    sources = {kind(w).observes for kind in masker.statistics.values() for w in wrappers[:1]}
     conflicts = [
         (
             not own_masks and type(masker).score is WeightMasker.score,
@@ -79,10 +79,6 @@ def check_combination(
             "is sequential, so it must cut single weights, and can't rank across layers",
         ),
         (
-            masker.sequential and not sources <= {"inputs", "patches"},
-            "is sequential, so its statistics must observe 'inputs' or 'patches'",
-        ),
-        (
             round_to > 1 and not is_structured,
             f"doesn't cut filters, so round_to={round_to} means nothing; leave that out",
         ),
@@ -95,6 +91,14 @@ def check_combination(
         if applies:
             raise ConfigError(f"{type(masker).__name__} {reason}")
 
+
+def check_layers(masker: WeightMasker, wrappers: list[Wrapper]) -> None:
+    """Raise if the masker can't prune the selected layers."""
+    if masker.sequential and not _sources(masker, wrappers[:1]) <= {"inputs", "patches"}:
+        raise ConfigError(
+            f"{type(masker).__name__} is sequential, so its statistics must observe 'inputs' or "
+            "'patches'"
+        )
     misfits = {wrapper: why for wrapper in wrappers if (why := masker._misfit(wrapper))}
     if misfits:
         first, why = next(iter(misfits.items()))
@@ -126,12 +130,35 @@ def warn_of_last_layer(masker: WeightMasker, wrappers: Sequence[Wrapper]) -> Non
 
 def check_training_gives_statistics(masker: WeightMasker, wrappers: Iterable[Wrapper]) -> None:
     for wrapper in wrappers:
-        sources = {kind(wrapper).observes for kind in masker.statistics.values()}
-        if "gradient" in sources and not wrapper.ref.tensor.requires_grad:
+        if "gradient" in _sources(masker, [wrapper]) and not wrapper.ref.tensor.requires_grad:
             raise ConfigError(
                 f"{wrapper.label!r} is frozen, so training gives it no gradient; unfreeze it, "
                 "exclude it, or pass calibration batches to compress()"
             )
+
+
+def check_sharding(model: nn.Module, ranks: Ranks) -> None:
+    """Raise unless the model's parameters are whole, or are sharded in the one way that works."""
+    is_flat = any("FullyShardedDataParallel" in type_names(module) for module in model.modules())
+    if is_flat or any(hasattr(parameter, "ds_id") for parameter in model.parameters()):
+        raise ConfigError(
+            f"the model is sharded by {'FSDP1' if is_flat else 'DeepSpeed'}, whose flat buffers "
+            "hide where each weight is; shard it with FSDP2, torch.distributed.fsdp.fully_shard"
+        )
+    if ranks.group is False:
+        refuse_sharded(model, "its ranks must agree on the masks; leave process_group=False out")
+
+
+def check_sharded_calibration(masker: WeightMasker, wrappers: Sequence[Wrapper]) -> None:
+    remedy = "leave the calibration batches out, or call compress() before fully_shard"
+    if masker.sequential:
+        refuse_sharded(masker.model, f"this masker holds passes paused inside layers; {remedy}")
+    if "gradient" in _sources(masker, wrappers[:1]):
+        refuse_sharded(masker.model, f"then only optimizer steps give gradients; {remedy}")
+
+
+def _sources(masker: WeightMasker, wrappers: Sequence[Wrapper]) -> set[str]:
+    return {kind(w).observes for kind in masker.statistics.values() for w in wrappers}
 
 
 def checked_optimizer(optimizer: Any, model: nn.Module) -> Optimizer | None:

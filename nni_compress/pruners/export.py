@@ -19,6 +19,8 @@ from nni_compress.model_state import unwrap
 from nni_compress.pruners.binding import find_wrapper
 from nni_compress.pruners.guard import zero_cut
 from nni_compress.pruners.state import check_mask
+from nni_compress.ranks import Ranks
+from nni_compress.sharding import fsdp_modules, is_sharded, refuse_sharded, sharded_like, whole
 from nni_compress.tensors import TensorRef, index_tensors, join
 from nni_compress.wrapper import Wrapper
 
@@ -28,21 +30,47 @@ def write_files(
     masks: Mapping[str, Tensor],
     paths: tuple[PathLike, PathLike | None, PathLike | None],
     dummy_input: Any,
+    ranks: Ranks,
 ) -> None:
-    """Write the weights, the masks and ONNX, to those paths that are given: all, or none."""
+    """On rank 0, write the weights, the masks and ONNX, to the paths given: all, or none."""
     model_path, mask_path, onnx_path = paths
     targets = [Path(path).resolve() for path in paths if path is not None]
     if len(set(targets)) < len(targets):
         raise ConfigError(f"two of {listing(map(str, targets))} are one file; give each its own")
     if onnx_path is not None and dummy_input is None:
         raise ConfigError("export to ONNX needs an example: pass dummy_input or input_shape")
-    model = with_zeros(model, masks)  # under `regrow`, cut weights may have grown back
+    if onnx_path is not None:
+        refuse_sharded(model, "ONNX needs whole weights; load model_path into a plain model first")
+    if fsdp_modules(model):
+        state, masks = _gathered(model, masks, is_wanted=ranks.rank == 0)
+    elif ranks.rank == 0:
+        model = with_zeros(model, masks)  # under `regrow`, cut weights may have grown back
+        state = model.state_dict()
+    if ranks.rank != 0:
+        return
     with ExitStack() as stack:
-        torch.save(model.state_dict(), stack.enter_context(replacing(model_path)))
+        torch.save(state, stack.enter_context(replacing(model_path)))
         if mask_path is not None:
             torch.save(_to_nni(masks), stack.enter_context(replacing(mask_path)))
         if onnx_path is not None:
             export_onnx(model, dummy_input, onnx_path)
+
+
+def _gathered(
+    model: nn.Module, masks: Mapping[str, Tensor], *, is_wanted: bool
+) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    """A sharded model's whole state and masks, moved to the CPU a tensor at a time."""
+    state, tensors, whole_masks = model.state_dict(), index_tensors(model), {}
+    mask_names = {tensors[name]: name for name in masks}
+    for ref in dict.fromkeys(tensors[name] for name in state if name in tensors):
+        value = whole(ref.tensor.detach())
+        mask = whole(masks[mask_names[ref]]) if ref in mask_names else None
+        if is_wanted:
+            if mask is not None:
+                whole_masks[mask_names[ref]], value = mask.cpu(), value.masked_fill(~mask, 0)
+            names = [place.name for place in ref.places if place.name in state]
+            state.update(dict.fromkeys(names, value.cpu()))
+    return state, whole_masks
 
 
 def with_zeros(model: nn.Module, masks: Mapping[str, Tensor]) -> nn.Module:
@@ -87,6 +115,7 @@ def read_masks(model: nn.Module, masks_file: Any, map_location: Any = None) -> P
 
 def zero_once(masks: Mapping[TensorRef, Tensor]) -> None:
     for ref, mask in masks.items():
+        mask = sharded_like(mask, ref.tensor) if is_sharded(ref.tensor) else whole(mask)
         zero_cut(ref.tensor, mask.to(ref.tensor.device))
     torch.clear_autocast_cache()
 

@@ -12,6 +12,7 @@ from torch.utils.hooks import RemovableHandle
 
 from nni_compress import steps
 from nni_compress.model_state import GUARDS, LocalHook
+from nni_compress.sharding import local, sharded_like
 from nni_compress.tensors import TensorRef
 
 _INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -25,7 +26,7 @@ def zero_cut(tensor: Tensor, mask: Tensor) -> None:
     Multiplying the bits as integers is faster than `masked_fill_`, and unlike multiplying the
     floats it leaves neither NaN nor -0.0.
     """
-    bits, factors = tensor.detach().view(_INTEGERS[tensor.itemsize]), mask.view(torch.uint8)
+    bits, factors = local(tensor).view(_INTEGERS[tensor.itemsize]), local(mask).view(torch.uint8)
     if bits.is_cpu and bits.numel() > _CHUNK and bits.is_contiguous() and factors.is_contiguous():
         # On the CPU torch first widens all of the mask. A piece at a time stays in the cache.
         pieces = zip(bits.view(-1).split(_CHUNK), factors.view(-1).split(_CHUNK), strict=True)
@@ -44,7 +45,8 @@ def _keep_adam_fast(state: dict[str, Any], mask: Tensor) -> None:
     """
     moments = state.get("exp_avg_sq")
     if moments is not None and moments.is_cpu and int(state["step"]) % 64 == 1:
-        torch.maximum(moments, (~mask).to(moments.dtype).mul_(1e-26), out=moments)
+        moments = local(moments)
+        torch.maximum(moments, (~local(mask)).to(moments.dtype).mul_(1e-26), out=moments)
 
 
 class _Guards(dict[str, "Guard"]):
@@ -82,9 +84,9 @@ class Guard(steps.StepListener):
         steps.listen(self)
 
     def current_mask(self) -> Tensor | None:
-        """The mask, on the device to which the parameter has moved."""
+        """The mask, on the parameter's present device, and sharded as that is."""
         if self.mask is not None:
-            self.mask = self.mask.to(self.ref.tensor.device)
+            self.mask = sharded_like(self.mask.to(self.ref.tensor.device), self.ref.tensor)
         return self.mask
 
     def set_mask(self, mask: Tensor | None, *, enforced: bool = True) -> None:
@@ -105,8 +107,8 @@ class Guard(steps.StepListener):
         pruner's state. The masks in force in between were for other weights.
         """
         if self._erased_on_load is not None and (mask := self.current_mask()) is not None:
-            weight = self.ref.tensor.detach()
-            weight.masked_scatter_(~mask, self._erased_on_load.to(weight))
+            weight = local(self.ref.tensor)
+            weight.masked_scatter_(~local(mask), self._erased_on_load.to(weight))
             self._erased_on_load = None
 
     def release(self) -> None:
@@ -121,23 +123,35 @@ class Guard(steps.StepListener):
             if not guards:
                 vars(place.module).pop(GUARDS, None)
 
+    def before_update(self, step: steps.Step) -> None:
+        # A parameter that was replaced since the last step, as by sharding, has no hook yet.
+        if (parameter := self._stepped(step)) is not None and not self._is_hooked(parameter):
+            self._zero_gradient(parameter)
+
     def after_update(self, step: steps.Step) -> None:
-        parameter = self.ref.places[0].module._parameters.get(self.ref.places[0].attribute)
-        if self.enforced and parameter is not None and step.owns(parameter):
+        if (parameter := self._stepped(step)) is not None:
             self._erased_on_load = None
             self.apply()
             if self.mask is not None and isinstance(step.optimizer, _ADAMS):
                 _keep_adam_fast(step.optimizer.state.get(parameter, {}), self.mask)
 
+    def _stepped(self, step: steps.Step) -> Tensor | None:
+        parameter = self.ref.places[0].module._parameters.get(self.ref.places[0].attribute)
+        is_held = self.enforced and parameter is not None and step.owns(parameter)
+        return parameter if is_held else None
+
+    def _is_hooked(self, parameter: Tensor) -> bool:
+        return self._hooked is not None and self._hooked() is parameter
+
     def _after_load(self, module: nn.Module, incompatible_keys: Any) -> None:
         if self.enforced and (mask := self.current_mask()) is not None:
-            erased = self.ref.tensor.detach()[~mask]
+            erased = local(self.ref.tensor)[~local(mask)]
             self._erased_on_load = erased.cpu() if erased.any() else None
             self.apply()
 
     def _hook_gradient(self) -> None:
         parameter = self.ref.tensor
-        if self.is_active and (self._hooked is None or self._hooked() is not parameter):
+        if self.is_active and not self._is_hooked(parameter):
             self._hooked = weakref.ref(parameter)
             # Only a trainable tensor takes the hook, but it stays for when this one is unfrozen.
             trainable = parameter.requires_grad

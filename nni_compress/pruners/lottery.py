@@ -18,6 +18,7 @@ from nni_compress.maskers.base import WeightMasker
 from nni_compress.maskers.plan import scored
 from nni_compress.pruners.base import Pruner
 from nni_compress.pruners.oneshot import ConfigList
+from nni_compress.sharding import refuse_sharded
 
 
 class LotteryTicketPruner(Pruner):
@@ -56,6 +57,7 @@ class LotteryTicketPruner(Pruner):
         self._rounds = 0
         self._round = -1  # none has begun
         super().__init__(model, config_list, optimizer, **kwargs)
+        self._refuse_sharded()
         self._beginning = {
             name: _snapshot(part.state_dict()) for name, part in self._rewound().items()
         }
@@ -75,6 +77,9 @@ class LotteryTicketPruner(Pruner):
                 f"round {self._round} left some layers without statistics; train in each round, "
                 "or give compress() calibration batches"
             )
+        self._refuse_sharded()
+        if self._round == 0:  # the ranks may have drawn other weights before DDP made them equal
+            self._beginning = self._ranks.first(self._beginning)
         self._round += 1
         try:
             self.compress()
@@ -106,6 +111,9 @@ class LotteryTicketPruner(Pruner):
             )
         super().load_state_dict(state)
         self._round, self._beginning = state["round"], _snapshot(state["beginning"])
+
+    def _refuse_sharded(self) -> None:
+        refuse_sharded(self.model, "rewinding keeps a whole copy of it on each rank; use DDP")
 
     def _rewound(self) -> dict[str, Any]:
         parts = {

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from nni_compress.maskers.plan import Plan
 from nni_compress.model_state import unwrap
 from nni_compress.pruners.guard import Guard, guard_of, guards_in
+from nni_compress.sharding import reshard
 from nni_compress.tensors import TensorRef, index_tensors
 
 
@@ -36,6 +37,16 @@ class MaskSet:
         """The tensor's mask, be it from this pruner or from an earlier one."""
         guard = guard_of(ref) or self.guards.get(ref)
         return None if guard is None or self._hidden else guard.current_mask()
+
+    def copies(self, selected: Mapping[TensorRef, str]) -> dict[str, Tensor]:
+        """The masks of the selected tensors, under the given names, and of all others touched."""
+        copies = {}
+        for ref in dict.fromkeys([*selected, *self.guards]):
+            if (mask := self.mask_of(ref)) is not None:
+                copies[selected.get(ref, ref.name)] = mask.clone()
+            elif ref in selected:
+                copies[selected[ref]] = torch.ones_like(ref.tensor, dtype=torch.bool)
+        return copies
 
     @contextmanager
     def hidden(self) -> Iterator[None]:
@@ -150,6 +161,7 @@ def finalize(model: nn.Module) -> nn.Module:
 
     From then on, training is free to change the zeros.
     """
+    reshard(model)
     guards = list(guards_in(unwrap(model)))
     holders = dict.fromkeys(guard.owner.holder for guard in guards)
     for holder in holders:

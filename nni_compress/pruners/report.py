@@ -74,7 +74,7 @@ class PruningReport:
 def report_layer(
     model: nn.Module, wrapper: Wrapper, asked: float, outcome: Outcome | None, notes: Sequence[str]
 ) -> LayerReport:
-    tensor = wrapper.ref.tensor.detach()
+    tensor = wrapper.ref.tensor
     try:
         is_present = model.get_submodule(wrapper.name) is wrapper.module
     except AttributeError:
@@ -92,7 +92,7 @@ def report_layer(
         reached=outcome.cut / max(1, outcome.total) if outcome else 0.0,
         units=f"{outcome.cut:,}/{outcome.total:,} {outcome.unit}" if outcome else "",
         weights=tensor.numel(),
-        zeros=tensor.numel() - int(tensor.count_nonzero()),
+        zeros=tensor.numel() - int(wrapper.stored.count_nonzero()),
         note="; ".join([*notes, *(outcome.notes if outcome else []), *tied]),
     )
 

@@ -13,6 +13,7 @@ from nni_compress.errors import ConfigError, listing
 from nni_compress.maskers.plan import Outcome
 from nni_compress.pruners.mask_set import MaskSet
 from nni_compress.pruners.watcher import TrainingWatcher
+from nni_compress.sharding import is_sharded, whole
 from nni_compress.tensors import TensorRef
 from nni_compress.wrapper import Wrapper
 
@@ -44,7 +45,7 @@ def dump_state(
         "format": FORMAT,
         "version": VERSION,
         **own,
-        "masks": {name: guard.mask for name, guard in guards.items()},
+        "masks": {name: _stored(guard.mask) for name, guard in guards.items()},
         "regrowing": [name for name, guard in guards.items() if not guard.enforced],
         "has_seen_data": watcher.has_seen_data,
         "layers": {
@@ -56,6 +57,11 @@ def dump_state(
             for wrapper, latest in progress.items()
         },
     }
+
+
+def _stored(mask: Any) -> Any:
+    """A whole mask, which loads under any sharding, or none."""
+    return whole(mask).cpu() if is_sharded(mask) else mask
 
 
 def check_state(

@@ -11,6 +11,8 @@ from torch.optim import Optimizer
 from nni_compress.calibration.collector import Collector
 from nni_compress.calibration.statistic import StatisticKinds, at_least_float32
 from nni_compress.errors import listing
+from nni_compress.ranks import Ranks
+from nni_compress.sharding import whole
 from nni_compress.steps import Step, StepListener, parameter_ids
 from nni_compress.wrapper import Wrapper
 
@@ -20,6 +22,12 @@ class TrainingWatcher(StepListener):
 
     That is the given optimizer, or else the first one seen to update a pruned tensor. Any other
     that shares parameters with it, such as a wrapper or a successor, counts as the same.
+
+    Statistics are merged over the ranks at each step that collects them, so that any rank's state
+    is the whole state.
+
+    Attributes:
+        is_following: Whether this rank has no batches left, and so has stale weights.
     """
 
     def __init__(
@@ -28,10 +36,12 @@ class TrainingWatcher(StepListener):
         wrappers: Sequence[Wrapper],
         kinds: StatisticKinds,
         optimizer: Optimizer | None,
+        ranks: Ranks,
         on_step: Callable[[], None],
     ) -> None:
         self.collector = Collector(model, kinds, training=True)
-        self.has_seen_data = False
+        self.ranks = ranks
+        self.has_seen_data = self.is_following = False
         self._wrappers, self._optimizer, self._on_step = wrappers, optimizer, on_step
 
     def start(self, wrappers: Sequence[Wrapper]) -> None:
@@ -61,22 +71,33 @@ class TrainingWatcher(StepListener):
         for observer in self.collector.observing("gradient"):
             parameter = observer.wrapper.ref.tensor
             if parameter.grad is not None and step.owns(parameter) and not step.overflowed:
-                observer.observe_gradient(at_least_float32(parameter.grad) / step.gradient_scale)
+                gradient = at_least_float32(whole(parameter.grad))
+                observer.observe_gradient(gradient / step.gradient_scale)
 
     def after_update(self, step: Step) -> None:
         if not self._sets_pace(step):
             return
         if step.overflowed:
             self.collector.discard()
-            return
-        self.has_seen_data |= self.collector.commit()
+        else:
+            self._count_step()
+
+    def follow_step(self) -> None:
+        """Take part in a step that only other ranks make."""
+        self.is_following = True
+        try:
+            self._count_step()
+        finally:
+            self.is_following = False
+
+    def _count_step(self) -> None:
+        self.has_seen_data |= self.collector.commit(self.ranks)
         waiting = [o for o in self.collector.observers.values() if o.sources != {"gradient"}]
         if waiting and not self.has_seen_data:
             names = listing(observer.wrapper.label for observer in waiting)
             raise RuntimeError(
-                f"an optimizer step saw no activation of {names}. "
-                "Hooks don't fire in a model that is already compiled: run such steps under "
-                'torch.compiler.set_stance("force_eager"), or give compress() calibration batches'
+                f"an optimizer step saw no activation of {names}. Call the layers themselves, with "
+                "gradients enabled, between steps, or give compress() calibration batches"
             )
         self._on_step()
 

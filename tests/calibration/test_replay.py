@@ -128,7 +128,17 @@ def test_a_failure_half_way_leaves_nothing_behind(failure):
     )
 
 
+def test_a_batch_that_is_a_slice_is_copied_without_the_rest():
+    model, sizes = mlp(), []
+    model.register_forward_pre_hook(
+        lambda _, args: sizes.append(args[0].untyped_storage().nbytes())
+    )
+    nc.OneshotPruner(model, default(0.5), "refit").compress(torch.randn(320, 8).split(32))
+    assert set(sizes) == {32 * 8 * 4}
+
+
 def test_ctrl_c_while_writing_waits_until_all_layers_are_written(monkeypatch):
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
     apply = Guard.apply
     monkeypatch.setattr(
         Guard, "apply", lambda self: (apply(self), signal.raise_signal(signal.SIGINT))

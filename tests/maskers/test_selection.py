@@ -47,9 +47,8 @@ def test_select_equals_a_stable_sort(sizes, draw, share, eligible_share, with_nu
         patch.setattr(selection, "_CHUNK", 7001)
         if not with_numpy:  # as on any other device
             patch.setattr(selection, "_array", lambda tensor: tensor)
-        masks = select(
-            sources(scores, [None if eligible_share is None else f for f in flags]), count
-        )
+        given = sources(scores, [None if eligible_share is None else f for f in flags])
+        masks = list(select(given, count, frugal=count % 2 == 1))
     assert torch.equal(torch.cat(masks), by_sorting(torch.cat(scores), torch.cat(flags), count))
 
 

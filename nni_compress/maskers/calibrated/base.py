@@ -61,8 +61,8 @@ def is_tied(ref: TensorRef) -> bool:
 
 def cut_lowest(wrapper: Wrapper, scores: Tensor, sparsity: float) -> tuple[Plan, Tensor]:
     """The plan for these scores under the entry's pattern, and its mask shaped like them."""
-    plan = WeightScope([wrapper], lambda _: scores.reshape(wrapper.weight.shape)).plan(sparsity)
-    return plan, wrapper.outputs_first(plan.masks[wrapper.ref]).reshape(scores.shape)
+    plan = WeightScope([wrapper], lambda _: scores.reshape(wrapper.shape)).plan(sparsity)
+    return plan, wrapper.outputs_first(plan.kept(wrapper.ref)).reshape(scores.shape)
 
 
 def finite_sums(wrapper: Wrapper, name: str) -> Statistic:
@@ -78,7 +78,7 @@ def finite_sums(wrapper: Wrapper, name: str) -> Statistic:
 def stored(wrapper: Wrapper, values: Tensor) -> Tensor:
     """Refitted weights, shaped and typed as the parameter is."""
     weight = wrapper.ref.tensor
-    result = wrapper.as_stored(values.reshape(wrapper.weight.shape)).to(weight.dtype)
+    result = wrapper.as_stored(values.reshape(wrapper.shape)).to(weight.dtype)
     if not result.isfinite().all():
         raise ValueError(
             f"the refitted weights of {wrapper.label!r} would contain NaN or overflow "

@@ -11,10 +11,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from nni_compress.calibration.regression import Regression, matrices
+from nni_compress.calibration.regression import Regression, Samples, matrices
 from nni_compress.errors import warn
 from nni_compress.maskers.calibrated.base import finite_sums, is_tied, stored
 from nni_compress.maskers.plan import Plan
+from nni_compress.sharding import whole
 from nni_compress.tensors import TensorRef
 from nni_compress.wrapper import Wrapper
 
@@ -53,6 +54,7 @@ class Problem:
         weight: `W0`, for the scaled inputs.
         variance: Of each output's targets.
         importance: How much an error in each output matters, to be squared.
+        rectified: Some of the samples themselves, if a ReLU follows.
     """
 
     wrapper: Wrapper
@@ -65,6 +67,7 @@ class Problem:
     scale: Tensor
     means: tuple[Tensor, Tensor]
     offset: tuple[TensorRef, int] | None
+    rectified: Samples
 
     def ridge(self, error: float, inputs: int) -> float:
         """More ridge, the fewer samples there are for each input and the worse the fit is."""
@@ -123,7 +126,7 @@ class Problem:
         if self.offset is not None:
             (ref, sign), (inputs, targets) = self.offset, self.means
             shift = (targets - (weight @ inputs[..., None])[..., 0]).flatten()
-            plan.values[ref] = (ref.tensor.detach() + sign * shift).to(ref.tensor.dtype)
+            plan.values[ref] = (whole(ref.tensor.detach()) + sign * shift).to(ref.tensor.dtype)
 
 
 def pose(wrapper: Wrapper) -> Problem:
@@ -164,6 +167,7 @@ def pose(wrapper: Wrapper) -> Problem:
         scale,
         (inputs, targets),
         offset,
+        sums.samples,
     )
 
 

@@ -10,20 +10,17 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from nni_compress.calibration.regression import Samples
 from nni_compress.maskers.calibrated.least_squares import Problem, cholesky
 
 _STEPS = 6
 
 
-def refine(
-    problem: Problem, samples: Samples, weight: Tensor, keep: Tensor, ridge: float
-) -> Tensor:
+def refine(problem: Problem, weight: Tensor, keep: Tensor, ridge: float) -> Tensor:
     """Improve a solution on some columns by conjugate gradients, and move its intercept to match.
 
     The layer has one group. The least-squares system is the preconditioner.
     """
-    columns = keep[0].nonzero().flatten()
+    samples, columns = problem.rectified, keep[0].nonzero().flatten()
     inputs, targets = problem.means[0][0], problem.means[1][0]
     centre = inputs[columns] if problem.offset else 0
     x = torch.cat(

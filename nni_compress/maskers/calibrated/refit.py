@@ -58,19 +58,23 @@ class RefitMasker(RefittingMasker):
     statistics = {"regression": Regression}
 
     def score(self, wrapper: Wrapper) -> Tensor:
-        return pose(wrapper).weight.abs().reshape(wrapper.weight.shape)
+        return pose(wrapper).weight.abs().reshape(wrapper.shape)
 
     def _solve(self, wrapper: Wrapper, sparsity: float) -> Plan:
-        problem = pose(wrapper)
-        inputs = problem.gram.shape[1]
-        plan, mask, weight = tighten(
-            problem,
-            problem.ridge(TYPICAL_ERROR * sparsity, inputs),
-            lambda scores, share: cut_lowest(wrapper, scores, share * sparsity),
-        )
-        steps = _POLISHING_MACS // (weight.numel() * inputs)
-        if steps >= 4:
-            ridge = problem.ridge(problem.error(weight), inputs)
-            weight = problem.on_mask(mask, ridge, weight, min(steps, 4 * inputs))
-        problem.write(weight, plan)
-        return plan
+        return solve(pose(wrapper), sparsity)
+
+
+def solve(problem: Problem, sparsity: float) -> Plan:
+    """The mask and the weights for one layer."""
+    inputs = problem.gram.shape[1]
+    plan, mask, weight = tighten(
+        problem,
+        problem.ridge(TYPICAL_ERROR * sparsity, inputs),
+        lambda scores, share: cut_lowest(problem.wrapper, scores, share * sparsity),
+    )
+    steps = _POLISHING_MACS // (weight.numel() * inputs)
+    if steps >= 4:
+        ridge = problem.ridge(problem.error(weight), inputs)
+        weight = problem.on_mask(mask, ridge, weight, min(steps, 4 * inputs))
+    problem.write(weight, plan)
+    return plan

@@ -32,7 +32,7 @@ _MASKED_STEPS = 30  # of conjugate gradients, for a layer that also has single w
 
 
 @dataclass(eq=False)
-class _ReadScope(FilterScope):
+class ReadScope(FilterScope):
     """A filter scope, with the layers that read its groups."""
 
     readers: list[tuple[SelectedGroup, Wrapper, Member]] = field(default_factory=list)
@@ -62,7 +62,7 @@ class RefitFilterMasker(StructuredWeightMasker):
         """The costs found at the latest cut; the L1 norm, if no reader can be refitted."""
         return self._costs[wrapper] if wrapper in self._costs else filter_norms(wrapper.weight, 1)
 
-    def _filter_scope(self, groups: list[SelectedGroup]) -> FilterScope:
+    def _filter_scope(self, groups: list[SelectedGroup]) -> ReadScope:
         readers = [
             (selected, reader, member)
             for selected in groups
@@ -71,7 +71,7 @@ class RefitFilterMasker(StructuredWeightMasker):
             if member.role is Role.CONSUMES
             and (reader := self._reader(member, selected.wrappers[0]))
         ]
-        return _ReadScope(**vars(super()._filter_scope(groups)), readers=readers)
+        return ReadScope(**vars(super()._filter_scope(groups)), readers=readers)
 
     def _reader(self, member: Member, sibling: Wrapper) -> Wrapper | None:
         """A wrapper for a layer that reads a group: the pruner's own, if it is selected too."""
@@ -92,13 +92,13 @@ class RefitFilterMasker(StructuredWeightMasker):
         return self._readers[ref] if _can_refit(self._readers[ref]) else None
 
     def _plan(self, targets: Mapping[Scope, float], replay: Replay) -> Plan:
-        scopes = {scope: s for scope, s in targets.items() if isinstance(scope, _ReadScope)}
+        scopes = {scope: s for scope, s in targets.items() if isinstance(scope, ReadScope)}
         self._costs, plan = {}, Plan()
         # With one reader, the choice is made on the way, from the pruned model's own statistics.
         # Otherwise it takes a pass of its own, to hear from all readers first.
         early = [scope for scope in scopes if len(scope.readers) != 1]
-        for reader in replay(scored(early), Plan()):
-            self._add_costs(pose(reader), early)
+        for reader in replay(scored(early), None):
+            self.add_costs(pose(reader), early)
         for scope in early:
             plan.include(scope.plan(scopes[scope]))
 
@@ -106,12 +106,16 @@ class RefitFilterMasker(StructuredWeightMasker):
             problem = pose(layer)
             for scope in scopes:
                 if scope not in early and scope.readers[0][1] is layer:
-                    self._add_costs(problem, [scope])
+                    self.add_costs(problem, [scope])
                     plan.include(scope.plan(scopes[scope]))
-            _refit(problem, plan)
+            refit_reader(problem, plan)
+        for scope in scopes:
+            if scope.wrappers[0] not in plan.outcomes:  # the data never reached its reader
+                plan.include(scope.plan(scopes[scope]))
         return plan
 
-    def _add_costs(self, problem: Problem, scopes: list[_ReadScope]) -> None:
+    def add_costs(self, problem: Problem, scopes: list[ReadScope]) -> None:
+        """Add to the filters' scores what losing them costs one reader."""
         for selected, reader, member in (each for scope in scopes for each in scope.readers):
             if reader is problem.wrapper:
                 per_unit = unit_costs(problem, selected, member)
@@ -146,9 +150,10 @@ def unit_costs(problem: Problem, selected: SelectedGroup, member: Member) -> Ten
     return costs
 
 
-def _refit(problem: Problem, plan: Plan) -> None:
+def refit_reader(problem: Problem, plan: Plan) -> None:
+    """Add to a plan the best weights for the inputs that it leaves a layer."""
     wrapper = problem.wrapper
-    kept = wrapper.weight_mask & plan.masks.get(wrapper.ref, True)
+    kept = wrapper.weight_mask & plan.kept(wrapper.ref)
     mask = matrices(wrapper, wrapper.outputs_first(kept))
     columns = mask.any(1)
     inputs = int(columns.sum(1).max())
@@ -157,6 +162,6 @@ def _refit(problem: Problem, plan: Plan) -> None:
     weight = problem.on_columns(columns, ridge)
     if not mask.equal(columns[:, None] & mask.any(2, keepdim=True)):
         weight = problem.on_mask(mask, ridge, weight, _MASKED_STEPS)
-    elif (samples := wrapper.statistics["regression"].samples) and len(columns) == 1:
-        weight = refine(problem, samples, weight, columns, ridge)
+    elif problem.rectified and len(columns) == 1:
+        weight = refine(problem, weight, columns, ridge)
     problem.write(weight, plan)

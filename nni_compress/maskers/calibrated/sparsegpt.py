@@ -64,9 +64,7 @@ class SparseGPTMasker(RefittingMasker):
 
     def score(self, wrapper: Wrapper) -> Tensor:
         weight, inverse = self._problem(wrapper)
-        return (weight.square() / inverse.diagonal(dim1=1, dim2=2)[:, None]).view(
-            wrapper.weight.shape
-        )
+        return (weight.square() / inverse.diagonal(dim1=1, dim2=2)[:, None]).view(wrapper.shape)
 
     def _problem(self, wrapper: Wrapper) -> tuple[Tensor, Tensor]:
         gram = finite_sums(wrapper, "inputs")["gram"]
@@ -79,8 +77,8 @@ class SparseGPTMasker(RefittingMasker):
         weight, inverse = self._problem(wrapper)
         # With input channels last, the M weights of a convolution's pattern are neighbours.
         order = torch.arange(weight.shape[2], device=weight.device)
-        if "pattern" in wrapper.config and wrapper.weight.ndim > 2:
-            order = order.view(wrapper.weight.shape[1], -1).T.flatten()
+        if "pattern" in wrapper.config and len(wrapper.shape) > 2:
+            order = order.view(wrapper.shape[1], -1).T.flatten()
             inverse = inverse[:, order][:, :, order]
         factor = torch.linalg.cholesky(inverse, upper=True)
         values, keep = sweep(weight[..., order], factor, *self._chooser(wrapper, sparsity, order))
@@ -103,7 +101,7 @@ class SparseGPTMasker(RefittingMasker):
                 before = start * len(wrapper.weight)  # counts add up to exactly the layer's
                 count = cut_count(before + saliency.numel(), sparsity) - cut_count(before, sparsity)
                 source = Source(saliency.numel(), lambda: Candidates(saliency.flatten()))
-                return select([source], count)[0].view(saliency.shape)
+                return next(select([source], count)).view(saliency.shape)
 
             return lowest, _BLOCK
         fixed = cut_lowest(wrapper, matrices(wrapper, self.score(wrapper)), sparsity)[1][..., order]

@@ -27,4 +27,4 @@ class WandaMasker(CalibratedMasker):
 
     def score(self, wrapper: Wrapper) -> Tensor:
         norms = finite_sums(wrapper, "inputs")["squares"].sqrt().view(group_count(wrapper), 1, -1)
-        return (matrices(wrapper, wrapper.weight).abs() * norms).reshape(wrapper.weight.shape)
+        return (matrices(wrapper, wrapper.weight).abs() * norms).reshape(wrapper.shape)

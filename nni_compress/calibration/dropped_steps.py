@@ -1,0 +1,42 @@
+"""Noticing an optimizer step that never came.
+
+`GradScaler` doesn't call an ordinary optimizer at all after an overflow, so no hook tells of it.
+The gradients do: when the next pass begins they aren't finite, or were set to zero.
+"""
+
+from __future__ import annotations
+
+import weakref
+
+import torch
+from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
+
+from nni_compress.sharding import local
+
+
+class LatestGradients:
+    """The gradients of the latest backward pass, held on to through `zero_grad`."""
+
+    def __init__(self) -> None:
+        self._held: dict[int, Tensor] = {}
+
+    def attach(self, model: nn.Module) -> list[RemovableHandle]:
+        watcher = weakref.ref(self)  # the garbage collector can't see a cycle through these hooks
+
+        def hold(parameter: Tensor) -> None:
+            if (alive := watcher()) is not None and parameter.grad is not None:
+                alive._held[id(parameter)] = parameter.grad
+
+        trained = (parameter for parameter in model.parameters() if parameter.requires_grad)
+        return [parameter.register_post_accumulate_grad_hook(hold) for parameter in trained]
+
+    def forget(self) -> None:
+        self._held = {}
+
+    def were_dropped(self) -> bool:
+        """Whether the passes so far can't reach the optimizer. DDP has averaged them by now."""
+        parts = [local(g._values() if g.is_sparse else g) for g in self._held.values()]
+        self.forget()
+        peaks = [part.abs().max().float().cpu() for part in parts if part.numel()]
+        return bool(peaks) and not 0 < torch.stack(peaks).max() < torch.inf

@@ -1,0 +1,1 @@
+"""Callbacks that drive a pruner from other libraries' trainers."""

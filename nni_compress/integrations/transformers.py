@@ -1,0 +1,82 @@
+"""Pruning under the `Trainer` of transformers."""
+
+from __future__ import annotations
+
+import inspect
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from nni_compress.errors import ConfigError
+from nni_compress.extras import require
+from nni_compress.files import read_tensors, replacing
+from nni_compress.integrations.driver import PrunerDriver
+
+__all__ = ["PruningCallback"]
+
+if TYPE_CHECKING:
+    from transformers import TrainerCallback
+else:
+    _transformers = require("transformers", extra="transformers", purpose="this callback")
+    TrainerCallback = _transformers.TrainerCallback
+
+
+class PruningCallback(PrunerDriver, TrainerCallback):
+    """Prunes during `Trainer.train`, logs the sparsity, and adds `pruner.pt` to the checkpoints.
+
+    `PruningCallback(pruner_class, config_list, *, finalize=True, **pruner_kwargs)`
+    """
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
+        self._trainer, checkpoint = _running_trainer()
+        handler = self._trainer.callback_handler
+        # Loggers come before users' callbacks, and would miss what `on_log` adds.
+        handler.callbacks = sorted(handler.callbacks, key=lambda c: not isinstance(c, PrunerDriver))
+        index = [c for c in handler.callbacks if isinstance(c, PrunerDriver)].index(self)
+        self._file = f"pruner-{index + 1}.pt" if index else "pruner.pt"
+
+        self._stored = self._read(checkpoint) if checkpoint and state.global_step else None
+        self._epoch = int((state.epoch or 0) + 1e-6)
+        self._begin(parts["model"], [parts["optimizer"]], [parts["lr_scheduler"]])
+
+    def on_epoch_begin(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
+        self._begin_epoch(self._epoch)
+        self._epoch += 1
+
+    def on_log(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
+        if figures := self._figures():
+            for logs in (parts["logs"], *state.log_history[-1:]):
+                logs["sparsity"] = figures["sparsity"]
+
+    def on_save(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
+        stored = self._state()  # a sharded model needs every rank for this
+        if args.should_save:
+            run = Path(self._trainer._get_output_dir(self._trainer._trial))
+            with replacing(run / f"checkpoint-{state.global_step}" / self._file) as temporary:
+                torch.save(stored, temporary)
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
+        if args.load_best_model_at_end and state.best_model_checkpoint and self.pruner:
+            # Under the last masks, the best weights would be a model that was never evaluated.
+            self.pruner.load_state_dict(self._read(state.best_model_checkpoint))
+        self._end()
+
+    def _read(self, checkpoint: str) -> Any:
+        if not (path := Path(checkpoint, self._file)).exists():
+            raise ConfigError(
+                f"{str(checkpoint)!r} has no {self._file}, so pruning can't go on from it; resume "
+                "from another, or start to prune its model by loading that with from_pretrained"
+            )
+        return read_tensors(path)
+
+
+def _running_trainer() -> tuple[Any, str | None]:
+    """The trainer, and the checkpoint that it resumes from. It tells its callbacks neither."""
+    frame = inspect.currentframe()
+    while frame is not None:
+        trainer = frame.f_locals.get("self")
+        if hasattr(trainer, "callback_handler") and "resume_from_checkpoint" in frame.f_locals:
+            return trainer, frame.f_locals["resume_from_checkpoint"]
+        frame = frame.f_back
+    raise RuntimeError("PruningCallback works only inside Trainer.train() of transformers")

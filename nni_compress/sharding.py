@@ -1,0 +1,56 @@
+"""Tensors that FSDP2 has sharded. For any other tensor these functions do nothing.
+
+Torch's modules for them take long to import, and if they aren't imported, nothing is sharded.
+"""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+from torch import Tensor, nn
+
+from nni_compress.errors import ConfigError
+
+
+def is_sharded(tensor: Any) -> bool:
+    module = sys.modules.get("torch.distributed.tensor")
+    return module is not None and isinstance(tensor, module.DTensor)
+
+
+def whole(tensor: Tensor) -> Tensor:
+    """All of a tensor's values. For a sharded one, every rank must call this."""
+    return tensor.full_tensor() if is_sharded(tensor) else tensor  # type: ignore[attr-defined]
+
+
+def local(tensor: Tensor) -> Tensor:
+    """This rank's part of a tensor, detached and in the same memory."""
+    tensor = tensor.detach()
+    return tensor.to_local() if is_sharded(tensor) else tensor  # type: ignore[attr-defined]
+
+
+def sharded_like(value: Tensor, parameter: Any) -> Tensor:
+    """Keep this rank's part of a value that all ranks have, and that broadcasts to `parameter`."""
+    if is_sharded(value) or not is_sharded(parameter):
+        return value
+    from torch.distributed.tensor import distribute_tensor
+
+    full, mesh = value.expand(parameter.shape), parameter.device_mesh
+    shard = distribute_tensor(full, mesh, parameter.placements, src_data_rank=None)
+    return shard.to(parameter.device, copy=True)  # a view would keep the whole alive
+
+
+def fsdp_modules(model: nn.Module) -> list[Any]:
+    fsdp = sys.modules.get("torch.distributed.fsdp")
+    return [m for m in model.modules() if isinstance(m, fsdp.FSDPModule)] if fsdp else []
+
+
+def reshard(model: nn.Module) -> None:
+    """Put the shards back in the modules. A pass without a backward leaves gathered copies."""
+    for module in fsdp_modules(model):
+        module.reshard()
+
+
+def refuse_sharded(model: nn.Module, reason: str) -> None:
+    if fsdp_modules(model):
+        raise ConfigError(f"the model is sharded by FSDP2, but {reason}")
