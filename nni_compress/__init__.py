@@ -27,6 +27,8 @@ from nni_compress.pruners.oneshot import (
 )
 from nni_compress.pruners.slim import SlimPruner
 from nni_compress.pruners.speedup import ModelSpeedup
+from nni_compress.search.auto import auto_compress
+from nni_compress.search.sensitivity import sensitivity
 from nni_compress.training.recover import recover
 
 __version__ = "0.1.0"
@@ -51,6 +53,7 @@ __all__ = [
     "TaylorFOWeightFilterPruner",
     "WeightMasker",
     "apply_compression_results",
+    "auto_compress",
     "export_onnx",
     "finalize",
     "load",
@@ -59,5 +62,6 @@ __all__ = [
     "register_masker",
     "register_rule",
     "save",
+    "sensitivity",
     "shrink",
 ]

@@ -1,0 +1,1 @@
+"""Choosing how much to cut from each layer, for a budget."""

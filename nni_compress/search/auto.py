@@ -1,0 +1,211 @@
+"""From a budget to the best model that meets it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, TypeVar, cast
+
+from torch import nn
+
+from nni_compress.batches import Forward
+from nni_compress.config import values
+from nni_compress.errors import ConfigError
+from nni_compress.model_state import clean_copy, evaluating, unwrap
+from nni_compress.pruners.oneshot import ConfigList
+from nni_compress.search.curves import read_calibration
+from nni_compress.search.knobs import find_knobs
+from nni_compress.search.report import AutoReport, AutoResult, Choice
+from nni_compress.search.workshop import CLOSE_ENOUGH, Candidate, Shares, Workshop
+
+_Model = TypeVar("_Model", bound=nn.Module)
+Evaluator = Callable[[nn.Module], float]
+
+KINDS = ("macs", "params", "nonzeros", "latency")
+_ATTEMPTS = 8
+_TIMING_NOISE = 0.04
+_RESOLUTION = 0.05  # bisection for `max_drop` ends when its two sizes are this close, relatively
+
+
+def auto_compress(
+    model: _Model,
+    dummy_input: Any,
+    calibration: Iterable[Any],
+    *,
+    macs: float | None = None,
+    params: float | None = None,
+    nonzeros: float | None = None,
+    latency: float | None = None,
+    max_drop: float | None = None,
+    evaluator: Evaluator | None = None,
+    higher_is_better: bool = True,
+    forward: Forward | None = None,
+    config_list: ConfigList | None = None,
+    round_to: int | None = None,
+) -> AutoResult[_Model]:
+    """A shrunk and refitted copy of the model that meets a budget, without labels or training.
+
+    Budgets are shares of the dense model's costs on `dummy_input`. `macs`, `params` and `latency`
+    can be combined.
+
+    Args:
+        calibration: Batches, as for `Pruner.compress`: a few hundred samples.
+        nonzeros: Cut single weights instead of channels and heads.
+        latency: On this machine, with the present number of threads.
+        max_drop: Instead of a budget: find the model with the fewest parameters whose score is
+            at most this much worse than the dense one's.
+        evaluator: `evaluator(model)` gives that score. With a budget it is only reported.
+        forward: `forward(model, batch)` runs one batch and returns the outputs.
+        config_list: What may be cut. A `sparsity` in it is a ceiling.
+        round_to: Keep multiples of this many channels. None chooses a multiple.
+
+    Returns:
+        A result with `model`, `report`, and the `config_list` that reproduces the model.
+    """
+    values.check(model, values.instance(nn.Module, "an nn.Module"), "model")
+    asked = dict(zip(KINDS, (macs, params, nonzeros, latency), strict=True))
+    budgets = check_goal(asked, max_drop, round_to)
+    values.check(higher_is_better, values.FLAG, "higher_is_better")
+    if not callable(evaluator) and (evaluator is not None or max_drop is not None):
+        raise ConfigError(
+            f"evaluator is {evaluator!r:.60}, but must be a function from a model to its score"
+        )
+    batches, dense = read_calibration(calibration, forward, dummy_input), clean_copy(unwrap(model))
+    scores = {"dense": _score(evaluator, dense, "the dense model")} if evaluator else {}
+
+    knobs = find_knobs(dense, dummy_input, config_list, unstructured=nonzeros is not None)
+    workshop = Workshop(dense, dummy_input, batches, knobs, [*budgets] or ["params"], round_to)
+    workshop.check_reachable(budgets)
+    workshop.prepare()
+    if evaluator is not None and max_drop is not None:
+        sign = 1 if higher_is_better else -1
+        best, scores["compressed"] = _smallest_within(
+            workshop, evaluator, scores["dense"], sign, max_drop
+        )
+    else:
+        best = _within_budgets(workshop, budgets)
+        if evaluator is not None:
+            scores["compressed"] = _score(evaluator, best.model, "the compressed model")
+    report = _report(workshop, best, budgets, scores)
+    return AutoResult(cast(_Model, best.model), report, knobs.config_list(best.cuts))
+
+
+def check_goal(asked: Mapping[str, Any], max_drop: Any, round_to: Any) -> dict[str, float]:
+    """The budgets that are given, if they and the other arguments make sense together."""
+    budgets = {k: values.check(v, values.SHARE, k) for k, v in asked.items() if v is not None}
+    if max_drop is not None:
+        values.check(max_drop, values.number(0), "max_drop")
+        for kind in budgets:
+            raise ConfigError(
+                f"max_drop and {kind} contradict each other: one asks for the smallest model of "
+                "a given quality, the other for the best of a given size; give one of them"
+            )
+    elif not budgets:
+        raise ConfigError(
+            "there is no budget; give macs, params, nonzeros or latency as a share of the dense "
+            "model's, such as macs=0.5, or max_drop with an evaluator"
+        )
+    if round_to is not None:
+        values.check(round_to, values.integer(1), "round_to")
+    if "nonzeros" in budgets:
+        for other in [
+            *(kind for kind in budgets if kind != "nonzeros"),
+            *["round_to"] * bool(round_to),
+        ]:
+            raise ConfigError(
+                f"nonzeros and {other} contradict each other: nonzeros cuts single weights, "
+                f"which changes no width; leave one out, or call auto_compress for {other} first"
+            )
+    return budgets
+
+
+def _within_budgets(workshop: Workshop, budgets: Shares) -> Candidate:
+    """Correct the cost model with drafts, which are quick, and then check the real model too."""
+    if min(budgets.values()) == 1:
+        return workshop.build([0] * len(workshop.knobs.free), is_draft=True)
+    limits, best = dict(budgets), None
+
+    def used(candidate: Candidate, noise: float) -> float:
+        slack = {"latency": 1 + noise}
+        return max(candidate.costs[k] / (budgets[k] * slack.get(k, 1)) for k in budgets)
+
+    def correct(candidate: Candidate) -> None:
+        for kind, predicted in workshop.predicted(candidate.cuts).items():
+            aim = budgets[kind] * (0.985 if kind == "latency" else 1)
+            gap = aim - candidate.costs[kind]
+            limits[kind] = predicted + gap - 1e-9 if gap < 0 else max(limits[kind], predicted + gap)
+
+    tried: dict[tuple[int, ...], Candidate] = {}
+    while len(tried) < _ATTEMPTS and (cuts := tuple(workshop.allocate(limits))) not in tried:
+        draft = workshop.build(cuts, is_draft=True)
+        tried[cuts] = draft = Candidate(nn.Module(), cuts, draft.costs)
+        if used(draft, 0) <= 1 and (best is None or used(draft, 0) > used(best, 0)):
+            best = draft
+        if best is not None and used(best, 0) >= CLOSE_ENOUGH:
+            break
+        correct(draft)
+
+    chosen = best.cuts if best else workshop.allocate(limits)
+    for _ in range(_ATTEMPTS):
+        candidate = workshop.build(chosen, is_draft=False)
+        if used(candidate, _TIMING_NOISE) <= 1:
+            return candidate
+        correct(candidate)
+        if (chosen := workshop.allocate(limits)) == list(candidate.cuts):
+            chosen = workshop.deepest()
+    kind = max(budgets, key=lambda kind: candidate.costs[kind] / budgets[kind])
+    raise workshop.unreachable(kind, budgets[kind], candidate)
+
+
+def _smallest_within(
+    workshop: Workshop, evaluator: Evaluator, dense_score: float, sign: int, max_drop: float
+) -> tuple[Candidate, float]:
+    """Bisect on the share of parameters. What is returned has been scored, and has passed."""
+    best = workshop.build([0] * len(workshop.knobs.free), is_draft=True), dense_score
+    low, high = workshop.predicted(workshop.deepest())["params"], 1.0
+    failed = set()
+    while high - low > _RESOLUTION * high:
+        middle = (low + high) / 2
+        cuts = workshop.allocate({"params": middle})
+        if cuts != best[0].cuts and tuple(cuts) not in failed:
+            candidate = workshop.build(cuts, is_draft=False)
+            score = _score(evaluator, candidate.model, f"a model of {middle:.0%} of the parameters")
+            if sign * (dense_score - score) <= max_drop + 1e-12:
+                best = candidate, score
+            else:
+                failed.add(tuple(cuts))
+        low, high = (middle, high) if tuple(cuts) in failed else (low, middle)
+    return best
+
+
+def _score(evaluator: Evaluator, model: nn.Module, what: str) -> float:
+    twin = clean_copy(model)  # the evaluator may move it, or cast it
+    try:
+        with evaluating(twin):
+            answer = evaluator(twin)
+    except Exception as error:
+        raise ConfigError(
+            f"the evaluator fails on {what} with {type(error).__name__}: {error}"
+        ) from error
+    try:
+        score = float(answer)
+    except (TypeError, ValueError, RuntimeError):
+        score = math.nan
+    if not math.isfinite(score):
+        raise ConfigError(
+            f"for {what} the evaluator returned {answer!r:.60}; it must return one finite number"
+        )
+    return score
+
+
+def _report(workshop: Workshop, best: Candidate, budgets: Shares, scores: Shares) -> AutoReport:
+    knobs = workshop.knobs
+    choices = tuple(
+        Choice(knob.name, knob.unit, knob.size, knob.size - cut, float(curve.at(cut)))
+        for knob, cut, curve in zip(knobs.free, best.cuts, workshop.curves, strict=True)
+    )
+    others = [] if "nonzeros" in budgets else ["macs", "params"]
+    reached = {k: workshop.meter.share(best.model, k) for k in others if k not in best.costs}
+    return AutoReport(
+        choices, knobs.algorithm, budgets, {**best.costs, **reached}, scores, knobs.pins
+    )

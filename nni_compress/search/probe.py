@@ -1,0 +1,87 @@
+"""How far a planned cut moves the model's outputs, measured on some of the calibration data."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from nni_compress.batches import Forward, device_of, private_copy, to_device
+from nni_compress.calibration.padding import real_tokens
+from nni_compress.deploy.profile import counting_macs
+from nni_compress.errors import ConfigError
+from nni_compress.maskers.plan import Plan
+from nni_compress.model_state import evaluating
+from nni_compress.outputs import output_tensors
+
+_ENOUGH_MACS = 1.2e11  # of one probe: about 64 photos for ResNet-18
+
+
+class Probe:
+    """Compares with the dense model on batches from all over the data, as few as are enough."""
+
+    def __init__(self, model: nn.Module, batches: Sequence[Any], forward: Forward) -> None:
+        self._model, self._forward = model, forward
+        self._pairs: list[tuple[Any, list[Tensor]]] = []
+        spread = sorted(range(len(batches)), key=lambda index: (0.5 + index * 0.618) % 1)
+        with evaluating(model), torch.no_grad(), counting_macs() as macs:
+            while spread and macs() < _ENOUGH_MACS:
+                batch = to_device(batches[spread.pop(0)], device_of(model))
+                self._pairs.append((batch, self._outputs(batch)))
+        self._energies = [
+            sum(float(outputs[index].square().sum()) for _, outputs in self._pairs)
+            for index in range(len(self._pairs[0][1]))
+        ]
+        if not 0 < sum(self._energies) < torch.inf:
+            raise ConfigError(
+                "on the calibration data the model gives no floating-point output, or only zeros "
+                "or NaN, so there is no error to measure; let forward=... return its scores"
+            )
+
+    @torch.no_grad()
+    def error(self, plan: Plan) -> float:
+        """The outputs' squared error, as a share of their squares; the mean over the outputs."""
+        total = 0.0
+        with evaluating(self._model), _planned(plan):
+            for batch, wanted in self._pairs:
+                outputs = self._outputs(batch)
+                if [each.shape for each in outputs] != [each.shape for each in wanted]:
+                    raise ConfigError(
+                        "the shapes of the model's outputs depend on its weights, so they can't "
+                        "be compared; let forward=... return its raw scores"
+                    )
+                for actual, dense, energy in zip(outputs, wanted, self._energies, strict=True):
+                    total += float((actual - dense).square().sum()) / energy if energy else 0
+        return min(1e6, total / len(self._energies))  # in this order, NaN gives the bound too
+
+    def _outputs(self, batch: Any) -> list[Tensor]:
+        named = output_tensors(self._forward(self._model, private_copy(batch)))
+        floats = {name: t.float() for name, t in named.items() if t.is_floating_point()}
+        if "logits" in floats and floats["logits"].ndim in (2, 3):
+            # Only their differences matter, and a language model's mean is large.
+            logits = floats["logits"]
+            floats = {"logits": logits - logits.mean(-1, True) * (logits.shape[-1] > 1)}
+        return [_without_padding(tensor, batch) for tensor in floats.values()]
+
+
+def _without_padding(output: Tensor, batch: Any) -> Tensor:
+    is_sequence = isinstance(batch, Mapping) and output.ndim == 3
+    real = real_tokens(batch, "decoder", output.shape[:-1]) if is_sequence else None
+    return output if real is None else output.flatten(0, 1)[real]
+
+
+@contextmanager
+def _planned(plan: Plan) -> Iterator[None]:
+    """Give the model the plan's tensors for a while. It is a private copy."""
+    results = {ref.tensor: plan.result(ref) for ref in plan.masks.keys() | plan.values.keys()}
+    originals = {tensor: tensor.detach().clone() for tensor in results}
+    try:
+        for tensor, result in results.items():
+            tensor.detach().copy_(result)
+        yield
+    finally:
+        for tensor, original in originals.items():
+            tensor.detach().copy_(original)

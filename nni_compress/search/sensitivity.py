@@ -1,0 +1,113 @@
+"""Which layers can spare how much."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from torch import nn
+
+from nni_compress.batches import Forward
+from nni_compress.config import values
+from nni_compress.extras import require
+from nni_compress.files import PathLike, replacing
+from nni_compress.model_state import clean_copy, unwrap
+from nni_compress.pruners.oneshot import ConfigList
+from nni_compress.search.curves import measure_curves, read_calibration
+from nni_compress.search.knobs import find_knobs
+from nni_compress.tables import format_table
+
+_POINTS = 41
+_SHOWN = (0.1, 0.25, 0.5, 0.75, 0.9)
+_LABELLED = 20
+
+
+@dataclass(frozen=True)
+class Curve:
+    """The error if only these layers are cut, and those that read them are refitted.
+
+    Attributes:
+        errors: For each of the `sparsities`, the squared error of the model's outputs, as a share
+            of their squares.
+    """
+
+    name: str
+    layers: tuple[str, ...]
+    unit: str
+    size: int
+    sparsities: tuple[float, ...]
+    errors: tuple[float, ...]
+
+
+@dataclass(frozen=True, repr=False)
+class Sensitivity:
+    """A `Curve` for each group or layer, which iterating gives. It prints as a table."""
+
+    curves: tuple[Curve, ...]
+
+    def __iter__(self) -> Iterator[Curve]:
+        return iter(self.curves)
+
+    def __len__(self) -> int:
+        return len(self.curves)
+
+    def __repr__(self) -> str:
+        rows = []
+        for curve in self:
+            errors = np.interp(_SHOWN, curve.sparsities, curve.errors, right=np.nan)
+            cells = ["" if np.isnan(error) else f"{error:.1e}" for error in errors]
+            rows.append([curve.name, f"{curve.size:,} {curve.unit}", *cells])
+        header = ["layers", "of", *(f"error at {share:.0%}" for share in _SHOWN)]
+        return format_table(header, rows, "<>" + ">" * len(_SHOWN))
+
+    def plot(self, path: PathLike | None = None) -> Any:
+        """A matplotlib figure of the curves, which is also written to `path` if that is given."""
+        matplotlib = require("matplotlib", extra="report", purpose="a plot")
+        from matplotlib.figure import Figure
+
+        figure = Figure((9, 5), layout="constrained")
+        axes = figure.subplots()
+        axes.set(xlabel="share cut", ylabel="squared error of the outputs, relative", yscale="log")
+        ranked = sorted(self, key=lambda curve: -np.interp(0.5, curve.sparsities, curve.errors))
+        lines = []
+        for index, curve in enumerate(ranked):
+            colour = matplotlib.colormaps["tab20"](index) if index < _LABELLED else "lightgrey"
+            lines += axes.plot(curve.sparsities[1:], curve.errors[1:], color=colour, zorder=-index)
+        names = [curve.name for curve in ranked[:_LABELLED]]
+        legend = figure.legend(lines[:_LABELLED], names, loc="outside right upper", fontsize=8)
+        for text in legend.get_texts():
+            text.set_parse_math(False)
+        if path is not None:
+            with replacing(path) as temporary:
+                figure.savefig(temporary, format=temporary.suffix[1:] or "png")
+        return figure
+
+
+def sensitivity(
+    model: nn.Module,
+    dummy_input: Any,
+    calibration: Iterable[Any],
+    *,
+    forward: Forward | None = None,
+    config_list: ConfigList | None = None,
+    unstructured: bool = False,
+) -> Sensitivity:
+    """The curves by which `auto_compress` shares out a budget. The model is left as it is.
+
+    Args:
+        calibration: Batches, as for `Pruner.compress`. They need no labels.
+        config_list: Which layers to look at.
+        unstructured: Cut single weights from each layer, not channels and heads from each group.
+    """
+    values.check(model, values.instance(nn.Module, "an nn.Module"), "model")
+    batches, twin = read_calibration(calibration, forward, dummy_input), clean_copy(unwrap(model))
+    knobs = find_knobs(twin, dummy_input, config_list, unstructured=unstructured)
+    curves = []
+    for curve, knob in zip(measure_curves(twin, knobs, batches), knobs.free, strict=True):
+        points = np.unique(np.linspace(0, len(curve.cuts) - 1, _POINTS).round().astype(int))
+        shares, errors = (curve.cuts[points] / knob.size).tolist(), curve.errors[points].tolist()
+        names = tuple(wrapper.label for wrapper in knob.wrappers)
+        curves.append(Curve(knob.name, names, knob.unit, knob.size, tuple(shares), tuple(errors)))
+    return Sensitivity(tuple(curves))
