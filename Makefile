@@ -33,6 +33,6 @@ $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
 
 # Installs the package with the extra of that name.
-$(VENV)/.%: pyproject.toml constraints.txt | $(BIN)/pip
+$(VENV)/.%: pyproject.toml constraints.txt setup.py $(wildcard nni_compress/deploy/sparse/*.[ch]) | $(BIN)/pip
 	$(BIN)/pip install -q -c constraints.txt -e ".[$*]"
 	touch $@

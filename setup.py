@@ -1,5 +1,13 @@
-"""For tools that still look for this file. The metadata is in pyproject.toml."""
+"""The metadata is in pyproject.toml. This adds the sparse kernel, if it can be compiled."""
 
-from setuptools import setup
+from setuptools import Extension, setup
 
-setup()
+kernel = Extension(
+    "nni_compress.deploy.sparse._kernel",
+    sources=["nni_compress/deploy/sparse/kernel.c"],
+    depends=["nni_compress/deploy/sparse/tile.h"],
+    extra_compile_args=["-O3", "-ffp-contract=fast"],
+    py_limited_api=True,
+    optional=True,
+)
+setup(ext_modules=[kernel], options={"bdist_wheel": {"py_limited_api": "cp310"}})

@@ -6,6 +6,7 @@ from nni_compress.deploy.onnx import export_onnx
 from nni_compress.deploy.profile import profile
 from nni_compress.deploy.save import save
 from nni_compress.deploy.shrink import shrink
+from nni_compress.deploy.sparse.compile import compile_sparse
 from nni_compress.errors import ConfigError
 from nni_compress.graph.rules.registry import register_rule
 from nni_compress.maskers.base import StructuredWeightMasker, WeightMasker
@@ -54,6 +55,7 @@ __all__ = [
     "WeightMasker",
     "apply_compression_results",
     "auto_compress",
+    "compile_sparse",
     "export_onnx",
     "finalize",
     "load",

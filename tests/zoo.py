@@ -159,4 +159,4 @@ def parameters(model):
 
 
 def relative_error(actual, expected):
-    return float((actual - expected).abs().max() / expected.abs().max())
+    return ((actual - expected).abs().max() / expected.abs().max()).item()

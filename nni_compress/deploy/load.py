@@ -15,6 +15,7 @@ from nni_compress import layers
 from nni_compress.config import values
 from nni_compress.deploy import coding, pretrained_config
 from nni_compress.deploy.model_file import ModelFile, read_model_file
+from nni_compress.deploy.sparse import layers as sparse
 from nni_compress.deploy.surgery import Surgery, locate, remember
 from nni_compress.errors import ConfigError, listing
 from nni_compress.files import PathLike
@@ -33,12 +34,15 @@ def load(model: _Model, path: PathLike) -> _Model:
 
     Args:
         model: Built as the original was before pruning, perhaps on the meta device. It is changed
-            in place, and takes the file's dtypes. After an error it is as it was.
+            in place, and takes the file's dtypes. After an error it is as it was. If the saved
+            model came from `compile_sparse`, the same layers become sparse where they can.
     """
     values.check(model, values.instance(nn.Module, "an nn.Module"), "model")
     inner, file = unwrap(model), read_model_file(path)
     if any(vars(module).get(GUARDS) for module in inner.modules()):
         raise ConfigError("the model is being pruned; load into a fresh one, or finalize it first")
+    if sparse.sparse_names(inner):
+        raise ConfigError("the model comes from compile_sparse; load into a fresh, dense one")
     index = index_tensors(inner)
     try:
         _check_layers(inner, file.manifest)
@@ -54,6 +58,10 @@ def load(model: _Model, path: PathLike) -> _Model:
     except ValueError as error:
         raise ConfigError(f"{str(path)!r} is damaged: in one tensor, {error}") from None
     _install(inner, index, file, tensors)
+    named = set(file.manifest.get("sparse", ()))
+    chosen = [m for name, m in inner.named_modules() if name in named and sparse.is_candidate(m)]
+    if layers_to_use := {m: sparse.SparseLayer(m) for m in chosen if not sparse.obstacle(m)}:
+        return sparse.make_sparse(model, layers_to_use)
     return model
 
 

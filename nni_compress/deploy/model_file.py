@@ -38,6 +38,7 @@ _MANIFEST = Schema(
             Optional(str): Or({"dense": int, "shrunk": int}, {"dense": [int], "shrunk": [int]})
         },
         "config": {Optional(str): int},
+        Optional("sparse"): [str],
     }
 )
 

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from nni_compress.batches import Example, fresh_example, map_tensors, run_example
 from nni_compress.deploy import check
+from nni_compress.deploy.sparse.layers import as_dense
 from nni_compress.extras import require
 from nni_compress.files import PathLike, replacing
 from nni_compress.model_state import clean_copy, unwrap
@@ -48,7 +49,7 @@ def export_onnx(model: nn.Module, dummy_input: Any, path: PathLike) -> None:
     beside it.
     """
     runtime, target = require_onnx(), Path(path).resolve()
-    twin = clean_copy(unwrap(model)).cpu().eval()
+    twin = clean_copy(as_dense(unwrap(model))).cpu().eval()
     example = fresh_example(twin, check.probe_for(dummy_input))
     inputs = _named_inputs(example)
     outputs = [name or "output" for name in output_tensors(run_example(twin, example))]

@@ -14,6 +14,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from nni_compress.batches import fresh_example, run_example
 from nni_compress.deploy.save import to_file
+from nni_compress.deploy.sparse.layers import as_dense
 from nni_compress.deploy.timing import latencies_ms
 from nni_compress.model_state import evaluating, unfused_attention, unwrap, without
 from nni_compress.tables import format_table
@@ -59,15 +60,16 @@ class Profile:
 
 def profile(model: nn.Module, dummy_input: Any) -> Profile:
     """Measure a model in eval mode, and leave it as it was. Tied tensors count once."""
-    macs = count_macs(unwrap(model), dummy_input)
+    dense = as_dense(unwrap(model))
+    macs = count_macs(dense, dummy_input)
     params: Counter[str] = Counter()
     nonzeros: Counter[str] = Counter()
-    for name, parameter in unwrap(model).named_parameters():
+    for name, parameter in dense.named_parameters():
         params[name.rpartition(".")[0]] += parameter.numel()
         nonzeros[name.rpartition(".")[0]] += int(parameter.count_nonzero())
     layers = tuple(
         LayerProfile(name, type(module).__name__, params[name], nonzeros[name], macs[name])
-        for name, module in unwrap(model).named_modules()
+        for name, module in dense.named_modules()
         if params[name] or macs[name]
     )
     size, (latency,) = len(to_file(model).to_bytes()), latencies_ms([model], dummy_input)

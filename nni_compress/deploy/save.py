@@ -11,6 +11,7 @@ from nni_compress import layers
 from nni_compress.deploy import coding
 from nni_compress.deploy.model_file import ModelFile
 from nni_compress.deploy.pretrained_config import CONFIG
+from nni_compress.deploy.sparse.layers import as_dense, sparse_names
 from nni_compress.deploy.surgery import DENSE
 from nni_compress.errors import ConfigError, listing
 from nni_compress.files import PathLike
@@ -30,7 +31,7 @@ def save(model: nn.Module, path: PathLike) -> None:
 def to_file(model: nn.Module) -> ModelFile:
     if not isinstance(model, nn.Module):
         raise ConfigError(f"can't save a {type(model).__name__}; pass a model, as in result.model")
-    model = unwrap(model)
+    sparse, model = sparse_names(unwrap(model)), as_dense(unwrap(model))
     refuse_sharded(model, "this file is written from whole weights; use pruner.export_model")
     index = index_tensors(model)
     if others := model.state_dict().keys() - index.keys():
@@ -61,7 +62,7 @@ def to_file(model: nn.Module) -> ModelFile:
         "sizes": sizes,
         "config": vars(model).get(CONFIG, {}),
     }
-    return ModelFile(manifest, parts)
+    return ModelFile(manifest | ({"sparse": sparse} if sparse else {}), parts)
 
 
 def _plain(ref: TensorRef) -> Tensor:

@@ -133,7 +133,8 @@ class Workshop:
         model = self._masked(cuts, is_draft=is_draft)
         if self._shrinks and any(cuts):
             with warnings.catch_warnings():
-                warnings.simplefilter("ignore" if is_draft else "default")
+                if is_draft:
+                    warnings.simplefilter("ignore")
                 model = shrink(model, self._input).model
         return Candidate(model, cuts, {kind: self.meter.share(model, kind) for kind in self._kinds})
 

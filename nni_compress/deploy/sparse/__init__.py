@@ -1,0 +1,1 @@
+"""Inference with weights that hold only their non-zeros."""
