@@ -11,8 +11,7 @@ from pathlib import Path
 
 import torch
 
-from nni_compress.experiment.runner import run_experiment
-from nni_compress.experiment.spec import load_experiment
+from nni_compress.experiment.commands import load_experiment, run_experiment
 
 CONFIG = Path(__file__).parents[1] / "configs/filter_criteria_fashion.yaml"
 CRITERIA = ["l1", "l2", "fpgm", "slim", "taylorfo", "apoz", "mean_activation", "random_filter"]

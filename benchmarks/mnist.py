@@ -15,8 +15,7 @@ from pathlib import Path
 
 import torch
 
-from nni_compress.experiment.runner import run_experiment
-from nni_compress.experiment.spec import load_experiment
+from nni_compress.experiment.commands import load_experiment, run_experiment
 
 CONFIGS = Path(__file__).parents[1] / "configs"
 SHIPPED_FACTOR = 12

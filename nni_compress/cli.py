@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import errno
 import sys
 import traceback
 import warnings
@@ -11,28 +12,34 @@ from pathlib import Path
 
 from nni_compress import __version__
 from nni_compress.errors import ConfigError
+from nni_compress.experiment.commands import check_experiment, load_experiment, run_experiment
 from nni_compress.experiment.inspection import describe_file, describe_model
-from nni_compress.experiment.runner import check_experiment, fresh_folder, run_experiment
-from nni_compress.experiment.spec import load_experiment
+from nni_compress.experiment.job import make_job
+from nni_compress.experiment.yaml_file import naming_lines
 from nni_compress.files import write_text
+from nni_compress.ranks import OtherRankError
 from nni_compress.training.loop import DivergedError
 
 _DEMO = Path(__file__).parent / "experiment" / "demo.yaml"
+_DISK_IS_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def _run(args: argparse.Namespace) -> None:
     spec = load_experiment(args.file, args.overrides)
-    run_experiment(spec, args.out or fresh_folder(args.file.stem))
+    with naming_lines(args.file):
+        run_experiment(spec, args.out, name=args.file.stem, resume=args.resume)
 
 
 def _check(args: argparse.Namespace) -> None:
-    check_experiment(load_experiment(args.file, args.overrides))
+    spec = load_experiment(args.file, args.overrides)
+    with naming_lines(args.file):
+        check_experiment(spec)
     print(f"{args.file} is valid")
 
 
 def _inspect(args: argparse.Namespace) -> None:
     if args.file.suffix.lower() in (".yaml", ".yml"):
-        print(describe_model(check_experiment(load_experiment(args.file) | {"stages": []})))
+        print(describe_model(make_job(load_experiment(args.file), download=False)))
     else:
         print(describe_file(args.file))
 
@@ -70,6 +77,7 @@ def _parser() -> argparse.ArgumentParser:
         )
     for command in (run, demo):
         command.add_argument("--out", type=Path, help="folder for the results (default: in runs/)")
+        command.add_argument("--resume", action="store_true", help="go on with a run that stopped")
     return parser
 
 
@@ -87,10 +95,14 @@ def main(argv: Sequence[str] | None = None) -> int:
     except ConfigError as error:
         _tell("error", error)
         return 2
-    except (DivergedError, KeyboardInterrupt) as error:
-        _tell("error", str(error) or "interrupted")
+    except (DivergedError, OtherRankError) as error:
+        _tell("error", error)
         return 1
-    except Exception:
+    except (Exception, KeyboardInterrupt) as error:
+        if isinstance(error, KeyboardInterrupt) or getattr(error, "errno", None) in _DISK_IS_FULL:
+            advice = "; add --resume to go on from the last checkpoint" * (args.action is _run)
+            _tell("error", f"{str(error) or 'interrupted'}{advice}")
+            return 1
         traceback.print_exc()
         return 1
     return 0

@@ -77,6 +77,12 @@ class Ranks:
         dist.broadcast(buffer.view(-1).view(torch.uint8), group=self.group, group_src=source)
         return buffer
 
+    def mean(self, tensor: Tensor) -> Tensor:
+        if self.size == 1:
+            return tensor
+        dist.all_reduce(total := tensor.to(self.device, copy=True), group=self.group)
+        return total.to(tensor.device) / self.size
+
     @contextmanager
     def together(self) -> Iterator[None]:
         """Let a block that fails on one rank fail on all, instead of leaving them to wait.

@@ -7,8 +7,7 @@ import pytest
 import torch
 
 from nni_compress.experiment import yaml_file
-from nni_compress.experiment.runner import check_experiment
-from nni_compress.experiment.spec import load_experiment
+from nni_compress.experiment.commands import check_experiment, load_experiment
 from tests import zoo
 from tests.support import ROOT, TORCHRUN, run_python, zeros
 

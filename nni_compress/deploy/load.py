@@ -38,7 +38,12 @@ def load(model: _Model, path: PathLike) -> _Model:
             model came from `compile_sparse`, the same layers become sparse where they can.
     """
     values.check(model, values.instance(nn.Module, "an nn.Module"), "model")
-    inner, file = unwrap(model), read_model_file(path)
+    return load_file(model, read_model_file(path), path)
+
+
+def load_file(model: _Model, file: ModelFile, path: PathLike) -> _Model:
+    """`load`, for a file that is in memory. `path` is for messages."""
+    inner = unwrap(model)
     if any(vars(module).get(GUARDS) for module in inner.modules()):
         raise ConfigError("the model is being pruned; load into a fresh one, or finalize it first")
     if sparse.sparse_names(inner):

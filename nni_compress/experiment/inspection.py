@@ -7,7 +7,7 @@ from pathlib import Path
 
 from nni_compress.deploy.model_file import VERSION, read_model_file
 from nni_compress.deploy.profile import profile
-from nni_compress.experiment.stages import Job
+from nni_compress.experiment.job import Job
 from nni_compress.graph.analysis import analyse
 from nni_compress.tables import format_table
 from nni_compress.tensors import index_tensors

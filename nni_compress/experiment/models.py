@@ -9,10 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from nni_compress.deploy.load import load
-from nni_compress.errors import ConfigError, listing
+from nni_compress.errors import ConfigError
 from nni_compress.experiment import user_code
-from nni_compress.files import read_tensors
 
 
 def lenet300(shape: Sequence[int], classes: int) -> nn.Module:
@@ -77,7 +75,7 @@ def _image_shape(shape: Sequence[int]) -> tuple[int, int, int]:
 
 
 def build_model(spec: Mapping[str, Any], example: Any, classes: Callable[[], int]) -> nn.Module:
-    """Build the model of a `model:` section. A built-in one is fitted to the data."""
+    """Build a model by its `name` or `factory`. A built-in one is fitted to the data."""
     arguments = spec.get("args", {})
     if "factory" in spec:
         factory = user_code.import_attribute(spec["factory"])
@@ -91,27 +89,4 @@ def build_model(spec: Mapping[str, Any], example: Any, classes: Callable[[], int
         )
     else:
         raise ConfigError(f"{spec['name']} takes one tensor, but the data gives other inputs")
-    if "checkpoint" in spec:
-        _load_checkpoint(model, spec["checkpoint"])
     return model  # type: ignore[no-any-return]
-
-
-def _load_checkpoint(model: nn.Module, path: str) -> None:
-    if path.endswith(".safetensors"):
-        load(model, path)
-        return
-    state = read_tensors(path)
-    if not isinstance(state, Mapping):
-        raise ConfigError(f"{path!r} holds a {type(state).__name__}, not a state_dict")
-    if nested := [key for key, value in state.items() if isinstance(value, Mapping)]:
-        raise ConfigError(
-            f"{path!r} holds {listing(map(str, nested))}, not a state_dict; save the model's own"
-        )
-    try:
-        missing, unexpected = model.load_state_dict(state, strict=False)
-    except RuntimeError as error:
-        reason = str(error).splitlines()[1].strip()
-        raise ConfigError(f"{path!r} is for another model: {reason}") from None
-    if missing or unexpected:
-        problem = f"lacks {listing(missing)}" if missing else f"also has {listing(unexpected)}"
-        raise ConfigError(f"{path!r} is for another model: it {problem}")

@@ -8,37 +8,45 @@ from types import ModuleType
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.optim import Optimizer, lr_scheduler
 
 from nni_compress.config import values
-from nni_compress.errors import ConfigError, suggest
+from nni_compress.errors import ConfigError, suggest, warn
 from nni_compress.experiment import user_code
-from nni_compress.training import task
-from nni_compress.training.loop import Trainer
 
-_BY_STEP = (lr_scheduler.OneCycleLR, lr_scheduler.CyclicLR)
+_BY_STEP = ("onecyclelr", "cycliclr")
 
 
-def make_trainer(model: nn.Module, spec: Mapping[str, Any], steps_per_epoch: int | None) -> Trainer:
-    def loss_of(model: nn.Module, batch: Any) -> Tensor:
-        return task.loss(task.forward(model, batch), batch, spec.get("label_smoothing", 0.0))
-
-    arguments = dict(spec["optimizer"])
+def make_optimizer(model: nn.Module, spec: Mapping[str, Any]) -> Optimizer:
+    arguments = dict(spec)
     kind = _find(arguments.pop("name"), torch.optim, Optimizer)
-    optimizer = _build(kind, [p for p in model.parameters() if p.requires_grad], arguments)
-    if "scheduler" not in spec:
-        return Trainer(model, loss_of, optimizer)
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    if kind.__name__ == "Muon" and any(parameter.ndim != 2 for parameter in trained):
+        warn("Muon trains only matrices, so the model's other parameters stay as they are")
+        trained = [parameter for parameter in trained if parameter.ndim == 2]
+    optimizer: Optimizer = _build(kind, arguments, trained)
+    return optimizer
 
-    arguments = dict(spec["scheduler"])
-    kind = _find(arguments.pop("name"), lr_scheduler, lr_scheduler.LRScheduler)
-    interval = arguments.pop("interval", "step" if issubclass(kind, _BY_STEP) else "epoch")
-    by_step = values.check(interval, values.one_of(["step", "epoch"]), "'interval'") == "step"
-    defaults = {"max_lr": optimizer.defaults["lr"]}
-    if length := max(1, spec["epochs"]) * ((steps_per_epoch or 0) if by_step else 1):
-        defaults |= {"T_max": length, "total_steps": length}
+
+def goes_by_step(spec: Mapping[str, Any]) -> bool:
+    interval = spec.get("interval", "step" if spec["name"].lower() in _BY_STEP else "epoch")
+    return bool(values.check(interval, values.one_of(["step", "epoch"]), "'interval'") == "step")
+
+
+def make_scheduler(optimizer: Optimizer, spec: Mapping[str, Any], length: int | None) -> Any:
+    """Build a scheduler that will advance `length` times, if that is known."""
+    arguments = {key: value for key, value in spec.items() if key not in ("name", "interval")}
+    kind = _find(spec["name"], lr_scheduler, lr_scheduler.LRScheduler)
+    if "lr_lambda" in arguments:
+        arguments["lr_lambda"] = user_code.import_function(arguments["lr_lambda"])
+    if "schedulers" in arguments:
+        parts = arguments["schedulers"]
+        arguments["schedulers"] = [make_scheduler(optimizer, part, length) for part in parts]
+    defaults = {"optimizer": optimizer, "max_lr": optimizer.defaults["lr"]}
+    defaults |= {"T_max": length, "total_steps": length} if length else {}
     taken = {key: defaults[key] for key in inspect.signature(kind).parameters if key in defaults}
-    return Trainer(model, loss_of, optimizer, _build(kind, optimizer, taken | arguments), by_step)
+    return _build(kind, taken | arguments)
 
 
 def _find(name: str, module: ModuleType, base: type) -> type:
@@ -53,10 +61,11 @@ def _find(name: str, module: ModuleType, base: type) -> type:
     raise ConfigError(f"{module.__name__} has no {name!r}; {suggest(name, classes)}")
 
 
-def _build(kind: type, first: Any, arguments: Mapping[str, Any]) -> Any:
+def _build(kind: type, arguments: Mapping[str, Any], *first: Any) -> Any:
     try:
-        return user_code.call(kind, kind.__name__, first, arguments=arguments)
+        return user_code.call(kind, kind.__name__, *first, arguments=arguments)
     except ConfigError:
         raise
     except (TypeError, ValueError) as error:
-        raise ConfigError(f"can't make {kind.__name__} with {dict(arguments)}: {error}") from None
+        given = {key: value for key, value in arguments.items() if key != "optimizer"}
+        raise ConfigError(f"can't make {kind.__name__} with {given}: {error}") from None

@@ -16,7 +16,7 @@ def apply_override(document: Any, override: str) -> Any:
     if not equals or not all(keys):
         raise ConfigError(f"{override!r} must have the form key=value, as in data.batch_size=64")
     # Parsed under its own key, so that a value means here what it would mean in the file.
-    name = next((key for key in reversed(keys) if not key.isdigit()), "value")
+    name = ".".join(key for key in keys if not key.isdigit())
     value = yaml_file.parse(f"{json.dumps(name)}: {text}", repr(override))[name]
     try:
         return with_value(document, keys, value)

@@ -1,38 +1,78 @@
-"""The figures of `result.json`, and the table that ends a run."""
+"""The end of a run: the one look at the test data, the files, and the closing table."""
 
 from __future__ import annotations
 
+import importlib.metadata
+import json
+import math
+import platform
+import sys
+from contextlib import suppress
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from nni_compress import __version__
+from nni_compress.deploy.onnx import export_onnx
 from nni_compress.deploy.profile import profile
-from nni_compress.experiment.spec import Spec
-from nni_compress.experiment.stages import Job
-from nni_compress.tables import format_table
-from nni_compress.training import task
+from nni_compress.deploy.save import save
+from nni_compress.deploy.timing import latencies_ms
+from nni_compress.experiment.checkpoint import History
+from nni_compress.experiment.folder import recorded
+from nni_compress.experiment.job import Job
+from nni_compress.experiment.report.page import write_report
+from nni_compress.experiment.sections import Spec
+from nni_compress.extras import MissingExtraError
+from nni_compress.files import write_text
 
 VERSION = 1
-_COSTS = {
-    "params": ("parameters", "{:,}"),
-    "nonzeros": ("non-zeros", "{:,}"),
-    "macs": ("MACs a batch", "{:,}"),
-    "bytes": ("file size", "{:,} B"),
-    "latency_ms": ("latency a batch", "{:.2f} ms"),
-}
+COSTS = ("params", "nonzeros", "macs", "bytes", "latency_ms")
 
 
-def measure(job: Job) -> Spec:
-    """The test metric, and the costs of one batch."""
-    costs = profile(job.model, task.split_batch(job.data.first_batch())[0])
-    metric = task.accuracy(job.model, job.data.test)
-    return {"metric": metric} | {key: getattr(costs, key) for key in _COSTS}
+def write_results(
+    job: Job, spec: Spec, history: History, out: Path, search: Spec | None = None
+) -> Spec:
+    """Fill the folder. `result.json` comes last, so that it marks a finished run."""
+    models = {"dense": job.model if job.dense is None else job.dense, "compressed": job.model}
+    result: Spec = {"version": VERSION, "metric": job.task.name}
+    result["higher_is_better"] = job.task.higher_is_better
+    latencies, layers = latencies_ms(list(models.values()), job.inputs, seconds=1), {}
+    for (side, model), latency in zip(models.items(), latencies, strict=True):
+        costs: Spec = asdict(profile(model, job.inputs)) | {"latency_ms": latency}
+        result[side] = {"metric": job.task.evaluate(model, job.data.test)}
+        result[side] |= {key: costs[key] for key in COSTS}
+        layers[side] = [layer for layer in costs["layers"] if layer["params"]]
+    result |= {"stages": history.stages, "history": history.points, "layers": layers}
+    result["watched"] = "test" if job.data.validation is None else "validation"
+    result |= {"classes": list(job.data.classes)} if job.data.classes else {}
+    result |= {"search": search} if search else {}
+    result["versions"] = _versions()
+
+    save(job.model, out / "model.safetensors")
+    if "onnx" in spec["export"]:
+        export_onnx(job.model, job.dummy_input, out / "model.onnx")
+    try:
+        write_report(result, recorded(spec), out / "report.html")
+    except MissingExtraError as error:
+        print(f"There is no report.html: {error}")
+    write_text(out / "result.json", json.dumps(_finite(result), indent=2) + "\n")
+    return result
 
 
-def comparison(result: Spec) -> str:
-    dense, compressed = result["dense"], result["compressed"]
-    points = 100 * (compressed["metric"] - dense["metric"])
-    rows = [
-        ["test accuracy", f"{dense['metric']:.2%}", f"{compressed['metric']:.2%}", f"{points:+.2f}"]
-    ]
-    for key, (title, form) in _COSTS.items():
-        before, after = dense[key], compressed[key]
-        ratio = f"{before / after:.1f}x" if after else ""
-        rows.append([title, form.format(before), form.format(after), ratio])
-    return format_table(["", "dense", "compressed", "gain"], rows, align="<>>>")
+def _finite(value: Any) -> Any:
+    """JSON has no NaN or infinity, so those become null."""
+    if isinstance(value, dict):
+        return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(_finite, value))
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def _versions() -> dict[str, str]:
+    versions = {"nni_compress": __version__, "python": platform.python_version()}
+    for name in ("torch", "torchvision", "timm", "transformers", "optuna"):
+        with suppress(importlib.metadata.PackageNotFoundError):
+            versions |= {name: importlib.metadata.version(name)} if name in sys.modules else {}
+    return versions | {"machine": f"{platform.machine()}, {torch.get_num_threads()} thread(s)"}

@@ -1,197 +1,127 @@
-"""The keys of an experiment file. Loading checks them, and fills in defaults and full paths."""
+"""The keys of an experiment file. Checking fills in defaults and full paths."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from nni_compress.config import values
-from nni_compress.errors import ConfigError
-from nni_compress.experiment import user_code, yaml_file
-from nni_compress.experiment.data import DATASETS
+from nni_compress.errors import ConfigError, listing
+from nni_compress.experiment import user_code
+from nni_compress.experiment.data.builtin import DATASETS
+from nni_compress.experiment.data.loading import SPLITS, is_plain_text
 from nni_compress.experiment.models import MODELS
-from nni_compress.experiment.overrides import apply_override
+from nni_compress.experiment.pretrained import LIBRARIES
+from nni_compress.experiment.sections import Spec, full_path, path_in, reference_in, section
+from nni_compress.experiment.stage_spec import check_stages
+from nni_compress.training.task import METRICS
 
 VERSION = 1
-Spec = dict[str, Any]
-
-# Keys of a prune stage that go to the pruner as they are, and that it checks itself.
-PRUNER_ARGUMENTS = (
-    *("pruning_algorithm", "masker_args", "global_sort", "round_to", "seed"),
-    *("statistics_batch_num", "activation", "regrow", "schedule", "penalty", "reset_weights"),
-)
+_DATA_KEYS = {  # by the key that says where the data comes from
+    "name": {"root", "shift"},
+    "factory": {"args"},
+    "train": {"test", "columns", "classes", "max_length", "size"},
+}
 
 
-@contextmanager
-def inside(place: str) -> Iterator[None]:
-    """Add a place in the file to the errors of a block."""
-    try:
-        yield
-    except ConfigError as error:
-        raise type(error)(f"{place}: {error}") from None
-
-
-def load_experiment(path: Path, overrides: Sequence[str] = ()) -> Spec:
-    """Read and check a file. The result, written out, is a file that means the same anywhere."""
-    document = yaml_file.read(path)
-    if not isinstance(document, dict):
+def check_spec(document: Mapping[str, Any], folder: Path) -> Spec:
+    """Check an experiment without a `search`. The result means the same in any folder."""
+    version = document.get("version", VERSION)
+    if version != VERSION:
         raise ConfigError(
-            f"{path} must be a mapping with model, data and stages; `nni-compress init` writes one"
+            f"'version' is {version!r}, and this release reads version {VERSION}; "
+            "upgrade nni_compress"
         )
-    for override in overrides:
-        document = apply_override(document, override)
-    with inside(str(path)):
-        return _Checker(path.resolve().parent).experiment(document)
+    keys = dict.fromkeys(["version", "model", "data", "search"], object) | {
+        "seed": values.SEED,
+        "device": values.TEXT,
+        "imports": values.NAMES,
+        "metric": reference_in(folder, list(METRICS)),
+        "higher_is_better": values.FLAG,
+        "loss": reference_in(folder),
+        "stages": values.instance(list, "a list, with a dash before each stage"),
+        "export": values.NAMES,
+    }
+    given = section(document, keys, "the experiment", ["model", "data", "stages"])
+    spec: Spec = {"version": VERSION, "seed": 0, "device": "auto"} | given
+    spec |= {"model": _model(spec["model"], folder), "data": _data(spec["data"], folder)}
+    spec.setdefault("metric", "perplexity" if is_plain_text(spec["data"]) else "accuracy")
+    if spec["metric"] in METRICS or "higher_is_better" not in spec:
+        spec["higher_is_better"] = spec["metric"] != "perplexity"
+    for name in spec.setdefault("export", ["safetensors"]):
+        values.check(name, values.one_of(["safetensors", "onnx"]), "a format in 'export'")
+    if "imports" in spec:
+        spec["imports"] = [user_code.locate(name, folder) for name in spec["imports"]]
+    return spec | {"stages": check_stages(spec["stages"], folder)}
 
 
-def _reference(value: Any) -> str:
-    if isinstance(value, str) and all(value.rpartition(":")):
-        return value
-    raise values.expected("of the form module:function, such as my_models:build")
+def _source(given: Any, sources: Spec, others: Spec, place: str) -> tuple[str, Spec]:
+    """A section that has exactly one of some keys, and which that is."""
+    spec = section({"name": given} if isinstance(given, str) else given, sources | others, place)
+    if len(found := [key for key in sources if key in spec]) != 1:
+        has = f"it has {listing(found)}, but must have only one" if found else "give one"
+        raise ConfigError(f"{place}: {has} of {listing(sources)}")
+    return found[0], spec
 
 
-def _without_empty(section: Any) -> Any:
-    """A key that is left empty, or set to null, isn't set."""
-    if not isinstance(section, Mapping):
-        return section
-    return {key: value for key, value in section.items() if value is not None}
+def _model(given: Any, folder: Path) -> Spec:
+    sources: Spec = {"name": values.one_of(MODELS), "factory": reference_in(folder)}
+    others = {"args": values.MAPPING, "checkpoint": path_in(folder), "pretrained": values.FLAG}
+    source, spec = _source(given, sources | dict.fromkeys(LIBRARIES, values.TEXT), others, "model")
+    if source in ("torchvision", "timm"):
+        spec.setdefault("pretrained", "checkpoint" not in spec)
+    elif "pretrained" in spec:
+        raise ConfigError("model: 'pretrained' is only for torchvision and timm; remove it")
+    if source == "hf" and (spec["hf"][:1] in (".", "~") or (folder / spec["hf"]).is_dir()):
+        spec["hf"] = full_path(spec["hf"], folder)
+    return spec
 
 
-class _Checker:
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
+def _data(given: Any, folder: Path) -> Spec:
+    path = path_in(folder)
+    path_or_share = values.Value(lambda v: (path if isinstance(v, str) else values.SHARE).clean(v))
+    sources = {"name": values.one_of(DATASETS), "factory": reference_in(folder), "train": path}
+    others = {
+        "args": values.MAPPING,
+        "root": path,
+        "shift": values.integer(0),
+        "validation": path_or_share,
+        "test": path_or_share,
+        "batch_size": values.integer(1),
+        "limit": values.MAPPING,
+        "columns": values.MAPPING,
+        "classes": values.Value(_classes),
+        "max_length": values.integer(2),
+        "size": values.integer(1),
+    }
+    source, spec = _source(given, sources, others, "data")
+    for owner, keys in _DATA_KEYS.items():
+        for key in sorted(keys & spec.keys()) if owner != source else ():
+            raise ConfigError(f"data: {key!r} goes only with {owner!r}; remove it")
+    if source != "train" and isinstance(spec.get("validation"), str):
+        raise ConfigError("data: 'validation' can be a path only if 'train' is; give a share")
+    for key, schemas in {
+        "limit": dict.fromkeys(SPLITS, values.integer(1)),
+        "columns": dict.fromkeys(["input", "label"], values.TEXT),
+    }.items():
+        if key in spec:
+            spec[key] = section(spec[key], schemas, f"data.{key}")
 
-    def experiment(self, document: Any) -> Spec:
-        version = document.get("version", VERSION)
-        if version != VERSION:
-            raise ConfigError(
-                f"'version' is {version!r}, and this release reads version {VERSION}; "
-                "upgrade nni_compress"
-            )
-        keys = {
-            "version": object,
-            "seed": values.SEED,
-            "device": values.TEXT,
-            "imports": values.NAMES,
-            "model": object,
-            "data": object,
-            "stages": values.instance(list, "a list, with a dash before each stage"),
-            "export": values.NAMES,
-        }
-        given = self.section(document, keys, "the experiment", ["model", "data", "stages"])
-        spec: Spec = {"version": VERSION, "seed": 0, "device": "auto"} | given
-        for name in spec.setdefault("export", ["safetensors"]):
-            values.check(name, values.one_of(["safetensors", "onnx"]), "a format in 'export'")
-        if "imports" in spec:
-            spec["imports"] = [user_code.locate(name, self.folder) for name in spec["imports"]]
-        return spec | {
-            "model": self.model(spec["model"]),
-            "data": self.data(spec["data"]),
-            "stages": [self.stage(s, f"stages.{i}") for i, s in enumerate(spec["stages"])],
-        }
+    defaults: Spec = {"batch_size": 128, "validation": 0.1}
+    if source == "train":
+        defaults |= {"batch_size": 4 if is_plain_text(spec) else 32, "test": 0.1}
+    elif source == "name":
+        defaults["shift"] = 0
+        if spec["name"] != "digits":
+            defaults["root"] = full_path(f"data/{spec['name']}", folder)
+    return spec | defaults | spec
 
-    def section(
-        self, given: Any, keys: Mapping[str, Any], place: str, required: Sequence[str] = ()
-    ) -> Spec:
-        return values.check_mapping(_without_empty(given), keys, place, required)
 
-    def source(self, given: Any, names: Sequence[str], keys: Spec, place: str) -> Spec:
-        """A section that has either a built-in `name`, or a `factory`."""
-        keys = {"name": values.one_of(names), "factory": values.Value(_reference)} | keys
-        spec = self.section({"name": given} if isinstance(given, str) else given, keys, place)
-        if ("name" in spec) == ("factory" in spec):
-            raise ConfigError(f"{place}: give either 'name' ({', '.join(names)}) or 'factory'")
-        if "factory" in spec:
-            spec["factory"] = user_code.locate_attribute(spec["factory"], self.folder)
-        return spec
-
-    def path(self, text: str) -> str:
-        return str((self.folder / Path(text).expanduser()).resolve())
-
-    def model(self, given: Any) -> Spec:
-        keys = {"args": values.MAPPING, "checkpoint": values.TEXT}
-        spec = self.source(given, list(MODELS), keys, "model")
-        if "checkpoint" in spec:
-            spec["checkpoint"] = self.path(spec["checkpoint"])
-        return spec
-
-    def data(self, given: Any) -> Spec:
-        keys = {
-            "args": values.MAPPING,
-            "root": values.TEXT,
-            "batch_size": values.integer(1),
-            "validation": values.SHARE,
-            "shift": values.integer(0),
-        }
-        spec = self.source(given, DATASETS, keys, "data")
-        defaults: Spec = {"batch_size": 128, "validation": 0.1}
-        if "name" in spec:
-            defaults["shift"] = 0
-            if spec["name"] != "digits":
-                spec["root"] = self.path(spec.get("root", f"data/{spec['name']}"))
-        unused = {"root", "shift"} if "factory" in spec else {"args"}
-        for key in sorted(unused & spec.keys()):
-            owner = "built-in data" if "factory" in spec else "a factory"
-            raise ConfigError(f"data: {key!r} is only for {owner}; remove it")
-        return spec | defaults | spec
-
-    def stage(self, given: Any, place: str) -> Spec:
-        checks = {
-            "train": self.train,
-            "prune": self.prune,
-            "shrink": self.shrink,
-            "recover": self.recover,
-        }
-        stage = {given: None} if isinstance(given, str) else given
-        stage = values.check_mapping(stage, dict.fromkeys(checks, object), place)
-        if len(stage) != 1:
-            raise ConfigError(
-                f"{place} has {list(stage)}, but must be exactly one of {list(checks)}; start "
-                "each stage with a dash, and indent its settings under it"
-            )
-        ((kind, settings),) = stage.items()
-        return {kind: checks[kind]({} if settings is None else settings, f"{place}.{kind}")}
-
-    def train(self, given: Any, place: str) -> Spec:
-        keys = {
-            "epochs": values.integer(0),
-            "optimizer": object,
-            "scheduler": object,
-            "label_smoothing": values.SHARE,
-        }
-        spec = self.section(given, keys, place, ["epochs"])
-        spec["optimizer"] = self.named(spec.get("optimizer", {}), "AdamW", f"{place}.optimizer")
-        if "scheduler" in spec:
-            spec["scheduler"] = self.named(spec["scheduler"], None, f"{place}.scheduler")
-        return spec
-
-    def shrink(self, given: Any, place: str) -> Spec:
-        return self.section(given, {"exact": values.FLAG}, place)
-
-    def recover(self, given: Any, place: str) -> Spec:
-        keys = {"calibration": values.integer(1), "steps": values.integer(0)}
-        return {"calibration": 16, "steps": 0} | self.section(given, keys, place)
-
-    def named(self, given: Any, default: str | None, place: str) -> Spec:
-        """A class's `name` and its arguments, which are checked when it is built."""
-        settings = {"name": given} if isinstance(given, str) else given
-        spec = {"name": default} | _without_empty(values.check(settings, values.MAPPING, place))
-        values.check(spec["name"], values.TEXT, f"{place}: 'name'")
-        return spec  # type: ignore[no-any-return]
-
-    def prune(self, given: Any, place: str) -> Spec:
-        keys = dict.fromkeys(["config_list", "train", "pretrain", *PRUNER_ARGUMENTS], object) | {
-            "pruner": values.TEXT,
-            "schedule": values.Value(_reference),
-            "calibration": values.integer(1),
-        }
-        spec = {"pruner": "oneshot"} | self.section(given, keys, place, ["config_list"])
-        for key in ("pretrain", "train"):
-            if key in spec:
-                spec[key] = self.train(spec[key], f"{place}.{key}")
-        for key in ("pruner", "pruning_algorithm", "schedule"):
-            if isinstance(spec.get(key), str) and ":" in spec[key]:
-                spec[key] = user_code.locate_attribute(spec[key], self.folder)
-        return spec
+def _classes(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {str(name): values.integer(0).clean(index) for name, index in value.items()}
+    names = values.NAMES.clean(value)
+    if len({name.casefold() for name in names}) < len(names):
+        raise values.expected("a list that has each name once")
+    return names

@@ -81,6 +81,12 @@ def import_attribute(reference: str) -> Any:
         raise ConfigError(f"{name!r} has no {attribute!r}; {suggest(attribute, public)}") from None
 
 
+def import_function(reference: str) -> Any:
+    if not callable(function := import_attribute(reference)):
+        raise ConfigError(f"{reference!r} is a {type(function).__name__}, but must be a function")
+    return function
+
+
 def call(function: Any, name: str, *args: Any, arguments: Mapping[str, Any]) -> Any:
     """Call a function with arguments from a file, which may not be the ones that it takes."""
     if not callable(function):

@@ -1,13 +1,15 @@
-"""Reading and writing YAML, without PyYAML's surprises.
+"""Reading and writing YAML, within limits and without PyYAML's surprises.
 
-Scalars follow YAML 1.2: `2:4` and `no` are text, and `1e-3` is a number. Under a key that holds
-names everything is text, so that the layer `1.10` isn't taken for 1.1.
+Scalars follow YAML 1.2: `2:4` and `no` are text, and `1e-3` is a number. So are `80%` and a number
+in quotes. Under a key that holds names everything is text, so that the layer `1.10` isn't 1.1.
 """
 
 from __future__ import annotations
 
 import re
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
+from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
@@ -15,33 +17,86 @@ import yaml
 
 from nni_compress.config.entries import SELECTORS
 from nni_compress.errors import ConfigError
+from nni_compress.files import read_text
 
-_TEXT_KEYS = {*SELECTORS, "root", "checkpoint"}
+MOST_BYTES, MOST_DEPTH, MOST_VALUES = 1 << 20, 32, 100_000
+
+_TEXT_KEYS = {*SELECTORS, "root", "checkpoint", "hf", "name", "classes", "input", "label"}
+_VERBATIM_KEYS = {"args", "masker_args"}  # they go to the user's code, which may want the text
 _TAG = "tag:yaml.org,2002:"
+_FLOAT = r"[-+]?(?:\.[0-9]+|[0-9]+(?:\.[0-9]*)?)(?:[eE][-+]?[0-9]{1,3})?"
 _SCALARS = {
     "null": r"~|null|Null|NULL|",
     "bool": r"true|True|TRUE|false|False|FALSE",
     "int": r"[-+]?[0-9]+(_[0-9]+)*",
-    "float": r"[-+]?(\.[0-9]+|[0-9]+(\.[0-9]*)?)([eE][-+]?[0-9]+)?|[-+]?\.(inf|Inf|INF)",
+    "float": rf"{_FLOAT}|[-+]?\.(inf|Inf|INF)",
     "merge": r"<<",
 }
+_SLIPS = {
+    r"^[ ]*\xa0|[:-]\xa0": "this is a no-break space, as a web page gives; type a plain one",
+    r"^```": "this is a Markdown fence; remove it",
+    r"^[ ]*\t[ \t]*[^ \t#\n]": "YAML doesn't allow a tab here; use spaces",
+}
+
+
+def _problem(text: str, mark: Any) -> yaml.MarkedYAMLError:
+    return yaml.MarkedYAMLError(problem=text, problem_mark=mark)
 
 
 class _Loader(yaml.SafeLoader):
     yaml_implicit_resolvers: dict[Any, Any] = {}
+    _depth = 0
 
-    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
-        node = super().compose_mapping_node(anchor)
-        seen = set()
-        for key, value in node.value:
-            if isinstance(key.value, Hashable) and key.tag != _TAG + "merge":
-                if key.value in seen:
-                    problem = f"{key.value!r} is set twice; keep one"
-                    raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
-                seen.add(key.value)
-                if key.value in _TEXT_KEYS:
-                    _mark_as_text(value)
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        self._depth += 1
+        if self._depth > MOST_DEPTH:
+            raise _problem(f"it is nested over {MOST_DEPTH} deep", self.get_mark())
+        node = super().compose_node(parent, index)
+        self._depth -= 1
         return node
+
+    def construct_document(self, node: yaml.Node) -> Any:
+        self._values = 0
+        return super().construct_document(self._expanded(node, "", 1, is_verbatim=False))
+
+    def _expanded(self, node: yaml.Node, key: str, depth: int, *, is_verbatim: bool) -> yaml.Node:
+        """A copy with its aliases written out, and each scalar read as its key suggests."""
+        self._values += 1
+        if self._values > MOST_VALUES or depth > MOST_DEPTH:
+            limits = f"{MOST_VALUES:,} values or a depth of {MOST_DEPTH}"
+            raise _problem(f"with its aliases written out, it has over {limits}", node.start_mark)
+        if isinstance(node, yaml.ScalarNode):
+            return _typed(node, key, is_verbatim=is_verbatim)
+        if isinstance(node, yaml.SequenceNode):
+            items = [self._expanded(x, key, depth + 1, is_verbatim=is_verbatim) for x in node.value]
+            return yaml.SequenceNode(node.tag, items, node.start_mark)
+        pairs, seen = [], set()
+        for name, value in node.value:
+            if not isinstance(name.value, Hashable):
+                raise _problem("a key must be plain text", name.start_mark)
+            if name.value in seen and name.tag != _TAG + "merge":
+                raise _problem(f"{name.value!r} is set twice; keep one", name.start_mark)
+            seen.add(name.value)
+            if key == "classes":  # its keys are names, and its values indices
+                name, own = _typed(name, key, is_verbatim=False), ""
+            else:
+                own = name.value.rpartition(".")[2]  # a search's keys are whole paths
+            verbatim = is_verbatim or not _VERBATIM_KEYS.isdisjoint(name.value.split("."))
+            pairs.append((name, self._expanded(value, own, depth + 1, is_verbatim=verbatim)))
+        return yaml.MappingNode(node.tag, pairs, node.start_mark)
+
+
+def _typed(node: yaml.ScalarNode, key: str, *, is_verbatim: bool) -> yaml.ScalarNode:
+    tag, text = node.tag.removeprefix(_TAG), node.value
+    if is_verbatim or tag not in ("str", "bool", "int", "float"):
+        return node
+    if key in _TEXT_KEYS:
+        tag = "str"
+    elif share := re.fullmatch(rf"({_FLOAT}) ?%", text):
+        tag, text = "float", str(float(Decimal(share[1]) / 100))
+    elif tag == "str":
+        tag = next((t for t in ("bool", "int", "float") if re.fullmatch(_SCALARS[t], text)), tag)
+    return yaml.ScalarNode(_TAG + tag, text, node.start_mark)
 
 
 class _Dumper(yaml.SafeDumper):
@@ -57,42 +112,77 @@ for _kind, _pattern in _SCALARS.items():
 _Loader.add_constructor(_TAG + "int", lambda _, node: int(node.value))  # 010 is ten, not octal
 
 
-def _mark_as_text(node: yaml.Node) -> None:
-    for item in node.value if isinstance(node, yaml.SequenceNode) else [node]:
-        if item.tag in (_TAG + "int", _TAG + "float", _TAG + "bool"):
-            item.tag = _TAG + "str"
-
-
-def parse(text: str | bytes, source: str) -> Any:
-    """Parse one document. Bytes may be UTF-8 or UTF-16, with or without a byte-order mark."""
+def parse(text: str, source: str) -> Any:
+    """Parse one document."""
+    for pattern, problem in _SLIPS.items():
+        for slip in re.finditer(pattern, text, re.MULTILINE):
+            if "#" not in text[: slip.start()].rpartition("\n")[2]:
+                raise ConfigError(
+                    f"{source}, line {text.count(chr(10), 0, slip.start()) + 1}: {problem}"
+                )
     try:
-        return yaml.load(text, _Loader)
+        return yaml.load(_without_tabs(text), _Loader)
     except yaml.MarkedYAMLError as error:
         mark = error.problem_mark or error.context_mark
         problem = " ".join(filter(None, [error.context, error.problem]))
         if "'\\t'" in problem:
             problem = "YAML doesn't allow a tab here; use spaces"
-        elif "alias" in problem:
+        elif "an alias" in problem or "undefined alias" in problem:
             problem += "; put a name that starts with * in quotes"
         line = f", line {mark.line + 1}" if mark else ""
         raise ConfigError(f"{source}{line}: {problem}") from None
     except yaml.reader.ReaderError as error:
-        raise ConfigError(
-            f"{source} isn't UTF-8 text ({error.reason} at position {error.position}); "
-            "save it as UTF-8"
-        ) from None
-    except (ValueError, RecursionError) as error:
+        line = f"line {text.count(chr(10), 0, error.position) + 1}"
+        raise ConfigError(f"{source}, {line}: it has a control character; remove that") from None
+    except ValueError as error:
         raise ConfigError(f"{source} isn't valid YAML: {error}") from None
 
 
+def _without_tabs(text: str) -> str:
+    """YAML allows a tab after a key, before a comment and at a line's end. PyYAML doesn't."""
+    text = re.sub(r"(?m)^([ -]*[\w.]+:)[ \t]*\t", r"\1 ", text)
+    return re.sub(r"(?m)\t[ \t]*(?=#|$)", " ", text)
+
+
 def read(path: Path) -> Any:
-    try:
-        return parse(path.read_bytes(), str(path))
-    except OSError as error:
-        raise ConfigError(f"can't read {str(path)!r}: {error.strerror}") from None
+    if path.is_file() and path.stat().st_size > MOST_BYTES:
+        raise ConfigError(
+            f"{path} has over {MOST_BYTES:,} bytes, which is too large for an experiment"
+        )
+    return parse(read_text(path), str(path))
 
 
 def dump(document: Any) -> str:
     return yaml.dump(
         document, Dumper=_Dumper, sort_keys=False, default_flow_style=None, allow_unicode=True
     )
+
+
+@contextmanager
+def naming_lines(path: Path, *, always: bool = False) -> Iterator[None]:
+    """Add the file to the errors of a block, and the line, found by the keys that they name.
+
+    Args:
+        always: Also name the file in an error that names no key of it.
+    """
+    root = yaml.compose(_without_tabs(read_text(path)), _Loader)
+    try:
+        yield
+    except ConfigError as error:
+        node, line = root, ""
+        for quoted, words in re.findall(
+            r"'([^']*)'|([\w.\[\]]+)(?=: | has | is )", str(error).split(";")[0]
+        ):
+            for word in [quoted] if quoted else re.findall(r"\w+", words):
+                if found := _child(node, word):
+                    line, node = f", line {found[0].start_mark.line + 1}", found[1]
+        if not line and not always:
+            raise
+        raise type(error)(f"{path}{line}: {error}") from None
+
+
+def _child(node: Any, word: str) -> tuple[yaml.Node, yaml.Node] | None:
+    if isinstance(node, yaml.SequenceNode) and word.isdecimal() and int(word) < len(node.value):
+        return node.value[int(word)], node.value[int(word)]
+    pairs = node.value if isinstance(node, yaml.MappingNode) else []
+    return next((pair for pair in pairs if pair[0].value == word), None)

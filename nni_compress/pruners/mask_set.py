@@ -69,7 +69,7 @@ class MaskSet:
             guard.owner = self
         for other in previous:
             # A pruner that has lost all its layers also leaves their biases and norms.
-            if not any(guard.owner is other for guard in other._selected):
+            if other._selected and not any(guard.owner is other for guard in other._selected):
                 for ref, guard in other.guards.items():
                     if other.owns(ref):
                         guard.owner = self
@@ -142,18 +142,25 @@ class _Settled:
         """It is always finished."""
 
 
-def guarded_names(model: nn.Module) -> list[str]:
-    """The names of the tensors that have a mask."""
-    return [name for name, ref in index_tensors(model).items() if guard_of(ref)]
+def held_masks(model: nn.Module) -> dict[str, Tensor]:
+    """The masks that hold now, of any pruner, by name."""
+    masks = {guard.ref.name: guard.current_mask() for guard in guards_in(model) if guard.enforced}
+    return {name: mask for name, mask in masks.items() if mask is not None}
+
+
+def hold(model: nn.Module, masks: Mapping[str, Tensor]) -> None:
+    """Keep some masks on a model without a pruner, until `finalize`."""
+    tensors, plan = index_tensors(model), Plan()
+    for name, mask in masks.items():
+        plan.cut(tensors[name], mask)
+    MaskSet(_Settled()).write(plan)
 
 
 def hold_zeros(model: nn.Module, names: Iterable[str]) -> None:
-    """Keep the zeros that these tensors have now, until `finalize`."""
-    tensors, plan = index_tensors(model), Plan()
-    for ref in (tensors[name] for name in names):
-        if not (mask := ref.tensor != 0).all() and mask.any():
-            plan.cut(ref, mask)
-    MaskSet(_Settled()).write(plan)
+    """Keep the zeros that these tensors have now, unless a tensor has nothing else."""
+    tensors = index_tensors(model)
+    masks = {name: tensors[name].tensor != 0 for name in names}
+    hold(model, {name: mask for name, mask in masks.items() if mask.any() and not mask.all()})
 
 
 def finalize(model: nn.Module) -> nn.Module:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +13,9 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from nni_compress.batches import device_of, to_device
+from nni_compress.errors import ConfigError
 from nni_compress.progress import progress
+from nni_compress.ranks import ALONE, Ranks
 
 
 class DivergedError(RuntimeError):
@@ -27,6 +29,8 @@ class Trainer:
     Attributes:
         loss_of: `loss_of(model, batch)`, for a batch that is on the model's device.
         schedules_steps: Whether the scheduler advances after each step, or after each epoch.
+        precision: A type to autocast to. With float16, the loss is scaled as well.
+        ranks: If there are several, each passes its own part of every batch.
     """
 
     model: nn.Module
@@ -34,15 +38,30 @@ class Trainer:
     optimizer: Optimizer
     scheduler: LRScheduler | None = None
     schedules_steps: bool = False
+    precision: torch.dtype | None = None
+    ranks: Ranks = ALONE
+
+    def __post_init__(self) -> None:
+        self._device = device_of(self.model)
+        is_scaled = self.precision is torch.float16
+        if is_scaled and isinstance(self.optimizer, torch.optim.LBFGS):
+            raise ConfigError("LBFGS can't work with a scaled loss; use precision bf16 or fp32")
+        self._scaler = torch.amp.GradScaler(self._device.type, enabled=is_scaled)
 
     def run_epoch(self, batches: Iterable[Any], title: str) -> float:
         """Take one step on each batch, and return the mean loss."""
-        device = device_of(self.model)
-        losses = []
-        for batch in progress(batches, title):
-            losses.append(self._step(to_device(batch, device)))
+        model, losses = self.model, []
+        if self.ranks.size > 1:
+            model = nn.parallel.DistributedDataParallel(model, find_unused_parameters=True)
+        for batch in progress(batches, title) if self.ranks.rank == 0 else batches:
+            losses.append(self._step(model, to_device(batch, self._device)))
             if self.schedules_steps:
                 self._advance_scheduler(losses[-1])
+        if (
+            self.ranks.size > 1
+        ):  # DDP takes rank 0's only before a pass, and the last has none after
+            for buffer in self.model.buffers():
+                buffer.copy_(self.ranks.broadcast(buffer, 0))
         mean = torch.stack(losses).float().mean()
         if not math.isfinite(mean):
             raise DivergedError(f"{title}: the loss is {float(mean)}; lower the learning rate")
@@ -50,18 +69,35 @@ class Trainer:
             self._advance_scheduler(mean)
         return float(mean)
 
-    def _step(self, batch: Any) -> Tensor:
+    def _step(self, model: nn.Module, batch: Any) -> Tensor:
         losses = []
 
         def closure() -> Any:  # LBFGS needs one, and every other optimizer takes one
             self.optimizer.zero_grad()
-            loss = self.loss_of(self.model, batch)
-            loss.backward()
-            losses.append(loss.detach())
-            return loss
+            with torch.autocast(self._device.type, self.precision, self.precision is not None):
+                loss = self.loss_of(model, batch)
+            self._scaler.scale(loss).backward()
+            losses.append(self.ranks.mean(loss.detach()))  # or the ranks would decide differently
+            return losses[-1]
 
-        self.optimizer.step(closure)
+        if self._scaler.is_enabled():
+            closure()
+            self._scaler.step(self.optimizer)
+            self._scaler.update()
+        else:
+            self.optimizer.step(closure)
         return losses[0]
+
+    def _parts(self) -> dict[str, Any]:
+        parts = {"optimizer": self.optimizer, "scheduler": self.scheduler, "scaler": self._scaler}
+        return {name: part for name, part in parts.items() if part is not None}
+
+    def state_dict(self) -> dict[str, Any]:
+        return {name: part.state_dict() for name, part in self._parts().items()}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        for name, part in self._parts().items():
+            part.load_state_dict(state[name])
 
     def _advance_scheduler(self, loss: Tensor) -> None:
         if isinstance(self.scheduler, ReduceLROnPlateau):

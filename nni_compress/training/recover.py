@@ -27,6 +27,7 @@ from nni_compress.outputs import output_tensors
 from nni_compress.pruners.mask_set import finalize, hold_zeros
 from nni_compress.tensors import index_tensors
 from nni_compress.training.loop import DivergedError, Trainer
+from nni_compress.training.task import divergence
 
 _Model = TypeVar("_Model", bound=nn.Module)
 _RATE = 2e-3  # of each tensor's root mean square, so that one rate suits every model
@@ -135,8 +136,7 @@ def distillation_loss(outputs: Any, wanted: Tensor, batch: Any) -> Tensor:
         actual, wanted = actual.flatten(0, -2)[real], wanted.flatten(0, -2)[real]
     if name != "logits" or actual.ndim > 3 or actual.shape[-1] == 1:
         return F.mse_loss(actual, wanted)
-    own, other = (logits.log_softmax(-1).flatten(0, -2) for logits in (actual, wanted))
-    return F.kl_div(own, other, reduction="batchmean", log_target=True)
+    return divergence(actual, wanted)
 
 
 def _distil(

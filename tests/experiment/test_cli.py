@@ -1,15 +1,14 @@
-import json
 import sys
 
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import nni_compress as nc
-from nni_compress.experiment import yaml_file
-from nni_compress.experiment.data import load_data
+from nni_compress.experiment.commands import load_experiment
+from nni_compress.experiment.data.loading import load_data
 from nni_compress.experiment.models import convnet
-from nni_compress.experiment.spec import load_experiment
 from nni_compress.training.task import accuracy
+from tests.experiment.support import result_in
 from tests.support import ROOT, run_python
 
 QUICK = """
@@ -30,13 +29,6 @@ ENTRY = "stages.1.prune.config_list.0"
 def quick(tmp_path):
     (tmp_path / "quick.yaml").write_text(QUICK)
     return "quick.yaml"
-
-
-def result_in(folder):
-    result = json.loads((folder / "result.json").read_text())
-    for side in ("dense", "compressed"):
-        assert result[side].pop("latency_ms") > 0
-    return result
 
 
 def test_the_demo_ends_with_a_smaller_file_that_scores_what_it_says(cli, tmp_path):
@@ -103,6 +95,53 @@ def test_bad_input_is_one_line_before_any_work(cli, quick, tmp_path, override, m
     assert not (tmp_path / "runs").exists()
 
 
+def test_a_mistake_in_the_file_names_its_line(cli, quick, tmp_path):
+    for right, wrong, line in [
+        ("0.8", "8", 9),
+        ("epochs: 1", "epoch: 1", 5),
+        ("lenet300", "le", 2),
+    ]:
+        (tmp_path / quick).write_text(QUICK.replace(right, wrong))
+        assert f"quick.yaml, line {line}: " in cli("check", quick)[2]
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        "precision: bf16",
+        "precision: fp16, optimizer: {name: Adam, fused: true}",
+        "optimizer: {name: LBFGS, max_iter: 2, line_search_fn: strong_wolfe}, scheduler: ReduceLROnPlateau",
+        "optimizer: {name: Muon, lr: 0.02}",
+        "scheduler: {name: LambdaLR, lr_lambda: 'tests.experiment.support:halving'}",
+        "scheduler: {name: SequentialLR, milestones: [3], schedulers: [LinearLR, ConstantLR]}",
+    ],
+)
+@pytest.mark.filterwarnings("default:Muon trains only matrices")
+def test_ways_to_train(cli, quick, tmp_path, settings):
+    assert cli("run", quick, f"stages=[train: {{epochs: 3, {settings}}}]", "--out", "out")[0] == 0
+    assert result_in(tmp_path / "out")["compressed"]["metric"] > 0.6
+
+
+def test_distillation_follows_the_dense_model_and_not_the_labels(cli, quick, tmp_path):
+    def accuracy_after(distill):
+        cut = "prune: {config_list: {op_types: default, sparsity: 50%}}"
+        stages = f"stages=[{cut}, train: {{epochs: 4, distill: {distill}}}]"
+        assert cli("run", quick, stages, "--out", distill[:4])[0] == 0
+        return result_in(tmp_path / distill[:4])["compressed"]["metric"]
+
+    assert accuracy_after("{weight: 1}") < 0.3 < 0.8 < accuracy_after("false")  # it is untrained
+
+
+def test_auto_and_compile_sparse_stages(cli, quick, tmp_path):
+    stages = "[train: {epochs: 6}, auto: {max_drop: 0.05}, auto: {nonzeros: 0.5}, "
+    stages += "train: {epochs: 1}, compile_sparse]"
+    assert cli("run", quick, f"stages={stages}", "--out", "out")[0] == 0
+    result = result_in(tmp_path / "out")
+    assert result["stages"][1]["metric"] >= result["stages"][0]["metric"] - 0.05
+    assert result["compressed"]["nonzeros"] <= result["compressed"]["params"] / 2
+    assert result["compressed"]["params"] < result["dense"]["params"] / 4
+
+
 def test_other_failures_exit_with_1(cli, quick):
     code, _, errors = cli("run", quick, "stages.0.train.optimizer={name: SGD, lr: 1e30}")
     assert (code, "lower the learning rate" in errors) == (1, True)
@@ -158,8 +197,10 @@ stages:
 
 @pytest.mark.parametrize("config", sorted(path.name for path in (ROOT / "configs").glob("*.yaml")))
 def test_each_shipped_config_is_valid_and_those_on_digits_run(cli, config, tmp_path):
-    assert cli("check", ROOT / "configs" / config)[::2] == (0, "")
-    if yaml_file.read(ROOT / "configs" / config)["data"]["name"] == "digits":
+    spec = load_experiment(ROOT / "configs" / config)
+    if "name" in spec["data"]:  # the others need downloads, and `benchmarks/configs.py` runs them
+        assert cli("check", ROOT / "configs" / config)[::2] == (0, "")
+    if spec["data"].get("name") == "digits" and "search" not in spec:
         assert cli("run", ROOT / "configs" / config, "--out", "out")[::2] == (0, "")
         dense, compressed = (result_in(tmp_path / "out")[side] for side in ("dense", "compressed"))
         assert compressed["nonzeros"] < 0.55 * dense["nonzeros"]

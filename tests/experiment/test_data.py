@@ -9,8 +9,10 @@ import pytest
 import torch
 
 from nni_compress import ConfigError
-from nni_compress.experiment import mnist
-from nni_compress.experiment.data import ImageBatches, load_data
+from nni_compress.experiment.data import mnist
+from nni_compress.experiment.data.builtin import Images
+from nni_compress.experiment.data.loading import load_data
+from nni_compress.experiment.data.splits import Batches
 
 
 def idx(tensor):
@@ -86,7 +88,7 @@ def test_local_files_may_be_unpacked_but_not_damaged(tmp_path):
 def test_a_shift_moves_each_image_by_itself():
     images = torch.zeros(200, 1, 5, 5)
     images[:, :, 2, 2] = 1
-    ((shifted, _),) = ImageBatches(images, torch.zeros(200), 200, shift=1)
+    shifted, _ = Images(images, torch.zeros(200), shift=1)(torch.arange(200))
     assert set(map(tuple, shifted.nonzero()[:, 2:].tolist())) == {
         (row, column) for row in (1, 2, 3) for column in (1, 2, 3)
     }
@@ -94,5 +96,5 @@ def test_a_shift_moves_each_image_by_itself():
 
 @pytest.mark.parametrize(("shuffle", "sizes"), [(True, [4, 4]), (False, [4, 4, 1])])
 def test_only_training_drops_a_last_batch_of_one(shuffle, sizes):
-    batches = ImageBatches(torch.zeros(9, 1, 2, 2), torch.zeros(9), 4, shuffle)
+    batches = Batches(Images(torch.zeros(9, 1, 2, 2), torch.zeros(9)), torch.arange(9), 4, shuffle)
     assert ([len(labels) for _, labels in batches], len(batches)) == (sizes, len(sizes))

@@ -4,6 +4,10 @@ from nni_compress import ConfigError
 from nni_compress.experiment import yaml_file
 from nni_compress.experiment.overrides import apply_override
 
+BOMB = "\n".join(
+    ["a0: &a0 x", *(f"a{n + 1}: &a{n + 1} [{f'*a{n},' * 9}]" for n in range(20))]
+).encode()
+
 
 @pytest.mark.parametrize(
     ("text", "value"),
@@ -16,6 +20,11 @@ from nni_compress.experiment.overrides import apply_override
         ("regrow: true", True),
         ("op_names: [1.10, 0, fc]", ["1.10", "0", "fc"]),
         ("tensor_fqn: 1e3", "1e3"),
+        ("sparsity: 29%", 0.29),
+        ("sparsity: '0.8'", 0.8),
+        ('epochs: "3"', 3),
+        ("args: {version: '3', size: 3}", {"version": "3", "size": 3}),
+        ("classes: {1: '0', no: 1}", {"1": 0, "no": 1}),
     ],
 )
 def test_scalars_mean_the_same_in_a_file_an_override_and_a_copy(text, value):
@@ -24,9 +33,10 @@ def test_scalars_mean_the_same_in_a_file_an_override_and_a_copy(text, value):
     assert yaml_file.parse(yaml_file.dump({key: value}), "file") == {key: value}
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_files_from_windows(encoding):
-    assert yaml_file.parse("a: é\r\nb: 2\r\n".encode(encoding), "file") == {"a": "é", "b": 2}
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"])
+def test_files_from_windows(encoding, tmp_path):
+    (tmp_path / "file").write_bytes("a:\té\t# tabs\r\nb: 2\t\r\n".encode(encoding))
+    assert yaml_file.read(tmp_path / "file") == {"a": "é", "b": 2}
 
 
 @pytest.mark.parametrize(
@@ -36,12 +46,20 @@ def test_files_from_windows(encoding):
         (b"a:\n\tb: 1", "line 2.*use spaces"),
         (b"op_names: [*.bias]", "in quotes"),
         (b"a: !!python/object/apply:os.getcwd []", "line 1"),
-        ("a: é!".encode("cp1252"), "save it as UTF-8"),
+        ("a: é!".encode("cp1252"), "line 1.*save it as UTF-8"),
+        ("a:\n\xa0 b: 1".encode(), "line 2.*no-break space"),
+        (b"```yaml\na: 1\n```", "line 1.*Markdown"),
+        (b"a: 1\nb: \x07", "line 2.*control character"),
+        (b"a: " + b"[" * 5000, "nested over 32"),
+        (b"a: &a [*a]", "aliases written out"),
+        (BOMB, "100,000 values"),
+        pytest.param(b"#" * 2**21, "too large", id="large"),
     ],
 )
-def test_bad_yaml_names_the_line(content, message):
+def test_bad_yaml_names_the_line(content, message, tmp_path):
+    (tmp_path / "file").write_bytes(content)
     with pytest.raises(ConfigError, match=f"file.*{message}"):
-        yaml_file.parse(content, "file")
+        yaml_file.read(tmp_path / "file")
 
 
 def test_an_override_changes_one_use_of_an_anchor():

@@ -1,0 +1,134 @@
+"""All that a run needs in order to go on. `docs/formats.md` describes the files."""
+
+from __future__ import annotations
+
+import io
+import random
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from nni_compress.deploy.load import load_file
+from nni_compress.deploy.model_file import ModelFile
+from nni_compress.deploy.save import to_file
+from nni_compress.errors import ConfigError
+from nni_compress.experiment.job import Job
+from nni_compress.experiment.sections import Spec
+from nni_compress.files import read_tensors, replacing
+from nni_compress.pruners.mask_set import held_masks, hold
+from nni_compress.ranks import portable
+from nni_compress.tensors import index_tensors
+
+FORMAT = "nni_compress.checkpoint"
+VERSION = 1
+
+
+@dataclass
+class History:
+    """What has happened so far.
+
+    Attributes:
+        stages: The figures of each finished stage.
+        points: The metric and the non-zeros after each epoch and each stage.
+    """
+
+    stages: list[Spec] = field(default_factory=list)
+    points: list[Spec] = field(default_factory=list)
+
+
+class Checkpoints:
+    """A folder with the latest state, and with the dense model, which is written only once."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._has_dense = False
+
+    def exist(self) -> bool:
+        return (self.folder / "state.pt").exists()
+
+    def save(self, job: Job, history: History, stage: Mapping[str, Any] | None) -> None:
+        if job.ranks.rank != 0:
+            return
+        if job.dense is not None and not self._has_dense:
+            self._write("dense.pt", {"model": _dump_model(job.dense)})
+            self._has_dense = True
+        state = {"model": _dump_model(job.model), "masks": held_masks(job.model), "stage": stage}
+        state |= {"history": asdict(history), "random": _random_state(job)}
+        self._write("state.pt", state | {"has_dense": self._has_dense})
+
+    def restore(self, job: Job) -> tuple[History, Mapping[str, Any] | None, Any]:
+        """Put the models in the job. Returns the history, the stage's state and the random one."""
+        state = self._read("state.pt", job)
+        job.model = self._load_model(state["model"], job)
+        hold(job.model, state["masks"])
+        self._has_dense = state["has_dense"]
+        if self._has_dense:
+            job.dense = self._load_model(self._read("dense.pt", job)["model"], job)
+        return History(**state["history"]), state["stage"], state["random"]
+
+    def _write(self, name: str, contents: Mapping[str, Any]) -> None:
+        # Through memory, since torch's own writer hides what the system says of a full disk.
+        torch.save({"format": FORMAT, "version": VERSION, **contents}, buffer := io.BytesIO())
+        with replacing(self.folder / name) as temporary:
+            temporary.write_bytes(buffer.getbuffer())
+
+    def _read(self, name: str, job: Job) -> Any:
+        path = self.folder / name
+        with job.ranks.together():
+            stored = read_tensors(path) if job.ranks.rank == 0 else None
+        stored = job.ranks.first(stored)
+        found = (stored.get("format"), stored.get("version")) if isinstance(stored, dict) else None
+        if found != (FORMAT, VERSION):
+            raise ConfigError(
+                f"{str(path)!r} is no checkpoint of version {VERSION}; if a newer release wrote "
+                "it, upgrade nni_compress"
+            )
+        return stored
+
+    def _load_model(self, stored: Mapping[str, Any], job: Job) -> nn.Module:
+        file = ModelFile(stored["manifest"], stored["parts"])
+        model = load_file(job.blank_model(), file, str(self.folder))
+        for name, ref in index_tensors(model).items():
+            tensor, strides = ref.tensor, tuple(stored["strides"].get(name, ref.tensor.stride()))
+            if tensor.stride() != strides and 0 not in strides:  # kernels round by the layout
+                tensor.data = tensor.new_empty_strided(tensor.shape, strides).copy_(tensor.detach())
+        return model
+
+
+def _dump_model(model: nn.Module) -> dict[str, Any]:
+    file, tensors = to_file(model), index_tensors(model)
+    strides = {name: list(ref.tensor.stride()) for name, ref in tensors.items()}
+    return {"manifest": file.manifest, "parts": portable(file.parts), "strides": strides}
+
+
+def _generators(job: Job) -> list[torch.Generator]:
+    """Torch's own, and those of a user's `DataLoader`."""
+    holders = (job.data.train, getattr(job.data.train, "sampler", None))
+    own = [g for holder in holders if (g := getattr(holder, "generator", None)) is not None]
+    gpus = {parameter.device.index for parameter in job.model.parameters() if parameter.is_cuda}
+    return [
+        torch.default_generator,
+        *(torch.cuda.default_generators[i] for i in sorted(gpus)),
+        *own,
+    ]
+
+
+def _random_state(job: Job) -> dict[str, Any]:
+    kind, keys, *rest = np.random.get_state()  # noqa: NPY002
+    return {
+        "torch": [generator.get_state() for generator in _generators(job)],
+        "numpy": (kind, np.asarray(keys).tolist(), *rest),
+        "python": random.getstate(),
+    }
+
+
+def set_random_state(job: Job, state: Mapping[str, Any]) -> None:
+    for generator, stored in zip(_generators(job), state["torch"], strict=False):
+        generator.set_state(stored)
+    np.random.set_state(state["numpy"])  # noqa: NPY002
+    random.setstate(state["python"])

@@ -1,0 +1,128 @@
+"""Loading, checking and running an experiment file: alone, under torchrun, or as a search."""
+
+from __future__ import annotations
+
+import json
+import os
+import shutil
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from datetime import timedelta
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+from nni_compress.errors import ConfigError
+from nni_compress.experiment import folder, space, yaml_file
+from nni_compress.experiment.job import Job, make_job
+from nni_compress.experiment.overrides import apply_override
+from nni_compress.experiment.report.comparison import comparison
+from nni_compress.experiment.results import write_results
+from nni_compress.experiment.runner import checked_job, ready_job, run_stages
+from nni_compress.experiment.sections import Spec
+from nni_compress.experiment.spec import check_spec
+from nni_compress.experiment.sweep import Sweep, require_optuna, require_validation
+from nni_compress.files import write_text
+from nni_compress.ranks import Ranks
+
+
+def load_experiment(path: Path, overrides: Sequence[str] = ()) -> Spec:
+    """Read and check a file. The result, written out, is a file that means the same anywhere."""
+    document = yaml_file.read(path)
+    if not isinstance(document, dict):
+        raise ConfigError(
+            f"{path} must be a mapping with model, data and stages; `nni-compress init` writes one"
+        )
+    for override in overrides:
+        document = apply_override(document, override)
+    with yaml_file.naming_lines(path, always=True):
+        check = check_spec if document.get("search") is None else space.check_search
+        return check(document, path.resolve().parent)
+
+
+def check_experiment(spec: Spec) -> Job:
+    """Build the model and every stage, without training."""
+    if "search" not in spec:
+        return checked_job(spec)
+    require_optuna()
+    job = space.first_valid(spec, lambda each: checked_job(check_spec(each, Path())))
+    require_validation(job.data.validation)
+    return job
+
+
+def run_experiment(
+    spec: Spec, out: Path | None, *, name: str = "run", resume: bool = False
+) -> Spec:
+    """Run it, and return what its `result.json` holds. Ranks other than 0 return nothing.
+
+    Args:
+        out: The folder for the results. None chooses one in `runs/`, after `name`.
+    """
+    with _process_group(spec) as ranks, ExitStack() as stack:
+        is_search = "search" in spec
+        if is_search and ranks.size > 1:
+            raise ConfigError("search: it can't run under torchrun; start several workers instead")
+        job = check_experiment(spec) if is_search else ready_job(spec)
+        with ranks.together():
+            if ranks.rank == 0:
+                out = out or folder.choose(name, spec, resume=resume)
+                folder.claim(out, spec, resume=resume)
+                if not is_search:
+                    stack.enter_context(folder.exclusive(out))
+        out = out or Path()
+
+        if not ranks.first((out / "result.json").exists()):
+            if is_search:
+                del job
+                _search(spec, out)
+            else:
+                history = run_stages(job, spec, out)
+                if ranks.rank == 0:
+                    write_results(job, spec, history, out)
+        if ranks.rank != 0:
+            return {}
+        for finished in ("checkpoint", "trials"):
+            shutil.rmtree(out / finished, ignore_errors=True)
+        result: Spec = json.loads((out / "result.json").read_text(encoding="utf-8"))
+        print(f"{comparison(result)}\n\nThe results are in {out}", flush=True)
+        return result
+
+
+def _search(spec: Spec, out: Path) -> None:
+    sweep = Sweep(spec, out)
+    summary = sweep.run()
+    with folder.exclusive(out, waits=True):
+        if (out / "result.json").exists():  # another worker came first
+            return
+        specs = {
+            row["number"]: sweep.spec_of(row["settings"])
+            for row in summary["trials"]
+            if row["number"] in summary["front"]
+        }
+        best = specs[summary["best"]]
+        write_text(out / "best.yaml", folder.recorded(best))
+        for number, each in specs.items() if "cost" in summary else ():
+            write_text(out / "front" / f"trial-{number}.yaml", folder.recorded(each))
+        print(f"\nTrial {summary['best']} is the best; best.yaml runs it again.\n", flush=True)
+        # From its last checkpoint, unless another machine ran it.
+        job = make_job(best, download=True)
+        history = run_stages(job, best, sweep.folder_of(summary["best"]), is_quiet=True)
+        write_results(job, best, history, out, summary)
+
+
+@contextmanager
+def _process_group(spec: Spec) -> Iterator[Ranks]:
+    """Join the other processes, if torchrun started this one."""
+    if int(os.environ.get("WORLD_SIZE", "1")) == 1 or dist.is_initialized():
+        yield Ranks()
+        return
+    uses_gpus = torch.cuda.is_available() and spec["device"] in ("auto", "cuda")
+    if uses_gpus:
+        torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", "0")))
+    # The others wait while rank 0 evaluates, or shares out a budget.
+    dist.init_process_group("nccl" if uses_gpus else "gloo", timeout=timedelta(days=1))
+    try:
+        yield Ranks()
+    finally:
+        dist.destroy_process_group()

@@ -1,0 +1,153 @@
+"""From a `data:` section to its three splits."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset, IterableDataset, default_collate
+
+from nni_compress.errors import ConfigError
+from nni_compress.experiment import user_code
+from nni_compress.experiment.data import builtin, images, texts
+from nni_compress.experiment.data.labels import Labels
+from nni_compress.experiment.data.splits import Batches, Data, hold_out
+from nni_compress.experiment.data.table import TEXT_HEADERS, read_table
+
+SPLITS = ("train", "validation", "test")
+Section = Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Preprocessing:
+    """What a pretrained model brings along.
+
+    Attributes:
+        classes: For each of its outputs, the names that it goes by, if any.
+    """
+
+    transform: Callable[[Any], Tensor] | None = None
+    tokenizer: Any = None
+    classes: Sequence[Sequence[str]] = ()
+
+
+def is_plain_text(spec: Section) -> bool:
+    return str(spec.get("train", "")).lower().endswith(".txt")
+
+
+def load_data(spec: Section, given: Preprocessing | None = None, *, download: bool = True) -> Data:
+    """Load the data.
+
+    Args:
+        download: False puts blank images in the place of a built-in set that isn't there yet,
+            which is enough to check an experiment.
+    """
+    if "factory" in spec:
+        return _divide(_from_factory(spec), spec)
+    if "train" in spec:
+        return _from_files(spec, given or Preprocessing())
+    is_blank = not download and builtin.is_missing(spec)
+    train, test = builtin.load(spec, is_blank=is_blank)
+    data = _divide({"train": train, "test": test}, spec)
+    assert isinstance(data.train, Batches)
+    shifted = replace(data.train, fetch=replace(train, shift=spec["shift"]))
+    return replace(data, train=shifted, class_count=10, is_blank=is_blank)
+
+
+def _divide(sources: Mapping[str, Any], spec: Section) -> Data:
+    """Hold out the splits that have no source, and keep to the limits.
+
+    A source is a function from indices to a batch, with a length; or else ready batches.
+    """
+    splits = {
+        name: Batches(source, torch.arange(len(source)), spec["batch_size"], name == "train")
+        if callable(source)
+        else source
+        for name, source in sources.items()
+    }
+    for name in ("test", "validation"):
+        if name not in splits and isinstance(train := splits["train"], Batches):
+            kept, held = hold_out(train.indices, spec[name])
+            splits["train"] = replace(train, indices=kept)
+            if len(held):
+                splits[name] = replace(train, indices=held, shuffle=False)
+    if "test" not in splits:
+        raise ConfigError("that leaves no samples to test on; raise 'test', or make it a path")
+    for name, limit in spec.get("limit", {}).items():
+        if isinstance(split := splits.get(name), Batches) and limit < len(split.indices):
+            spread = torch.linspace(0, len(split.indices) - 1, limit, dtype=torch.float64).long()
+            splits[name] = replace(split, indices=split.indices[spread])
+    return Data(splits["train"], splits.get("validation"), splits["test"])
+
+
+def _from_files(spec: Section, given: Preprocessing) -> Data:
+    paths = {name: Path(spec[name]) for name in SPLITS if isinstance(spec[name], str)}
+    for name, path in paths.items():
+        if not path.exists():
+            raise ConfigError(f"{name!r} is {str(path)!r}, and there is no such file or folder")
+    if is_plain_text(spec):
+        if given.tokenizer is None:
+            raise ConfigError("plain text needs a tokenizer; use a language model from `hf:`")
+        length = spec.get("max_length", 256)
+        return _divide(
+            {n: texts.Windows(p, given.tokenizer, length) for n, p in paths.items()}, spec
+        )
+
+    columns = spec.get("columns", {})
+    if given.tokenizer is None:
+        rows = {name: images.list_images(path, columns) for name, path in paths.items()}
+    else:
+        rows = {name: read_table(path, TEXT_HEADERS, columns) for name, path in paths.items()}
+    labels = Labels(rows["train"], spec.get("classes"), given.classes)
+    indices = {name: torch.tensor(list(map(labels.index, own))) for name, own in rows.items()}
+    sources: dict[str, Any] = {}
+    for name in rows:
+        if given.tokenizer is None:
+            transform = given.transform or images.plain_transform(spec.get("size", 224))
+            sources[name] = images.ImageFiles(rows[name], indices[name], transform)
+        else:
+            length = spec.get("max_length", 128)
+            sources[name] = texts.Texts(rows[name], indices[name], given.tokenizer, length)
+    count = 1 + max(int(each.max()) for each in indices.values())
+    return replace(_divide(sources, spec), class_count=count, classes=labels.numbered)
+
+
+@dataclass(frozen=True)
+class _Collated:
+    dataset: Any
+
+    def __len__(self) -> int:
+        return len(self.dataset)
+
+    def __call__(self, indices: Tensor) -> Any:
+        return default_collate([self.dataset[index] for index in indices.tolist()])
+
+
+def _from_factory(spec: Section) -> dict[str, Any]:
+    factory = user_code.import_attribute(spec["factory"])
+    made = user_code.call(factory, "the factory", arguments=spec.get("args", {}))
+    if not isinstance(made, tuple | list) or len(made) not in (2, 3):
+        raise ConfigError(
+            f"the factory returned a {type(made).__name__}, but must return (train, test) or "
+            "(train, validation, test), each a Dataset or a DataLoader"
+        )
+
+    def source(split: Any) -> Any:
+        if isinstance(split, Dataset):
+            is_indexable = isinstance(split, Sized) and not isinstance(split, IterableDataset)
+            return _Collated(split) if is_indexable else DataLoader(split, spec["batch_size"])
+        if isinstance(split, Iterable) and not isinstance(split, Iterator | Tensor):
+            return split
+        raise ConfigError(
+            f"the factory returned a {type(split).__name__} as one of the splits; each must be a "
+            "Dataset, a DataLoader or a list of batches, which can be read more than once"
+        )
+
+    splits = {"train": made[0], "test": made[-1]}
+    if len(made) == 3 and made[1] is not None:
+        splits["validation"] = made[1]
+    return {name: source(split) for name, split in splits.items()}

@@ -1,0 +1,113 @@
+"""Reading two columns from a CSV or TSV file, as people and spreadsheets save it."""
+
+from __future__ import annotations
+
+import csv
+import io
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from nni_compress.errors import ConfigError, listing
+from nni_compress.files import read_text
+
+TEXT_HEADERS = ("text", "sentence", "review", "content", "input")
+PATH_HEADERS = ("path", "file", "filename", "file name", "filepath", "image", "image path", "input")
+_LABEL_HEADERS = ("label", "labels", "class", "target", "category")
+_DELIMITERS = ("\t", ",", ";", "|")
+_HEADER_WITHIN = 20  # lines
+_WHOLLY_QUOTED = re.compile(r'"([^"]|"")*"')
+
+
+@dataclass(frozen=True)
+class Row:
+    """One sample, and where a message should send the user to find it."""
+
+    input: str
+    label: str
+    place: str
+
+
+def plain(name: str) -> str:
+    """A header or a class name, without what differs between two ways of typing it."""
+    return " ".join(name.replace("_", " ").split()).casefold()
+
+
+def read_table(path: Path, input_headers: Sequence[str], columns: Mapping[str, str]) -> list[Row]:
+    """The rows, with the usual headers unless `columns` names an `input` or a `label`."""
+    wanted = [
+        [plain(columns[role])] if role in columns else usual
+        for role, usual in (("input", input_headers), ("label", _LABEL_HEADERS))
+    ]
+    lines = list(io.StringIO(read_text(path)))
+    start, delimiter, header = _find_header(path, lines, wanted)
+    inputs, labels = (_column(path, start, header, names) for names in wanted)
+    width = max(index for index, name in enumerate(header) if name) + 1
+
+    rows = []
+    for line, cells in _cells(path, lines, start + 1, delimiter):
+        cells, place = [cell.strip() for cell in cells], f"{path}, line {line}"
+        if not any(cells) or list(map(plain, cells[:width])) == header[:width]:
+            continue
+        if any(cells[width:]) or len(cells) <= max(inputs, labels):
+            hint = f"; put a value that holds {delimiter!r} in quotes" if len(cells) > width else ""
+            raise ConfigError(f"{place}: it has {len(cells)} columns, and the header {width}{hint}")
+        for index in (inputs, labels):
+            if not cells[index]:
+                raise ConfigError(
+                    f"{place}: {header[index]!r} is empty; fill it, or remove the row"
+                )
+        rows.append(Row(cells[inputs], cells[labels], place))
+    if not rows:
+        raise ConfigError(f"{path} has no rows below its header")
+    return rows
+
+
+def _find_header(
+    path: Path, lines: Sequence[str], wanted: Sequence[Sequence[str]]
+) -> tuple[int, str, list[str]]:
+    for index, line in enumerate(lines[:_HEADER_WITHIN]):
+        for delimiter in _DELIMITERS:
+            header = [plain(cell.strip().strip("\"'")) for cell in line.split(delimiter)]
+            if all(set(names) & set(header) for names in wanted):
+                return index, delimiter, header
+    first = next(
+        (f"line {i + 1}: {line.strip()!r:.80}" for i, line in enumerate(lines) if line.strip()),
+        "it",
+    )
+    raise ConfigError(
+        f"{path}, {first} is no header with one of {listing(wanted[0], 8)} and one of "
+        f"{listing(wanted[1])}; add a header, or set data.columns: {{input: ..., label: ...}}"
+    )
+
+
+def _column(path: Path, start: int, header: list[str], names: Sequence[str]) -> int:
+    name = next(name for name in names if name in header)
+    if header.count(name) > 1:
+        raise ConfigError(f"{path}, line {start + 1}: two columns are called {name!r}; rename one")
+    return header.index(name)
+
+
+def _cells(
+    path: Path, lines: list[str], start: int, delimiter: str
+) -> Iterator[tuple[int, list[str]]]:
+    """Each row's first line, counted from 1, and its cells."""
+    body = lines[start:]
+    if delimiter == "\t":
+        # Most TSV files don't quote. A spreadsheet's does, but then with no stray quote at all.
+        cells = (cell for line in body if '"' in line for cell in line.rstrip("\n").split("\t"))
+        if not all(_WHOLLY_QUOTED.fullmatch(cell) for cell in cells if '"' in cell):
+            yield from enumerate((line.split("\t") for line in body), start + 1)
+            return
+    reader = csv.reader(body, delimiter=delimiter, skipinitialspace=True, strict=True)
+    line = start + 1
+    try:
+        for row in reader:
+            yield line, row
+            line = start + reader.line_num + 1
+    except csv.Error as error:
+        raise ConfigError(
+            f"{path}, line {line}: a quote isn't closed where its value ends ({error}); inside a "
+            "quoted value, write a quote twice"
+        ) from None

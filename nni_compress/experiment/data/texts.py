@@ -1,0 +1,57 @@
+"""Labelled texts, and plain text for a language model."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from nni_compress.errors import ConfigError
+from nni_compress.experiment.data.table import Row
+from nni_compress.files import read_text
+from nni_compress.training.task import IGNORED
+
+
+@dataclass(frozen=True)
+class Texts:
+    """Each batch is padded to its own longest text."""
+
+    rows: Sequence[Row]
+    labels: Tensor
+    tokenizer: Any
+    max_length: int
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __call__(self, indices: Tensor) -> dict[str, Tensor]:
+        texts = [self.rows[index].input for index in indices.tolist()]
+        tokens = self.tokenizer(
+            texts, padding=True, truncation=True, max_length=self.max_length, return_tensors="pt"
+        )
+        return {**tokens, "labels": self.labels[indices]}
+
+
+class Windows:
+    """A file, tokenised whole and cut into windows. A token's label is the next one."""
+
+    def __init__(self, path: Path, tokenizer: Any, length: int) -> None:
+        tokens = torch.tensor(tokenizer(read_text(path), verbose=False)["input_ids"])
+        if len(tokens) < length:
+            raise ConfigError(
+                f"{path} has {len(tokens)} tokens, fewer than one window of {length}; add text, "
+                "or lower data.max_length"
+            )
+        self._windows = tokens[: len(tokens) // length * length].view(-1, length)
+
+    def __len__(self) -> int:
+        return len(self._windows)
+
+    def __call__(self, indices: Tensor) -> dict[str, Tensor]:
+        tokens = self._windows[indices]
+        return {"input_ids": tokens, "labels": F.pad(tokens[:, 1:], (0, 1), value=IGNORED)}

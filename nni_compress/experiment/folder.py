@@ -1,0 +1,83 @@
+"""A run's output folder: choosing it, claiming it, and keeping other runs out."""
+
+from __future__ import annotations
+
+import itertools
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from nni_compress.errors import ConfigError
+from nni_compress.experiment import yaml_file
+from nni_compress.experiment.sections import Spec
+from nni_compress.files import write_text
+
+_OWN_FILES = ("experiment.yaml", "result.json", "model.safetensors", "model.onnx", "report.html")
+_OWN_FOLDERS = ("checkpoint", "trials", "front", "tensorboard")
+
+
+def recorded(spec: Spec) -> str:
+    """The experiment as it is written out, which is without a database's password."""
+    if storage := spec.get("search", {}).get("storage"):
+        storage = re.sub(r"(://[^:/@]*):.*@", r"\1@", storage)
+        storage = re.sub(r"(?<=[?&])password=[^&]*&?", "", storage)
+        spec = spec | {"search": spec["search"] | {"storage": storage}}
+    return yaml_file.dump(spec)
+
+
+def _holds(folder: Path, spec: Spec) -> bool:
+    file = folder / "experiment.yaml"
+    return file.is_file() and yaml_file.read(file) == yaml_file.parse(recorded(spec), str(file))
+
+
+def choose(name: str, spec: Spec, *, resume: bool) -> Path:
+    """A new `runs/name`, `runs/name-2`...; or to resume, the last that has this experiment."""
+    folders = (Path("runs", name if n == 1 else f"{name}-{n}") for n in itertools.count(1))
+    if resume:
+        taken = sorted(Path("runs").glob("*"), key=lambda folder: folder.stat().st_mtime)
+        pattern = re.compile(re.escape(name) + r"(-\d+)?")
+        if same := [f for f in taken if pattern.fullmatch(f.name) and _holds(f, spec)]:
+            return same[-1]
+    while True:
+        try:
+            (folder := next(folders)).mkdir(parents=True)
+        except FileExistsError:
+            continue
+        return folder
+
+
+def claim(folder: Path, spec: Spec, *, resume: bool) -> None:
+    """Write `experiment.yaml`, unless the folder belongs to another run."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except (FileExistsError, NotADirectoryError, PermissionError) as error:
+        raise ConfigError(f"can't make the folder {str(folder)!r}: {error.strerror}") from None
+    with FileLock(folder / ".claim.lock"):
+        if not any((folder / name).exists() for name in (*_OWN_FILES, *_OWN_FOLDERS)):
+            write_text(folder / "experiment.yaml", recorded(spec))
+        elif not resume:
+            raise ConfigError(
+                f"{str(folder)!r} holds the results of another run; choose another --out, or add "
+                "--resume to go on with that one"
+            )
+        elif not _holds(folder, spec):
+            raise ConfigError(
+                f"{str(folder)!r} holds the run of another experiment; to resume it, run its "
+                "experiment.yaml"
+            )
+
+
+@contextmanager
+def exclusive(folder: Path, *, waits: bool = False) -> Iterator[None]:
+    """Keep other processes out. The system lifts the lock when its holder dies."""
+    try:
+        lock = FileLock(folder / ".run.lock").acquire(blocking=waits)
+    except Timeout:
+        raise ConfigError(f"another process is running in {str(folder)!r} now") from None
+    with lock:
+        for leftover in [*folder.glob(".*.partial*"), *folder.glob("checkpoint/.*.partial*")]:
+            leftover.unlink()
+        yield

@@ -1,0 +1,98 @@
+"""Models from torchvision, timm and transformers, each with its own preprocessing."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from nni_compress.errors import ConfigError, suggest
+from nni_compress.experiment.data.loading import Preprocessing
+from nni_compress.extras import require
+
+Section = Mapping[str, Any]
+Loaded = tuple[nn.Module, Preprocessing]
+
+
+def _torchvision(spec: Section, is_language_model: bool) -> Loaded:
+    models = require("torchvision.models", extra="vision", purpose="a torchvision model")
+    name, arguments = spec["torchvision"], dict(spec.get("args", {}))
+    if name not in (known := models.list_models(models)):
+        raise ConfigError(f"torchvision has no classifier {name!r}; {suggest(name, known)}")
+    with _loading(name):
+        weights = models.get_model_weights(name)[arguments.pop("weights", "DEFAULT")]
+        model = models.get_model(name, weights=weights if spec["pretrained"] else None, **arguments)
+    count, names = arguments.get("num_classes"), weights.meta["categories"]
+    classes = [[each] for each in names] if count in (None, len(names)) else [[]] * count
+    return model, Preprocessing(weights.transforms(), classes=classes)
+
+
+def _timm(spec: Section, is_language_model: bool) -> Loaded:
+    timm, name = require("timm", extra="vision", purpose="a timm model"), spec["timm"]
+    if ":" not in name and not timm.is_model(name):
+        raise ConfigError(f"timm has no model {name!r}; {suggest(name, timm.list_models())}")
+    with _loading(name):
+        model = timm.create_model(name, pretrained=spec["pretrained"], **spec.get("args", {}))
+    transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
+    classes: list[list[str]] = [[]] * model.num_classes
+    if len(names := model.pretrained_cfg.get("label_names") or ()) == model.num_classes:
+        classes = [[each] for each in names]
+    elif subset := timm.data.infer_imagenet_subset(model):
+        info = timm.data.ImageNetInfo(subset)
+        classes = [[n, *_synonyms(info.label_name_to_description(n))] for n in info.label_names()]
+    return model, Preprocessing(transform, classes=classes)
+
+
+def _hf(spec: Section, is_language_model: bool) -> Loaded:
+    library, name = require("transformers", extra="transformers", purpose="an hf model"), spec["hf"]
+    if Path(name).is_absolute() and not Path(name).is_dir():
+        raise ConfigError(f"there is no folder {name!r}")
+    library.logging.disable_progress_bar()
+    with _loading(name):
+        sees_images = type(library.AutoConfig.from_pretrained(name)) in (
+            library.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING
+        )
+        task = "ImageClassification" if sees_images else "SequenceClassification"
+        kind = getattr(library, f"AutoModelFor{'CausalLM' if is_language_model else task}")
+        model = kind.from_pretrained(name, **{"dtype": torch.float32, **spec.get("args", {})})
+        reader = library.AutoImageProcessor if sees_images else library.AutoTokenizer
+        front = reader.from_pretrained(name)
+    labels = [str(label) for _, label in sorted(model.config.id2label.items())]
+    classes = [[] if re.fullmatch(r"LABEL_\d+", each) else _synonyms(each) for each in labels]
+    if sees_images:
+        return model, Preprocessing(partial(_pixels, front), classes=classes)
+    if len(front) <= len(front.all_special_tokens):
+        raise ConfigError(f"{name!r} has no tokenizer; save one there with save_pretrained")
+    if front.pad_token is None and not is_language_model:
+        front.pad_token, model.config.pad_token_id = front.eos_token, front.eos_token_id
+    return model, Preprocessing(tokenizer=front, classes=classes)
+
+
+def _pixels(processor: Any, image: Any) -> Any:
+    return processor(image, return_tensors="pt")["pixel_values"][0]
+
+
+def _synonyms(description: str) -> list[str]:
+    return [description, *description.split(",")]
+
+
+@contextmanager
+def _loading(name: str) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError, TypeError, KeyError, RuntimeError, ImportError) as error:
+        reason = " ".join(str(error).split())
+        raise ConfigError(f"can't load {name!r}: {type(error).__name__}: {reason:.400}") from error
+
+
+LIBRARIES: dict[str, Callable[[Section, bool], Loaded]] = {
+    "torchvision": _torchvision,
+    "timm": _timm,
+    "hf": _hf,
+}

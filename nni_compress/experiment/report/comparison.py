@@ -1,0 +1,43 @@
+"""Before and after, as the rows that the terminal and the page both show."""
+
+from __future__ import annotations
+
+from nni_compress.experiment.sections import Spec
+from nni_compress.tables import format_table
+
+TITLES = {
+    "params": "parameters",
+    "nonzeros": "non-zeros",
+    "macs": "MACs a batch",
+    "bytes": "file size",
+    "latency_ms": "latency a batch",
+}
+
+
+def show(key: str, value: float | None, result: Spec) -> str:
+    """One figure as text."""
+    if value is None:
+        return "not a number"
+    if key == "metric":
+        return f"{value:.2%}" if result["metric"] == "accuracy" else f"{value:.5g}"
+    return f"{value:,.2f} ms" if key == "latency_ms" else f"{value:,.0f}{' B' * (key == 'bytes')}"
+
+
+def comparison_rows(result: Spec) -> list[list[str]]:
+    rows = []
+    for key, title in {"metric": f"test {result['metric']}", **TITLES}.items():
+        before, after = result["dense"][key], result["compressed"][key]
+        if key != "metric":
+            gain = f"{before / after:.1f}x" if after else ""
+        elif before is None or after is None:
+            gain = ""
+        elif result["metric"] == "accuracy":
+            gain = f"{100 * (after - before):+.2f}"
+        else:
+            gain = f"{after - before:+.3g}"
+        rows.append([title, show(key, before, result), show(key, after, result), gain])
+    return rows
+
+
+def comparison(result: Spec) -> str:
+    return format_table(["", "dense", "compressed", "gain"], comparison_rows(result), "<>>>")

@@ -1,0 +1,34 @@
+"""`report.html`: one file, with no scripts and nothing to fetch."""
+
+from __future__ import annotations
+
+from functools import partial
+from pathlib import Path
+
+from nni_compress.experiment.report import plots
+from nni_compress.experiment.report.comparison import TITLES, comparison_rows, show
+from nni_compress.experiment.sections import Spec
+from nni_compress.extras import require
+from nni_compress.files import write_text
+
+
+def write_report(result: Spec, experiment: str, path: Path) -> None:
+    jinja = require("jinja2", extra="report", purpose="it")
+    source = (Path(__file__).parent / "template.html").read_text(encoding="utf-8")
+    template = jinja.Template(source, autoescape=True, undefined=jinja.StrictUndefined)
+    after = {layer["name"]: layer for layer in result["layers"]["compressed"]}
+    page = template.render(
+        name=path.resolve().parent.name,
+        result=result,
+        rows=comparison_rows(result),
+        show=partial(show, result=result),
+        titles=TITLES,
+        layers=[(layer, after.get(layer["name"], layer)) for layer in result["layers"]["dense"]],
+        notes=[
+            (s["stage"], *note) for s in result["stages"] for note in s.get("notes", {}).items()
+        ],
+        over_time=plots.over_time(result),
+        trials=plots.trials(result) if "search" in result else None,
+        experiment=experiment,
+    )
+    write_text(path, page)

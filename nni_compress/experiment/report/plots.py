@@ -1,0 +1,92 @@
+"""The page's pictures. Each is an image of its own, so nothing in it can act on the page."""
+
+from __future__ import annotations
+
+import base64
+import io
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+from nni_compress.experiment.report.comparison import TITLES
+from nni_compress.experiment.sections import Spec
+from nni_compress.extras import require
+
+_BLUE, _ORANGE, _GREY = "#2563eb", "#ea580c", "#9ca3af"
+_STYLE = {
+    "text.parse_math": False,
+    "text.usetex": False,
+    "svg.hashsalt": "report",
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.grid": True,
+    "grid.color": "#eeeeee",
+    "axes.axisbelow": True,
+}
+
+
+def _picture(draw: Callable[[Any], None]) -> str:
+    matplotlib = require("matplotlib", extra="report", purpose="it")
+    from matplotlib.figure import Figure
+
+    with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # of letters that the font lacks
+        draw(figure := Figure((9, 3.2), layout="constrained"))
+        figure.savefig(svg := io.BytesIO(), format="svg", metadata={"Date": None})
+    return "data:image/svg+xml;base64," + base64.b64encode(svg.getvalue()).decode()
+
+
+def _metric_axis(axis: Any, result: Spec) -> None:
+    from matplotlib.ticker import PercentFormatter
+
+    axis.set_label_text(f"{result['watched']} {result['metric']}")
+    if result["metric"] == "accuracy":
+        axis.set_major_formatter(PercentFormatter(1))
+
+
+def over_time(result: Spec) -> str:
+    """The metric and the sparsity, by epoch; or by stage, if nothing was trained."""
+
+    def draw(figure: Any) -> None:
+        from matplotlib.ticker import MaxNLocator, PercentFormatter
+
+        points, (left, right) = result["history"], figure.subplots(1, 2)
+        is_trained = points[-1]["epoch"] > 0
+        times = [point["epoch"] if is_trained else index for index, point in enumerate(points)]
+        gone = [1 - point["nonzeros"] / result["dense"]["params"] for point in points]
+        left.plot(times, [point["metric"] for point in points], ".-", color=_BLUE)
+        right.plot(times, gone, ".-", color=_ORANGE)
+        _metric_axis(left.yaxis, result)
+        right.set(ylabel="parameters that are zero or gone", ylim=(-0.02, 1))
+        right.yaxis.set_major_formatter(PercentFormatter(1))
+        for axes in (left, right):
+            if is_trained:
+                axes.set_xlabel("epoch")
+                axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+            else:
+                axes.set_xticks(times, [point["title"] for point in points])
+
+    return _picture(draw)
+
+
+def trials(result: Spec) -> str:
+    """The metric against the cost, with the Pareto front; or against the trial's number."""
+
+    def draw(figure: Any) -> None:
+        search, axes = result["search"], figure.subplots()
+        cost = search.get("cost", "number")
+        done = sorted((t for t in search["trials"] if "metric" in t), key=lambda t: t[cost])
+
+        def points(numbers: Any) -> list[list[float]]:
+            return [[t[key] for t in done if t["number"] in numbers] for key in (cost, "metric")]
+
+        axes.plot(*points([trial["number"] for trial in done]), "o", color=_GREY, label="trials")
+        if "cost" in search:
+            style = {"color": _BLUE, "drawstyle": "steps-post", "label": "Pareto front"}
+            axes.plot(*points(search["front"]), "o-", **style)
+        axes.plot(*points([search["best"]]), "*", color=_ORANGE, markersize=16, label="chosen")
+        axes.set_xlabel(TITLES.get(cost, "trial"))
+        _metric_axis(axes.yaxis, result)
+        axes.legend(frameon=False)
+
+    return _picture(draw)

@@ -1,0 +1,140 @@
+"""A `search:` section: which keys of the experiment vary, and over what."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path, PurePath
+from typing import Any, TypeVar
+
+from nni_compress.config import values
+from nni_compress.errors import ConfigError
+from nni_compress.experiment.overrides import with_value
+from nni_compress.experiment.results import COSTS
+from nni_compress.experiment.sections import Spec, full_path, inside, section
+from nni_compress.experiment.spec import check_spec
+
+_Checked = TypeVar("_Checked")
+_SQLITE = "sqlite:///"
+_FIXED = ("search", "metric", "higher_is_better", "export", "version")
+
+
+def check_search(document: Spec, folder: Path) -> Spec:
+    """Check an experiment that has a search. The rest of the result has one of its settings."""
+    keys = {
+        "space": values.MAPPING,
+        "trials": values.integer(1),
+        "cost": values.one_of(COSTS),
+        "storage": values.TEXT,
+        "name": values.TEXT,
+        "heartbeat": values.integer(1),
+    }
+    search: Spec = {"trials": 20, "heartbeat": 10} | section(
+        document["search"], keys, "search", ["space"]
+    )
+    if not search["space"]:
+        raise ConfigError("search: 'space' is empty; add a key, as in {seed: [0, 1, 2]}")
+    search["space"] = {
+        str(key): _dimension(str(key), given) for key, given in search["space"].items()
+    }
+    storage = search.get("storage", "://")
+    if storage.startswith(_SQLITE) or "://" not in storage:
+        search["storage"] = _SQLITE + full_path(storage.removeprefix(_SQLITE), folder)
+    spec = first_valid(document | {"search": search}, lambda each: check_spec(each, folder))
+    for key, dimension in search["space"].items():
+        if isinstance(dimension, list):
+            dimension[:] = [_resolved(spec, key, choice, folder) for choice in dimension]
+    return spec | {"search": search}
+
+
+def _dimension(key: str, given: Any) -> Any:
+    place = f"search.space: {key!r}"
+    if key.partition(".")[0] in _FIXED or key in ("data.validation", "data.test"):
+        raise ConfigError(f"{place} can't vary, since trials must be comparable; remove it")
+    if isinstance(given, list) and given:
+        return list(given)
+    if not isinstance(given, Mapping):
+        raise ConfigError(f"{place} is {given!r:.60}, but must be a list, or have 'low' and 'high'")
+    number = values.instance((int, float), "a number")
+    keys = {"low": number, "high": number, "step": number, "log": values.FLAG}
+    span = section(given, keys, place, ["low", "high"])
+    if span["low"] > span["high"] or span.get("step", 1) <= 0:
+        raise ConfigError(f"{place} needs 'low' at most 'high', and a 'step' above 0")
+    if span.get("log") and (span["low"] <= 0 or "step" in span):
+        raise ConfigError(f"{place} has 'log', which needs 'low' above 0 and no 'step'")
+    return span
+
+
+def _resolved(spec: Spec, key: str, choice: Any, folder: Path) -> Any:
+    """A choice with its paths in full. One that isn't valid stays, and its trials will fail."""
+    try:
+        value: Any = check_spec(with_settings(spec, {key: choice}), folder)
+        for part in key.split("."):
+            value = value[int(part) if isinstance(value, list) else part]
+    except (ConfigError, KeyError):
+        return choice
+    return value if str(folder) in str(value) else choice
+
+
+def with_settings(spec: Spec, settings: Mapping[str, Any]) -> Spec:
+    """The experiment of one trial."""
+    document = {key: value for key, value in spec.items() if key != "search"}
+    for key, value in settings.items():
+        with inside(f"search.space: {key!r}"):
+            document = with_value(document, key.split("."), value)
+    return document
+
+
+def _corners(space: Mapping[str, Any]) -> Iterator[Spec]:
+    options = {k: d if isinstance(d, list) else [d["low"], d["high"]] for k, d in space.items()}
+    first = {key: choices[0] for key, choices in options.items()}
+    yield first
+    yield from (first | {key: choice} for key, choices in options.items() for choice in choices[1:])
+    yield {key: choices[-1] for key, choices in options.items()}
+
+
+def first_valid(spec: Spec, check: Callable[[Spec], _Checked]) -> _Checked:
+    """Some settings may be wrong. If all that are tried are, the mistake is in the file."""
+    errors = []
+    for settings in _corners(spec["search"]["space"]):
+        try:
+            return check(with_settings(spec, settings))
+        except ConfigError as error:
+            errors.append(error)
+    raise errors[0]
+
+
+def draw(trial: Any, space: Mapping[str, Any]) -> Spec:
+    """Ask an Optuna trial for a value of each key."""
+    settings = {}
+    for key, dimension in space.items():
+        if isinstance(dimension, list):  # as text, since Optuna stores no lists or mappings
+            settings[key] = json.loads(
+                trial.suggest_categorical(key, list(map(json.dumps, dimension)))
+            )
+        elif all(isinstance(value, int) for value in dimension.values()):
+            settings[key] = trial.suggest_int(key, **dimension)
+        else:
+            settings[key] = float(f"{trial.suggest_float(key, **dimension):.12g}")
+    return settings
+
+
+def fingerprint(spec: Spec) -> str:
+    """The same for searches whose trials are comparable, whichever machine's paths they have."""
+
+    def portable(value: Any) -> Any:
+        if isinstance(value, Mapping):
+            return {str(key): portable(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return list(map(portable, value))
+        return (
+            PurePath(value).name
+            if isinstance(value, str) and PurePath(value).is_absolute()
+            else value
+        )
+
+    search = {key: spec["search"].get(key) for key in ("space", "cost")}
+    own = {key: value for key, value in spec.items() if key not in ("device", "export")}
+    text = json.dumps(portable(own | {"search": search}), sort_keys=True)
+    return hashlib.sha256(text.encode()).hexdigest()[:12]

@@ -1,0 +1,15 @@
+"""What each kind of stage does, through the same interface that Python users have."""
+
+from nni_compress.experiment.stages.base import Stage
+from nni_compress.experiment.stages.prune import PruneStage
+from nni_compress.experiment.stages.train import TrainStage
+from nni_compress.experiment.stages.whole import AutoStage, RecoverStage, ShrinkStage, SparseStage
+
+STAGES: dict[str, type[Stage]] = {
+    "train": TrainStage,
+    "prune": PruneStage,
+    "auto": AutoStage,
+    "shrink": ShrinkStage,
+    "recover": RecoverStage,
+    "compile_sparse": SparseStage,
+}

@@ -1,0 +1,93 @@
+"""Training, by itself or as a part of pruning."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from nni_compress.errors import ConfigError
+from nni_compress.experiment.job import Job
+from nni_compress.experiment.log import RunLog
+from nni_compress.experiment.optimizers import goes_by_step, make_optimizer, make_scheduler
+from nni_compress.experiment.sections import Spec, inside
+from nni_compress.experiment.stages.base import Stage
+from nni_compress.pruners.base import Pruner
+from nni_compress.training import task
+from nni_compress.training.loop import Trainer
+
+_PRECISIONS = {"bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+class TrainStage(Stage):
+    """It counts the epochs that are `done`. A lottery ticket goes through them several times."""
+
+    compresses = False
+
+    def __init__(self, job: Job, settings: Spec) -> None:
+        super().__init__(job, settings)
+        self.epochs, self.done = settings["epochs"], 0
+        self._batches: Any = job.data.train_part(job.ranks)
+        if len(task.split_batch(job.batch)[1]) < job.ranks.size:
+            raise ConfigError(f"{job.ranks.size} ranks share each batch; raise data.batch_size")
+        with inside("optimizer"):
+            optimizer = make_optimizer(job.model, settings["optimizer"])
+        precision = _PRECISIONS.get(settings.get("precision", ""))
+        self.trainer = Trainer(
+            job.model, self._loss, optimizer, precision=precision, ranks=job.ranks
+        )
+        if "scheduler" in settings:
+            with inside("scheduler"):
+                by_step, length = goes_by_step(settings["scheduler"]), None
+                with suppress(TypeError):  # data without a length
+                    length = max(1, self.epochs) * (len(self._batches) if by_step else 1)
+                self.trainer.scheduler = make_scheduler(optimizer, settings["scheduler"], length)
+                self.trainer.schedules_steps = by_step
+
+    def _loss(self, model: nn.Module, batch: Any) -> Tensor:
+        logits = task.forward(model, batch)
+        loss = self.job.task.loss(logits, batch, self.settings.get("label_smoothing", 0.0))
+        if "distill" not in self.settings or self.job.dense is None:
+            return loss
+        with torch.no_grad():
+            wanted = task.forward(self.job.dense.eval(), batch)
+        if self.job.task.own_loss is None:
+            labels = task.split_batch(batch)[1]
+            logits, wanted = (task.labelled(each, labels)[0] for each in (logits, wanted))
+            gap = task.divergence(logits, wanted, self.settings["distill"]["temperature"])
+        else:
+            gap = nn.functional.mse_loss(logits, wanted)
+        return torch.lerp(loss, gap.to(loss), self.settings["distill"]["weight"])
+
+    def run(self, log: RunLog) -> Iterator[None]:
+        return self.train_until(self.epochs, log, "train")
+
+    def train_until(
+        self,
+        done: int,
+        log: RunLog,
+        name: str,
+        pruner: Pruner | None = None,
+        before_epoch: Callable[[int], None] = lambda epoch: None,
+    ) -> Iterator[None]:
+        while self.done < done:
+            epoch = self.done % self.epochs
+            title = f"{name} epoch {epoch + 1}/{self.epochs}"
+            before_epoch(epoch)
+            self.job.model.train()
+            loss = self.trainer.run_epoch(self._batches, title)
+            figures = {"loss": loss, "metric": self.job.shared_metric()}
+            log.epoch(title, figures, self.job.model, pruner.report() if pruner else None)
+            self.done += 1
+            yield
+
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | {"done": self.done, "trainer": self.trainer.state_dict()}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        super().load_state_dict(state)
+        self.done = state["done"]
+        self.trainer.load_state_dict(state["trainer"])

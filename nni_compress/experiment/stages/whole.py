@@ -1,0 +1,108 @@
+"""The stages that are one call each. Rank 0 makes it, and hands the other ranks its model."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from collections.abc import Iterator
+from typing import Any
+
+from torch import nn
+
+from nni_compress.batches import device_of
+from nni_compress.deploy.shrink import shrink
+from nni_compress.deploy.sparse.compile import compile_sparse
+from nni_compress.errors import ConfigError
+from nni_compress.experiment.job import Job
+from nni_compress.experiment.log import RunLog
+from nni_compress.experiment.sections import Spec
+from nni_compress.experiment.stages.base import Stage
+from nni_compress.model_state import clean_copy
+from nni_compress.pruners.mask_set import finalize, held_masks, hold_zeros
+from nni_compress.search.auto import auto_compress
+from nni_compress.search.knobs import find_knobs
+from nni_compress.tensors import index_tensors
+from nni_compress.training import task
+from nni_compress.training.recover import recover
+
+
+class _WholeStage(Stage):
+    @abstractmethod
+    def _apply(self, model: nn.Module, log: RunLog) -> nn.Module:
+        """The new model, from one without masks."""
+
+    def _also_masked(self) -> list[str]:
+        return []
+
+    def run(self, log: RunLog) -> Iterator[None]:
+        job, ranks = self.job, self.job.ranks
+        masked, device = [*held_masks(job.model), *self._also_masked()], device_of(job.model)
+        with ranks.together():
+            model = self._apply(finalize(job.model), log) if ranks.rank == 0 else job.model
+        job.model = ranks.first(clean_copy(model).cpu()).to(device) if ranks.size > 1 else model
+        # Or later training would fill in the zeros that are left.
+        hold_zeros(job.model, index_tensors(job.model).keys() & set(masked))
+        yield from ()
+
+    def _calibration(self) -> list[Any]:
+        return self.job.data.sample(self.settings["calibration"], self.job.seed)
+
+    def _outputs(self, model: nn.Module, batch: Any) -> Any:
+        """Named so that they are compared as logits, unless the user has a loss of their own."""
+        return {"outputs" if self.job.task.own_loss else "logits": task.forward(model, batch)}
+
+
+class ShrinkStage(_WholeStage):
+    def _apply(self, model: nn.Module, log: RunLog) -> nn.Module:
+        result = shrink(model, self.job.dummy_input, **self.settings)
+        self.figures["notes"] = {group.name: group.note for group in result.report if group.note}
+        log.say(f"{result.report}\n")
+        return result.model
+
+
+class AutoStage(_WholeStage):
+    def __init__(self, job: Job, settings: Spec) -> None:
+        super().__init__(job, settings)
+        if "max_drop" in settings and job.data.validation is None:
+            raise ConfigError("'max_drop' is judged on validation data; set data.validation")
+        self._is_unstructured = "nonzeros" in settings
+        knobs = find_knobs(
+            job.model,
+            job.dummy_input,
+            settings.get("config_list"),
+            unstructured=self._is_unstructured,
+        )
+        self._selected = [wrapper.tensor_fqn for knob in knobs.free for wrapper in knob.wrappers]
+
+    def _also_masked(self) -> list[str]:
+        return self._selected if self._is_unstructured else []
+
+    def _apply(self, model: nn.Module, log: RunLog) -> nn.Module:
+        job, goal = self.job, {k: v for k, v in self.settings.items() if k != "calibration"}
+        if "max_drop" in goal:
+            goal |= {"evaluator": job.metric, "higher_is_better": job.task.higher_is_better}
+        log.say("auto: measuring what each layer can spare, and refitting")
+        result = auto_compress(
+            model, job.inputs, self._calibration(), forward=self._outputs, **goal
+        )
+        self.figures |= {"config_list": result.config_list, "notes": dict(result.report.pinned)}
+        log.say(f"\n{result.report}\n")
+        return result.model
+
+
+class RecoverStage(_WholeStage):
+    compresses = False
+
+    def _apply(self, model: nn.Module, log: RunLog) -> nn.Module:
+        steps, dense = self.settings["steps"], self.job.dense
+        teacher = (clean_copy(model) if dense is None else dense) if steps else None
+        recover(model, self._calibration(), teacher=teacher, steps=steps, forward=self._outputs)
+        log.say(f"recover  metric {self.job.metric(model):.4f}\n")
+        return model
+
+
+class SparseStage(_WholeStage):
+    def _apply(self, model: nn.Module, log: RunLog) -> nn.Module:
+        result = compile_sparse(model, self.job.inputs)
+        self.figures["notes"] = {r.name: f"runs dense: {r.note}" for r in result.report if r.note}
+        log.say(f"{result.report}\n")
+        return result.model

@@ -1,0 +1,157 @@
+"""Running a search's trials, in a study that any number of workers can share."""
+
+from __future__ import annotations
+
+import math
+import shutil
+import time
+import warnings
+from pathlib import Path
+from typing import Any
+
+from nni_compress.deploy.profile import profile
+from nni_compress.errors import ConfigError
+from nni_compress.experiment import space
+from nni_compress.experiment.job import make_job
+from nni_compress.experiment.runner import run_stages
+from nni_compress.experiment.sections import Spec
+from nni_compress.experiment.spec import check_spec
+from nni_compress.extras import require
+
+_GRACE = 3  # heartbeats that a trial may miss before it counts as killed
+_OPENINGS = 5
+
+
+def require_optuna() -> Any:
+    return require("optuna", extra="search", purpose="a search")
+
+
+class Sweep:
+    """One worker. Trials see only the validation data, and keep their models while they lead."""
+
+    def __init__(self, spec: Spec, out: Path) -> None:
+        self._optuna, self._spec, self._search = require_optuna(), spec, spec["search"]
+        self._optuna.logging.set_verbosity(self._optuna.logging.ERROR)
+        warnings.filterwarnings("ignore", category=self._optuna.exceptions.ExperimentalWarning)
+        self._out, self._study = out, self._open(out)
+
+    def _open(self, out: Path) -> Any:
+        from sqlalchemy.exc import SQLAlchemyError
+
+        url = self._search.get("storage", f"sqlite:///{(out / 'search.db').resolve()}")
+        beat, mark = self._search["heartbeat"], space.fingerprint(self._spec)
+        goal = "maximize" if self._spec["higher_is_better"] else "minimize"
+        for attempt in range(_OPENINGS):  # workers that start together race to make the tables
+            try:
+                storage = self._optuna.storages.RDBStorage(
+                    url, heartbeat_interval=beat, grace_period=_GRACE * beat
+                )
+                study = self._optuna.create_study(
+                    storage=storage,
+                    study_name=self._search.get("name", mark),
+                    directions=[goal, "minimize"] if "cost" in self._search else [goal],
+                    load_if_exists=True,
+                )
+                break
+            except (SQLAlchemyError, ImportError, RuntimeError, AssertionError) as error:
+                if attempt == _OPENINGS - 1:
+                    reason = str(error.__cause__ or error).strip().partition("\n")[0]
+                    raise ConfigError(f"search: can't open 'storage': {reason}") from None
+                time.sleep(0.3)
+        if study.user_attrs.get("experiment", mark) != mark:
+            raise ConfigError(
+                f"search: 'name' is {study.study_name!r}, which the storage has for another "
+                "experiment; choose another name"
+            )
+        study.set_user_attr("experiment", mark)
+        return study
+
+    def folder_of(self, number: int) -> Path:
+        return self._out / "trials" / str(number)
+
+    def spec_of(self, settings: Spec) -> Spec:
+        return check_spec(space.with_settings(self._spec, settings), self._out)
+
+    def run(self) -> Spec:
+        """Work until the study has all its trials. Returns what `result.json` says of it."""
+        while True:
+            self._optuna.storages.fail_stale_trials(self._study)
+            trials = self._study.get_trials(deepcopy=False)
+            # One that was killed or interrupted has no outcome, and another takes its place.
+            ended = sum(t.values is not None or "error" in t.user_attrs for t in trials)
+            running = sum(not t.state.is_finished() and "error" not in t.user_attrs for t in trials)
+            if ended + running < self._search["trials"]:
+                self._study.optimize(self._run_trial, n_trials=1)
+                self._drop_beaten_models()
+            elif running:
+                time.sleep(1)
+            else:
+                return self._summary()
+
+    def _run_trial(self, trial: Any) -> Any:
+        seed = (self._spec["seed"] * 1_000_003 + trial.number) % 2**32  # so workers draw apart
+        self._study.sampler = self._optuna.samplers.TPESampler(seed=seed)
+        settings = space.draw(trial, self._search["space"])
+        trial.set_user_attr("settings", settings)
+        told = ", ".join(f"{key.rpartition('.')[2]}={value}" for key, value in settings.items())
+        try:
+            figures = self._measure(settings, self.folder_of(trial.number))
+        except OSError:
+            raise  # a full disk would fail every trial
+        except Exception as error:
+            trial.set_user_attr("error", f"{type(error).__name__}: {error}"[:500])
+            print(f"trial {trial.number}  {told}  failed: {error}", flush=True)
+            return [math.nan] * len(self._study.directions)  # which Optuna records as a failure
+        print(
+            f"trial {trial.number}  {told} ",
+            *(f"{k} {v:.5g}" for k, v in figures.items()),
+            flush=True,
+        )
+        return list(figures.values())
+
+    def _measure(self, settings: Spec, folder: Path) -> dict[str, float]:
+        spec = self.spec_of(settings)
+        job = make_job(spec, download=True)
+        require_validation(job.data.validation)
+        figures = {"metric": run_stages(job, spec, folder, is_quiet=True).points[-1]["metric"]}
+        if not math.isfinite(figures["metric"]):
+            raise ValueError(f"the metric is {figures['metric']}")
+        if cost := self._search.get("cost"):
+            figures[cost] = getattr(profile(job.model, job.inputs), cost)
+        return figures
+
+    def _drop_beaten_models(self) -> None:
+        ended = {t.number for t in self._study.get_trials(deepcopy=False) if t.state.is_finished()}
+        for number in ended - {trial.number for trial in self._study.best_trials}:
+            shutil.rmtree(self.folder_of(number), ignore_errors=True)
+
+    def _summary(self) -> Spec:
+        names = ["metric", *filter(None, [self._search.get("cost")])]
+        rows = []
+        for trial in self._study.get_trials(deepcopy=False):
+            row = {"number": trial.number, "settings": trial.user_attrs.get("settings", {})}
+            failure = {"error": trial.user_attrs.get("error", "it was interrupted")}
+            rows.append(
+                row | (dict(zip(names, trial.values, strict=True)) if trial.values else failure)
+            )
+        if not (front := self._study.best_trials):
+            errors = (row["error"] for row in reversed(rows) if row["settings"])
+            raise ConfigError(f"search: every trial failed, the last with {next(errors)}")
+        summary = {"keys": list(self._search["space"]), "trials": rows, "best": self._knee(front)}
+        summary["front"] = [trial.number for trial in front]
+        return summary | ({"cost": names[1]} if len(names) > 1 else {})
+
+    def _knee(self, front: list[Any]) -> int:
+        """The trial nearest to the best of both objectives, each on the scale of the front."""
+        signs = [-1 if self._spec["higher_is_better"] else 1, 1]
+        columns = [
+            [s * t.values[i] for t in front] for i, s in enumerate(signs[: len(front[0].values)])
+        ]
+        scaled = [[(x - min(c)) / (max(c) - min(c) or 1) for x in c] for c in columns]
+        distances = [math.hypot(*point) for point in zip(*scaled, strict=True)]
+        return int(min(zip(distances, columns[0], (t.number for t in front), strict=True))[2])
+
+
+def require_validation(validation: Any) -> None:
+    if validation is None:
+        raise ConfigError("search: trials are scored on validation data; set data.validation")

@@ -1,0 +1,58 @@
+"""Giving a model the weights of its `checkpoint:`, in any of the usual forms."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import safetensors
+import safetensors.torch
+from torch import Tensor, nn
+
+from nni_compress.deploy.load import load_file
+from nni_compress.deploy.model_file import FORMAT, ModelFile, read_model_file
+from nni_compress.errors import ConfigError, listing
+from nni_compress.files import read_tensors
+from nni_compress.tensors import index_tensors
+
+_NESTED = ("state_dict", "model_state_dict", "model")
+_WRAPPERS = ("module", "_orig_mod")
+
+
+def load_weights(model: nn.Module, path: str) -> None:
+    if not path.lower().endswith(".safetensors"):
+        _load_state(model, read_tensors(path), path)
+        return
+    try:
+        with safetensors.safe_open(path, "pt") as opened:
+            is_ours = (opened.metadata() or {}).get("format") == FORMAT
+    except (OSError, safetensors.SafetensorError) as error:
+        raise ConfigError(f"can't read {path!r}: {error}") from None
+    if is_ours:
+        file = read_model_file(path)  # as dense layers, which later stages can train and cut
+        load_file(model, ModelFile(file.manifest | {"sparse": []}, file.parts), path)
+    else:
+        _load_state(model, safetensors.torch.load_file(path), path)
+
+
+def _load_state(model: nn.Module, state: Any, path: str) -> None:
+    if isinstance(state, Mapping):
+        state = next((state[key] for key in _NESTED if isinstance(state.get(key), Mapping)), state)
+    if not isinstance(state, Mapping):
+        raise ConfigError(f"{path!r} holds a {type(state).__name__}, not a state_dict")
+    own = model.state_dict().keys()
+    if others := [str(k) for k, v in state.items() if not isinstance(v, Tensor) and k not in own]:
+        raise ConfigError(f"{path!r} holds {listing(others)}, not a state_dict; save the model's")
+    while own.isdisjoint(state) and state and all(k.partition(".")[0] in _WRAPPERS for k in state):
+        state = {key.partition(".")[2]: value for key, value in state.items()}
+    try:
+        missing, unexpected = model.load_state_dict(state, strict=False)
+    except RuntimeError as error:
+        reason = str(error).splitlines()[1].strip()
+        raise ConfigError(f"{path!r} is for another model: {reason}") from None
+    tensors = index_tensors(model)  # safetensors stores a tied tensor under one of its names
+    loaded = {tensors[name] for name in state if name in tensors}
+    missing = [name for name in missing if tensors.get(name) not in loaded]
+    if missing or unexpected:
+        problem = f"lacks {listing(missing)}" if missing else f"also has {listing(unexpected)}"
+        raise ConfigError(f"{path!r} is for another model: it {problem}")
