@@ -2,14 +2,20 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint format constraints clean
+.PHONY: demo test test-slow docs lint format constraints clean
 
 # Prune a small network on the 8x8 digits.
 demo: $(VENV)/.demo
 	$(BIN)/nni-compress demo
 
-test: lint
+test: lint docs
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 4
+
+test-slow: $(VENV)/.dev
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -m slow
+
+docs: $(VENV)/.dev
+	$(BIN)/mkdocs build --quiet
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check
@@ -27,7 +33,7 @@ constraints:
 	  $(BIN)/pip freeze --exclude-editable | grep -viE '^(nvidia-|cuda-|triton)'; } > constraints.txt
 
 clean:
-	rm -rf $(VENV) build dist *.egg-info .hypothesis .*_cache
+	rm -rf $(VENV) build dist site *.egg-info .hypothesis .*_cache
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)

@@ -17,7 +17,7 @@ from nni_compress.maskers.plan import Plan
 from nni_compress.model_state import evaluating
 from nni_compress.outputs import output_tensors
 
-_ENOUGH_MACS = 1.2e11  # of one probe: about 64 photos for ResNet-18
+_ENOUGH_MACS = 5e10  # of one probe: about 32 photos for ResNet-18
 
 
 class Probe:

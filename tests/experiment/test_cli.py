@@ -110,7 +110,8 @@ def test_a_mistake_in_the_file_names_its_line(cli, quick, tmp_path):
     [
         "precision: bf16",
         "precision: fp16, optimizer: {name: Adam, fused: true}",
-        "optimizer: {name: LBFGS, max_iter: 2, line_search_fn: strong_wolfe}, scheduler: ReduceLROnPlateau",
+        "optimizer: {name: LBFGS, max_iter: 2, line_search_fn: strong_wolfe}",
+        "scheduler: ReduceLROnPlateau",
         "optimizer: {name: Muon, lr: 0.02}",
         "scheduler: {name: LambdaLR, lr_lambda: 'tests.experiment.support:halving'}",
         "scheduler: {name: SequentialLR, milestones: [3], schedulers: [LinearLR, ConstantLR]}",

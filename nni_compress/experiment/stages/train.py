@@ -30,7 +30,7 @@ class TrainStage(Stage):
     def __init__(self, job: Job, settings: Spec) -> None:
         super().__init__(job, settings)
         self.epochs, self.done = settings["epochs"], 0
-        self._batches: Any = job.data.train_part(job.ranks)
+        self._batches = job.data.train_part(job.ranks)
         if len(task.split_batch(job.batch)[1]) < job.ranks.size:
             raise ConfigError(f"{job.ranks.size} ranks share each batch; raise data.batch_size")
         with inside("optimizer"):
@@ -43,7 +43,8 @@ class TrainStage(Stage):
             with inside("scheduler"):
                 by_step, length = goes_by_step(settings["scheduler"]), None
                 with suppress(TypeError):  # data without a length
-                    length = max(1, self.epochs) * (len(self._batches) if by_step else 1)
+                    steps = len(self._batches) if by_step else 1  # type: ignore[arg-type]
+                    length = max(1, self.epochs) * steps
                 self.trainer.scheduler = make_scheduler(optimizer, settings["scheduler"], length)
                 self.trainer.schedules_steps = by_step
 
