@@ -1,8 +1,25 @@
-"""Plain-text tables for reports."""
+"""What reports share: rows, and plain-text tables."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Generic, TypeVar
+
+_Row = TypeVar("_Row")
+
+
+class Rows(Generic[_Row]):
+    """A report that can be iterated over: a dataclass whose first field holds its rows."""
+
+    def _rows(self) -> Sequence[_Row]:
+        rows: Sequence[_Row] = next(iter(vars(self).values()))
+        return rows
+
+    def __iter__(self) -> Iterator[_Row]:
+        return iter(self._rows())
+
+    def __len__(self) -> int:
+        return len(self._rows())
 
 
 def format_table(header: Sequence[str], rows: Iterable[Sequence[str]], align: str) -> str:

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
 from torch import nn
 
-from nni_compress.tables import format_table
+from nni_compress.tables import Rows, format_table
 
 _Model = TypeVar("_Model", bound=nn.Module)
 _Report = TypeVar("_Report")
@@ -42,7 +41,7 @@ class GroupReport:
 
 
 @dataclass(frozen=True, repr=False)
-class ShrinkReport:
+class ShrinkReport(Rows[GroupReport]):
     """A row for each group.
 
     Attributes:
@@ -54,12 +53,6 @@ class ShrinkReport:
     params_after: int
     difference: float
     notes: tuple[str, ...]
-
-    def __iter__(self) -> Iterator[GroupReport]:
-        return iter(self.groups)
-
-    def __len__(self) -> int:
-        return len(self.groups)
 
     def __repr__(self) -> str:
         rows = [[g.name, g.unit, str(g.before), str(g.after), g.note] for g in self]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from torch import nn
@@ -10,7 +10,7 @@ from torch import nn
 from nni_compress.errors import listing
 from nni_compress.layers import Kind, kind_of
 from nni_compress.maskers.plan import Outcome
-from nni_compress.tables import format_table
+from nni_compress.tables import Rows, format_table
 from nni_compress.wrapper import Wrapper
 
 
@@ -36,7 +36,7 @@ class LayerReport:
 
 
 @dataclass(frozen=True, repr=False)
-class PruningReport:
+class PruningReport(Rows[LayerReport]):
     """A row for each pruned tensor. It prints as a table."""
 
     layers: tuple[LayerReport, ...]
@@ -46,12 +46,6 @@ class PruningReport:
     def sparsity(self) -> float:
         """The share of zeros in all the pruned tensors."""
         return sum(row.zeros for row in self) / max(1, sum(row.weights for row in self))
-
-    def __iter__(self) -> Iterator[LayerReport]:
-        return iter(self.layers)
-
-    def __len__(self) -> int:
-        return len(self.layers)
 
     def __repr__(self) -> str:
         rows = [

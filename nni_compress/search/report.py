@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from torch import nn
 
 from nni_compress.deploy.result import Result
-from nni_compress.tables import format_table
+from nni_compress.tables import Rows, format_table
 
 _Model = TypeVar("_Model", bound=nn.Module)
 
@@ -26,7 +26,7 @@ class Choice:
 
 
 @dataclass(frozen=True, repr=False)
-class AutoReport:
+class AutoReport(Rows[Choice]):
     """A `Choice` for each group or layer, which iterating gives. It prints as a table.
 
     Attributes:
@@ -43,12 +43,6 @@ class AutoReport:
     reached: Mapping[str, float]
     scores: Mapping[str, float]
     pinned: Mapping[str, str]
-
-    def __iter__(self) -> Iterator[Choice]:
-        return iter(self.choices)
-
-    def __len__(self) -> int:
-        return len(self.choices)
 
     def __repr__(self) -> str:
         rows = [[c.name, c.unit, f"{c.before:,}", f"{c.after:,}", f"{c.error:.1e}"] for c in self]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,7 +17,7 @@ from nni_compress.model_state import clean_copy, unwrap
 from nni_compress.pruners.oneshot import ConfigList
 from nni_compress.search.curves import measure_curves, read_calibration
 from nni_compress.search.knobs import find_knobs
-from nni_compress.tables import format_table
+from nni_compress.tables import Rows, format_table
 
 _POINTS = 41
 _SHOWN = (0.1, 0.25, 0.5, 0.75, 0.9)
@@ -42,16 +42,10 @@ class Curve:
 
 
 @dataclass(frozen=True, repr=False)
-class Sensitivity:
+class Sensitivity(Rows[Curve]):
     """A `Curve` for each group or layer, which iterating gives. It prints as a table."""
 
     curves: tuple[Curve, ...]
-
-    def __iter__(self) -> Iterator[Curve]:
-        return iter(self.curves)
-
-    def __len__(self) -> int:
-        return len(self.curves)
 
     def __repr__(self) -> str:
         rows = []

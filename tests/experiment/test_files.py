@@ -72,7 +72,9 @@ def indices(names, given=None, known=KNOWN):
 
 def test_labels_are_looked_up_and_never_renumbered():
     assert indices(["3", "1.0", "Great_White  Shark", "n014"]) == [3, 1, 1, 1]
-    assert indices(["10", "2"], known=()) == [10, 2]
+    assert indices(["10", "2", "3.88E+02"], known=()) == [10, 2, 388]
+    with pytest.raises(ConfigError, match="'n/a' is neither"):
+        indices(["10", "2", "n/a"], known=())
     assert indices(["crane", "tench"], {"crane": 3}) == [3, 0]
     assert indices(["a", "b"], ["b", "a"]) == [1, 0]
     assert indices(["1", "5"], known=[["1"], ["3"], ["5"]]) == [0, 2]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
@@ -25,7 +25,7 @@ from nni_compress.deploy.sparse.layers import (
 )
 from nni_compress.deploy.timing import latencies_ms, median_seconds
 from nni_compress.model_state import clean_copy, evaluating, unfused_attention, unwrap
-from nni_compress.tables import format_table
+from nni_compress.tables import Rows, format_table
 
 _Model = TypeVar("_Model", bound=nn.Module)
 _LEAST_ZEROS = 0.4  # below this the kernel never wins, and isn't timed
@@ -53,7 +53,7 @@ class LayerChoice:
 
 
 @dataclass(frozen=True, repr=False)
-class SparseReport:
+class SparseReport(Rows[LayerChoice]):
     """A `LayerChoice` for each candidate, which iterating gives, and the whole model's times."""
 
     layers: tuple[LayerChoice, ...]
@@ -64,12 +64,6 @@ class SparseReport:
     @property
     def speedup(self) -> float:
         return self.dense_ms / self.sparse_ms
-
-    def __iter__(self) -> Iterator[LayerChoice]:
-        return iter(self.layers)
-
-    def __len__(self) -> int:
-        return len(self.layers)
 
     def __repr__(self) -> str:
         rows = [

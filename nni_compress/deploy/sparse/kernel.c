@@ -67,7 +67,7 @@ static const Kernel *choose_kernel(size_t tokens, size_t lanes) {
     return &kernel_baseline;
 }
 
-/* x is [batches, tokens, inputs], or with `channels_first` [batches, inputs, tokens]; y likewise. */
+/* x and y are [batches, tokens, channels], or if `channels_first` [batches, channels, tokens]. */
 typedef struct {
     const float *x, *bias, *values;
     float *y;
@@ -87,7 +87,8 @@ static void copy_rows(const float *from, size_t from_stride, float *to, size_t t
 }
 
 /* One band of the weight's rows, times one tile. */
-static bool multiply_band(const Job *job, size_t band, const float *tile, float *sums, size_t stride) {
+static bool multiply_band(const Job *job, size_t band, const float *tile, float *sums,
+                          size_t stride) {
     size_t first = band * BLOCK_ROWS, blocks = ceiling(job->inputs, BLOCK_COLUMNS);
     for (size_t row = 0; row < least(BLOCK_ROWS, job->outputs - first); row++) {
         float bias = job->bias ? job->bias[first + row] : 0;
@@ -107,39 +108,42 @@ static bool multiply_band(const Job *job, size_t band, const float *tile, float 
 /* Each part is a stretch of all pairs of a tile and a band, so that it seldom changes its tile. */
 static void do_part(Job *job, size_t part) {
     const Kernel *kernel = job->kernel;
-    size_t even = ceiling(job->tokens, ceiling(job->tokens, kernel->widest));
-    size_t stride = job->tokens == 1 ? 1 : ceiling(even, kernel->lanes) * kernel->lanes;
-    size_t tiles = ceiling(job->tokens, stride), bands = ceiling(job->outputs, BLOCK_ROWS);
+    const size_t tokens = job->tokens, inputs = job->inputs, outputs = job->outputs;
+    size_t even = ceiling(tokens, ceiling(tokens, kernel->widest));
+    size_t stride = tokens == 1 ? 1 : ceiling(even, kernel->lanes) * kernel->lanes;
+    size_t tiles = ceiling(tokens, stride), bands = ceiling(outputs, BLOCK_ROWS);
     size_t pairs = job->batches * tiles * bands;
     size_t begin = pairs * part / job->parts, end = pairs * (part + 1) / job->parts;
 
-    char *scratch = malloc((job->inputs + 2 * BYTE_VALUES) * stride * sizeof(float) + CACHE_LINE);
+    char *scratch = malloc((inputs + 2 * BYTE_VALUES) * stride * sizeof(float) + CACHE_LINE);
     if (!scratch) {
         job->lacks_memory = true;
         return;
     }
     float *sums = (float *)(scratch + (-(uintptr_t)scratch) % CACHE_LINE);
     float *tile = sums + BYTE_VALUES * stride;
-    if (stride == 1) memset(tile + job->inputs, 0, BLOCK_COLUMNS * sizeof(float));
+    if (stride == 1) memset(tile + inputs, 0, BLOCK_COLUMNS * sizeof(float));
 
     for (size_t pair = begin; pair < end; pair++) {
-        size_t band = pair % bands, batch = pair / bands / tiles, token = pair / bands % tiles * stride;
-        size_t count = least(stride, job->tokens - token), row = band * BLOCK_ROWS;
-        size_t rows = least(BLOCK_ROWS, job->outputs - row);
-        const float *x = job->x + batch * job->tokens * job->inputs;
-        float *y = job->y + batch * job->tokens * job->outputs;
+        size_t band = pair % bands, batch = pair / bands / tiles;
+        size_t token = pair / bands % tiles * stride;
+        size_t count = least(stride, tokens - token), row = band * BLOCK_ROWS;
+        size_t rows = least(BLOCK_ROWS, outputs - row);
+        const float *x = job->x + batch * tokens * inputs;
+        float *y = job->y + batch * tokens * outputs;
 
         if (pair == begin || band == 0) {
-            if (count < stride) memset(tile, 0, job->inputs * stride * sizeof(float));
-            if (job->channels_first) copy_rows(x + token, job->tokens, tile, stride, job->inputs, count);
-            else kernel->transpose(x + token * job->inputs, job->inputs, tile, stride, count, job->inputs);
+            if (count < stride) memset(tile, 0, inputs * stride * sizeof(float));
+            if (job->channels_first) copy_rows(x + token, tokens, tile, stride, inputs, count);
+            else kernel->transpose(x + token * inputs, inputs, tile, stride, count, inputs);
         }
         if (!multiply_band(job, band, tile, sums, stride)) {
             job->is_damaged = true;
             break;
         }
-        if (job->channels_first) copy_rows(sums, stride, y + row * job->tokens + token, job->tokens, rows, count);
-        else kernel->transpose(sums, stride, y + token * job->outputs + row, job->outputs, rows, count);
+        if (job->channels_first)
+            copy_rows(sums, stride, y + row * tokens + token, tokens, rows, count);
+        else kernel->transpose(sums, stride, y + token * outputs + row, outputs, rows, count);
     }
     free(scratch);
 }
@@ -175,11 +179,15 @@ static PyObject *multiply(PyObject *module, PyObject *const *arguments, Py_ssize
     else work(&job);
     Py_END_ALLOW_THREADS
     if (job.lacks_memory) return PyErr_NoMemory();
-    if (job.is_damaged) return PyErr_Format(PyExc_ValueError, "the sparse weight's indices are damaged");
+    if (job.is_damaged)
+        return PyErr_Format(PyExc_ValueError, "the sparse weight's indices are damaged");
     Py_RETURN_NONE;
 }
 
-static PyMethodDef methods[] = {{"multiply", (PyCFunction)(void (*)(void))multiply, METH_FASTCALL}, {0}};
+static PyMethodDef methods[] = {
+    {"multiply", (PyCFunction)(void (*)(void))multiply, METH_FASTCALL},
+    {0},
+};
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_kernel", NULL, 0, methods};
 
 PyMODINIT_FUNC PyInit__kernel(void) { return PyModule_Create(&definition); }

@@ -54,7 +54,8 @@ TARGET static void NAME(transpose)(const float *from, size_t from_stride, float 
 }
 
 /* Add a slice's products to `sums`. `width`, in vectors, is a constant in each inlined copy. */
-TARGET INLINE void NAME(add_for_many)(Slice slice, const float *tile, float *sums, const int width) {
+TARGET INLINE void NAME(add_for_many)(Slice slice, const float *tile, float *sums,
+                                      const int width) {
     for (int r = 0; r < SLICE_ROWS; r++) {
         size_t end = least(slice.runs[r].length, slice.runs[0].length) * SLICE_ROWS;
         vector *sum = (vector *)sums + slice.runs[r].row * width, part[VECTORS];
@@ -75,12 +76,14 @@ TARGET INLINE vector NAME(pick)(const float *inputs, const uint8_t *columns) {
     __m512 picked = _mm512_setzero_ps();
     UNROLL for (int first = 0; first < BLOCK_COLUMNS; first += 32) {
         __m512 low = _mm512_loadu_ps(inputs + first), high = _mm512_loadu_ps(inputs + first + 16);
-        __mmask16 reaches = first ? _mm512_cmpge_epi32_mask(wanted, _mm512_set1_epi32(first)) : 0xFFFF;
+        __mmask16 reaches =
+            first ? _mm512_cmpge_epi32_mask(wanted, _mm512_set1_epi32(first)) : 0xFFFF;
         picked = _mm512_mask_mov_ps(picked, reaches, _mm512_permutex2var_ps(low, wanted, high));
     }
     return picked;
 #else
-#define FOUR(n) inputs[columns[n]], inputs[columns[n + 1]], inputs[columns[n + 2]], inputs[columns[n + 3]]
+#define FOUR(n) \
+    inputs[columns[n]], inputs[columns[n + 1]], inputs[columns[n + 2]], inputs[columns[n + 3]]
 #if LANES == 8
     return (vector){FOUR(0), FOUR(4)};
 #else
@@ -103,7 +106,7 @@ TARGET INLINE void NAME(add_for_one)(Slice slice, const float *inputs, float *su
     UNROLL for (int r = 0; r < SLICE_ROWS; r++) sums[slice.runs[r].row] += totals[r];
 }
 
-/* Add the products of the block that begins with `slice`. False if it has more than `room` values. */
+/* Add the products of the block that begins with `slice`. False if it exceeds `room` values. */
 TARGET static bool NAME(add_block)(Slice slice, size_t room, const float *tile, float *sums,
                                    size_t stride) {
     for (int row = 0; row < BLOCK_ROWS && slice.runs[0].length; row += SLICE_ROWS) {

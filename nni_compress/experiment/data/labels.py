@@ -9,7 +9,13 @@ from collections.abc import Mapping, Sequence
 from nni_compress.errors import ConfigError, suggest
 from nni_compress.experiment.data.table import Row, plain
 
-_INDEX = re.compile(r"\+?(\d+)([.,]0*)?")
+_NUMBER = re.compile(r"\+?\d{1,9}([.,]\d*)?([eE]\+?\d{1,2})?")
+
+
+def _as_index(label: str) -> int | None:
+    """A whole number, also as a spreadsheet writes it: `3.0`, `3,0` or `3E+00`."""
+    number = float(label.replace(",", ".")) if _NUMBER.fullmatch(label) else 0.5
+    return int(number) if number.is_integer() else None
 
 
 class Labels:
@@ -36,7 +42,8 @@ class Labels:
             for name in names:
                 self._indices[plain(name)].add(index)
         self.numbered: list[str] = []
-        if not given and not self._indices and not all(_INDEX.fullmatch(r.label) for r in train):
+        # One stray name among numbers mustn't turn them all into names.
+        if not given and not self._indices and all(_as_index(r.label) is None for r in train):
             given = self.numbered = sorted({plain(r.label): r.label for r in train[::-1]}.values())
         if not isinstance(given, Mapping):
             given = {name: index for index, name in enumerate(given or ())}
@@ -47,13 +54,14 @@ class Labels:
 
     def index(self, row: Row) -> int:
         found = self._indices.get(plain(row.label), set())
-        if not found and not self._is_closed and (number := _INDEX.fullmatch(row.label)):
-            found = {int(number[1])}
+        if not found and not self._is_closed and (number := _as_index(row.label)) is not None:
+            found = {number}
         remedy = f"say which output it is with data.classes: {{{row.label!r}: INDEX}}"
         if not found:
+            hint = f" ({suggest(row.label, self._indices)})" if self._indices else ""
             raise ConfigError(
-                f"{row.place}: the label {row.label!r} is neither an index nor a known class; "
-                f"{suggest(row.label, self._indices)} Or {remedy}"
+                f"{row.place}: the label {row.label!r} is neither an index nor a known class"
+                f"{hint}; mend it, or {remedy}"
             )
         if len(found) > 1:
             raise ConfigError(

@@ -41,6 +41,8 @@ def read_table(path: Path, input_headers: Sequence[str], columns: Mapping[str, s
         for role, usual in (("input", input_headers), ("label", _LABEL_HEADERS))
     ]
     lines = list(io.StringIO(read_text(path)))
+    if not any(map(str.strip, lines)):
+        raise ConfigError(f"{path} is empty")
     start, delimiter, header = _find_header(path, lines, wanted)
     inputs, labels = (_column(path, start, header, names) for names in wanted)
     width = max(index for index, name in enumerate(header) if name) + 1
@@ -72,13 +74,11 @@ def _find_header(
             header = [plain(cell.strip().strip("\"'")) for cell in line.split(delimiter)]
             if all(set(names) & set(header) for names in wanted):
                 return index, delimiter, header
-    first = next(
-        (f"line {i + 1}: {line.strip()!r:.80}" for i, line in enumerate(lines) if line.strip()),
-        "it",
-    )
+    number, first = next((i + 1, line.strip()) for i, line in enumerate(lines) if line.strip())
     raise ConfigError(
-        f"{path}, {first} is no header with one of {listing(wanted[0], 8)} and one of "
-        f"{listing(wanted[1])}; add a header, or set data.columns: {{input: ..., label: ...}}"
+        f"{path}, line {number}: {first!r:.80} is no header with one of {listing(wanted[0], 8)} "
+        f"and one of {listing(wanted[1])}; add a header, or set "
+        f"data.columns: {{input: ..., label: ...}}"
     )
 
 
