@@ -89,8 +89,11 @@ def run_example(model: nn.Module, example: Example) -> Any:
     except ConfigError:
         raise
     except Exception as error:
+        hint = (
+            "; leave any labels out of it" if len(args) > 1 and "positional" in str(error) else ""
+        )
         raise ConfigError(
-            f"the model fails on dummy_input with {type(error).__name__}: {error}"
+            f"the model fails on dummy_input with {type(error).__name__}: {error}{hint}"
         ) from error
 
 

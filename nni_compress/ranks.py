@@ -54,7 +54,7 @@ class Ranks:
     @property
     def device(self) -> torch.device:
         """Where a tensor must be to be sent."""
-        accelerator = torch.accelerator.current_accelerator()
+        accelerator = torch.accelerator.current_accelerator(check_available=True)
         if accelerator is None or "gloo" in dist.get_backend(self.group):
             return torch.device("cpu")
         return torch.device(accelerator.type, torch.accelerator.current_device_index())

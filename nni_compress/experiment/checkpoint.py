@@ -51,6 +51,11 @@ class Checkpoints:
     def exist(self) -> bool:
         return (self.folder / "state.pt").exists()
 
+    def stages_begun(self) -> int:
+        """How many stages the checkpoint depends on."""
+        state = _checked(self.folder / "state.pt")
+        return len(state["history"]["stages"]) + (state["stage"] is not None)
+
     def save(self, job: Job, history: History, stage: Mapping[str, Any] | None) -> None:
         if job.ranks.rank != 0:
             return
@@ -78,17 +83,9 @@ class Checkpoints:
             temporary.write_bytes(buffer.getbuffer())
 
     def _read(self, name: str, job: Job) -> Any:
-        path = self.folder / name
         with job.ranks.together():
-            stored = read_tensors(path) if job.ranks.rank == 0 else None
-        stored = job.ranks.first(stored)
-        found = (stored.get("format"), stored.get("version")) if isinstance(stored, dict) else None
-        if found != (FORMAT, VERSION):
-            raise ConfigError(
-                f"{str(path)!r} is no checkpoint of version {VERSION}; if a newer release wrote "
-                "it, upgrade nni_compress"
-            )
-        return stored
+            stored = _checked(self.folder / name) if job.ranks.rank == 0 else None
+        return job.ranks.first(stored)
 
     def _load_model(self, stored: Mapping[str, Any], job: Job) -> nn.Module:
         file = ModelFile(stored["manifest"], stored["parts"])
@@ -98,6 +95,17 @@ class Checkpoints:
             if tensor.stride() != strides and 0 not in strides:  # kernels round by the layout
                 tensor.data = tensor.new_empty_strided(tensor.shape, strides).copy_(tensor.detach())
         return model
+
+
+def _checked(path: Path) -> Any:
+    stored = read_tensors(path)
+    found = (stored.get("format"), stored.get("version")) if isinstance(stored, dict) else None
+    if found != (FORMAT, VERSION):
+        raise ConfigError(
+            f"{str(path)!r} is no checkpoint of version {VERSION}; if a newer release wrote it, "
+            "upgrade nni_compress"
+        )
+    return stored
 
 
 def _dump_model(model: nn.Module) -> dict[str, Any]:

@@ -12,6 +12,7 @@ from filelock import FileLock, Timeout
 
 from nni_compress.errors import ConfigError
 from nni_compress.experiment import yaml_file
+from nni_compress.experiment.checkpoint import Checkpoints
 from nni_compress.experiment.sections import Spec
 from nni_compress.files import write_text
 
@@ -29,8 +30,15 @@ def recorded(spec: Spec) -> str:
 
 
 def _holds(folder: Path, spec: Spec) -> bool:
-    file = folder / "experiment.yaml"
-    return file.is_file() and yaml_file.read(file) == yaml_file.parse(recorded(spec), str(file))
+    """Whether its run is of this experiment. Stages that haven't begun may have been changed."""
+    if not (file := folder / "experiment.yaml").is_file():
+        return False
+    old, new = yaml_file.read(file), yaml_file.parse(recorded(spec), str(file))
+    checkpoints = Checkpoints(folder / "checkpoint")
+    if old != new and checkpoints.exist() and not (folder / "result.json").exists():
+        begun = checkpoints.stages_begun()
+        old, new = (each | {"stages": each["stages"][:begun]} for each in (old, new))
+    return bool(old == new)
 
 
 def choose(name: str, spec: Spec, *, resume: bool) -> Path:
@@ -65,9 +73,12 @@ def claim(folder: Path, spec: Spec, *, resume: bool) -> None:
             )
         elif not _holds(folder, spec):
             raise ConfigError(
-                f"{str(folder)!r} holds the run of another experiment; to resume it, run its "
-                "experiment.yaml"
+                f"{str(folder)!r} holds the run of another experiment; choose another --out, or "
+                "to resume that one, run its experiment.yaml"
             )
+        elif (folder / "checkpoint").exists():
+            with exclusive(folder):
+                write_text(folder / "experiment.yaml", recorded(spec))
 
 
 @contextmanager

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from nni_compress.batches import device_of, map_tensors, to_device
+from nni_compress.batches import map_tensors, to_device
 from nni_compress.errors import ConfigError
 from nni_compress.experiment import user_code
 from nni_compress.experiment.data.loading import is_plain_text, load_data
@@ -120,18 +120,37 @@ def find_device(name: str) -> torch.device:
 
 
 def _check_model_fits_data(job: Job) -> None:
-    try:
-        with evaluating(job.model), torch.no_grad():
-            outputs = task.forward(job.model, to_device(job.batch, device_of(job.model)))
-            job.task.loss(outputs, job.batch)
-    except (RuntimeError, TypeError, ValueError, IndexError) as error:
-        raise ConfigError(f"the model doesn't fit the data: a batch fails with: {error}") from error
-    if (
-        job.task.own_loss is None
-        and outputs.ndim == 2
-        and outputs.shape[1] < (job.data.class_count or 0)
-    ):
+    labels, is_classifier = task.split_batch(job.batch)[1], job.task.own_loss is None
+    with evaluating(job.model), torch.no_grad():
+        try:
+            outputs = task.forward(job.model, job.batch)
+            if is_classifier:
+                job.task.loss(outputs, job.batch)
+        except (RuntimeError, TypeError, ValueError, IndexError) as error:
+            raise ConfigError(
+                f"the model doesn't fit the data: a batch fails with: {error}"
+            ) from error
+        if not is_classifier:
+            _check_own_loss(job, outputs)
+
+    has_one_output = isinstance(outputs, torch.Tensor) and outputs.numel() == len(labels)
+    if is_classifier and has_one_output:
+        raise ConfigError("the model has one output, so cross-entropy is always 0; set a `loss`")
+    if job.task.metric in task.METRICS.values() and (has_one_output or labels.is_floating_point()):
+        raise ConfigError(f"{job.task.name} needs classes as labels and outputs; set a `metric`")
+    count = job.data.class_count or 0
+    if is_classifier and outputs.ndim == 2 and outputs.shape[1] < count:
         raise ConfigError(
             f"the model doesn't fit the data: it has {outputs.shape[1]} outputs, and the labels "
-            f"go up to {(job.data.class_count or 0) - 1}"
+            f"go up to {count - 1}"
         )
+
+
+def _check_own_loss(job: Job, outputs: Any) -> None:
+    form = "it is called as function(outputs, batch), with the whole batch, and returns one number"
+    try:
+        loss = job.task.loss(outputs, job.batch)
+    except Exception as error:
+        raise ConfigError(f"loss: it fails with {type(error).__name__}: {error}; {form}") from error
+    if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
+        raise ConfigError(f"loss: it returned {loss!r:.60}; {form}, as a tensor")

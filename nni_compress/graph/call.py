@@ -145,7 +145,7 @@ class Call:
     def give(self, labels: Labels | None, output: Tensor | None = None) -> None:
         """Label the output, or one of the outputs."""
         if labels is not None and labels.size == 1:
-            self.ids.pin(labels, "there is only one")
+            self.ids.pin(labels, "it has only one channel or head")
             labels = None
         tensor = self.output if output is None else output
         self._results[id(tensor)] = tensor, labels

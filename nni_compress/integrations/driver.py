@@ -90,7 +90,7 @@ class PrunerDriver:
             for index in self.pruner.get_prune_iterations():
                 if index * self._epochs_per_round <= epoch:
                     self.pruner.prune_iteration_start()
-        elif self.pruner is not None:
+        elif self.pruner is not None and self.pruner.epoch != epoch:
             self.pruner.update_epoch(epoch)
 
     def _figures(self) -> dict[str, float]:

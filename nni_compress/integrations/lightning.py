@@ -44,6 +44,10 @@ class PruningCallback(PrunerDriver, Callback):
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._begin_epoch(trainer.current_epoch)
 
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
+        # A run that resumes from an epoch's last step isn't told when the next epoch starts.
+        self._begin_epoch(trainer.current_epoch)
+
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         pl_module.log_dict(self._figures(), reduce_fx="max", sync_dist=True)
 

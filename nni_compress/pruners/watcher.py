@@ -76,8 +76,11 @@ class TrainingWatcher(StepListener):
 
     def after_update(self, step: Step) -> None:
         if not self._sets_pace(step):
-            return
-        if step.overflowed:
+            # Its gradients count at once, or a checkpoint before the next step would lack them.
+            for observer in self.collector.observers.values():
+                if observer.sources == {"gradient"} and step.owns(observer.wrapper.ref.tensor):
+                    observer.commit(observer.take_staged())
+        elif step.overflowed:
             self.collector.discard()
         else:
             self._count_step()

@@ -6,6 +6,7 @@ overshoots, so then give back, in the finest steps, whatever still fits.
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -26,6 +27,11 @@ class Options:
     shares: Floats
     errors: Floats
 
+    def rate_before(self, index: int) -> float:
+        """The error for each share cut, over the last step to this choice."""
+        pair = slice(index - 1, index + 1)
+        return float(np.diff(self.errors[pair])[0] / np.diff(self.shares[pair])[0])
+
     def best_move(self, index: int) -> tuple[int, float]:
         """The deeper choice that adds the least error for each share cut, and that rate."""
         last = len(self.shares) - 1
@@ -37,8 +43,12 @@ class Options:
         return first + int(rates.argmin()), float(rates.min())
 
 
-def allocate(options: Sequence[Options], limits: Limits) -> list[int]:
-    """The index of each knob's choice. Limits that can't be met give the deepest useful cut."""
+def allocate(options: Sequence[Options], limits: Limits, least: float = 0.0) -> list[int]:
+    """The index of each knob's choice. Limits that can't be met give the deepest useful cut.
+
+    Args:
+        least: The share of a limit to use up, even at the price of more error.
+    """
     chosen, cut = [0] * len(options), np.zeros(len(options))
     moves = [knob.best_move(0) for knob in options]
     while unmet := [(cost, limit) for cost, limit in limits if cost.share(cut) > limit]:
@@ -53,24 +63,50 @@ def allocate(options: Sequence[Options], limits: Limits) -> list[int]:
             options[knob].shares[chosen[knob]],
             options[knob].best_move(chosen[knob]),
         )
+    chosen = _give_back(options, limits, chosen)
+    is_close = _used(options, limits, chosen) >= least
+    return chosen if is_close else _use_up(options, limits, chosen, least)
 
-    growing = {knob for knob, index in enumerate(chosen) if index}
+
+def _give_back(
+    options: Sequence[Options], limits: Limits, start: Sequence[int], fixed: int | None = None
+) -> list[int]:
+    chosen = list(start)
+    growing = {knob for knob, index in enumerate(chosen) if index} - {fixed}
     while growing:
-        savings = np.maximum(_savings(limits, cut), 1e-300)
-
-        def worth(knob: int, savings: Floats = savings) -> float:
-            pair = slice(chosen[knob] - 1, chosen[knob] + 1)
-            rate = np.diff(options[knob].errors[pair]) / np.diff(options[knob].shares[pair])
-            return float(rate[0] / savings[knob])
-
-        knob, wider = max(sorted(growing), key=worth), cut.copy()
-        wider[knob] = options[knob].shares[chosen[knob] - 1]
-        fits = all(cost.share(wider) <= limit for cost, limit in limits)
-        if fits:
-            chosen[knob], cut = chosen[knob] - 1, wider
+        savings = np.maximum(_savings(limits, _shares(options, chosen)), 1e-300)
+        worth = {k: options[k].rate_before(chosen[k]) / savings[k] for k in sorted(growing)}
+        knob = max(worth, key=worth.__getitem__)
+        chosen[knob] -= 1
+        fits = _used(options, limits, chosen) <= 1
+        chosen[knob] += not fits
         if not fits or not chosen[knob]:
             growing.remove(knob)
     return chosen
+
+
+def _use_up(
+    options: Sequence[Options], limits: Limits, chosen: list[int], least: float
+) -> list[int]:
+    """Where the steps are too coarse to reach `least` of a limit, trade one knob's for others'."""
+    trades = [chosen]
+    for knob, steps in itertools.product(range(len(options)), (1, 2, 3)):
+        deeper = [index + steps * (other == knob) for other, index in enumerate(chosen)]
+        if deeper[knob] < len(options[knob].shares):
+            trades.append(_give_back(options, limits, deeper, knob))
+    close = [trade for trade in trades if least <= _used(options, limits, trade) <= 1]
+    return min(
+        close or [chosen], key=lambda t: sum(o.errors[i] for o, i in zip(options, t, strict=True))
+    )
+
+
+def _shares(options: Sequence[Options], chosen: Sequence[int]) -> Floats:
+    return np.array([knob.shares[index] for knob, index in zip(options, chosen, strict=True)])
+
+
+def _used(options: Sequence[Options], limits: Limits, chosen: Sequence[int]) -> float:
+    cut = _shares(options, chosen)
+    return max(cost.share(cut) / max(limit, 1e-9) for cost, limit in limits)
 
 
 def _savings(limits: Limits, cut: Floats) -> Floats:

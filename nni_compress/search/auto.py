@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar, cast
 
-from torch import nn
+from torch import Tensor, nn
 
 from nni_compress.batches import Forward
 from nni_compress.config import values
@@ -188,7 +188,7 @@ def _score(evaluator: Evaluator, model: nn.Module, what: str) -> float:
             f"the evaluator fails on {what} with {type(error).__name__}: {error}"
         ) from error
     try:
-        score = float(answer)
+        score = float(answer.detach() if isinstance(answer, Tensor) else answer)
     except (TypeError, ValueError, RuntimeError):
         score = math.nan
     if not math.isfinite(score):

@@ -35,10 +35,15 @@ class Probe:
             sum(float(outputs[index].square().sum()) for _, outputs in self._pairs)
             for index in range(len(self._pairs[0][1]))
         ]
-        if not 0 < sum(self._energies) < torch.inf:
+        if not sum(self._energies) < torch.inf:
             raise ConfigError(
-                "on the calibration data the model gives no floating-point output, or only zeros "
-                "or NaN, so there is no error to measure; let forward=... return its scores"
+                "the model's outputs contain NaN or infinity; look for them in the calibration "
+                "data and in the weights"
+            )
+        if not any(self._energies):
+            raise ConfigError(
+                "the model gives no floating-point output, or only zeros, so there is no error "
+                "to measure; let forward=... return its scores"
             )
 
     @torch.no_grad()

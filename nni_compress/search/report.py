@@ -47,7 +47,7 @@ class AutoReport(Rows[Choice]):
     def __repr__(self) -> str:
         rows = [[c.name, c.unit, f"{c.before:,}", f"{c.after:,}", f"{c.error:.1e}"] for c in self]
         lines = [format_table(["layers", "unit", "before", "after", "error alone"], rows, "<<>>>")]
-        lines += [f"{name} stays: {reason}" for name, reason in self.pinned.items()]
+        lines += [f"{name} isn't cut: {reason}" for name, reason in self.pinned.items()]
         for kind, share in self.reached.items():
             budget = f" (budget {self.budgets[kind]:.1%})" if kind in self.budgets else ""
             lines.append(f"{kind}: {share:.1%} of the dense model's{budget}")

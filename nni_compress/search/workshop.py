@@ -15,6 +15,7 @@ from nni_compress.batches import device_of
 from nni_compress.calibration.collector import Calibration
 from nni_compress.deploy.shrink import shrink
 from nni_compress.errors import ConfigError, listing
+from nni_compress.layers import Kind, kind_of
 from nni_compress.model_state import clean_copy
 from nni_compress.pruners.oneshot import OneshotPruner
 from nni_compress.search.allocation import Options, allocate
@@ -84,12 +85,21 @@ class Workshop:
 
     def unreachable(self, kind: str, budget: float, smallest: Candidate) -> ConfigError:
         largest = self.meter.by_module(smallest.model, kind).most_common(3)
-        reasons = [f"{name!r} stays: {why}" for name, why in list(self.knobs.pins.items())[:3]]
+        pins = list(self.knobs.pins.items())[:3]
+        reasons = [
+            f"The {'outputs' if self._shrinks else 'weights'} of {n!r} stay: {why}"
+            for n, why in pins
+        ]
+        limit = "Recurrent layers are cut only if config_list names them"
+        if not self._shrinks:
+            limit = "Only linear layers and convolutions lose weights"
+        kinds = {kind_of(smallest.model.get_submodule(name)) for name, _ in largest}
+        reasons += [limit] if Kind.RECURRENT in kinds or not self._shrinks else []
         return ConfigError(
             f"{kind}={budget:g} can't be met: the smallest that can be reached is "
             f"{kind}={np.ceil(smallest.costs[kind] * 1e4) / 1e4:g}. Most of that is in "
             f"{listing(name or 'the model itself' for name, _ in largest)}. "
-            + ". ".join([*reasons, "Raise the budget, or let config_list select more"])
+            + ". ".join([*reasons, "Raise the budget, or let more be cut"])
         )
 
     def prepare(self) -> None:
@@ -110,22 +120,23 @@ class Workshop:
         """
         multiple = _fast_multiple(self.dense) if "latency" in limits else 8
         while True:
-            cuts = self._allocate(limits, multiple)
+            is_finest = multiple == 1 or bool(self._round_to) or not self._shrinks
+            cuts = self._allocate(limits, multiple, CLOSE_ENOUGH if is_finest else 0)
             used = max(
                 cost / max(limits[kind], 1e-9) for kind, cost in self.predicted(cuts).items()
             )
             least = 0.9 if "latency" in limits else (1 + CLOSE_ENOUGH) / 2
-            if least <= used <= 1 or multiple == 1 or self._round_to or not self._shrinks:
+            if least <= used <= 1 or is_finest:
                 return cuts
             multiple //= 2
 
-    def _allocate(self, limits: Shares, multiple: int) -> list[int]:
+    def _allocate(self, limits: Shares, multiple: int, least: float) -> list[int]:
         choices = [knob.choices(self._round_to, multiple) for knob in self.knobs.free]
         options = [
             Options(cuts / knob.size, curve.at(cuts))
             for cuts, knob, curve in zip(choices, self.knobs.free, self.curves, strict=True)
         ]
-        chosen = allocate(options, [(self._models[kind], limits[kind]) for kind in limits])
+        chosen = allocate(options, [(self._models[kind], limits[kind]) for kind in limits], least)
         return [int(cuts[index]) for cuts, index in zip(choices, chosen, strict=True)]
 
     def build(self, cuts: Sequence[int], *, is_draft: bool) -> Candidate:

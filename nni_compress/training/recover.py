@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any, TypeVar
 
 import torch
@@ -30,7 +31,9 @@ from nni_compress.training.loop import DivergedError, Trainer
 from nni_compress.training.task import divergence
 
 _Model = TypeVar("_Model", bound=nn.Module)
-_RATE = 2e-3  # of each tensor's root mean square, so that one rate suits every model
+_RATES = (2e-3, 2e-4)  # of each tensor's root mean square; the second is tried if the first fails
+_HELD_OUT = 8  # one in so many batches
+_Pairs = Sequence[tuple[Any, Tensor]]
 
 
 def recover(
@@ -48,9 +51,9 @@ def recover(
 
     Args:
         calibration: Batches, as for `Pruner.compress`. They need no labels.
-        teacher: The dense model, whose first output the model learns to give.
-        steps: How many optimizer steps to distil for. If they don't bring the model closer to the
-            teacher on these batches, they are undone.
+        teacher: The dense model, whose first output the model learns to give. With it, whatever
+            doesn't bring the model closer to that on a held-out part of the batches is undone.
+        steps: How many optimizer steps to distil for.
     """
     check_batches(calibration)
     if (values.check(steps, values.integer(0), "steps") > 0) != (teacher is not None):
@@ -66,14 +69,15 @@ def recover(
     if any(parameter.itemsize < 4 for parameter in student.parameters()):
         student, widened = student.float(), map_tensors(_widened, batches)
     with torch.random.fork_rng(devices=[]):
-        _estimate_norms(student.eval(), widened, run)
-        if teacher is not None:
+        if teacher is None:
+            _estimate_norms(student.eval(), widened, run)
+        else:
             with evaluating(teacher), torch.no_grad():
                 wanted = [
                     _first_output(run(teacher, to_device(b, device_of(teacher))))[1].cpu()
                     for b in batches
                 ]
-            student = _distil(student, list(zip(widened, wanted, strict=True)), run, steps)
+            student = _follow(student.eval(), list(zip(widened, wanted, strict=True)), run, steps)
 
     before, after = index_tensors(original), index_tensors(student)
     results = {ref: after[name].tensor.detach().to(ref.tensor) for name, ref in before.items()}
@@ -139,22 +143,41 @@ def distillation_loss(outputs: Any, wanted: Tensor, batch: Any) -> Tensor:
     return divergence(actual, wanted)
 
 
-def _distil(
-    start: nn.Module, pairs: Sequence[tuple[Any, Tensor]], run: Forward, steps: int
-) -> nn.Module:
+def _follow(start: nn.Module, pairs: _Pairs, run: Forward, steps: int) -> nn.Module:
+    """The closest to the teacher of the model as it is, with new statistics, and distilled."""
+    held = pairs[1::_HELD_OUT] if len(pairs) >= _HELD_OUT // 2 else ()
+    taught = [pair for pair in pairs if not any(pair is other for other in held)]
+
     def loss_of(model: nn.Module, pair: tuple[Any, Tensor]) -> Tensor:
         return distillation_loss(run(model, pair[0]), pair[1], pair[0])
 
     @torch.no_grad()
-    def total_loss(model: nn.Module) -> float:
-        return sum(float(loss_of(model, pair)) for pair in pairs)
+    def distance(model: nn.Module) -> float:
+        return sum(float(loss_of(model, pair)) for pair in held or pairs)
 
+    # A refit keeps a layer's bias in the running mean, which new statistics would lose.
+    _estimate_norms(estimated := clean_copy(start), [batch for batch, _ in taught], run)
+    start = min(start, estimated, key=distance)
+    for rate in _RATES:
+        with suppress(DivergedError):
+            if distance(student := _distil(start, taught, loss_of, steps, rate)) < distance(start):
+                return student
+    return start
+
+
+def _distil(
+    start: nn.Module,
+    pairs: _Pairs,
+    loss_of: Callable[[nn.Module, Any], Tensor],
+    steps: int,
+    rate: float,
+) -> nn.Module:
     student = clean_copy(start)
     trained = {name: p for name, p in student.named_parameters() if p.requires_grad}
     if not trained:
         raise ConfigError("all of the model's parameters are frozen, so it can't be distilled")
     rates = (
-        {"params": [p], "lr": _RATE * float(p.detach().square().mean().sqrt())}
+        {"params": [p], "lr": rate * float(p.detach().square().mean().sqrt())}
         for p in trained.values()
     )
     optimizer = torch.optim.Adam(rates)
@@ -169,8 +192,6 @@ def _distil(
             Trainer(student, loss_of, optimizer, scheduler, schedules_steps=True).run_epoch(
                 order, "distilling"
             )
-    except DivergedError:
-        return start
     finally:
         finalize(student)
-    return student if total_loss(student) < total_loss(start) else start
+    return student

@@ -143,6 +143,30 @@ def test_auto_and_compile_sparse_stages(cli, quick, tmp_path):
     assert result["compressed"]["params"] < result["dense"]["params"] / 4
 
 
+def test_regression_needs_its_own_loss_and_metric(cli, tmp_path):
+    (tmp_path / "line.py").write_text("""
+import torch
+def build(): return torch.nn.Linear(4, 1)
+def data(): return [torch.utils.data.TensorDataset(x := torch.randn(640, 4), x[:, :1])] * 2
+def errors(outputs, batch): return (outputs - batch[1]).square()
+def loss(outputs, batch): return errors(outputs, batch).mean()
+def metric(model, batches): return max(loss(model(batch[0]), batch) for batch in batches)
+""")
+    (tmp_path / "line.yaml").write_text("""
+{model: {factory: "line:build"}, data: {factory: "line:data"}, loss: "line:loss",
+ metric: "line:metric", stages: [train: {epochs: 5, optimizer: {name: SGD, lr: 0.3}}]}
+""")
+    assert cli("run", "line.yaml", "--out", "out")[0] == 0
+    assert result_in(tmp_path / "out")["compressed"]["metric"] < 1e-6
+    for override, message in {
+        "loss=null": "set a `loss`",
+        "metric=null": "set a `metric`",
+        "loss=line:errors": "returns one number",
+        "loss=torch.nn.functional:mse_loss": "function(outputs, batch)",
+    }.items():
+        assert message in cli("check", "line.yaml", override)[2]
+
+
 def test_other_failures_exit_with_1(cli, quick):
     code, _, errors = cli("run", quick, "stages.0.train.optimizer={name: SGD, lr: 1e30}")
     assert (code, "lower the learning rate" in errors) == (1, True)

@@ -124,6 +124,19 @@ def test_a_full_disk_leaves_the_last_good_checkpoint(cli, everything, tmp_path, 
     assert outcome(tmp_path / "full") == outcome(tmp_path / "whole")
 
 
+@pytest.mark.filterwarnings("default:.*more data would help")
+def test_a_stage_that_failed_can_be_mended_without_training_again(cli, everything):
+    def run(epochs, macs):
+        stages = f"stages=[train: {{epochs: {epochs}}}, auto: {{macs: {macs}}}]"
+        return cli("run", everything, stages, "--out", "out", "--resume")
+
+    assert "can't be met" in run(1, 0.0001)[2]
+    assert "another experiment" in run(2, 0.5)[2]
+    code, output, _ = run(1, 0.5)
+    assert (code, "train epoch" in output) == (0, False)
+    assert run(1, 0.5)[0] == 0
+
+
 def test_a_run_never_takes_anothers_folder(cli, everything, tmp_path):
     quick = ["run", everything, "stages=[]", "--out"]
     (tmp_path / "mine").mkdir()

@@ -19,7 +19,7 @@ from tests.support import assert_same, run_python, traces_of_pruning, zeros
 BY_EPOCH = (nc.AGPPruner, [LAYERS | {"final_sparsity": 0.8, "end_epoch": 4}], {})
 CUT_BY_EPOCH = [0, 90, 123, 128]
 STOPS = {
-    "lightning": ["epoch=0.ckpt", "epoch=1.ckpt"],
+    "lightning": ["epoch=0.ckpt", "step=6.ckpt"],
     "transformers": ["checkpoint-4", "checkpoint-6"],
 }
 

@@ -73,11 +73,14 @@ class Classifier(lightning.LightningModule):
 
 def with_lightning(recipe, folder, *, saves=True, resume=None, **settings):
     model, callback = Classifier(), callback_for(for_lightning, recipe)
-    saver = ModelCheckpoint(folder, "{epoch}", save_top_k=-1)
+    savers = [
+        ModelCheckpoint(folder, "{epoch}", save_top_k=-1),
+        ModelCheckpoint(folder, "{step}", save_top_k=-1, every_n_train_steps=STEPS),
+    ]
     defaults = {"max_epochs": EPOCHS, "logger": False, "num_sanity_val_steps": 0}
     trainer = lightning.Trainer(
         accelerator="cpu",
-        callbacks=[callback, saver] if saves else [callback],
+        callbacks=[callback, *savers] if saves else [callback],
         default_root_dir=folder,
         enable_checkpointing=saves,
         enable_progress_bar=False,

@@ -157,7 +157,7 @@ def test_what_cannot_shrink_or_is_never_reached_is_left_out():
 @pytest.mark.filterwarnings("ignore:.*only 40 samples")
 def test_a_budget_that_cannot_be_met_names_the_smallest_that_can():
     dense, batches = from_zoo("bert")
-    with pytest.raises(nc.ConfigError, match="Most of that is in '.*embeddings.*stays") as raised:
+    with pytest.raises(nc.ConfigError, match="Most of that is in '.*embeddings.*stay: ") as raised:
         nc.auto_compress(dense, batches[0], batches, params=0.05)
     smallest = float(re.search(r"reached is params=([\d.]+)\. ", str(raised.value))[1])
     result = nc.auto_compress(dense, batches[0], batches, params=smallest)
@@ -185,7 +185,7 @@ def test_a_whole_budget_gives_a_copy():
         ({"max_drop": 1, "evaluator": lambda model: {"accuracy": 1}}, "one finite number"),
         ({"macs": 0.5, "config_list": [{"op_names": ["vital"], "pattern": "2:4"}]}, "'pattern'"),
         ({"macs": 0.5, "config_list": [{"op_names": ["vitl"]}]}, "did you mean 'vital'"),
-        ({"macs": 0.5, "config_list": [{"op_names": ["head"]}]}, "macs=1. .*'head' stays"),
+        ({"macs": 0.5, "config_list": [{"op_names": ["head"]}]}, "macs=1. .*'head' stay"),
     ],
 )
 def test_bad_input(arguments, message):
@@ -209,6 +209,13 @@ def test_sensitivity_agrees_with_a_real_cut_and_plots(tmp_path):
     curves.plot(tmp_path / "curves.svg")
     assert "vital" in (tmp_path / "curves.svg").read_text()
     assert [c.unit for c in nc.sensitivity(dense, X, DATA, unstructured=True)] == ["weights"] * 3
+
+
+def test_coarse_steps_are_traded_to_use_the_limit_up():
+    shares = np.linspace(0, 0.75, 4)
+    options = [Options(shares, shares**2), Options(shares, 3 * shares**2)]
+    limits = [(CostModel(np.array([0.6, 0.4]), np.eye(2)[:, None]), 0.801)]
+    assert (allocate(options, limits), allocate(options, limits, 0.97)) == ([2, 0], [0, 2])
 
 
 @given(st.integers(0, 10**6), st.floats(0.2, 0.9))

@@ -41,6 +41,13 @@ def test_distillation_comes_closer_to_the_teacher_and_keeps_the_zeros(name, dtyp
     assert {parameter.dtype for parameter in model.parameters()} == {dtype}
 
 
+def test_what_would_take_a_model_away_from_its_teacher_is_undone():
+    teacher = cnn().eval()
+    teacher.bn1.running_mean += 1  # as a refit does
+    model = nc.recover(copy.deepcopy(teacher), images(5), teacher=teacher, steps=3)
+    assert_same(model.state_dict(), teacher.state_dict())
+
+
 @pytest.mark.parametrize(
     ("batches", "arguments", "message"),
     [

@@ -43,7 +43,7 @@ class Labels:
                 self._indices[plain(name)].add(index)
         self.numbered: list[str] = []
         # One stray name among numbers mustn't turn them all into names.
-        if not given and not self._indices and all(_as_index(r.label) is None for r in train):
+        if not given and not self._indices and not any(_NUMBER.fullmatch(r.label) for r in train):
             given = self.numbered = sorted({plain(r.label): r.label for r in train[::-1]}.values())
         if not isinstance(given, Mapping):
             given = {name: index for index, name in enumerate(given or ())}
@@ -58,6 +58,10 @@ class Labels:
             found = {number}
         remedy = f"say which output it is with data.classes: {{{row.label!r}: INDEX}}"
         if not found:
+            if _NUMBER.fullmatch(row.label):
+                remedy = "for regression, load the data with a factory"
+            elif self._outputs and not self._is_closed:
+                remedy += ", or for new classes set num_classes (for hf, num_labels) in model.args"
             hint = f" ({suggest(row.label, self._indices)})" if self._indices else ""
             raise ConfigError(
                 f"{row.place}: the label {row.label!r} is neither an index nor a known class"

@@ -97,6 +97,8 @@ def _from_files(spec: Section, given: Preprocessing) -> Data:
             {n: texts.Windows(p, given.tokenizer, length) for n, p in paths.items()}, spec
         )
 
+    if "size" in spec and (given.transform or given.tokenizer):
+        raise ConfigError("'size' is for a model without preprocessing, and this has its own")
     columns = spec.get("columns", {})
     if given.tokenizer is None:
         rows = {name: images.list_images(path, columns) for name, path in paths.items()}
