@@ -20,7 +20,6 @@ from nni_compress.deploy.profile import profile
 from nni_compress.deploy.save import save
 from nni_compress.deploy.timing import latencies_ms
 from nni_compress.experiment.checkpoint import History
-from nni_compress.experiment.folder import recorded
 from nni_compress.experiment.job import Job
 from nni_compress.experiment.report.page import write_report
 from nni_compress.experiment.sections import Spec
@@ -54,7 +53,7 @@ def write_results(
     if "onnx" in spec["export"]:
         export_onnx(job.model, job.dummy_input, out / "model.onnx")
     try:
-        write_report(result, recorded(spec), out / "report.html")
+        write_report(result, spec, out / "report.html")
     except MissingExtraError as error:
         print(f"There is no report.html: {error}")
     write_text(out / "result.json", json.dumps(_finite(result), indent=2) + "\n")

@@ -18,6 +18,7 @@ from nni_compress.experiment.stage_spec import check_stages
 from nni_compress.training.task import METRICS
 
 VERSION = 1
+SOURCES = ("name", "factory", *LIBRARIES)  # of a model
 _DATA_KEYS = {  # by the key that says where the data comes from
     "name": {"root", "shift"},
     "factory": {"args"},

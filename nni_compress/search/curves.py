@@ -6,6 +6,7 @@ rest of the model cares. So a few cuts are tried, and the shape is scaled to pas
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Iterable, Sequence
 from contextlib import closing
 from dataclasses import dataclass
@@ -24,7 +25,7 @@ from nni_compress.search.knobs import Counts, Floats, Knob, Knobs, Problems
 from nni_compress.search.probe import Probe
 from nni_compress.wrapper import Wrapper
 
-_TRIED = (0.25, 0.55, 0.8, 1.0)  # as shares of what can go
+_TRIED = (0.2, 0.5, 0.8, 1.0)  # as shares of what can go
 _TINY = 1e-30
 
 
@@ -60,12 +61,14 @@ def measure_curves(model: nn.Module, knobs: Knobs, calibration: Calibration) -> 
         }:
             del problems[reader]
 
-    kinds = {"regression": Regression}
+    kinds, calibration = {"regression": Regression}, Calibration(probe.others, calibration.forward)
     with closing(
         replay(model, knobs.tensors, kinds, calibration, readers, None, readers)
     ) as layers:
         for layer in layers:
-            problems[layer] = pose(layer)
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")  # of too few samples; the real refit tells
+                problems[layer] = pose(layer)
             waiting = (knob for knob in knobs.free if knob not in curves)
             finish([knob for knob in waiting if problems.keys() >= set(knob.readers)])
     for knob in [knob for knob in knobs.free if knob not in curves]:

@@ -21,16 +21,24 @@ _ENOUGH_MACS = 5e10  # of one probe: about 32 photos for ResNet-18
 
 
 class Probe:
-    """Compares with the dense model on batches from all over the data, as few as are enough."""
+    """Compares with the dense model on batches from all over the data, as few as are enough.
+
+    Attributes:
+        others: The batches to fit on. On its own samples a refit looks better than it is, the
+            more so the later the layer, and the budget would go to the wrong ones.
+    """
 
     def __init__(self, model: nn.Module, batches: Sequence[Any], forward: Forward) -> None:
         self._model, self._forward = model, forward
         self._pairs: list[tuple[Any, list[Tensor]]] = []
         spread = sorted(range(len(batches)), key=lambda index: (0.5 + index * 0.618) % 1)
         with evaluating(model), torch.no_grad(), counting_macs() as macs:
-            while spread and macs() < _ENOUGH_MACS:
+            while not self._pairs or (
+                macs() < _ENOUGH_MACS and len(spread) > 3 * len(self._pairs) + 3
+            ):
                 batch = to_device(batches[spread.pop(0)], device_of(model))
                 self._pairs.append((batch, self._outputs(batch)))
+        self.others = [batches[index] for index in sorted(spread)] or batches
         self._energies = [
             sum(float(outputs[index].square().sum()) for _, outputs in self._pairs)
             for index in range(len(self._pairs[0][1]))
@@ -65,11 +73,17 @@ class Probe:
     def _outputs(self, batch: Any) -> list[Tensor]:
         named = output_tensors(self._forward(self._model, private_copy(batch)))
         floats = {name: t.float() for name, t in named.items() if t.is_floating_point()}
-        if "logits" in floats and floats["logits"].ndim in (2, 3):
-            # Only their differences matter, and a language model's mean is large.
-            logits = floats["logits"]
-            floats = {"logits": logits - logits.mean(-1, True) * (logits.shape[-1] > 1)}
-        return [_without_padding(tensor, batch) for tensor in floats.values()]
+        floats = {"logits": floats["logits"]} if "logits" in floats else floats
+        return [_without_padding(_centred(name, t), batch) for name, t in floats.items()]
+
+
+def _centred(name: str, output: Tensor) -> Tensor:
+    """Only the differences between logits matter, and their mean can be far larger than those.
+
+    An unnamed output may be logits too. If it is wide and isn't, it loses next to nothing.
+    """
+    is_scores = output.ndim in (2, 3) and output.shape[-1] >= (2 if name == "logits" else 10)
+    return output - output.mean(-1, keepdim=True) if is_scores else output
 
 
 def _without_padding(output: Tensor, batch: Any) -> Tensor:

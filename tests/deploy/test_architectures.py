@@ -28,8 +28,9 @@ def halved(model, types=EVERYTHING, names=None):
     entry, inputs = {"op_types": types, "sparsity": 0.5}, zoo.inputs_for(model)
     entry |= {"op_partial_names": names} if names else {}
     nc.L1FilterPruner(model, [entry], dummy_input=inputs).compress()
+    nc.recover(model, [zoo.inputs_for(model, batch=8)])  # or the cut lets the signal die out
     result = nc.shrink(model, inputs)
-    assert_computes_the_same(result.model, model, zoo.inputs_for(model, 3, length=9), 1e-4)
+    assert_computes_the_same(result.model, model, zoo.inputs_for(model, 3, length=9), 2e-5)
     return result
 
 

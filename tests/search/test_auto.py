@@ -86,6 +86,15 @@ def test_budgets_are_used_up_and_the_config_list_reproduces_the_model(name, budg
     assert_same(again.state_dict(), result.model.state_dict())
 
 
+def test_a_common_shift_of_the_logits_changes_no_curve():
+    model = redundant()
+    plain = nc.sensitivity(model, X, DATA).curves[1].errors
+    model.head.bias.detach().add_(-8)
+    assert nc.sensitivity(model, X, DATA).curves[1].errors == pytest.approx(
+        plain, rel=0.01, abs=1e-6
+    )
+
+
 def test_uneven_sparsity_beats_even():
     dense = redundant()
     result = nc.auto_compress(dense, X, DATA, nonzeros=0.3)
@@ -201,10 +210,9 @@ def test_sensitivity_agrees_with_a_real_cut_and_plots(tmp_path):
     assert np.interp(0.8, spare.sparsities, spare.errors) < 1e-4
     config_list = [{"op_names": ["vital"], "sparsity": 0.7}]
     cut = nc.OneshotPruner(copy.deepcopy(dense), config_list, "refit_filter", dummy_input=X)
-    inputs = torch.cat(DATA)
-    real = (cut.compress(DATA)(inputs) - dense(inputs)).square().sum() / dense(
-        inputs
-    ).square().sum()
+    inputs = torch.randn(2000, 32)
+    actual, wanted = (y - y.mean(1, True) for y in (cut.compress(DATA)(inputs), dense(inputs)))
+    real = (actual - wanted).square().sum() / wanted.square().sum()
     assert np.interp(0.7, vital.sparsities, vital.errors) == pytest.approx(real.item(), rel=0.2)
     curves.plot(tmp_path / "curves.svg")
     assert "vital" in (tmp_path / "curves.svg").read_text()

@@ -5,14 +5,16 @@ from __future__ import annotations
 from functools import partial
 from pathlib import Path
 
+from nni_compress.experiment.folder import recorded
 from nni_compress.experiment.report import plots
 from nni_compress.experiment.report.comparison import TITLES, comparison_rows, show
 from nni_compress.experiment.sections import Spec
+from nni_compress.experiment.spec import SOURCES
 from nni_compress.extras import require
 from nni_compress.files import write_text
 
 
-def write_report(result: Spec, experiment: str, path: Path) -> None:
+def write_report(result: Spec, spec: Spec, path: Path) -> None:
     jinja = require("jinja2", extra="report", purpose="it")
     source = (Path(__file__).parent / "template.html").read_text(encoding="utf-8")
     template = jinja.Template(source, autoescape=True, undefined=jinja.StrictUndefined)
@@ -29,6 +31,7 @@ def write_report(result: Spec, experiment: str, path: Path) -> None:
         ],
         over_time=plots.over_time(result),
         trials=plots.trials(result) if "search" in result else None,
-        experiment=experiment,
+        experiment=recorded(spec),
+        model=next(Path(spec["model"][key]).name for key in SOURCES if key in spec["model"]),
     )
     write_text(path, page)
