@@ -14,16 +14,15 @@ from nni_compress.errors import ConfigError
 from nni_compress.model_state import clean_copy, evaluating, unwrap
 from nni_compress.pruners.oneshot import ConfigList
 from nni_compress.search.curves import read_calibration
+from nni_compress.search.feedback import within_budgets
 from nni_compress.search.knobs import find_knobs
 from nni_compress.search.report import AutoReport, AutoResult, Choice
-from nni_compress.search.workshop import CLOSE_ENOUGH, Candidate, Shares, Workshop
+from nni_compress.search.workshop import Candidate, Shares, Workshop
 
 _Model = TypeVar("_Model", bound=nn.Module)
 Evaluator = Callable[[nn.Module], float]
 
 KINDS = ("macs", "params", "nonzeros", "latency")
-_ATTEMPTS = 8
-_TIMING_NOISE = 0.04
 _RESOLUTION = 0.05  # bisection for `max_drop` ends when its two sizes are this close, relatively
 
 
@@ -83,7 +82,7 @@ def auto_compress(
             workshop, evaluator, scores["dense"], sign, max_drop
         )
     else:
-        best = _within_budgets(workshop, budgets)
+        best = within_budgets(workshop, budgets)
         if evaluator is not None:
             scores["compressed"] = _score(evaluator, best.model, "the compressed model")
     report = _report(workshop, best, budgets, scores)
@@ -117,44 +116,6 @@ def check_goal(asked: Mapping[str, Any], max_drop: Any, round_to: Any) -> dict[s
                 f"which changes no width; leave one out, or call auto_compress for {other} first"
             )
     return budgets
-
-
-def _within_budgets(workshop: Workshop, budgets: Shares) -> Candidate:
-    """Correct the cost model with drafts, which are quick, and then check the real model too."""
-    if min(budgets.values()) == 1:
-        return workshop.build([0] * len(workshop.knobs.free), is_draft=True)
-    limits, best = dict(budgets), None
-
-    def used(candidate: Candidate, noise: float) -> float:
-        slack = {"latency": 1 + noise}
-        return max(candidate.costs[k] / (budgets[k] * slack.get(k, 1)) for k in budgets)
-
-    def correct(candidate: Candidate) -> None:
-        for kind, predicted in workshop.predicted(candidate.cuts).items():
-            aim = budgets[kind] * (0.985 if kind == "latency" else 1)
-            gap = aim - candidate.costs[kind]
-            limits[kind] = predicted + gap - 1e-9 if gap < 0 else max(limits[kind], predicted + gap)
-
-    tried: dict[tuple[int, ...], Candidate] = {}
-    while len(tried) < _ATTEMPTS and (cuts := tuple(workshop.allocate(limits))) not in tried:
-        draft = workshop.build(cuts, is_draft=True)
-        tried[cuts] = draft = Candidate(nn.Module(), cuts, draft.costs)
-        if used(draft, 0) <= 1 and (best is None or used(draft, 0) > used(best, 0)):
-            best = draft
-        if best is not None and used(best, 0) >= CLOSE_ENOUGH:
-            break
-        correct(draft)
-
-    chosen = best.cuts if best else workshop.allocate(limits)
-    for _ in range(_ATTEMPTS):
-        candidate = workshop.build(chosen, is_draft=False)
-        if used(candidate, _TIMING_NOISE) <= 1:
-            return candidate
-        correct(candidate)
-        if (chosen := workshop.allocate(limits)) == list(candidate.cuts):
-            chosen = workshop.deepest()
-    kind = max(budgets, key=lambda kind: candidate.costs[kind] / budgets[kind])
-    raise workshop.unreachable(kind, budgets[kind], candidate)
 
 
 def _smallest_within(

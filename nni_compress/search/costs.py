@@ -106,6 +106,8 @@ def cost_model(
         owned = _matrices(dense, str(name))
         gone = sum(_size(dense, each) - _size(draft, each) for each in owned)
         per_weight = max(0.0, before[name] - after[name]) / gone if gone else 0
+        if kind == "latency":  # noise mustn't make a layer look as if cutting it saved nothing
+            per_weight = max(per_weight, before[name] / sum(_size(dense, n) for n in owned) / 4)
         for each in owned:
             weights[knobs.tensors[each]] += per_weight * _size(dense, each)
     return CostModel(np.array([weights[ref] / sum(before.values()) for ref in refs]), losses)

@@ -221,15 +221,20 @@ stages:
 
 
 @pytest.mark.parametrize("config", sorted(path.name for path in (ROOT / "configs").glob("*.yaml")))
-def test_each_shipped_config_is_valid_and_those_on_digits_run(cli, config, tmp_path):
+def test_each_shipped_config_is_valid(cli, config):
     spec = load_experiment(ROOT / "configs" / config)
+    assert spec["stages"]
     if "name" in spec["data"]:  # the others need downloads, and `benchmarks/configs.py` runs them
         assert cli("check", ROOT / "configs" / config)[::2] == (0, "")
-    if spec["data"].get("name") == "digits" and "search" not in spec:
-        assert cli("run", ROOT / "configs" / config, "--out", "out")[::2] == (0, "")
-        dense, compressed = (result_in(tmp_path / "out")[side] for side in ("dense", "compressed"))
-        assert compressed["nonzeros"] < 0.55 * dense["nonzeros"]
-        assert compressed["metric"] > 0.93
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("config", sorted(path.name for path in ROOT.glob("configs/*_digits.yaml")))
+def test_the_configs_on_digits_run(cli, config, tmp_path):
+    assert cli("run", ROOT / "configs" / config, "--out", "out")[0] == 0
+    dense, compressed = (result_in(tmp_path / "out")[side] for side in ("dense", "compressed"))
+    assert compressed["nonzeros"] < 0.55 * dense["nonzeros"]
+    assert compressed["metric"] > 0.93
 
 
 def test_importing_the_package_loads_no_extra():

@@ -1,0 +1,65 @@
+"""Meeting budgets as they are measured, with a cost model that is only nearly right."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from nni_compress.search.workshop import CLOSE_ENOUGH, Candidate, Shares, Workshop
+
+_ATTEMPTS = 8
+_TIMING_MARGIN, _TIMING_NOISE = 0.015, 0.04  # how far under to aim, and how far over to accept
+
+
+@dataclass
+class _Correction:
+    """Which predicted cost to ask for, to get a measured one."""
+
+    aim: float
+    points: list[tuple[float, float]] = field(default_factory=list)  # predicted, measured
+
+    def limit(self) -> float:
+        if not self.points:
+            return self.aim
+        over = min((point for point in self.points if point[1] > self.aim), default=(1.0, 1.0))
+        under = [point for point in self.points if point[1] <= self.aim and point[0] < over[0]]
+        if not under:
+            return over[0] - (over[1] - self.aim) - 1e-9
+        predicted, measured = max(under)
+        return predicted + (over[0] - predicted) * (self.aim - measured) / (over[1] - measured or 1)
+
+
+def within_budgets(workshop: Workshop, budgets: Shares) -> Candidate:
+    """Correct the cost model with drafts, which are quick, and then check the real model too."""
+    if min(budgets.values()) == 1:
+        return workshop.build([0] * len(workshop.knobs.free), is_draft=True)
+    corrections = {
+        kind: _Correction(budget * (1 - _TIMING_MARGIN * (kind == "latency")))
+        for kind, budget in budgets.items()
+    }
+
+    def next_cuts() -> tuple[int, ...]:
+        return tuple(workshop.allocate({kind: c.limit() for kind, c in corrections.items()}))
+
+    def used(candidate: Candidate, noise: float = 0.0) -> float:
+        """The largest share of a budget that it takes. The measurement is noted."""
+        for kind, predicted in workshop.predicted(candidate.cuts).items():
+            corrections[kind].points.append((predicted, candidate.costs[kind]))
+        slack = {"latency": 1 + noise}
+        return max(candidate.costs[k] / (budgets[k] * slack.get(k, 1)) for k in budgets)
+
+    drafts: dict[tuple[int, ...], float] = {}
+    while len(drafts) < _ATTEMPTS and (cuts := next_cuts()) not in drafts:
+        drafts[cuts] = used(workshop.build(cuts, is_draft=True))
+        if CLOSE_ENOUGH <= drafts[cuts] <= 1:
+            break
+
+    fitting = [cuts for cuts, share in drafts.items() if share <= 1]
+    cuts = max(fitting, key=drafts.__getitem__) if fitting else next_cuts()
+    for _ in range(_ATTEMPTS):
+        candidate = workshop.build(cuts, is_draft=False)
+        if used(candidate, _TIMING_NOISE) <= 1:
+            return candidate
+        if (cuts := next_cuts()) == candidate.cuts:
+            cuts = tuple(workshop.deepest())
+    kind = max(budgets, key=lambda kind: candidate.costs[kind] / budgets[kind])
+    raise workshop.unreachable(kind, budgets[kind], candidate)
