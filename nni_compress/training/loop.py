@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -48,11 +49,13 @@ class Trainer:
             raise ConfigError("LBFGS can't work with a scaled loss; use precision bf16 or fp32")
         self._scaler = torch.amp.GradScaler(self._device.type, enabled=is_scaled)
 
+    @cached_property
+    def _parallel(self) -> nn.Module:
+        return nn.parallel.DistributedDataParallel(self.model, find_unused_parameters=True)
+
     def run_epoch(self, batches: Iterable[Any], title: str) -> float:
         """Take one step on each batch, and return the mean loss."""
-        model, losses = self.model, []
-        if self.ranks.size > 1:
-            model = nn.parallel.DistributedDataParallel(model, find_unused_parameters=True)
+        model, losses = self._parallel if self.ranks.size > 1 else self.model, []
         for batch in progress(batches, title) if self.ranks.rank == 0 else batches:
             losses.append(self._step(model, to_device(batch, self._device)))
             if self.schedules_steps:
