@@ -127,3 +127,15 @@ def check_batches(calibration: Any) -> None:
             f"calibration is a {type(calibration).__name__}, but must be an iterable of batches, "
             "such as a DataLoader; put a single batch in a list"
         )
+
+
+def listed_batches(calibration: Any) -> list[Any]:
+    """The batches in a list, for reading them more than once."""
+    check_batches(calibration)
+    require_batches(len(held := list(calibration)))
+    return held
+
+
+def require_batches(count: int) -> None:
+    if not count:
+        raise ConfigError("calibration gave no batches; pass at least one")

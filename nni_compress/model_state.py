@@ -5,22 +5,29 @@ from __future__ import annotations
 import copy
 import signal
 import threading
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, TypeVar
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from nni_compress.eager import eager_token
+from nni_compress.errors import ConfigError
 
 GUARDS = "_pruning_guards"  # the attribute through which a module owns its masks
 
 _Model = TypeVar("_Model", bound=nn.Module)
 
 
-def unwrap(model: nn.Module) -> nn.Module:
+def unwrap(model: nn.Module, name: str = "model") -> nn.Module:
     """The user's own model, from inside `torch.compile` and data-parallel wrappers."""
+    if not isinstance(model, nn.Module):
+        is_holder = isinstance(getattr(model, "model", None), nn.Module)
+        raise ConfigError(
+            f"{name} is a {type(model).__name__}, but must be an nn.Module"
+            + "; pass its .model" * is_holder
+        )
     while True:
         if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
             model = model.module
@@ -28,6 +35,20 @@ def unwrap(model: nn.Module) -> nn.Module:
             model = compiled
         else:
             return model
+
+
+def _gpus_of(tensors: Iterable[Tensor]) -> list[int]:
+    return sorted({tensor.device.index for tensor in tensors if tensor.is_cuda})
+
+
+def generators_of(tensors: Iterable[Tensor]) -> list[torch.Generator]:
+    """Torch's own generators: the CPU's, and those of the GPUs that hold the tensors."""
+    return [torch.default_generator, *(torch.cuda.default_generators[i] for i in _gpus_of(tensors))]
+
+
+def keeping_random_state(tensors: Iterable[Tensor] = ()) -> AbstractContextManager[None]:
+    """Put those generators back afterwards."""
+    return torch.random.fork_rng(devices=_gpus_of(tensors))
 
 
 @contextmanager
@@ -44,9 +65,8 @@ def evaluating(model: nn.Module, *, eagerly: bool = True) -> Iterator[None]:
         for module in model.modules()
         for name, buffer in module.named_buffers(recurse=False)
     ]
-    gpus = {parameter.device for parameter in model.parameters() if parameter.is_cuda}
     try:
-        with torch.random.fork_rng(devices=gpus):
+        with keeping_random_state(model.parameters()):
             model.eval()
             yield
     finally:
@@ -88,6 +108,12 @@ def without(backend: Any) -> Iterator[None]:
         backend.enabled = was_enabled
 
 
+def gradients_in_eval_mode(model: nn.Module) -> AbstractContextManager[None]:
+    """Keep recurrent layers off cuDNN, which differentiates them only in training mode."""
+    is_recurrent = any(isinstance(module, nn.RNNBase) for module in model.modules())
+    return without(torch.backends.cudnn) if is_recurrent else nullcontext()
+
+
 @contextmanager
 def uninterrupted() -> Iterator[None]:
     """Hold Ctrl-C back until a short block has ended, lest it leave a model half changed."""
@@ -127,11 +153,13 @@ def clean_copy(model: _Model, replacements: Mapping[int, Any] | None = None) -> 
         replacements: What to put in the copy in place of some objects, by their `id`.
     """
     # Autograd's own results can't be copied, and a model may have kept some from its last run.
-    kept = (v for m in model.modules() for v in vars(m).values() if isinstance(v, torch.Tensor))
+    kept = (v for m in model.modules() for v in vars(m).values() if isinstance(v, Tensor))
     memo = {id(tensor): tensor.detach().clone() for tensor in kept if not tensor.is_leaf}
     twin = copy.deepcopy(model, memo | dict(replacements or {}))
     for module in twin.modules():
         vars(module).pop(GUARDS, None)
+        if isinstance(module, nn.RNNBase) and not replacements:
+            module.flatten_parameters()  # for cuDNN; a copy's weights lie apart
         for hooks in (module._forward_hooks, module._load_state_dict_post_hooks):
             for key in [key for key, hook in hooks.items() if hook == None.__init__]:  # type: ignore[misc]
                 del hooks[key]

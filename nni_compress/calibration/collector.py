@@ -12,13 +12,18 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from nni_compress import layers
-from nni_compress.batches import Forward, Loss, device_of, to_device
+from nni_compress.batches import Forward, Loss, device_of, require_batches, to_device
 from nni_compress.calibration.dropped_steps import LatestGradients
 from nni_compress.calibration.observer import Observer
 from nni_compress.calibration.statistic import Statistic, StatisticKinds
 from nni_compress.eager import eager_token
 from nni_compress.errors import ConfigError, listing
-from nni_compress.model_state import LocalHook, evaluating, unfused_attention
+from nni_compress.model_state import (
+    LocalHook,
+    evaluating,
+    gradients_in_eval_mode,
+    unfused_attention,
+)
 from nni_compress.ranks import ALONE, Ranks, portable
 from nni_compress.wrapper import Wrapper
 
@@ -137,7 +142,7 @@ def calibrate(
     weights = [observer.wrapper.ref.tensor for observer in by_gradient]
     device, count = device_of(model), 0
     try:
-        with evaluating(model), unfused_attention(), _differentiating(weights):
+        with evaluating(model), unfused_attention(), _differentiating(model, weights):
             for given in calibration.batches:
                 batch = to_device(given, device)
                 outputs = calibration.forward(model, batch)
@@ -157,8 +162,7 @@ def calibrate(
                 unreached.append(wrapper.label)
     finally:
         collector.stop(wrappers)
-    if sum(ranks.gather(count)) == 0:
-        raise ConfigError("calibration gave no batches; pass at least one")
+    require_batches(sum(ranks.gather(count)))
     if unreached:
         raise unreached_error(unreached)
 
@@ -171,13 +175,17 @@ def unreached_error(names: Sequence[str]) -> ConfigError:
 
 
 @contextmanager
-def _differentiating(weights: Sequence[Tensor]) -> Iterator[None]:
+def _differentiating(model: nn.Module, weights: Sequence[Tensor]) -> Iterator[None]:
     """Record a graph only if there are weights to differentiate, be they frozen or not."""
     frozen = [weight for weight in weights if not weight.requires_grad]
     try:
         for weight in frozen:
             weight.requires_grad_(True)
-        with torch.inference_mode(False), torch.set_grad_enabled(bool(weights)):
+        with (
+            torch.inference_mode(False),
+            torch.set_grad_enabled(bool(weights)),
+            gradients_in_eval_mode(model),
+        ):
             yield
     finally:
         for weight in frozen:

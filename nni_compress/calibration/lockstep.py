@@ -106,6 +106,7 @@ class Pass(LayerMode):
         self._from_thread: SimpleQueue[Any] = SimpleQueue()
         self._thread = threading.Thread(target=self._main, daemon=True)
         self._is_abandoned = False
+        self._stream = torch.cuda.current_stream() if torch.cuda.is_initialized() else None
 
     def advance(self) -> None:
         """Run to the next pause, or to the end. The pass's errors are raised here."""
@@ -131,6 +132,8 @@ class Pass(LayerMode):
     def _main(self) -> None:
         _local.current = self
         try:
+            if self._stream is not None:  # a new thread starts on the first GPU's default stream
+                torch.cuda.set_stream(self._stream)
             with torch.no_grad(), self:
                 self._run()
         except _AbandonedError:

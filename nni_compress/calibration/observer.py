@@ -13,8 +13,9 @@ from torch.utils.hooks import RemovableHandle
 from nni_compress import layers
 from nni_compress.calibration.attention import projection_activation
 from nni_compress.calibration.products import product_of
-from nni_compress.calibration.statistic import Source, Statistic, StatisticKinds, at_least_float32
+from nni_compress.calibration.statistic import Source, Statistic, StatisticKinds
 from nni_compress.model_state import LocalHook
+from nni_compress.precision import at_least_float32, full_precision
 from nni_compress.wrapper import Wrapper
 
 
@@ -154,7 +155,7 @@ class Observer:
 
     def _stage(self, source: Source, value: Tensor) -> None:
         mode = self._model.training
-        with torch.no_grad(), torch.autocast(value.device.type, enabled=False):
+        with torch.no_grad(), full_precision(value.device):
             for name in self._names(source):
                 by_mode = self._staged.setdefault(name, {})
                 if mode not in by_mode:

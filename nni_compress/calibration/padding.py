@@ -14,9 +14,8 @@ def named_arguments(
     model: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> dict[str, Any]:
     with suppress(ValueError):
-        return dict(zip(inspect.signature(model.forward).parameters, args, strict=False)) | dict(
-            kwargs
-        )
+        names = inspect.signature(model.forward).parameters
+        return {**dict(zip(names, args, strict=False)), **kwargs}
     return dict(kwargs)
 
 
@@ -43,3 +42,10 @@ def real_tokens(arguments: Mapping[str, Any], layer: str, shape: Sequence[int]) 
         if tuple(shape) == masks[name].T.shape:
             return masks[name].T.flatten()
     return None
+
+
+def without_padding(output: Tensor, batch: Any) -> Tensor:
+    """A model's output with a row for each real token, if the batch has a mask that fits it."""
+    is_masked = isinstance(batch, Mapping) and output.ndim > 1
+    real = real_tokens(batch, "decoder", output.shape[:-1]) if is_masked else None
+    return output if real is None else output.flatten(0, -2)[real]

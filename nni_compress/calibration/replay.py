@@ -17,15 +17,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from nni_compress.batches import device_of, private_copy, to_device
+from nni_compress.batches import device_of, listed_batches, private_copy, to_device
 from nni_compress.calibration.collector import Calibration, calibrate, unreached_error
 from nni_compress.calibration.lockstep import Pass, current_pass
 from nni_compress.calibration.padding import named_arguments, real_tokens
 from nni_compress.calibration.regression import Regression
-from nni_compress.calibration.statistic import StatisticKinds, at_least_float32
+from nni_compress.calibration.statistic import StatisticKinds
 from nni_compress.calibration.survey import Site, first_tensor, survey
-from nni_compress.errors import ConfigError
 from nni_compress.model_state import evaluating, unfused_attention
+from nni_compress.precision import at_least_float32
 from nni_compress.progress import progress
 from nni_compress.tensors import TensorRef
 from nni_compress.wrapper import Wrapper
@@ -52,9 +52,7 @@ def replay(
             None says that none will be, so that one set of passes is enough.
         optional: Wrappers that are left out, without an error, if the data doesn't reach them.
     """
-    batches = [to_device(batch, device_of(model)) for batch in calibration.batches]
-    if not batches:
-        raise ConfigError("calibration gave no batches; pass at least one")
+    batches = [to_device(batch, device_of(model)) for batch in listed_batches(calibration.batches)]
 
     def run(batch: Any) -> Any:
         return calibration.forward(model, private_copy(batch))

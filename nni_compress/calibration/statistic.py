@@ -17,7 +17,7 @@ Source = Literal["inputs", "outputs", "normalized_outputs", "patches", "gradient
 class Statistic(ABC):
     """Running sums over what one layer sees, so that memory doesn't grow with the data.
 
-    A subclass sets `observes`, and calls `add` from `update`::
+    A subclass sets `observes`, and calls `add` from `update`:
 
         class Energy(Statistic):
             observes = "outputs"
@@ -72,7 +72,3 @@ class Statistic(ABC):
 
 
 StatisticKinds = Mapping[str, Callable[[Wrapper], Statistic]]
-
-
-def at_least_float32(tensor: Tensor) -> Tensor:
-    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))

@@ -57,9 +57,7 @@ class _Surveyor(LayerMode):
         self._refs = {id(ref.tensor): ref for ref in tensors.values()}
         self.sites: defaultdict[int, Site] = defaultdict(Site)
         self.readers: defaultdict[int, int] = defaultdict(int)
-        self._received_by = (
-            WeakIdKeyDictionary()
-        )  # a tensor; the module first called on it, and when
+        self._received_by = WeakIdKeyDictionary()  # a tensor; the first module to get it, and when
         self._outputs = WeakIdKeyDictionary()  # a layer's output, or a reshaped or normalised one
         self._made_by = WeakIdKeyDictionary()  # a tensor; the module that made it, when, from what
         self._entered: dict[nn.Module, int] = {}

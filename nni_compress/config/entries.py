@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from nni_compress.config import values
 from nni_compress.errors import ConfigError, listing
 
 Entry = dict[str, Any]
+ConfigList = Sequence[Mapping[str, Any]]
 
 
 def parse_pattern(pattern: str) -> tuple[int, int]:

@@ -19,8 +19,15 @@ from torch import Tensor, nn
 from nni_compress import layers
 from nni_compress.batches import arguments, device_of, fresh_example, run_example
 from nni_compress.errors import ConfigError
-from nni_compress.model_state import evaluating, training_branches, unfused_attention, without
+from nni_compress.model_state import (
+    evaluating,
+    generators_of,
+    training_branches,
+    unfused_attention,
+    without,
+)
 from nni_compress.outputs import output_tensors
+from nni_compress.precision import without_tf32
 
 
 @dataclass(frozen=True)
@@ -51,12 +58,13 @@ def observe(model: nn.Module, probe: Any, *, training_path: bool) -> Run:
 
         return record
 
-    # cuDNN rounds float32 to TF32 by default, which is as coarse as the tolerance.
+    # TF32, which cuDNN uses by default, is as coarse as the tolerance.
     with (
         ExitStack() as stack,
         evaluating(model),
         unfused_attention(),
         without(torch.backends.cudnn),
+        without_tf32(),
     ):
         for name, module in model.named_modules():
             if layers.kind_of(module) in (layers.Kind.FILTERS, layers.Kind.SCALE):
@@ -64,13 +72,20 @@ def observe(model: nn.Module, probe: Any, *, training_path: bool) -> Run:
         run.outputs.update(output_tensors(run_example(model, fresh_example(model, probe))))
         if training_path:
             training_branches(model)
-            count, state = len(run.layers), torch.get_rng_state()
+            count, state = len(run.layers), _random_state(model)
             outputs = run_example(model, fresh_example(model, probe))
-            if torch.equal(state, torch.get_rng_state()) and device_of(model).type == "cpu":
+            if state is not None and state == _random_state(model):
                 run.outputs.update(output_tensors({"in training": outputs}))
             else:  # it may have drawn random numbers, so it is enough that it ran
                 del run.layers[count:]
     return run
+
+
+def _random_state(model: nn.Module) -> list[bytes] | None:
+    """None on a device whose generator we don't know."""
+    if device_of(model).type not in ("cpu", "cuda"):
+        return None
+    return [each.get_state().numpy().tobytes() for each in generators_of(model.parameters())]
 
 
 def difference(actual: Tensor, expected: Tensor) -> float:

@@ -12,7 +12,6 @@ from typing import Any, TypeVar
 from torch import Tensor, nn
 
 from nni_compress import layers
-from nni_compress.config import values
 from nni_compress.deploy import coding, pretrained_config
 from nni_compress.deploy.model_file import ModelFile, read_model_file
 from nni_compress.deploy.sparse import layers as sparse
@@ -37,7 +36,6 @@ def load(model: _Model, path: PathLike) -> _Model:
             in place, and takes the file's dtypes. After an error it is as it was. If the saved
             model came from `compile_sparse`, the same layers become sparse where they can.
     """
-    values.check(model, values.instance(nn.Module, "an nn.Module"), "model")
     return load_file(model, read_model_file(path), path)
 
 

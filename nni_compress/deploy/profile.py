@@ -17,7 +17,7 @@ from nni_compress.deploy.save import to_file
 from nni_compress.deploy.sparse.layers import as_dense
 from nni_compress.deploy.timing import latencies_ms
 from nni_compress.model_state import evaluating, unfused_attention, unwrap, without
-from nni_compress.tables import format_table
+from nni_compress.tables import Rows, format_table
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class LayerProfile:
 
 
 @dataclass(frozen=True, repr=False)
-class Profile:
+class Profile(Rows[LayerProfile]):
     """A model's costs on one example input, whatever its batch size. It prints as a table.
 
     Attributes:
@@ -41,12 +41,12 @@ class Profile:
         latency_ms: The median time of a call, on the model's device.
     """
 
+    layers: tuple[LayerProfile, ...]
     params: int
     nonzeros: int
     macs: int
     bytes: int
     latency_ms: float
-    layers: tuple[LayerProfile, ...]
 
     def __repr__(self) -> str:
         total = LayerProfile("total", "", self.params, self.nonzeros, self.macs)
@@ -73,7 +73,7 @@ def profile(model: nn.Module, dummy_input: Any) -> Profile:
         if params[name] or macs[name]
     )
     size, (latency,) = len(to_file(model).to_bytes()), latencies_ms([model], dummy_input)
-    return Profile(params.total(), nonzeros.total(), macs.total(), size, latency, layers)
+    return Profile(layers, params.total(), nonzeros.total(), macs.total(), size, latency)
 
 
 def count_macs(model: nn.Module, dummy_input: Any) -> Counter[str]:

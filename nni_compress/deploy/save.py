@@ -29,8 +29,6 @@ def save(model: nn.Module, path: PathLike) -> None:
 
 
 def to_file(model: nn.Module) -> ModelFile:
-    if not isinstance(model, nn.Module):
-        raise ConfigError(f"can't save a {type(model).__name__}; pass a model, as in result.model")
     sparse, model = sparse_names(unwrap(model)), as_dense(unwrap(model))
     refuse_sharded(model, "this file is written from whole weights; use pruner.export_model")
     index = index_tensors(model)

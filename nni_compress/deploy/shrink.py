@@ -8,7 +8,6 @@ from typing import Any, Generic, TypeVar
 from torch import Tensor, nn
 
 from nni_compress import layers
-from nni_compress.config import values
 from nni_compress.deploy import check, pretrained_config
 from nni_compress.deploy.blueprint import Blueprint
 from nni_compress.deploy.dead_units import find_cuts, folds_of
@@ -54,7 +53,6 @@ class Shrinker(Generic[_Model]):
     """Finds the most groups that can be cut with the copy still passing the check."""
 
     def __init__(self, model: _Model, dummy_input: Any, *, exact: bool) -> None:
-        values.check(model, values.instance(nn.Module, "an nn.Module"), "model")
         self._model: _Model = unwrap(model)  # type: ignore[assignment]
         self._tensors = index_tensors(self._model)
         self._probe = check.probe_for(dummy_input)

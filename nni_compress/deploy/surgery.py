@@ -68,14 +68,15 @@ class Surgery:
         for name, size in self.attributes.items():
             resize(*locate(model, name), size)
         for module in model.modules():
-            if isinstance(module, nn.RNNBase):
-                module._init_flat_weights()
             is_attention = type(module) is nn.MultiheadAttention
             if is_attention and not changed.keys().isdisjoint(module.modules()):
                 attention.convert(model, module)  # type: ignore[arg-type]
         for module in changed:
             for attribute, size in layers.size_attributes(module).items():
                 resize(module, attribute, size)
+        for module in model.modules():
+            if isinstance(module, nn.RNNBase):
+                module._init_flat_weights()  # last, since cuDNN lays them out by the new sizes
 
 
 def locate(model: nn.Module, name: str) -> tuple[nn.Module, str]:

@@ -17,8 +17,9 @@ from nni_compress.errors import ConfigError
 from nni_compress.graph.call import Call
 from nni_compress.graph.record import Record, Size
 from nni_compress.graph.rules.registry import Rule, name_of, rule_for_function, rule_for_layer
-from nni_compress.model_state import evaluating, training_branches
+from nni_compress.model_state import evaluating, training_branches, without
 from nni_compress.outputs import output_tensors
+from nni_compress.precision import without_tf32
 from nni_compress.tensors import TensorRef
 
 # These return no tensor, but do hand a tensor's values to code that a trace can't see.
@@ -106,7 +107,8 @@ def trace(model: nn.Module, dummy_input: Any, tensors: Mapping[str, TensorRef]) 
     The model's modes, buffers and gradients, and the random state, are left as they were.
     """
     record = Record(tensors)
-    with evaluating(model):
+    # The constants that it notes may end up in biases, so they mustn't be rounded to TF32.
+    with evaluating(model), without(torch.backends.cudnn), without_tf32():
         _run(model, dummy_input, record)
         if unreached(model, record) or any(map(_asks_for_mode, model.modules())):
             training_branches(model)

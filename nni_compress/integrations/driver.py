@@ -12,15 +12,17 @@ from torch import nn
 from torch.optim import Optimizer
 
 from nni_compress.config import values
+from nni_compress.config.entries import ConfigList
 from nni_compress.config.resolve import SelectionError
 from nni_compress.errors import ConfigError
 from nni_compress.pruners.base import Pruner
 from nni_compress.pruners.lottery import LotteryTicketPruner
-from nni_compress.pruners.oneshot import ConfigList
 
 
 class PrunerDriver:
-    """The half of a callback that knows no trainer.
+    """What `PruningCallback(pruner_class, config_list, ...)` is under any trainer.
+
+    Import it from `nni_compress.integrations.lightning` or `.transformers`.
 
     Args:
         pruner_class: Such as `AGPPruner`.

@@ -42,7 +42,7 @@ class APoZMasker(_ActivationMasker):
 
     def score(self, wrapper: Wrapper) -> Tensor:
         sums: Statistic = wrapper.statistics["activations"]
-        share = sums["active"].cpu().double() / sums["samples"]
+        share = sums["active"].cpu().double() / int(sums["samples"])
         # A NaN isn't zero, and would pass for an active filter.
         return share.masked_fill(sums["total"].isnan().cpu(), float("nan"))
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from types import MappingProxyType
 from typing import Any, ClassVar, Literal, Protocol
@@ -36,7 +37,7 @@ class PrunerView(Protocol):
 
 
 class WeightMasker:
-    """Decides which weights to cut. A subclass implements `score`, and that is all::
+    """Decides which weights to cut. A subclass implements `score`, and that is all:
 
         class FarthestMasker(WeightMasker):
             def score(self, wrapper):
@@ -153,3 +154,8 @@ class StructuredWeightMasker(WeightMasker):
 
 def makes_own_masks(masker: WeightMasker) -> bool:
     return type(masker).calc_mask is not WeightMasker.calc_mask
+
+
+def seed_for(seed: int, wrapper: Wrapper) -> int:
+    """A layer's own seed, which depends neither on the rank nor on what else is selected."""
+    return zlib.crc32(f"{seed} {wrapper.tensor_fqn}".encode())

@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
-import zlib
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from nni_compress.maskers.base import StructuredWeightMasker, WeightMasker
+from nni_compress.maskers.base import StructuredWeightMasker, WeightMasker, seed_for
 from nni_compress.maskers.registry import register_masker
 from nni_compress.wrapper import Wrapper
 
 
 def _draw(shape: Sequence[int], seed: int, wrapper: Wrapper) -> Tensor:
-    """Numbers that depend on the seed and the layer's name alone, not on the device or the rank."""
-    generator = torch.Generator().manual_seed(zlib.crc32(f"{seed} {wrapper.tensor_fqn}".encode()))
+    """The same numbers on any device."""
+    generator = torch.Generator().manual_seed(seed_for(seed, wrapper))
     return torch.rand(shape, generator=generator, dtype=torch.float32, device="cpu")
 
 

@@ -8,11 +8,11 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from nni_compress.calibration.statistic import at_least_float32
 from nni_compress.config import values
 from nni_compress.layers import Axis
 from nni_compress.maskers.base import StructuredWeightMasker
 from nni_compress.maskers.registry import register_masker
+from nni_compress.precision import at_least_float32
 from nni_compress.wrapper import Wrapper
 
 _NAMED_NORMS = {"fro": 2.0, "inf": math.inf, "-inf": -math.inf}

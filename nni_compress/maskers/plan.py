@@ -9,7 +9,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from nni_compress.calibration.statistic import at_least_float32
+from nni_compress.precision import at_least_float32
 from nni_compress.sharding import sharded_like, whole
 from nni_compress.tensors import TensorRef
 from nni_compress.wrapper import Wrapper

@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import inspect
-import zlib
 from typing import Any, ClassVar
 
-import torch
 from torch import Tensor, nn
 from torch.nn.utils import prune
 
 from nni_compress.errors import ConfigError
-from nni_compress.maskers.base import PrunerView, WeightMasker
+from nni_compress.maskers.base import PrunerView, WeightMasker, seed_for
+from nni_compress.model_state import generators_of, keeping_random_state
 from nni_compress.schedules import cut_count
 from nni_compress.wrapper import Wrapper
 
@@ -43,11 +42,9 @@ class TorchMethodMasker(WeightMasker):
         method = self._instance(more)
         container._tensor_name = method._tensor_name = wrapper.place.attribute
         container.add_pruning_method(method)
-        with torch.random.fork_rng(devices=[weight.device] if weight.is_cuda else []):
-            seed = zlib.crc32(f"{self.pruner.seed} {wrapper.tensor_fqn}".encode())
-            torch.default_generator.manual_seed(seed)
-            if weight.is_cuda:
-                torch.cuda.default_generators[weight.device.index].manual_seed(seed)
+        with keeping_random_state([weight]):
+            for generator in generators_of([weight]):
+                generator.manual_seed(seed_for(self.pruner.seed, wrapper))
             mask = container.compute_mask(weight.clone(), kept.to(weight.dtype))
         return {"weight_mask": mask}
 

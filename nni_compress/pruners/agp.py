@@ -11,12 +11,11 @@ from torch.optim import Optimizer
 
 from nni_compress import schedules
 from nni_compress.config import values
-from nni_compress.config.entries import GRADUAL_KEYS, Entry, with_sparsity
+from nni_compress.config.entries import GRADUAL_KEYS, ConfigList, Entry, with_sparsity
 from nni_compress.errors import ConfigError
 from nni_compress.maskers.base import WeightMasker
 from nni_compress.maskers.plan import Plan, Scope
 from nni_compress.pruners.base import Pruner
-from nni_compress.pruners.oneshot import ConfigList
 
 
 class AGPPruner(Pruner):

@@ -14,13 +14,20 @@ from nni_compress import steps
 from nni_compress.batches import Forward, Loss, check_batches, default_forward
 from nni_compress.calibration.collector import Calibration
 from nni_compress.config import values
-from nni_compress.config.entries import ONESHOT_KEYS, Entry, check_entries, with_sparsity
+from nni_compress.config.entries import (
+    ONESHOT_KEYS,
+    ConfigList,
+    Entry,
+    check_entries,
+    with_sparsity,
+)
 from nni_compress.config.resolve import resolve
 from nni_compress.errors import ConfigError, listing, warn
 from nni_compress.files import PathLike
 from nni_compress.maskers.base import WeightMasker
 from nni_compress.maskers.plan import Plan, Scope, scored
 from nni_compress.model_state import uninterrupted, unwrap
+from nni_compress.precision import full_precision
 from nni_compress.pruners import binding, checks, export
 from nni_compress.pruners.coupling import coupled_groups
 from nni_compress.pruners.mask_set import MaskSet
@@ -72,7 +79,7 @@ class Pruner:
     def __init__(
         self,
         model: nn.Module,
-        config_list: Sequence[Mapping[str, Any]],
+        config_list: ConfigList,
         optimizer: Optimizer | None = None,
         *,
         pruning_algorithm: str | type = "level",
@@ -86,11 +93,10 @@ class Pruner:
         masker_args: Mapping[str, Any] | None = None,
         **masker_kwargs: Any,
     ) -> None:
-        values.check(model, values.instance(nn.Module, "an nn.Module"), "model")
-        self._given_model, self._ranks = model, Ranks(process_group)
+        self.model, self._given_model, self._ranks = unwrap(model), model, Ranks(process_group)
         checks.check_sharding(model, self._ranks)
         reshard(model)
-        self.model, self.optimizer = unwrap(model), checks.checked_optimizer(optimizer, model)
+        self.optimizer = checks.checked_optimizer(optimizer, model)
         self.global_sort: bool = values.check(global_sort, values.FLAG, "global_sort")
         self.round_to: int = values.check(round_to, values.integer(1), "round_to")
         self.seed: int = values.check(seed, values.SEED, "seed")
@@ -335,7 +341,8 @@ class Pruner:
                 if not all(statistic and statistic.state_dict() for statistic in sums):
                     return None
                 target = self._target(wrapper.config)
-                return binding.ask_masker(self._masker, wrapper, index, target)  # type: ignore[no-any-return]
+                with full_precision(wrapper.ref.tensor.device):
+                    return binding.ask_masker(self._masker, wrapper, index, target)  # type: ignore[no-any-return]
         raise ConfigError(f"this pruner doesn't prune {wrapper_or_module!r:.80}")
 
     @property

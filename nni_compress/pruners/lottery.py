@@ -12,19 +12,18 @@ from torch.optim import Optimizer
 from nni_compress import schedules
 from nni_compress.batches import map_tensors
 from nni_compress.config import values
-from nni_compress.config.entries import LOTTERY_KEYS, Entry
+from nni_compress.config.entries import LOTTERY_KEYS, ConfigList, Entry
 from nni_compress.errors import ConfigError
 from nni_compress.maskers.base import WeightMasker
 from nni_compress.maskers.plan import scored
 from nni_compress.pruners.base import Pruner
-from nni_compress.pruners.oneshot import ConfigList
 from nni_compress.sharding import refuse_sharded
 
 
 class LotteryTicketPruner(Pruner):
     """Train, cut, rewind, and train again (Frankle and Carbin, 2019).
 
-    Round 0 trains the dense model, and round `i` of `n` has the sparsity `1 - (1 - s)^(i/n)`::
+    Round 0 trains the dense model, and round `i` of `n` has the sparsity `1 - (1 - s)^(i/n)`:
 
         for _ in pruner.get_prune_iterations():
             pruner.prune_iteration_start()

@@ -168,8 +168,8 @@ def finalize(model: nn.Module) -> nn.Module:
 
     From then on, training is free to change the zeros.
     """
-    reshard(model)
-    guards = list(guards_in(unwrap(model)))
+    reshard(inner := unwrap(model))
+    guards = list(guards_in(inner))
     holders = dict.fromkeys(guard.owner.holder for guard in guards)
     for holder in holders:
         holder._warn_if_unfinished()

@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
 from torch import nn
 from torch.optim import Optimizer
 
+from nni_compress.config.entries import ConfigList
 from nni_compress.errors import ConfigError
 from nni_compress.pruners.base import Pruner
-
-ConfigList = Sequence[Mapping[str, Any]]
 
 
 class OneshotPruner(Pruner):

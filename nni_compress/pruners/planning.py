@@ -8,12 +8,13 @@ from contextlib import ExitStack, closing
 import torch
 from torch import Tensor
 
-from nni_compress.batches import private_copy, to_device
+from nni_compress.batches import device_of, private_copy, to_device
 from nni_compress.calibration.collector import Calibration, calibrate
 from nni_compress.calibration.replay import replay
 from nni_compress.errors import ConfigError
 from nni_compress.maskers.base import WeightMasker
 from nni_compress.maskers.plan import Plan, Scope, scored
+from nni_compress.precision import full_precision
 from nni_compress.ranks import Ranks
 from nni_compress.sharding import fsdp_modules, reshard
 from nni_compress.tensors import TensorRef
@@ -89,7 +90,8 @@ def _plan(
     ranks: Ranks,
 ) -> Plan:
     if calibration is None or not masker.statistics:
-        return masker._plan(targets, lambda wrappers, _: iter(dict.fromkeys(wrappers)))
+        with full_precision(device_of(masker.model)):
+            return masker._plan(targets, lambda wrappers, _: iter(dict.fromkeys(wrappers)))
     if not masker.sequential:
         if observed := scored(targets):
             calibrate(masker.model, observed, masker.statistics, calibration, ranks)
@@ -116,7 +118,8 @@ def _plan(
                 if preview is not None:
                     preview.refresh()
 
-    with ExitStack() as stack:  # ends the paused passes, also after an error
+    # The stack ends the paused passes, also after an error.
+    with full_precision(device_of(masker.model)), ExitStack() as stack:
         return masker._plan(targets, in_order)
 
 

@@ -10,7 +10,8 @@ from torch.optim import Optimizer
 
 from nni_compress import steps
 from nni_compress.config import values
-from nni_compress.pruners.oneshot import ConfigList, Preset
+from nni_compress.config.entries import ConfigList
+from nni_compress.pruners.oneshot import Preset
 from nni_compress.wrapper import Wrapper
 
 

@@ -10,9 +10,9 @@ from torch import Tensor, nn
 
 from nni_compress.batches import Forward
 from nni_compress.config import values
+from nni_compress.config.entries import ConfigList
 from nni_compress.errors import ConfigError
 from nni_compress.model_state import clean_copy, evaluating, unwrap
-from nni_compress.pruners.oneshot import ConfigList
 from nni_compress.search.curves import read_calibration
 from nni_compress.search.feedback import within_budgets
 from nni_compress.search.knobs import find_knobs
@@ -61,7 +61,6 @@ def auto_compress(
     Returns:
         A result with `model`, `report`, and the `config_list` that reproduces the model.
     """
-    values.check(model, values.instance(nn.Module, "an nn.Module"), "model")
     asked = dict(zip(KINDS, (macs, params, nonzeros, latency), strict=True))
     budgets = check_goal(asked, max_drop, round_to)
     values.check(higher_is_better, values.FLAG, "higher_is_better")

@@ -15,12 +15,12 @@ from typing import Any
 import numpy as np
 from torch import nn
 
-from nni_compress.batches import Forward, check_batches, default_forward
+from nni_compress.batches import Forward, default_forward, device_of, listed_batches
 from nni_compress.calibration.collector import Calibration
 from nni_compress.calibration.regression import Regression
 from nni_compress.calibration.replay import replay
-from nni_compress.errors import ConfigError
 from nni_compress.maskers.calibrated.least_squares import Problem, pose
+from nni_compress.precision import full_precision
 from nni_compress.search.knobs import Counts, Floats, Knob, Knobs, Problems
 from nni_compress.search.probe import Probe
 from nni_compress.wrapper import Wrapper
@@ -41,14 +41,16 @@ class ErrorCurve:
 def read_calibration(
     batches: Iterable[Any], forward: Forward | None, dummy_input: Any
 ) -> Calibration:
-    check_batches(batches)
-    if not (held := list(batches)):
-        raise ConfigError("calibration gave no batches; pass at least one")
-    return Calibration(held, forward or default_forward(dummy_input))
+    return Calibration(listed_batches(batches), forward or default_forward(dummy_input))
 
 
 def measure_curves(model: nn.Module, knobs: Knobs, calibration: Calibration) -> list[ErrorCurve]:
     """A curve for each free knob. Those that the data never reaches are pinned."""
+    with full_precision(device_of(model)):
+        return _measure_curves(model, knobs, calibration)
+
+
+def _measure_curves(model: nn.Module, knobs: Knobs, calibration: Calibration) -> list[ErrorCurve]:
     probe = Probe(model, list(calibration.batches), calibration.forward)
     readers = list(dict.fromkeys(reader for knob in knobs.free for reader in knob.readers))
     problems: dict[Wrapper, Problem] = {}  # each only until its knobs are done
@@ -62,9 +64,8 @@ def measure_curves(model: nn.Module, knobs: Knobs, calibration: Calibration) -> 
             del problems[reader]
 
     kinds, calibration = {"regression": Regression}, Calibration(probe.others, calibration.forward)
-    with closing(
-        replay(model, knobs.tensors, kinds, calibration, readers, None, readers)
-    ) as layers:
+    layers = replay(model, knobs.tensors, kinds, calibration, readers, None, optional=readers)
+    with closing(layers):
         for layer in layers:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")  # of too few samples; the real refit tells

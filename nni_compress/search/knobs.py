@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from nni_compress.config import values
-from nni_compress.config.entries import PATTERN_KEYS, Entry
+from nni_compress.config.entries import PATTERN_KEYS, ConfigList, Entry
 from nni_compress.errors import ConfigError
 from nni_compress.graph.groups import Role
 from nni_compress.layers import Axis
@@ -24,7 +24,7 @@ from nni_compress.maskers.calibrated.refit import solve
 from nni_compress.maskers.calibrated.refit_filter import ReadScope, RefitFilterMasker, refit_reader
 from nni_compress.maskers.plan import Plan
 from nni_compress.maskers.weight_scope import WeightScope
-from nni_compress.pruners.oneshot import ConfigList, OneshotPruner
+from nni_compress.pruners.oneshot import OneshotPruner
 from nni_compress.schedules import cut_count
 from nni_compress.tensors import TensorRef
 from nni_compress.wrapper import Wrapper

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from nni_compress.batches import Forward, device_of, private_copy, to_device
-from nni_compress.calibration.padding import real_tokens
+from nni_compress.calibration.padding import without_padding
 from nni_compress.deploy.profile import counting_macs
 from nni_compress.errors import ConfigError
 from nni_compress.maskers.plan import Plan
@@ -74,7 +74,7 @@ class Probe:
         named = output_tensors(self._forward(self._model, private_copy(batch)))
         floats = {name: t.float() for name, t in named.items() if t.is_floating_point()}
         floats = {"logits": floats["logits"]} if "logits" in floats else floats
-        return [_without_padding(_centred(name, t), batch) for name, t in floats.items()]
+        return [without_padding(_centred(name, t), batch) for name, t in floats.items()]
 
 
 def _centred(name: str, output: Tensor) -> Tensor:
@@ -84,12 +84,6 @@ def _centred(name: str, output: Tensor) -> Tensor:
     """
     is_scores = output.ndim in (2, 3) and output.shape[-1] >= (2 if name == "logits" else 10)
     return output - output.mean(-1, keepdim=True) if is_scores else output
-
-
-def _without_padding(output: Tensor, batch: Any) -> Tensor:
-    is_sequence = isinstance(batch, Mapping) and output.ndim == 3
-    real = real_tokens(batch, "decoder", output.shape[:-1]) if is_sequence else None
-    return output if real is None else output.flatten(0, 1)[real]
 
 
 @contextmanager

@@ -10,11 +10,10 @@ import numpy as np
 from torch import nn
 
 from nni_compress.batches import Forward
-from nni_compress.config import values
+from nni_compress.config.entries import ConfigList
 from nni_compress.extras import require
 from nni_compress.files import PathLike, replacing
 from nni_compress.model_state import clean_copy, unwrap
-from nni_compress.pruners.oneshot import ConfigList
 from nni_compress.search.curves import measure_curves, read_calibration
 from nni_compress.search.knobs import find_knobs
 from nni_compress.tables import Rows, format_table
@@ -95,7 +94,6 @@ def sensitivity(
         config_list: Which layers to look at.
         unstructured: Cut single weights from each layer, not channels and heads from each group.
     """
-    values.check(model, values.instance(nn.Module, "an nn.Module"), "model")
     batches, twin = read_calibration(calibration, forward, dummy_input), clean_copy(unwrap(model))
     knobs = find_knobs(twin, dummy_input, config_list, unstructured=unstructured)
     curves = []

@@ -60,9 +60,7 @@ class Trainer:
             losses.append(self._step(model, to_device(batch, self._device)))
             if self.schedules_steps:
                 self._advance_scheduler(losses[-1])
-        if (
-            self.ranks.size > 1
-        ):  # DDP takes rank 0's only before a pass, and the last has none after
+        if self.ranks.size > 1:  # DDP shares rank 0's buffers only before each pass
             for buffer in self.model.buffers():
                 buffer.copy_(self.ranks.broadcast(buffer, 0))
         mean = torch.stack(losses).float().mean()

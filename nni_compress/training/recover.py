@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from typing import Any, TypeVar
 
@@ -14,16 +14,23 @@ from torch.nn import functional as F
 from nni_compress import layers
 from nni_compress.batches import (
     Forward,
-    check_batches,
     default_forward,
     device_of,
+    listed_batches,
     map_tensors,
     to_device,
 )
-from nni_compress.calibration.padding import real_tokens
+from nni_compress.calibration.padding import without_padding
 from nni_compress.config import values
 from nni_compress.errors import ConfigError
-from nni_compress.model_state import clean_copy, evaluating, uninterrupted, unwrap
+from nni_compress.model_state import (
+    clean_copy,
+    evaluating,
+    gradients_in_eval_mode,
+    keeping_random_state,
+    uninterrupted,
+    unwrap,
+)
 from nni_compress.outputs import output_tensors
 from nni_compress.pruners.mask_set import finalize, hold_zeros
 from nni_compress.tensors import index_tensors
@@ -55,20 +62,17 @@ def recover(
             doesn't bring the model closer to that on a held-out part of the batches is undone.
         steps: How many optimizer steps to distil for.
     """
-    check_batches(calibration)
+    original, run = unwrap(model), forward or default_forward()
     if (values.check(steps, values.integer(0), "steps") > 0) != (teacher is not None):
         raise ConfigError("distillation needs both teacher=... and steps=...; give both or neither")
-    if teacher is not None and unwrap(teacher) is unwrap(model):
+    if teacher is not None and unwrap(teacher, "teacher") is original:
         raise ConfigError("the teacher is the model itself; deepcopy the model before pruning it")
-    batches = [to_device(batch, device_of(model)) for batch in calibration]
-    if not batches:
-        raise ConfigError("calibration gave no batches; pass at least one")
+    batches = [to_device(batch, device_of(model)) for batch in listed_batches(calibration)]
 
-    original, run = unwrap(model), forward or default_forward()
     student, widened = clean_copy(original), batches
     if any(parameter.itemsize < 4 for parameter in student.parameters()):
         student, widened = student.float(), map_tensors(_widened, batches)
-    with torch.random.fork_rng(devices=[]):
+    with keeping_random_state(student.parameters()):
         if teacher is None:
             _estimate_norms(student.eval(), widened, run)
         else:
@@ -132,12 +136,7 @@ def distillation_loss(outputs: Any, wanted: Tensor, batch: Any) -> Tensor:
         raise ConfigError(
             f"the teacher's output is {list(wanted.shape)}, and the model's {list(actual.shape)}"
         )
-    wanted = wanted.to(actual)
-    if (
-        isinstance(batch, Mapping)
-        and (real := real_tokens(batch, "decoder", actual.shape[:-1])) is not None
-    ):
-        actual, wanted = actual.flatten(0, -2)[real], wanted.flatten(0, -2)[real]
+    actual, wanted = (without_padding(each, batch) for each in (actual, wanted.to(actual)))
     if name != "logits" or actual.ndim > 3 or actual.shape[-1] == 1:
         return F.mse_loss(actual, wanted)
     return divergence(actual, wanted)
@@ -187,7 +186,7 @@ def _distil(
     )
     hold_zeros(student, trained)
     try:
-        with torch.enable_grad():
+        with torch.enable_grad(), gradients_in_eval_mode(student):
             order = list(itertools.islice(itertools.cycle(pairs), steps))
             Trainer(student, loss_of, optimizer, scheduler, schedules_steps=True).run_epoch(
                 order, "distilling"

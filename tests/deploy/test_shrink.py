@@ -215,3 +215,19 @@ class TestModelSpeedup:
         with pytest.raises(nc.ConfigError, match="fails on dummy_input"):
             nc.ModelSpeedup(model, torch.randn(3), tmp_path / "masks.pt").speedup_model()
         assert_same(snapshot(model), before)
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        nc.finalize,
+        lambda model: nc.profile(model, torch.ones(1, 8)),
+        lambda model: nc.shrink(model, torch.ones(1, 8)),
+        lambda model: nc.recover(model, [torch.ones(1, 8)]),
+        lambda model: nc.save(model, "unused"),
+        lambda model: nc.LevelPruner(model, []),
+    ],
+)
+def test_a_result_in_place_of_its_model_is_explained(use):
+    with pytest.raises(nc.ConfigError, match="model is a Result, .* pass its .model"):
+        use(nc.shrink(nn.Linear(8, 2), torch.ones(1, 8)))

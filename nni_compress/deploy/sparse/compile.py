@@ -13,7 +13,6 @@ import torch
 from torch import Tensor, nn
 
 from nni_compress.batches import fresh_example, run_example
-from nni_compress.config import values
 from nni_compress.deploy.result import Result
 from nni_compress.deploy.sparse import operators
 from nni_compress.deploy.sparse.layers import (
@@ -89,7 +88,6 @@ def compile_sparse(model: _Model, dummy_input: Any) -> Result[_Model, SparseRepo
     Linear layers, `Conv1D` and 1x1 convolutions are timed on what they see of `dummy_input`, with
     the present number of threads. The copy is in eval mode, and its parameters are frozen.
     """
-    values.check(model, values.instance(nn.Module, "an nn.Module"), "model")
     dense = clean_copy(as_dense(unwrap(model))).requires_grad_(False).eval()
     candidates = {module: name for name, module in dense.named_modules() if is_candidate(module)}
     seen = _inputs_of(dense, list(candidates), dummy_input)

@@ -42,7 +42,7 @@ def register_rule(operation: Any) -> Callable[[_Rule], _Rule]:
         operation: A torch function, a custom operator, or an `nn.Module` subclass. What happens
             inside such a module isn't traced: the rule speaks for all of it.
 
-    The rule takes one argument, the call, and describes it with its methods::
+    The rule takes one argument, the call, and describes it with its methods:
 
         @register_rule(torch.fft.fft2)
         def _(call):

@@ -23,8 +23,7 @@ class CalibratedMasker(WeightMasker):
     _default_kinds: ClassVar = {Kind.FILTERS}
 
     def _misfit(self, wrapper: Wrapper) -> str | None:
-        is_fit = wrapper.layout.kind is Kind.FILTERS and is_matrix_layer(wrapper.module)
-        return None if is_fit else "is neither a linear layer nor a convolution"
+        return None if is_matrix(wrapper) else "is neither a linear layer nor a convolution"
 
 
 @dataclass(eq=False)
@@ -52,6 +51,11 @@ class RefittingMasker(CalibratedMasker):
         if is_tied(wrappers[0].ref):
             return super()._weight_scope(wrappers)
         return _SolvedScope(wrappers, self._solve)
+
+
+def is_matrix(wrapper: Wrapper) -> bool:
+    """Whether the tensor is the weight of a linear layer or a convolution."""
+    return wrapper.layout.kind is Kind.FILTERS and is_matrix_layer(wrapper.module)
 
 
 def is_tied(ref: TensorRef) -> bool:

@@ -12,7 +12,7 @@ from nni_compress import layers
 from nni_compress.calibration.regression import Regression, group_count, matrices
 from nni_compress.graph.groups import Member, Role
 from nni_compress.maskers.base import Replay, StructuredWeightMasker
-from nni_compress.maskers.calibrated.base import is_tied
+from nni_compress.maskers.calibrated.base import is_matrix, is_tied
 from nni_compress.maskers.calibrated.elimination import elimination_costs
 from nni_compress.maskers.calibrated.least_squares import (
     Problem,
@@ -89,7 +89,7 @@ class RefitFilterMasker(StructuredWeightMasker):
             self._readers[ref] = next(
                 iter(selected), Wrapper(place, layout, ref, bias, {}, sibling.mask_of)
             )
-        return self._readers[ref] if _can_refit(self._readers[ref]) else None
+        return self._readers[ref] if is_matrix(self._readers[ref]) and not is_tied(ref) else None
 
     def _plan(self, targets: Mapping[Scope, float], replay: Replay) -> Plan:
         scopes = {scope: s for scope, s in targets.items() if isinstance(scope, ReadScope)}
@@ -121,13 +121,6 @@ class RefitFilterMasker(StructuredWeightMasker):
                 per_unit = unit_costs(problem, selected, member)
                 for wrapper, own in selected.selected:
                     self._costs[wrapper] = self._costs.get(wrapper, 0) + per_unit[own.units]
-
-
-def _can_refit(wrapper: Wrapper) -> bool:
-    is_matrix = wrapper.layout.kind is layers.Kind.FILTERS and layers.is_matrix_layer(
-        wrapper.module
-    )
-    return is_matrix and not is_tied(wrapper.ref)
 
 
 def unit_costs(problem: Problem, selected: SelectedGroup, member: Member) -> Tensor:
