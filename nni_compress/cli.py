@@ -11,6 +11,8 @@ import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
+import torch
+
 from nni_compress import __version__
 from nni_compress.errors import ConfigError
 from nni_compress.experiment.commands import check_experiment, load_experiment, run_experiment
@@ -29,6 +31,14 @@ def _run(args: argparse.Namespace) -> None:
     spec = load_experiment(args.file, args.overrides)
     with naming_lines(args.file):
         run_experiment(spec, args.out, name=args.file.stem, resume=args.resume)
+
+
+def _demo(args: argparse.Namespace) -> None:
+    # The network is so small that a GPU only waits for calls, and threads for each other: twenty
+    # times as long, if another program has one of the cores.
+    torch.set_num_threads(1)
+    args.overrides.insert(0, "device=cpu")
+    _run(args)
 
 
 def _check(args: argparse.Namespace) -> None:
@@ -67,7 +77,7 @@ def _parser() -> argparse.ArgumentParser:
     run.set_defaults(action=_run)
     check.set_defaults(action=_check)
     init.set_defaults(action=_init)
-    demo.set_defaults(action=_run, file=_DEMO)
+    demo.set_defaults(action=_demo, file=_DEMO)
 
     init.add_argument("file", type=Path, nargs="?", default=Path("experiment.yaml"))
     for command in (run, check):
@@ -103,7 +113,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 1
     except (Exception, KeyboardInterrupt) as error:
         if isinstance(error, KeyboardInterrupt) or getattr(error, "errno", None) in _DISK_IS_FULL:
-            advice = "; add --resume to go on from the last checkpoint" * (args.action is _run)
+            advice = "; add --resume to go on from the last checkpoint" * ("resume" in args)
             _tell("error", f"{str(error) or 'interrupted'}{advice}")
             return 1
         traceback.print_exc()

@@ -114,9 +114,15 @@ def traces_of_pruning(model):
     return found + [n for n, p in model.named_parameters() if p._post_accumulate_grad_hooks]
 
 
+def environment():
+    """For a new process, which must find the package and the tests."""
+    paths = filter(None, [str(ROOT), os.environ.get("PYTHONPATH")])
+    return os.environ | {"PYTHONPATH": os.pathsep.join(paths)}
+
+
 def run_python(*args, cwd=ROOT):
     """Run Python in a new process, and return what it printed."""
-    command, environment = [sys.executable, *map(str, args)], os.environ | {"PYTHONPATH": str(ROOT)}
-    done = subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True)
+    command = [sys.executable, *map(str, args)]
+    done = subprocess.run(command, cwd=cwd, env=environment(), capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     return done.stdout

@@ -20,6 +20,7 @@ from nni_compress.errors import ConfigError
 from nni_compress.experiment.job import Job
 from nni_compress.experiment.sections import Spec
 from nni_compress.files import read_tensors, replacing
+from nni_compress.model_state import generators_of
 from nni_compress.pruners.mask_set import held_masks, hold
 from nni_compress.ranks import portable
 from nni_compress.tensors import index_tensors
@@ -118,12 +119,7 @@ def _generators(job: Job) -> list[torch.Generator]:
     """Torch's own, and those of a user's `DataLoader`."""
     holders = (job.data.train, getattr(job.data.train, "sampler", None))
     own = [g for holder in holders if (g := getattr(holder, "generator", None)) is not None]
-    gpus = {parameter.device.index for parameter in job.model.parameters() if parameter.is_cuda}
-    return [
-        torch.default_generator,
-        *(torch.cuda.default_generators[i] for i in sorted(gpus)),
-        *own,
-    ]
+    return [*generators_of(job.model.parameters()), *own]
 
 
 def _random_state(job: Job) -> dict[str, Any]:

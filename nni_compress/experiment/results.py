@@ -15,6 +15,7 @@ from typing import Any
 import torch
 
 from nni_compress import __version__
+from nni_compress.batches import device_of
 from nni_compress.deploy.onnx import export_onnx
 from nni_compress.deploy.profile import profile
 from nni_compress.deploy.save import save
@@ -47,7 +48,7 @@ def write_results(
     result["watched"] = "test" if job.data.validation is None else "validation"
     result |= {"classes": list(job.data.classes)} if job.data.classes else {}
     result |= {"search": search} if search else {}
-    result["versions"] = _versions()
+    result["versions"] = _versions(device_of(job.model))
 
     save(job.model, out / "model.safetensors")
     if "onnx" in spec["export"]:
@@ -69,9 +70,11 @@ def _finite(value: Any) -> Any:
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
-def _versions() -> dict[str, str]:
+def _versions(device: torch.device) -> dict[str, str]:
     versions = {"nni_compress": __version__, "python": platform.python_version()}
     for name in ("torch", "torchvision", "timm", "transformers", "optuna"):
         with suppress(importlib.metadata.PackageNotFoundError):
             versions |= {name: importlib.metadata.version(name)} if name in sys.modules else {}
+    if device.type == "cuda":
+        return versions | {"machine": torch.cuda.get_device_name(device)}
     return versions | {"machine": f"{platform.machine()}, {torch.get_num_threads()} thread(s)"}

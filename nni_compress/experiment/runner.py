@@ -60,8 +60,6 @@ def run_stages(job: Job, spec: Spec, folder: Path, *, is_quiet: bool = False) ->
             log.point("the start", {"metric": job.shared_metric()}, job.model)
         for index in range(len(history.stages), len(spec["stages"])):
             stage, (kind,) = _make_stage(job, spec, index), spec["stages"][index]
-            if job.dense is None and stage.compresses:
-                job.dense = clean_copy(job.model)
             if stage_state is not None:
                 stage.load_state_dict(stage_state)
             if random_state is not None:

@@ -1,9 +1,8 @@
 import json
-import os
 import subprocess
 import sys
 
-from tests.support import ROOT
+from tests.support import environment
 
 
 def result_in(folder):
@@ -19,7 +18,7 @@ def start(*args, **options):
     """The command, in a process of its own."""
     command = [sys.executable, "-m", "nni_compress", *map(str, args)]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    return subprocess.Popen(command, env=os.environ | {"PYTHONPATH": str(ROOT)}, **pipes, **options)
+    return subprocess.Popen(command, env=environment(), **pipes, **options)
 
 
 def halving(epoch):

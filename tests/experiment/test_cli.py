@@ -43,7 +43,7 @@ def test_the_demo_ends_with_a_smaller_file_that_scores_what_it_says(cli, tmp_pat
     assert compressed["macs"] < dense["macs"] / 3
     model = nc.load(convnet((1, 8, 8), 10), folder / "model.safetensors")
     data = load_data(load_experiment(folder / "experiment.yaml")["data"])
-    assert accuracy(model, data.test) == compressed["metric"] > 0.95
+    assert accuracy(model.eval(), data.test) == compressed["metric"] > 0.95
 
     _, output, _ = cli("inspect", folder / "model.safetensors")
     assert "conv1.weight [16, 1, 3, 3] [32, 1, 3, 3] float32" in " ".join(output.split())
@@ -131,6 +131,15 @@ def test_distillation_follows_the_dense_model_and_not_the_labels(cli, quick, tmp
         return result_in(tmp_path / distill[:4])["compressed"]["metric"]
 
     assert accuracy_after("{weight: 1}") < 0.3 < 0.8 < accuracy_after("false")  # it is untrained
+
+
+def test_a_lottery_tickets_dense_model_is_the_trained_one(cli, quick, tmp_path):
+    entry = "{op_types: default, sparsity: 0.9, prune_iterations: 1}"
+    stages = f"stages=[prune: {{pruner: lottery, train: {{epochs: 2}}, config_list: {entry}}}]"
+    assert cli("run", quick, stages, "data.validation=0", "--out", "out")[0] == 0
+    result = result_in(tmp_path / "out")
+    assert result["dense"]["metric"] == result["history"][2]["metric"] > 0.5
+    assert result["dense"]["nonzeros"] == result["dense"]["params"]
 
 
 def test_auto_and_compile_sparse_stages(cli, quick, tmp_path):
@@ -233,8 +242,10 @@ def test_each_shipped_config_is_valid(cli, config):
 def test_the_configs_on_digits_run(cli, config, tmp_path):
     assert cli("run", ROOT / "configs" / config, "--out", "out")[0] == 0
     dense, compressed = (result_in(tmp_path / "out")[side] for side in ("dense", "compressed"))
-    assert compressed["nonzeros"] < 0.55 * dense["nonzeros"]
-    assert compressed["metric"] > 0.93
+    # A search ends on the knee of its front, which gives up some accuracy for far less size.
+    share, least = (0.2, 0.85) if config.startswith("search") else (0.55, 0.93)
+    assert compressed["nonzeros"] < share * dense["nonzeros"]
+    assert min(dense["metric"], compressed["metric"]) > least
 
 
 def test_importing_the_package_loads_no_extra():

@@ -202,9 +202,31 @@ stages:
         make_job(load_experiment(tmp_path / "e.yaml"), download=False),
     )
     tokens = torch.cat([batch["input_ids"] for batch in job.data.test])
-    expected = job.model(tokens, labels=tokens).loss.exp().item()
+    expected = job.model.cpu()(tokens, labels=tokens).loss.exp().item()
     assert result["dense"]["metric"] == pytest.approx(expected, rel=1e-4)
     assert result["compressed"]["metric"] < expected
+
+
+def test_windows_that_are_longer_than_the_model_takes_are_refused(cli, tmp_path):
+    save_text_model(tmp_path / "gpt2", "gpt2")
+    (tmp_path / "book.txt").write_text("very good film " * 5000)
+    (tmp_path / "e.yaml").write_text("model: {hf: gpt2}\ndata: {train: book.txt}\nstages: []")
+    code, _, errors = cli("check", "e.yaml", "data.max_length=1100", "data.batch_size=1")
+    assert code == 2
+    assert "'transformer.wpe' has 1024 rows, and a batch asks for row 1099" in errors
+
+
+@pytest.mark.parametrize(("label", "message"), [(3, "labels go up to 3"), (-1, "a label is -1")])
+def test_labels_that_are_no_output_are_refused(cli, tmp_path, label, message):
+    (tmp_path / f"labelled_{label + 1}.py").write_text(f"""
+import torch
+model = lambda: torch.nn.Linear(2, 3)
+data = lambda: [[(torch.ones(2, 2), torch.tensor([0, {label}]))]] * 2
+""")
+    parts = (f"{key}: {{factory: labelled_{label + 1}:{key}}}\n" for key in ("model", "data"))
+    (tmp_path / "e.yaml").write_text("".join(parts) + "stages: []")
+    code, _, errors = cli("check", "e.yaml")
+    assert (code, message in errors) == (2, True)
 
 
 def prefixed(state, prefix):

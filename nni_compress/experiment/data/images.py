@@ -18,17 +18,7 @@ from nni_compress.experiment.data.table import PATH_HEADERS, Row, read_table
 from nni_compress.extras import require
 
 _SUFFIXES = {
-    ".jpg",
-    ".jpeg",
-    ".jfif",
-    ".png",
-    ".bmp",
-    ".gif",
-    ".tif",
-    ".tiff",
-    ".webp",
-    ".ppm",
-    ".pgm",
+    *(".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm")
 }
 _SUFFIXES |= {".heic", ".avif"}  # an error, if Pillow can't read them, beats leaving them out
 _SPLIT_NAMES = {"train", "test", "val", "valid", "validation"}
@@ -54,16 +44,16 @@ def _is_hidden(path: Path) -> bool:
 
 
 def _list_folder(folder: Path) -> list[Row]:
-    layout = "it must have a subfolder for each class, with that class's images in it"
+    layout = "must have a subfolder for each class, with that class's images in it"
     rows = []
     for child in sorted(folder.iterdir()):
         for file in sorted(child.rglob("*")) if child.is_dir() else [child]:
             if file.suffix.lower() in _SUFFIXES and not _is_hidden(file.relative_to(folder)):
                 if file == child:
-                    raise ConfigError(f"{str(file)!r} is in no class: {folder} {layout[3:]}")
+                    raise ConfigError(f"{str(file)!r} is in no class: {folder} {layout}")
                 rows.append(Row(str(file), child.name, str(child)))
     if not rows:
-        raise ConfigError(f"there are no images in {folder}; {layout}")
+        raise ConfigError(f"there are no images in {folder}; it {layout}")
     if {row.label.lower() for row in rows} <= _SPLIT_NAMES:
         raise ConfigError(
             f"{folder} holds splits, not classes; name each in data.train or data.test"

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from nni_compress.batches import map_tensors
 from nni_compress.errors import ConfigError
+from nni_compress.model_state import keeping_random_state
 from nni_compress.ranks import Ranks
 from nni_compress.training.task import split_batch
 
@@ -66,7 +67,7 @@ class Data:
 
     def sample(self, count: int, seed: int) -> list[Any]:
         """The same training batches each time, drawn without moving the random state."""
-        with torch.random.fork_rng(devices=[]):
+        with keeping_random_state():
             torch.default_generator.manual_seed(seed)
             batches = list(itertools.islice(self.train, count))
         if not batches:
@@ -74,7 +75,7 @@ class Data:
         return batches
 
     def count_classes(self) -> int:
-        with torch.random.fork_rng(devices=[]):
+        with keeping_random_state():
             return self.class_count or 1 + max(int(split_batch(b)[1].max()) for b in self.train)
 
     def train_part(self, ranks: Ranks) -> Iterable[Any]:

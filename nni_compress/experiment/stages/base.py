@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
-from typing import Any, ClassVar
+from typing import Any
 
 from nni_compress.experiment.job import Job
 from nni_compress.experiment.log import RunLog
@@ -15,12 +15,9 @@ class Stage(ABC):
     """Making a stage checks its settings against the model, and changes nothing.
 
     Attributes:
-        compresses: Whether the model counts as dense only up to here.
         figures: What `result.json` should say of it. Under `notes`, a layer's name with what a
             reader should know, such as why it wasn't cut.
     """
-
-    compresses: ClassVar[bool] = True
 
     def __init__(self, job: Job, settings: Spec) -> None:
         self.job, self.settings = job, settings

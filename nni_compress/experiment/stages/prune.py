@@ -69,6 +69,8 @@ class PruneStage(Stage):
 
     def run(self, log: RunLog) -> Iterator[None]:
         job, pruner, training = self.job, self.pruner, self.training
+        if not isinstance(pruner, LotteryTicketPruner):  # whose round 0 trains the dense model
+            job.keep_dense()
         if self.pretraining:
             yield from self.pretraining.train_until(self.pretraining.epochs, log, "pretrain")
         pruner.compress(self._calibration(), forward=task.forward, loss=job.task.loss)
@@ -80,6 +82,8 @@ class PruneStage(Stage):
         if training and isinstance(pruner, LotteryTicketPruner):
             waiting = pruner.get_prune_iterations()
             for index in range(max(0, waiting.start - 1), waiting.stop):  # one may be under way
+                if index > 0:
+                    job.keep_dense()
                 if index in waiting:
                     pruner.prune_iteration_start()
                 end = (index + 1) * training.epochs

@@ -25,8 +25,6 @@ _PRECISIONS = {"bf16": torch.bfloat16, "fp16": torch.float16}
 class TrainStage(Stage):
     """It counts the epochs that are `done`. A lottery ticket goes through them several times."""
 
-    compresses = False
-
     def __init__(self, job: Job, settings: Spec) -> None:
         super().__init__(job, settings)
         self.epochs, self.done = settings["epochs"], 0

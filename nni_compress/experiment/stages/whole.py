@@ -26,6 +26,8 @@ from nni_compress.training.recover import recover
 
 
 class _WholeStage(Stage):
+    compresses = True
+
     @abstractmethod
     def _apply(self, model: nn.Module, log: RunLog) -> nn.Module:
         """The new model, from one without masks."""
@@ -35,6 +37,8 @@ class _WholeStage(Stage):
 
     def run(self, log: RunLog) -> Iterator[None]:
         job, ranks = self.job, self.job.ranks
+        if self.compresses:
+            job.keep_dense()
         masked, device = [*held_masks(job.model), *self._also_masked()], device_of(job.model)
         with ranks.together():
             model = self._apply(finalize(job.model), log) if ranks.rank == 0 else job.model

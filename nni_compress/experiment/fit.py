@@ -1,0 +1,73 @@
+"""Whether an experiment's model fits its data.
+
+On a GPU an index that is out of range ends the process's use of it, with no word of the cause. So
+tokens, positions and labels are checked before they are used.
+"""
+
+from __future__ import annotations
+
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from nni_compress.errors import ConfigError
+from nni_compress.model_state import evaluating
+from nni_compress.training.task import IGNORED, METRICS, Task, forward, labelled, split_batch
+
+
+def check_fit(model: nn.Module, task: Task, batch: Any, class_count: int | None) -> None:
+    """Try one batch.
+
+    Args:
+        class_count: In all the data, if that is known.
+    """
+    labels = split_batch(batch)[1]
+    with evaluating(model), torch.no_grad(), ExitStack() as stack:
+        for name, module in model.named_modules():
+            if type(module) is nn.Embedding:
+                stack.enter_context(module.register_forward_pre_hook(partial(_check_rows, name)))
+        try:
+            outputs = forward(model, batch)
+            has_one_output = isinstance(outputs, Tensor) and outputs.numel() == len(labels)
+            if task.own_loss is None and not has_one_output:
+                _check_labels(*labelled(outputs, labels), class_count)
+                task.loss(outputs, batch)
+        except (RuntimeError, TypeError, ValueError, IndexError, AttributeError) as error:
+            cause = error if isinstance(error, ConfigError) else f"a batch fails with: {error}"
+            raise ConfigError(f"the model doesn't fit the data: {cause}") from error
+        if task.own_loss is not None:
+            _check_own_loss(task, outputs, batch)
+    if task.own_loss is None and has_one_output:
+        raise ConfigError("the model has one output, so cross-entropy is always 0; set a `loss`")
+    if task.metric in METRICS.values() and (has_one_output or labels.is_floating_point()):
+        raise ConfigError(f"{task.name} needs classes as labels and outputs; set a `metric`")
+
+
+def _check_rows(name: str, table: nn.Embedding, args: tuple[Any, ...]) -> None:
+    if args and args[0].numel() and (highest := int(args[0].max())) >= table.num_embeddings:
+        raise ConfigError(
+            f"{name!r} has {table.num_embeddings} rows, and a batch asks for row {highest}; lower "
+            "data.max_length if they are positions, or else use the model's own tokenizer"
+        )
+
+
+def _check_labels(logits: Tensor, labels: Tensor, class_count: int | None) -> None:
+    if labels.is_floating_point() or not labels.numel():
+        return
+    if (lowest := int(labels.min())) < 0:
+        raise ConfigError(f"a label is {lowest}; count from 0, and mark a missing one {IGNORED}")
+    if (highest := max(int(labels.max()), (class_count or 0) - 1)) >= logits.shape[1]:
+        raise ConfigError(f"it has {logits.shape[1]} outputs, and the labels go up to {highest}")
+
+
+def _check_own_loss(task: Task, outputs: Any, batch: Any) -> None:
+    form = "it is called as function(outputs, batch), with the whole batch, and returns one number"
+    try:
+        loss = task.loss(outputs, batch)
+    except Exception as error:
+        raise ConfigError(f"loss: it fails with {type(error).__name__}: {error}; {form}") from error
+    if not isinstance(loss, Tensor) or loss.numel() != 1:
+        raise ConfigError(f"loss: it returned {loss!r:.60}; {form}, as a tensor")
