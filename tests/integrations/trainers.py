@@ -79,13 +79,12 @@ def with_lightning(recipe, folder, *, saves=True, resume=None, **settings):
     ]
     defaults = {"max_epochs": EPOCHS, "logger": False, "num_sanity_val_steps": 0}
     trainer = lightning.Trainer(
-        accelerator="cpu",
         callbacks=[callback, *savers] if saves else [callback],
         default_root_dir=folder,
         enable_checkpointing=saves,
         enable_progress_bar=False,
         enable_model_summary=False,
-        **defaults | settings,
+        **{"accelerator": "cpu"} | defaults | settings,
     )
     loaders = DataLoader(samples(), 4), DataLoader(samples()[:4], 4)
     trainer.fit(model, *loaders, ckpt_path=resume, weights_only=True)
@@ -102,13 +101,12 @@ def with_transformers(recipe, folder, *, saves=True, resume=None, **settings):
     defaults = {"save_strategy": "steps" if saves else "no", "save_steps": 1, "report_to": "none"}
     arguments = transformers.TrainingArguments(
         str(folder),
-        use_cpu=True,
         num_train_epochs=EPOCHS,
         per_device_train_batch_size=4,
         lr_scheduler_type="constant",
         max_grad_norm=0,
         disable_tqdm=True,
-        **defaults | settings,
+        **{"use_cpu": True} | defaults | settings,
     )
     data = {"train_dataset": samples(), "eval_dataset": samples()}
     optimizers = optimizer_for(model), None
