@@ -9,8 +9,10 @@ plugins:
         python:
           options:
             docstring_options: {warn_unknown_params: true, warnings: false}
+            heading_level: 3
             merge_init_into_class: true
             separate_signature: true
+            show_bases: false
             show_root_heading: true
             show_root_full_path: false
             show_source: false
