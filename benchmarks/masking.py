@@ -49,6 +49,13 @@ def torch_ao(model, job):
 
 
 TOOLS = {OURS: ours, PRUNE: torch_prune, AO: torch_ao}
+# The peers that can do each job, and how many times as fast we aim to be.
+JOBS = {
+    "per layer": ([PRUNE, AO], 10),
+    "global": ([PRUNE], 25),
+    "2:4": ([AO], 3),
+    "1x4 blocks": ([AO], 3),
+}
 
 
 def cost(tool, job, depth):
@@ -69,14 +76,8 @@ def best_cost(tool, job, depth=12, runs=2):
 
 def masks():
     print("12 x Linear(2048, 2048): seconds, and extra peak memory over the weights' size")
-    jobs = {
-        "per layer": ([PRUNE, AO], 10),
-        "global": ([PRUNE], 25),
-        "2:4": ([AO], 3),
-        "1x4 blocks": ([AO], 3),
-    }
     rows = []
-    for job, (peers, target) in jobs.items():
+    for job, (peers, target) in JOBS.items():
         costs = {tool: best_cost(tool, job) for tool in [OURS, *peers]}
         gain = min(costs[peer][0] for peer in peers) / costs[OURS][0]
         cells = ["{:.2f} s, {:.2f}x".format(*costs[t]) if t in costs else "" for t in TOOLS]
