@@ -1,5 +1,6 @@
 """Users' own tables, folders, checkpoints and pretrained models."""
 
+import numpy as np
 import pytest
 import safetensors.torch
 import torch
@@ -149,6 +150,23 @@ def test_a_table_of_images_and_what_cannot_be_read(photos, tmp_path):
         job_of(tmp_path, "lenet300", "{train: photos}")
     with pytest.raises(ConfigError, match="subfolder for each class"):
         job_of(tmp_path, "lenet300", "{train: photos/tench}")
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype"), [("a.png", "<u2"), ("a.tif", "<u2"), ("a.tif", ">u2"), ("a.pgm", "i4")]
+)
+def test_16_bit_grey_is_scaled_in_every_format(photos, tmp_path, name, dtype):
+    Image.fromarray(np.full((4, 4), 100 * 257, dtype)).save(photos / "Goldfish" / name)
+    job = job_of(tmp_path, "lenet300", "{train: photos, test: photos, size: 4}")
+    ((images, _),) = job.data.test
+    assert_same(images[5], torch.full((3, 4, 4), 100) / 255)
+
+
+@pytest.mark.parametrize("mode", ["I", "F"])
+def test_pixels_of_unknown_range_are_refused(photos, tmp_path, mode):
+    Image.new(mode, (4, 4), 1).save(photos / "tench/depth.tif")
+    with pytest.raises(ConfigError, match="depth.tif.*range is unknown"):
+        job_of(tmp_path, "lenet300", "{train: photos}")
 
 
 WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "good", "bad", "film", "very"]

@@ -66,12 +66,19 @@ def _opened(row: Row) -> Iterator[Any]:
     library = require("PIL.Image", extra="vision", purpose="reading images")
     try:
         with library.open(row.input) as image:
+            if image.mode in ("I", "F") and not _is_16_bit(image):
+                raise ValueError("its pixels are signed or 32-bit, so their range is unknown")
             yield image
     except (OSError, ValueError, SyntaxError, library.DecompressionBombError) as error:
         reason = getattr(error, "strerror", None) or error
         raise ConfigError(
             f"{row.place}: can't read the image {row.input!r} ({reason}); mend it or remove it"
         ) from None
+
+
+def _is_16_bit(image: Any) -> bool:
+    """Pillow widens 16-bit PGM to its 32-bit mode, and its older versions widen PNG too."""
+    return image.mode.startswith("I;16") or (image.mode == "I" and image.format in ("PNG", "PPM"))
 
 
 def plain_transform(size: int) -> Callable[[Any], Tensor]:
@@ -97,10 +104,11 @@ class ImageFiles:
         return torch.stack(images), self.labels[indices]
 
     def _read(self, index: int) -> Tensor:
+        library = require("PIL.Image", extra="vision", purpose="reading images")
         operations = require("PIL.ImageOps", extra="vision", purpose="reading images")
         with _opened(self.rows[index]) as stored:
             image = operations.exif_transpose(stored)
-            if image.mode.startswith("I;16"):  # which `convert` would clip to white
-                image = image.point(lambda value: value / 257)
+            if _is_16_bit(stored):  # which `convert` would clip to white
+                image = library.fromarray((np.asarray(image) / 257).astype(np.uint8))
             image = image.convert("RGB")
         return self.transform(image)
