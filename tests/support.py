@@ -6,6 +6,7 @@ import sys
 from collections import OrderedDict
 from pathlib import Path
 
+import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
@@ -19,6 +20,7 @@ TORCHRUN = [
     "--nproc-per-node=2",
 ]
 CONVS = {"op_types": ["Conv2d"]}
+needs_muon = pytest.mark.skipif(not hasattr(torch.optim, "Muon"), reason="this torch has no Muon")
 
 
 def named(**layers):

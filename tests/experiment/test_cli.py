@@ -9,7 +9,7 @@ from nni_compress.experiment.data.loading import load_data
 from nni_compress.experiment.models import convnet
 from nni_compress.training.task import accuracy
 from tests.experiment.support import result_in
-from tests.support import ROOT, run_python
+from tests.support import ROOT, needs_muon, run_python
 
 QUICK = """
 model: {name: lenet300}
@@ -112,7 +112,7 @@ def test_a_mistake_in_the_file_names_its_line(cli, quick, tmp_path):
         "precision: fp16, optimizer: {name: Adam, fused: true}",
         "optimizer: {name: LBFGS, max_iter: 2, line_search_fn: strong_wolfe}",
         "scheduler: ReduceLROnPlateau",
-        "optimizer: {name: Muon, lr: 0.02}",
+        pytest.param("optimizer: {name: Muon, lr: 0.02}", marks=needs_muon),
         "scheduler: {name: LambdaLR, lr_lambda: 'tests.experiment.support:halving'}",
         "scheduler: {name: SequentialLR, milestones: [3], schedulers: [LinearLR, ConstantLR]}",
     ],

@@ -87,7 +87,9 @@ def test_two_optimizers_count_one_step_and_each_feeds_its_layers():
 @pytest.mark.parametrize("masker", ["taylorfo", "apoz"])
 def test_accelerate_with_accumulation(masker):
     from accelerate import Accelerator
+    from accelerate.state import GradientState
 
+    GradientState._reset_state()  # it is global, and other tests' Trainers leave their loader in it
     model, plain = start(masker)
     train(model, sgd(model), batches())
     torch.manual_seed(0)

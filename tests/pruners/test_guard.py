@@ -18,6 +18,7 @@ from tests.support import (
     default,
     mlp,
     named,
+    needs_muon,
     run_python,
     sgd,
     snapshot,
@@ -57,7 +58,10 @@ def step(model, optimizer, batch):
 
 
 @pytest.mark.parametrize("how", ["passed", "made before", "made after"])
-@pytest.mark.parametrize("kind", OPTIMIZERS)
+@pytest.mark.parametrize(
+    "kind",
+    [pytest.param(kind, marks=needs_muon) if kind == "muon" else kind for kind in OPTIMIZERS],
+)
 def test_zeros_are_exact_after_each_step_and_the_rest_trains(kind, how):
     model = mlp()
     optimizer = OPTIMIZERS[kind](model)
