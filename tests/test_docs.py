@@ -22,9 +22,17 @@ def pages_with(language):
     return [pytest.param(page, id=page.name) for page in PAGES if blocks(page, language)]
 
 
-@pytest.mark.parametrize("page", pages_with("python"))
-def test_a_pages_python_runs_from_top_to_bottom(page, tmp_path):
-    (tmp_path / "page.py").write_text("\n".join(blocks(page, "python")))
+def programs():
+    """The Python of each page, today's and as released. An unchanged page is listed once."""
+    released = sorted(ROOT.glob("tests/released/*/manual/*.txt"))
+    names = {file.read_text(): f"{file.parts[-3]}-{file.stem}" for file in released}
+    names |= {"\n".join(blocks(page, "python")): page.name for page in PAGES}
+    return [pytest.param(program, id=name) for program, name in names.items() if program]
+
+
+@pytest.mark.parametrize("program", programs())
+def test_a_pages_python_runs_from_top_to_bottom(program, tmp_path):
+    (tmp_path / "page.py").write_text(program)
     assert run_python("-W", "error::UserWarning:__main__", "page.py", cwd=tmp_path)
 
 

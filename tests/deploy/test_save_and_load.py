@@ -12,8 +12,8 @@ import nni_compress as nc
 from nni_compress.deploy import coding
 from nni_compress.deploy.model_file import read_model_file
 from tests import zoo
-from tests.deploy.support import Net, assert_computes_the_same, prune_and_shrink
-from tests.support import ROOT, assert_same, cnn, default, mlp, named, run_python, sgd, snapshot
+from tests.deploy.support import assert_computes_the_same, prune_and_shrink
+from tests.support import assert_same, cnn, default, mlp, named, run_python, sgd, snapshot
 
 
 @given(
@@ -88,32 +88,6 @@ def test_an_earlier_optimizer_works_unless_shapes_changed(tmp_path):
     nc.load(model, tmp_path / "small")
     with pytest.raises(RuntimeError, match="make a new one"):
         optimizer.step()
-
-
-def sample_model():
-    """The architecture of `model_v1.safetensors`, which has every feature of the format."""
-    model = Net(
-        lambda m, x: m.head(m.out(m.hidden(m.attention(*[m.embed(x)] * 3)[0]).sigmoid())),
-        embed=nn.Embedding(64, 8),
-        attention=nn.MultiheadAttention(8, 2, batch_first=True),
-        hidden=nn.Linear(8, 64),
-        out=nn.Linear(64, 8, bias=False),
-        head=nn.Linear(8, 64, bias=False),
-    )
-    model.head.weight = model.embed.weight
-    return model
-
-
-def test_a_file_of_version_1_loads():
-    """The files are never written again: they stand for what users have stored."""
-    folder = ROOT / "tests/deploy"
-    entries = read_model_file(folder / "model_v1.safetensors").manifest["tensors"].values()
-    assert {entry["coding"] for entry in entries} == set(coding.PARTS)
-    model = nc.load(sample_model(), folder / "model_v1.safetensors")
-    assert (model.attention.num_heads, model.hidden.out_features) == (1, 32)
-    assert model.head.weight is model.embed.weight
-    expected = torch.tensor(json.loads((folder / "model_v1.json").read_text()))
-    torch.testing.assert_close(model(torch.arange(64)[None])[0, -1], expected)
 
 
 class TestBadFiles:

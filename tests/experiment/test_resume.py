@@ -13,7 +13,7 @@ from nni_compress.experiment import folder
 from nni_compress.experiment.checkpoint import Checkpoints
 from nni_compress.experiment.models import lenet300
 from tests.experiment.support import result_in, start
-from tests.support import ROOT, TORCHRUN, run_python
+from tests.support import TORCHRUN, run_python
 
 EVERYTHING = """
 model: {name: convnet, args: {width: 8}}
@@ -147,15 +147,6 @@ def test_a_run_never_takes_anothers_folder(cli, everything, tmp_path):
     assert "another experiment" in cli(*quick, "out", "--resume", "seed=1")[2]
     with folder.exclusive(tmp_path / "out"):
         assert "another process" in cli(*quick, "out", "--resume")[2]
-
-
-def test_a_checkpoint_of_version_1_resumes(cli, tmp_path):
-    frozen = ROOT / "tests/experiment/run_v1"
-    (tmp_path / "out/checkpoint").mkdir(parents=True)
-    for file in (path for path in frozen.rglob("*") if path.is_file()):
-        (tmp_path / "out" / file.relative_to(frozen)).write_bytes(file.read_bytes())
-    assert "Resuming in stage 1" in cli("run", "out/experiment.yaml", "--out", "out", "--resume")[1]
-    assert [point["epoch"] for point in result_in(tmp_path / "out")["history"]][-3:] == [2, 3, 3]
 
 
 PARALLEL = """

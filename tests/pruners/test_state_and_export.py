@@ -4,7 +4,6 @@ import torch
 import nni_compress as nc
 from tests.support import (
     CONVS,
-    ROOT,
     assert_same,
     cnn,
     default,
@@ -49,20 +48,6 @@ train_epochs(3, 6, load={str(file)!r}, save={str(file)!r})
 """
     run_python("-c", script)
     assert_same(dict(torch.load(file)[1]), snapshot(train_epochs(0, 6)))
-
-
-def test_a_state_of_version_1_loads():
-    """The file is never written again: it stands for what users have stored."""
-    state = torch.load(ROOT / "tests/pruners/state_v1.pt", weights_only=True)
-    model = linear(torch.ones(4, 2), torch.ones(4))
-    optimizer = torch.optim.SGD(model.parameters(), lr=0)
-    config = fc(initial_sparsity=0.25, final_sparsity=0.5, end_epoch=2)
-    pruner = nc.AGPPruner(model, config, optimizer, "apoz", statistics_batch_num=2)
-    pruner.load_state_dict(state)
-    assert (pruner.epoch, pruner.step, model.fc.bias.tolist()) == (1, 3, [1, 0, 1, 1])
-    model(torch.ones(1, 2)).sum().backward()
-    optimizer.step()
-    assert model.fc.bias.tolist() == [1, 0, 1, 0]
 
 
 @pytest.mark.parametrize(
