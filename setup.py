@@ -3,9 +3,9 @@
 from setuptools import Extension, setup
 
 kernel = Extension(
-    "nni_compress.deploy.sparse._kernel",
-    sources=["nni_compress/deploy/sparse/kernel.c"],
-    depends=["nni_compress/deploy/sparse/tile.h"],
+    "nni_compress.kernels.sparse._kernel",
+    sources=["nni_compress/kernels/sparse/kernel.c"],
+    depends=["nni_compress/kernels/sparse/tile.h"],
     extra_compile_args=["-O3", "-ffp-contract=fast"],
     py_limited_api=True,
     optional=True,

@@ -13,7 +13,7 @@ from torch.ao.pruning import WeightNormSparsifier
 from torch.nn.utils import prune
 
 from nni_compress import FPGMPruner, LevelPruner
-from nni_compress.tables import format_table
+from nni_compress.support.tables import format_table
 
 torch.set_num_threads(1)
 SPARSITY = 0.8

@@ -13,8 +13,8 @@ from measure import describe_machine, interleaved, verdict
 from torch import nn
 
 import nni_compress as nc
-from nni_compress.deploy.sparse import packing
-from nni_compress.deploy.sparse.layers import SparseLayer
+from nni_compress.kernels.sparse import packing
+from nni_compress.kernels.sparse.layers import SparseLayer
 
 try:
     import numba

@@ -1,18 +1,18 @@
 """Make PyTorch models smaller and faster. What is listed in `__all__` is the public interface."""
 
 from nni_compress.calibration.statistic import Statistic
-from nni_compress.deploy.load import load
-from nni_compress.deploy.onnx import export_onnx
-from nni_compress.deploy.profile import profile
-from nni_compress.deploy.save import save
-from nni_compress.deploy.shrink import shrink
-from nni_compress.deploy.sparse.compile import compile_sparse
+from nni_compress.compat import pickles as _pickles
 from nni_compress.errors import ConfigError
+from nni_compress.formats.load import load
+from nni_compress.formats.onnx import export_onnx
+from nni_compress.formats.save import save
 from nni_compress.graph.rules.registry import register_rule
 from nni_compress.maskers.base import StructuredWeightMasker, WeightMasker
 from nni_compress.maskers.registry import register_masker
+from nni_compress.profiling.profile import profile
 from nni_compress.pruners.agp import AGP_Pruner, AGPPruner
 from nni_compress.pruners.base import Pruner
+from nni_compress.pruners.compile_sparse import compile_sparse
 from nni_compress.pruners.export import apply_compression_results
 from nni_compress.pruners.lottery import LotteryTicketPruner
 from nni_compress.pruners.mask_set import finalize
@@ -30,7 +30,10 @@ from nni_compress.pruners.slim import SlimPruner
 from nni_compress.pruners.speedup import ModelSpeedup
 from nni_compress.search.auto import auto_compress
 from nni_compress.search.sensitivity import sensitivity
+from nni_compress.surgery.shrink import shrink
 from nni_compress.training.recover import recover
+
+_pickles.register_old_paths()
 
 __version__ = "0.1.0"
 

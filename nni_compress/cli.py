@@ -15,12 +15,12 @@ import torch
 
 from nni_compress import __version__
 from nni_compress.errors import ConfigError
+from nni_compress.execution.ranks import OtherRankError
 from nni_compress.experiment.commands import check_experiment, load_experiment, run_experiment
 from nni_compress.experiment.inspection import describe_file, describe_model
 from nni_compress.experiment.job import make_job
 from nni_compress.experiment.yaml_file import naming_lines
-from nni_compress.files import write_text
-from nni_compress.ranks import OtherRankError
+from nni_compress.support.files import write_text
 from nni_compress.training.loop import DivergedError
 
 _DEMO = Path(__file__).parent / "experiment" / "demo.yaml"

@@ -4,7 +4,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from nni_compress.outputs import output_tensors
+from nni_compress.execution.outputs import output_tensors
 
 TORCHVISION = [
     *("resnet18", "resnet50", "vgg11_bn", "mobilenet_v2", "mobilenet_v3_small", "efficientnet_b0"),

@@ -11,21 +11,21 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from nni_compress import layers
-from nni_compress.batches import Forward, Loss, device_of, require_batches, to_device
 from nni_compress.calibration.dropped_steps import LatestGradients
-from nni_compress.calibration.observer import Observer
+from nni_compress.calibration.layer_hook import Observer
 from nni_compress.calibration.statistic import Statistic, StatisticKinds
-from nni_compress.eager import eager_token
 from nni_compress.errors import ConfigError, listing
-from nni_compress.model_state import (
+from nni_compress.execution.batches import Forward, Loss, device_of, require_batches, to_device
+from nni_compress.execution.eager import eager_token
+from nni_compress.execution.modes import (
     LocalHook,
     evaluating,
     gradients_in_eval_mode,
     unfused_attention,
 )
-from nni_compress.ranks import ALONE, Ranks, portable
-from nni_compress.wrapper import Wrapper
+from nni_compress.execution.ranks import ALONE, Ranks, portable
+from nni_compress.layers import adapter as layers
+from nni_compress.layers.weight import Wrapper
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from nni_compress.sharding import local
+from nni_compress.execution.sharding import local
 
 
 class LatestGradients:

@@ -18,9 +18,9 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
-from nni_compress import attention
-from nni_compress.batches import map_tensors
-from nni_compress.calibration.products import Operation, Product, operation_of
+from nni_compress.execution.batches import map_tensors
+from nni_compress.layers import shrunk_attention as attention
+from nni_compress.layers.calls import Operation, Product, operation_of
 
 _LARGE = 1 << 14  # elements from which torch may spread an operation over several threads
 _local = threading.local()

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from nni_compress.calibration.statistic import Statistic
 from nni_compress.calibration.survey import Site
-from nni_compress.wrapper import Wrapper
+from nni_compress.layers.weight import Wrapper
 
 # Some patches, their targets, and how far each output is from switching its ReLU on (0 if it is).
 Samples = list[tuple[Tensor, Tensor, Tensor]]

@@ -17,18 +17,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from nni_compress.batches import device_of, listed_batches, private_copy, to_device
 from nni_compress.calibration.collector import Calibration, calibrate, unreached_error
 from nni_compress.calibration.lockstep import Pass, current_pass
-from nni_compress.calibration.padding import named_arguments, real_tokens
 from nni_compress.calibration.regression import Regression
 from nni_compress.calibration.statistic import StatisticKinds
 from nni_compress.calibration.survey import Site, first_tensor, survey
-from nni_compress.model_state import evaluating, unfused_attention
-from nni_compress.precision import at_least_float32
-from nni_compress.progress import progress
-from nni_compress.tensors import TensorRef
-from nni_compress.wrapper import Wrapper
+from nni_compress.execution.batches import device_of, listed_batches, private_copy, to_device
+from nni_compress.execution.modes import evaluating, unfused_attention
+from nni_compress.execution.padding import named_arguments, real_tokens
+from nni_compress.execution.precision import at_least_float32
+from nni_compress.execution.tensors import TensorRef
+from nni_compress.layers.weight import Wrapper
+from nni_compress.support.progress import progress
 
 _CHUNK_ROWS = 4096  # samples in one update: enough for fast products, few enough for memory
 # A convolution early in a network has millions of positions. Far fewer say as much.

@@ -9,7 +9,7 @@ from typing import ClassVar, Literal
 import torch
 from torch import Tensor
 
-from nni_compress.wrapper import Wrapper
+from nni_compress.layers.weight import Wrapper
 
 Source = Literal["inputs", "outputs", "normalized_outputs", "patches", "gradient"]
 

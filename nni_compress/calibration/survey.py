@@ -12,10 +12,10 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from nni_compress.batches import tensors_in
 from nni_compress.calibration.lockstep import LayerMode
-from nni_compress.calibration.products import Operation, operation_of
-from nni_compress.tensors import TensorRef
+from nni_compress.execution.batches import tensors_in
+from nni_compress.execution.tensors import TensorRef
+from nni_compress.layers.calls import Operation, operation_of
 
 _KEEP_ORDER = {"view", "reshape", "contiguous", "clone", "dropout", "to"}
 _ADDITIONS = {"add", "add_", "__add__", "__iadd__"}

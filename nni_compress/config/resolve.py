@@ -8,11 +8,11 @@ from fnmatch import fnmatchcase
 
 from torch import nn
 
-from nni_compress import layers
 from nni_compress.config.entries import SELECTORS, Entry
 from nni_compress.errors import ConfigError, listing, suggest, warn
-from nni_compress.layers import Kind, Weight
-from nni_compress.tensors import Place, TensorRef
+from nni_compress.execution.tensors import Place, TensorRef
+from nni_compress.layers import adapter as layers
+from nni_compress.layers.adapter import Kind, Weight
 
 
 class SelectionError(ConfigError):

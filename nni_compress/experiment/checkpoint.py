@@ -13,17 +13,17 @@ import numpy as np
 import torch
 from torch import nn
 
-from nni_compress.deploy.load import load_file
-from nni_compress.deploy.model_file import ModelFile
-from nni_compress.deploy.save import to_file
 from nni_compress.errors import ConfigError
+from nni_compress.execution.modes import generators_of
+from nni_compress.execution.ranks import portable
+from nni_compress.execution.tensors import index_tensors
 from nni_compress.experiment.job import Job
 from nni_compress.experiment.sections import Spec
-from nni_compress.files import read_tensors, replacing
-from nni_compress.model_state import generators_of
+from nni_compress.formats.load import load_file
+from nni_compress.formats.model_file import ModelFile
+from nni_compress.formats.save import to_file
 from nni_compress.pruners.mask_set import held_masks, hold
-from nni_compress.ranks import portable
-from nni_compress.tensors import index_tensors
+from nni_compress.support.files import read_tensors, replacing
 
 FORMAT = "nni_compress.checkpoint"
 VERSION = 1

@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 
 from nni_compress.errors import ConfigError
+from nni_compress.execution.ranks import Ranks
 from nni_compress.experiment import folder, space, yaml_file
 from nni_compress.experiment.job import Job, make_job
 from nni_compress.experiment.overrides import apply_override
@@ -23,8 +24,7 @@ from nni_compress.experiment.runner import checked_job, ready_job, run_stages
 from nni_compress.experiment.sections import Spec
 from nni_compress.experiment.spec import check_spec
 from nni_compress.experiment.sweep import Sweep, require_optuna, require_validation
-from nni_compress.files import write_text
-from nni_compress.ranks import Ranks
+from nni_compress.support.files import write_text
 
 
 def load_experiment(path: Path, overrides: Sequence[str] = ()) -> Spec:

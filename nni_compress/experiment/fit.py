@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from nni_compress.errors import ConfigError
-from nni_compress.model_state import evaluating
+from nni_compress.execution.modes import evaluating
 from nni_compress.training.task import IGNORED, METRICS, Task, forward, labelled, split_batch
 
 

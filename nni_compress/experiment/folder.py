@@ -14,7 +14,7 @@ from nni_compress.errors import ConfigError
 from nni_compress.experiment import yaml_file
 from nni_compress.experiment.checkpoint import Checkpoints
 from nni_compress.experiment.sections import Spec
-from nni_compress.files import write_text
+from nni_compress.support.files import write_text
 
 _OWN_FILES = ("experiment.yaml", "result.json", "model.safetensors", "model.onnx", "report.html")
 _OWN_FOLDERS = ("checkpoint", "trials", "front", "tensorboard")

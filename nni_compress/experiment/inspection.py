@@ -5,12 +5,12 @@ from __future__ import annotations
 import math
 from pathlib import Path
 
-from nni_compress.deploy.model_file import VERSION, read_model_file
-from nni_compress.deploy.profile import profile
+from nni_compress.execution.tensors import index_tensors
 from nni_compress.experiment.job import Job
+from nni_compress.formats.model_file import VERSION, read_model_file
 from nni_compress.graph.analysis import analyse
-from nni_compress.tables import format_table
-from nni_compress.tensors import index_tensors
+from nni_compress.profiling.profile import profile
+from nni_compress.support.tables import format_table
 
 
 def describe_file(path: Path) -> str:

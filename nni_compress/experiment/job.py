@@ -10,8 +10,10 @@ import numpy as np
 import torch
 from torch import nn
 
-from nni_compress.batches import map_tensors, to_device
 from nni_compress.errors import ConfigError
+from nni_compress.execution.batches import map_tensors, to_device
+from nni_compress.execution.modes import clean_copy
+from nni_compress.execution.ranks import Ranks
 from nni_compress.experiment import user_code
 from nni_compress.experiment.data.loading import is_plain_text, load_data
 from nni_compress.experiment.data.splits import Data
@@ -20,8 +22,6 @@ from nni_compress.experiment.models import build_model
 from nni_compress.experiment.pretrained import LIBRARIES
 from nni_compress.experiment.sections import Spec, inside
 from nni_compress.experiment.weights import load_weights
-from nni_compress.model_state import clean_copy
-from nni_compress.ranks import Ranks
 from nni_compress.training import task
 from nni_compress.training.task import Task
 

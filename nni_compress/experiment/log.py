@@ -8,8 +8,8 @@ from typing import Any
 
 from torch import nn
 
-from nni_compress.deploy.sparse.layers import as_dense
 from nni_compress.experiment.sections import Spec
+from nni_compress.kernels.sparse.layers import as_dense
 from nni_compress.pruners.report import PruningReport
 
 

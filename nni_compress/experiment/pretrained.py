@@ -14,7 +14,7 @@ from torch import nn
 
 from nni_compress.errors import ConfigError, suggest
 from nni_compress.experiment.data.loading import Preprocessing
-from nni_compress.extras import require
+from nni_compress.support.extras import require
 
 Section = Mapping[str, Any]
 Loaded = tuple[nn.Module, Preprocessing]

@@ -15,17 +15,17 @@ from typing import Any
 import torch
 
 from nni_compress import __version__
-from nni_compress.batches import device_of
-from nni_compress.deploy.onnx import export_onnx
-from nni_compress.deploy.profile import profile
-from nni_compress.deploy.save import save
-from nni_compress.deploy.timing import latencies_ms
+from nni_compress.execution.batches import device_of
 from nni_compress.experiment.checkpoint import History
 from nni_compress.experiment.job import Job
 from nni_compress.experiment.report.page import write_report
 from nni_compress.experiment.sections import Spec
-from nni_compress.extras import MissingExtraError
-from nni_compress.files import write_text
+from nni_compress.formats.onnx import export_onnx
+from nni_compress.formats.save import save
+from nni_compress.profiling.profile import profile
+from nni_compress.profiling.timing import latencies_ms
+from nni_compress.support.extras import MissingExtraError
+from nni_compress.support.files import write_text
 
 VERSION = 1
 COSTS = ("params", "nonzeros", "macs", "bytes", "latency_ms")

@@ -7,14 +7,14 @@ from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
-from nni_compress.deploy.onnx import require_onnx
+from nni_compress.execution.modes import clean_copy
 from nni_compress.experiment.checkpoint import Checkpoints, History, set_random_state
 from nni_compress.experiment.job import Job, make_job
 from nni_compress.experiment.log import RunLog
 from nni_compress.experiment.sections import Spec, inside
 from nni_compress.experiment.stages import STAGES
 from nni_compress.experiment.stages.base import Stage
-from nni_compress.model_state import clean_copy
+from nni_compress.formats.onnx import require_onnx
 from nni_compress.pruners.mask_set import finalize
 
 

@@ -9,14 +9,14 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-from nni_compress.deploy.profile import profile
 from nni_compress.errors import ConfigError
 from nni_compress.experiment import space
 from nni_compress.experiment.job import make_job
 from nni_compress.experiment.runner import run_stages
 from nni_compress.experiment.sections import Spec
 from nni_compress.experiment.spec import check_spec
-from nni_compress.extras import require
+from nni_compress.profiling.profile import profile
+from nni_compress.support.extras import require
 
 _GRACE = 3  # heartbeats that a trial may miss before it counts as killed
 _OPENINGS = 5

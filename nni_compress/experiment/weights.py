@@ -9,11 +9,11 @@ import safetensors
 import safetensors.torch
 from torch import Tensor, nn
 
-from nni_compress.deploy.load import load_file
-from nni_compress.deploy.model_file import FORMAT, ModelFile, read_model_file
 from nni_compress.errors import ConfigError, listing
-from nni_compress.files import read_tensors
-from nni_compress.tensors import index_tensors
+from nni_compress.execution.tensors import index_tensors
+from nni_compress.formats.load import load_file
+from nni_compress.formats.model_file import FORMAT, ModelFile, read_model_file
+from nni_compress.support.files import read_tensors
 
 _NESTED = ("state_dict", "model_state_dict", "model")
 _WRAPPERS = ("module", "_orig_mod")

@@ -17,7 +17,7 @@ import yaml
 
 from nni_compress.config.entries import SELECTORS
 from nni_compress.errors import ConfigError
-from nni_compress.files import read_text
+from nni_compress.support.files import read_text
 
 MOST_BYTES, MOST_DEPTH, MOST_VALUES = 1 << 20, 32, 100_000
 

@@ -11,12 +11,12 @@ import torch
 from torch import nn
 
 import nni_compress.graph.rules  # noqa: F401, registers them
+from nni_compress.execution.sharding import refuse_sharded
+from nni_compress.execution.tensors import TensorRef
 from nni_compress.graph.groups import Group, Member, Role
 from nni_compress.graph.identities import Identities, Labels, components, labelled_axes
 from nni_compress.graph.record import Record
 from nni_compress.graph.tracer import trace, unreached
-from nni_compress.sharding import refuse_sharded
-from nni_compress.tensors import TensorRef
 
 
 @dataclass(frozen=True)

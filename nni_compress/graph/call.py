@@ -9,13 +9,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from nni_compress.batches import tensors_in
 from nni_compress.errors import ConfigError
+from nni_compress.execution.batches import tensors_in
+from nni_compress.execution.tensors import TensorRef
 from nni_compress.graph.groups import Role
 from nni_compress.graph.identities import Labels, State, along, labelled_axes
 from nni_compress.graph.record import Extent, Reading, Record, Size
-from nni_compress.layers import Axis
-from nni_compress.tensors import TensorRef
+from nni_compress.layers.adapter import Axis
 
 
 class Call:

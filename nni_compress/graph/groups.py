@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from nni_compress.layers import Axis
-from nni_compress.tensors import TensorRef
+from nni_compress.execution.tensors import TensorRef
+from nni_compress.layers.adapter import Axis
 
 
 class Role(enum.Enum):

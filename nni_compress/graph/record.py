@@ -10,10 +10,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
+from nni_compress.execution.tensors import TensorRef
 from nni_compress.graph.groups import Role
 from nni_compress.graph.identities import Identities, Labels
-from nni_compress.layers import Axis
-from nni_compress.tensors import TensorRef
+from nni_compress.layers.adapter import Axis
 
 
 class Size(int):

@@ -11,16 +11,16 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from nni_compress import layers
-from nni_compress.batches import fresh_example, run_example, tensors_in
 from nni_compress.errors import ConfigError
+from nni_compress.execution.batches import fresh_example, run_example, tensors_in
+from nni_compress.execution.modes import evaluating, training_branches, without
+from nni_compress.execution.outputs import output_tensors
+from nni_compress.execution.precision import without_tf32
+from nni_compress.execution.tensors import TensorRef
 from nni_compress.graph.call import Call
 from nni_compress.graph.record import Record, Size
 from nni_compress.graph.rules.registry import Rule, name_of, rule_for_function, rule_for_layer
-from nni_compress.model_state import evaluating, training_branches, without
-from nni_compress.outputs import output_tensors
-from nni_compress.precision import without_tf32
-from nni_compress.tensors import TensorRef
+from nni_compress.layers import adapter as layers
 
 # These return no tensor, but do hand a tensor's values to code that a trace can't see.
 _ESCAPES = {"numpy", "tolist", "__array__", "__dlpack__", "__setitem__"}

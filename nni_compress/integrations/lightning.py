@@ -6,8 +6,8 @@ import importlib.util
 from typing import TYPE_CHECKING, Any
 
 from nni_compress.config.entries import SELECTORS
-from nni_compress.extras import require
 from nni_compress.integrations.driver import PrunerDriver
+from nni_compress.support.extras import require
 
 __all__ = ["PruningCallback"]
 

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from nni_compress.errors import ConfigError
-from nni_compress.extras import require
-from nni_compress.files import read_tensors, replacing
 from nni_compress.integrations.driver import PrunerDriver
+from nni_compress.support.extras import require
+from nni_compress.support.files import read_tensors, replacing
 
 __all__ = ["PruningCallback"]
 

@@ -2,11 +2,11 @@
 
 from nni_compress.maskers import (  # noqa: F401
     activation,
-    chance,
     fpgm,
     level,
     nearly_diagonal,
     norm,
+    random,
     slim,
     taylor,
 )

@@ -12,14 +12,14 @@ from torch import Tensor, nn
 
 from nni_compress.calibration.statistic import StatisticKinds
 from nni_compress.config import values
+from nni_compress.execution.sharding import whole
+from nni_compress.execution.tensors import TensorRef
 from nni_compress.graph.groups import lone_group
-from nni_compress.layers import Axis, Kind
+from nni_compress.layers.adapter import Axis, Kind
+from nni_compress.layers.weight import Wrapper
 from nni_compress.maskers.filter_scope import FilterScope, SelectedGroup
 from nni_compress.maskers.plan import Plan, Scope, scored
 from nni_compress.maskers.weight_scope import WeightScope
-from nni_compress.sharding import whole
-from nni_compress.tensors import TensorRef
-from nni_compress.wrapper import Wrapper
 
 # Yields the wrappers, each while it has its statistics, from a model that follows the plan so far.
 Replay = Callable[[Sequence[Wrapper], Plan | None], Iterator[Wrapper]]

@@ -9,13 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from nni_compress.config.schedules import cut_count
 from nni_compress.errors import suggest
+from nni_compress.execution.sharding import whole
+from nni_compress.execution.tensors import TensorRef, join
+from nni_compress.layers.weight import Wrapper
 from nni_compress.maskers.plan import Outcome, Plan
 from nni_compress.maskers.selection import count_true
-from nni_compress.schedules import cut_count
-from nni_compress.sharding import whole
-from nni_compress.tensors import TensorRef, join
-from nni_compress.wrapper import Wrapper
 
 _KEYS = ("weight_mask", "bias_mask", "values")
 

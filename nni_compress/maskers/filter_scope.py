@@ -8,12 +8,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
+from nni_compress.config.schedules import cut_count
+from nni_compress.execution.sharding import whole
 from nni_compress.graph.groups import Group, Member, Role
+from nni_compress.layers.weight import Wrapper
 from nni_compress.maskers.plan import Outcome, Plan, Score, checked_scores
 from nni_compress.maskers.selection import Candidates, Source, select
-from nni_compress.schedules import cut_count
-from nni_compress.sharding import whole
-from nni_compress.wrapper import Wrapper
 
 
 @dataclass(eq=False)

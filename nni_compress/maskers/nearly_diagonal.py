@@ -7,10 +7,10 @@ from typing import Any, ClassVar
 import torch
 
 from nni_compress.config import values
-from nni_compress.layers import Kind
+from nni_compress.layers.adapter import Kind
+from nni_compress.layers.weight import Wrapper
 from nni_compress.maskers.base import WeightMasker
 from nni_compress.maskers.registry import register_masker
-from nni_compress.wrapper import Wrapper
 
 
 def _width(value: Any) -> int:

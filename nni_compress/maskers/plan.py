@@ -9,10 +9,10 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from nni_compress.precision import at_least_float32
-from nni_compress.sharding import sharded_like, whole
-from nni_compress.tensors import TensorRef
-from nni_compress.wrapper import Wrapper
+from nni_compress.execution.precision import at_least_float32
+from nni_compress.execution.sharding import sharded_like, whole
+from nni_compress.execution.tensors import TensorRef
+from nni_compress.layers.weight import Wrapper
 
 Score = Callable[[Wrapper], Tensor]
 

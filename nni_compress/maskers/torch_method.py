@@ -8,11 +8,11 @@ from typing import Any, ClassVar
 from torch import Tensor, nn
 from torch.nn.utils import prune
 
+from nni_compress.config.schedules import cut_count
 from nni_compress.errors import ConfigError
+from nni_compress.execution.modes import generators_of, keeping_random_state
+from nni_compress.layers.weight import Wrapper
 from nni_compress.maskers.base import PrunerView, WeightMasker, seed_for
-from nni_compress.model_state import generators_of, keeping_random_state
-from nni_compress.schedules import cut_count
-from nni_compress.wrapper import Wrapper
 
 
 class TorchMethodMasker(WeightMasker):

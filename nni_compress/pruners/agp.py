@@ -9,8 +9,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from nni_compress import schedules
-from nni_compress.config import values
+from nni_compress.config import schedules, values
 from nni_compress.config.entries import GRADUAL_KEYS, ConfigList, Entry, with_sparsity
 from nni_compress.errors import ConfigError
 from nni_compress.maskers.base import WeightMasker

@@ -10,8 +10,6 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from nni_compress import steps
-from nni_compress.batches import Forward, Loss, check_batches, default_forward
 from nni_compress.calibration.collector import Calibration
 from nni_compress.config import values
 from nni_compress.config.entries import (
@@ -23,11 +21,16 @@ from nni_compress.config.entries import (
 )
 from nni_compress.config.resolve import resolve
 from nni_compress.errors import ConfigError, listing, warn
-from nni_compress.files import PathLike
+from nni_compress.execution import steps
+from nni_compress.execution.batches import Forward, Loss, check_batches, default_forward
+from nni_compress.execution.modes import uninterrupted, unwrap
+from nni_compress.execution.precision import full_precision
+from nni_compress.execution.ranks import Ranks
+from nni_compress.execution.sharding import reshard
+from nni_compress.execution.tensors import index_tensors
+from nni_compress.layers.weight import Wrapper
 from nni_compress.maskers.base import WeightMasker
 from nni_compress.maskers.plan import Plan, Scope, scored
-from nni_compress.model_state import uninterrupted, unwrap
-from nni_compress.precision import full_precision
 from nni_compress.pruners import binding, checks, export
 from nni_compress.pruners.coupling import coupled_groups
 from nni_compress.pruners.mask_set import MaskSet
@@ -35,10 +38,7 @@ from nni_compress.pruners.planning import agreed_plan
 from nni_compress.pruners.report import PruningReport, report_layer, skipped_layers
 from nni_compress.pruners.state import Progress, check_state, dump_state
 from nni_compress.pruners.watcher import TrainingWatcher
-from nni_compress.ranks import Ranks
-from nni_compress.sharding import reshard
-from nni_compress.tensors import index_tensors
-from nni_compress.wrapper import Wrapper
+from nni_compress.support.files import PathLike
 
 if TYPE_CHECKING:
     from torch.distributed.algorithms.join import Joinable

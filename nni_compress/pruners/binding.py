@@ -12,8 +12,10 @@ from torch import Tensor, nn
 
 from nni_compress.config.resolve import Selection
 from nni_compress.errors import ConfigError, listing, suggest
+from nni_compress.execution.tensors import TensorRef, join
 from nni_compress.graph.groups import Group
 from nni_compress.graph.identities import components
+from nni_compress.layers.weight import Wrapper
 from nni_compress.maskers.base import (
     PrunerView,
     StructuredWeightMasker,
@@ -25,8 +27,6 @@ from nni_compress.maskers.filter_scope import SelectedGroup
 from nni_compress.maskers.plan import Scope
 from nni_compress.maskers.registry import find_masker
 from nni_compress.pruners.coupling import select_groups
-from nni_compress.tensors import TensorRef, join
-from nni_compress.wrapper import Wrapper
 
 _Item = TypeVar("_Item")
 _PRUNER_KEYWORDS = (

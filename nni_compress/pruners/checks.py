@@ -8,16 +8,16 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
-from nni_compress import steps
 from nni_compress.config import values
 from nni_compress.config.entries import PATTERN_KEYS, Entry
 from nni_compress.errors import ConfigError, warn
-from nni_compress.layers import Kind, type_names, weights_of
+from nni_compress.execution import steps
+from nni_compress.execution.ranks import Ranks
+from nni_compress.execution.sharding import refuse_sharded
+from nni_compress.layers.adapter import Kind, type_names, weights_of
+from nni_compress.layers.weight import Wrapper
 from nni_compress.maskers.base import StructuredWeightMasker, WeightMasker, makes_own_masks
 from nni_compress.maskers.patterns import check_fit, exclusion
-from nni_compress.ranks import Ranks
-from nni_compress.sharding import refuse_sharded
-from nni_compress.wrapper import Wrapper
 
 
 def check_combination(

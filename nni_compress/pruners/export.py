@@ -10,19 +10,25 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from nni_compress.deploy.onnx import export_onnx
-from nni_compress.deploy.surgery import Surgery
 from nni_compress.errors import ConfigError, listing, suggest
-from nni_compress.files import PathLike, read_tensors, replacing
+from nni_compress.execution.modes import unwrap
+from nni_compress.execution.ranks import Ranks
+from nni_compress.execution.sharding import (
+    fsdp_modules,
+    is_sharded,
+    refuse_sharded,
+    sharded_like,
+    whole,
+)
+from nni_compress.execution.tensors import TensorRef, index_tensors, join
+from nni_compress.formats.onnx import export_onnx
+from nni_compress.layers.weight import Wrapper
 from nni_compress.maskers.plan import Plan
-from nni_compress.model_state import unwrap
 from nni_compress.pruners.binding import find_wrapper
 from nni_compress.pruners.guard import zero_cut
 from nni_compress.pruners.state import check_mask
-from nni_compress.ranks import Ranks
-from nni_compress.sharding import fsdp_modules, is_sharded, refuse_sharded, sharded_like, whole
-from nni_compress.tensors import TensorRef, index_tensors, join
-from nni_compress.wrapper import Wrapper
+from nni_compress.support.files import PathLike, read_tensors, replacing
+from nni_compress.surgery.edits import Surgery
 
 
 def write_files(

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from nni_compress import steps
-from nni_compress.model_state import GUARDS, LocalHook
-from nni_compress.sharding import local, sharded_like
-from nni_compress.tensors import TensorRef
+from nni_compress.execution import steps
+from nni_compress.execution.modes import GUARDS, LocalHook
+from nni_compress.execution.sharding import local, sharded_like
+from nni_compress.execution.tensors import TensorRef
 
 _INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 _CHUNK = 1 << 18

@@ -9,15 +9,14 @@ from typing import Any, ClassVar
 from torch import nn
 from torch.optim import Optimizer
 
-from nni_compress import schedules
-from nni_compress.batches import map_tensors
-from nni_compress.config import values
+from nni_compress.config import schedules, values
 from nni_compress.config.entries import LOTTERY_KEYS, ConfigList, Entry
 from nni_compress.errors import ConfigError
+from nni_compress.execution.batches import map_tensors
+from nni_compress.execution.sharding import refuse_sharded
 from nni_compress.maskers.base import WeightMasker
 from nni_compress.maskers.plan import scored
 from nni_compress.pruners.base import Pruner
-from nni_compress.sharding import refuse_sharded
 
 
 class LotteryTicketPruner(Pruner):

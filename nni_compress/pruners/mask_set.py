@@ -9,11 +9,11 @@ from typing import Protocol
 import torch
 from torch import Tensor, nn
 
+from nni_compress.execution.modes import unwrap
+from nni_compress.execution.sharding import reshard
+from nni_compress.execution.tensors import TensorRef, index_tensors
 from nni_compress.maskers.plan import Plan
-from nni_compress.model_state import unwrap
 from nni_compress.pruners.guard import Guard, guard_of, guards_in
-from nni_compress.sharding import reshard
-from nni_compress.tensors import TensorRef, index_tensors
 
 
 class Holder(Protocol):

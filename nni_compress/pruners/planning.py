@@ -8,17 +8,17 @@ from contextlib import ExitStack, closing
 import torch
 from torch import Tensor
 
-from nni_compress.batches import device_of, private_copy, to_device
 from nni_compress.calibration.collector import Calibration, calibrate
 from nni_compress.calibration.replay import replay
 from nni_compress.errors import ConfigError
+from nni_compress.execution.batches import device_of, private_copy, to_device
+from nni_compress.execution.precision import full_precision
+from nni_compress.execution.ranks import Ranks
+from nni_compress.execution.sharding import fsdp_modules, reshard
+from nni_compress.execution.tensors import TensorRef
+from nni_compress.layers.weight import Wrapper
 from nni_compress.maskers.base import WeightMasker
 from nni_compress.maskers.plan import Plan, Scope, scored
-from nni_compress.precision import full_precision
-from nni_compress.ranks import Ranks
-from nni_compress.sharding import fsdp_modules, reshard
-from nni_compress.tensors import TensorRef
-from nni_compress.wrapper import Wrapper
 
 
 def agreed_plan(

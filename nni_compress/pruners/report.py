@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from torch import nn
 
 from nni_compress.errors import listing
-from nni_compress.layers import Kind, kind_of
+from nni_compress.layers.adapter import Kind, kind_of
+from nni_compress.layers.weight import Wrapper
 from nni_compress.maskers.plan import Outcome
-from nni_compress.tables import Rows, format_table
-from nni_compress.wrapper import Wrapper
+from nni_compress.support.tables import Rows, format_table
 
 
 @dataclass(frozen=True)

@@ -8,11 +8,11 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
-from nni_compress import steps
 from nni_compress.config import values
 from nni_compress.config.entries import ConfigList
+from nni_compress.execution import steps
+from nni_compress.layers.weight import Wrapper
 from nni_compress.pruners.oneshot import Preset
-from nni_compress.wrapper import Wrapper
 
 
 class _L1Penalty(steps.StepListener):

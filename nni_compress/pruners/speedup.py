@@ -6,13 +6,13 @@ from typing import Any
 
 from torch import nn
 
-from nni_compress.deploy.pretrained_config import update_config
-from nni_compress.deploy.result import ShrinkReport
-from nni_compress.deploy.shrink import Shrinker
-from nni_compress.files import PathLike
-from nni_compress.model_state import unwrap
+from nni_compress.execution.modes import unwrap
 from nni_compress.pruners.export import read_masks, with_zeros, zero_once
 from nni_compress.pruners.mask_set import finalize
+from nni_compress.support.files import PathLike
+from nni_compress.surgery.pretrained_config import update_config
+from nni_compress.surgery.report import ShrinkReport
+from nni_compress.surgery.shrink import Shrinker
 
 
 class ModelSpeedup:

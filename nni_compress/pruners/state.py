@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 
 from nni_compress.errors import ConfigError, listing
+from nni_compress.execution.sharding import is_sharded, whole
+from nni_compress.execution.tensors import TensorRef
+from nni_compress.layers.weight import Wrapper
 from nni_compress.maskers.plan import Outcome
 from nni_compress.pruners.mask_set import MaskSet
 from nni_compress.pruners.watcher import TrainingWatcher
-from nni_compress.sharding import is_sharded, whole
-from nni_compress.tensors import TensorRef
-from nni_compress.wrapper import Wrapper
 
 FORMAT = "nni_compress.pruner"
 VERSION = 1

@@ -11,11 +11,11 @@ from torch.optim import Optimizer
 from nni_compress.calibration.collector import Collector
 from nni_compress.calibration.statistic import StatisticKinds
 from nni_compress.errors import listing
-from nni_compress.precision import at_least_float32
-from nni_compress.ranks import Ranks
-from nni_compress.sharding import whole
-from nni_compress.steps import Step, StepListener, parameter_ids
-from nni_compress.wrapper import Wrapper
+from nni_compress.execution.precision import at_least_float32
+from nni_compress.execution.ranks import Ranks
+from nni_compress.execution.sharding import whole
+from nni_compress.execution.steps import Step, StepListener, parameter_ids
+from nni_compress.layers.weight import Wrapper
 
 
 class TrainingWatcher(StepListener):

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from nni_compress.search.costs import CostModel
-from nni_compress.search.knobs import Floats
+from nni_compress.search.dimensions import Floats
 
 _STRIDE = 1 / 64  # the least share of a knob that goes at a time, on the way down
 

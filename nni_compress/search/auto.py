@@ -8,16 +8,16 @@ from typing import Any, TypeVar, cast
 
 from torch import Tensor, nn
 
-from nni_compress.batches import Forward
 from nni_compress.config import values
 from nni_compress.config.entries import ConfigList
 from nni_compress.errors import ConfigError
-from nni_compress.model_state import clean_copy, evaluating, unwrap
+from nni_compress.execution.batches import Forward
+from nni_compress.execution.modes import clean_copy, evaluating, unwrap
+from nni_compress.search.candidates import Candidate, Shares, Workshop
 from nni_compress.search.curves import read_calibration
+from nni_compress.search.dimensions import find_knobs
 from nni_compress.search.feedback import within_budgets
-from nni_compress.search.knobs import find_knobs
 from nni_compress.search.report import AutoReport, AutoResult, Choice
-from nni_compress.search.workshop import Candidate, Shares, Workshop
 
 _Model = TypeVar("_Model", bound=nn.Module)
 Evaluator = Callable[[nn.Module], float]

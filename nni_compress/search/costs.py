@@ -13,13 +13,13 @@ from typing import Any
 import numpy as np
 from torch import nn
 
-from nni_compress import layers
-from nni_compress.batches import device_of, fresh_example, run_example
-from nni_compress.deploy.profile import count_macs, counting_macs
-from nni_compress.deploy.timing import clock, latencies_ms
-from nni_compress.model_state import evaluating, unfused_attention
-from nni_compress.search.knobs import Floats, Knobs
-from nni_compress.tensors import TensorRef, join
+from nni_compress.execution.batches import device_of, fresh_example, run_example
+from nni_compress.execution.modes import evaluating, unfused_attention
+from nni_compress.execution.tensors import TensorRef, join
+from nni_compress.layers import adapter as layers
+from nni_compress.profiling.profile import count_macs, counting_macs
+from nni_compress.profiling.timing import clock, latencies_ms
+from nni_compress.search.dimensions import Floats, Knobs
 
 _TIMED_SECONDS = 2.0
 

@@ -15,15 +15,15 @@ from typing import Any
 import numpy as np
 from torch import nn
 
-from nni_compress.batches import Forward, default_forward, device_of, listed_batches
 from nni_compress.calibration.collector import Calibration
 from nni_compress.calibration.regression import Regression
 from nni_compress.calibration.replay import replay
+from nni_compress.execution.batches import Forward, default_forward, device_of, listed_batches
+from nni_compress.execution.precision import full_precision
+from nni_compress.layers.weight import Wrapper
 from nni_compress.maskers.calibrated.least_squares import Problem, pose
-from nni_compress.precision import full_precision
-from nni_compress.search.knobs import Counts, Floats, Knob, Knobs, Problems
+from nni_compress.search.dimensions import Counts, Floats, Knob, Knobs, Problems
 from nni_compress.search.probe import Probe
-from nni_compress.wrapper import Wrapper
 
 _TRIED = (0.2, 0.5, 0.8, 1.0)  # as shares of what can go
 _TINY = 1e-30

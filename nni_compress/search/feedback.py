@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from nni_compress.search.workshop import CLOSE_ENOUGH, Candidate, Shares, Workshop
+from nni_compress.search.candidates import CLOSE_ENOUGH, Candidate, Shares, Workshop
 
 _ATTEMPTS = 8
 _TIMING_MARGIN, _TIMING_NOISE = 0.015, 0.04  # how far under to aim, and how far over to accept

@@ -9,13 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from nni_compress.batches import Forward, device_of, private_copy, to_device
-from nni_compress.calibration.padding import without_padding
-from nni_compress.deploy.profile import counting_macs
 from nni_compress.errors import ConfigError
+from nni_compress.execution.batches import Forward, device_of, private_copy, to_device
+from nni_compress.execution.modes import evaluating
+from nni_compress.execution.outputs import output_tensors
+from nni_compress.execution.padding import without_padding
 from nni_compress.maskers.plan import Plan
-from nni_compress.model_state import evaluating
-from nni_compress.outputs import output_tensors
+from nni_compress.profiling.profile import counting_macs
 
 _ENOUGH_MACS = 5e10  # of one probe: about 32 photos for ResNet-18
 

@@ -8,8 +8,8 @@ from typing import Any, TypeVar
 
 from torch import nn
 
-from nni_compress.deploy.result import Result
-from nni_compress.tables import Rows, format_table
+from nni_compress.support.tables import Rows, format_table
+from nni_compress.surgery.report import Result
 
 _Model = TypeVar("_Model", bound=nn.Module)
 

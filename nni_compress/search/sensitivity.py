@@ -9,14 +9,14 @@ from typing import Any
 import numpy as np
 from torch import nn
 
-from nni_compress.batches import Forward
 from nni_compress.config.entries import ConfigList
-from nni_compress.extras import require
-from nni_compress.files import PathLike, replacing
-from nni_compress.model_state import clean_copy, unwrap
+from nni_compress.execution.batches import Forward
+from nni_compress.execution.modes import clean_copy, unwrap
 from nni_compress.search.curves import measure_curves, read_calibration
-from nni_compress.search.knobs import find_knobs
-from nni_compress.tables import Rows, format_table
+from nni_compress.search.dimensions import find_knobs
+from nni_compress.support.extras import require
+from nni_compress.support.files import PathLike, replacing
+from nni_compress.support.tables import Rows, format_table
 
 _POINTS = 41
 _SHOWN = (0.1, 0.25, 0.5, 0.75, 0.9)

@@ -13,10 +13,10 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
-from nni_compress.batches import device_of, to_device
 from nni_compress.errors import ConfigError
-from nni_compress.progress import progress
-from nni_compress.ranks import ALONE, Ranks
+from nni_compress.execution.batches import device_of, to_device
+from nni_compress.execution.ranks import ALONE, Ranks
+from nni_compress.support.progress import progress
 
 
 class DivergedError(RuntimeError):

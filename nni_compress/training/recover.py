@@ -11,8 +11,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from nni_compress import layers
-from nni_compress.batches import (
+from nni_compress.config import values
+from nni_compress.errors import ConfigError
+from nni_compress.execution.batches import (
     Forward,
     default_forward,
     device_of,
@@ -20,10 +21,7 @@ from nni_compress.batches import (
     map_tensors,
     to_device,
 )
-from nni_compress.calibration.padding import without_padding
-from nni_compress.config import values
-from nni_compress.errors import ConfigError
-from nni_compress.model_state import (
+from nni_compress.execution.modes import (
     clean_copy,
     evaluating,
     gradients_in_eval_mode,
@@ -31,9 +29,11 @@ from nni_compress.model_state import (
     uninterrupted,
     unwrap,
 )
-from nni_compress.outputs import output_tensors
+from nni_compress.execution.outputs import output_tensors
+from nni_compress.execution.padding import without_padding
+from nni_compress.execution.tensors import index_tensors
+from nni_compress.layers import adapter as layers
 from nni_compress.pruners.mask_set import finalize, hold_zeros
-from nni_compress.tensors import index_tensors
 from nni_compress.training.loop import DivergedError, Trainer
 from nni_compress.training.task import divergence
 

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from nni_compress.batches import Loss, device_of, to_device
 from nni_compress.errors import ConfigError
-from nni_compress.model_state import evaluating
+from nni_compress.execution.batches import Loss, device_of, to_device
+from nni_compress.execution.modes import evaluating
 
 IGNORED = -100  # the label of a position that has none
 Metric = Callable[[nn.Module, Iterable[Any]], float]

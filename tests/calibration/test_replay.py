@@ -10,8 +10,8 @@ from torch import nn
 import nni_compress as nc
 from nni_compress.pruners.guard import Guard
 from tests import zoo
-from tests.deploy.support import Net
 from tests.support import assert_same, default, mlp, snapshot, traces_of_pruning, zeros
+from tests.surgery.support import Net
 
 
 class Mean(nc.Statistic):

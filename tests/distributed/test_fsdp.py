@@ -7,7 +7,7 @@ from torch.distributed.tensor import DTensor
 from torch.nn.utils import prune
 
 import nni_compress as nc
-from nni_compress.sharding import whole
+from nni_compress.execution.sharding import whole
 from tests.distributed.test_ddp import HALF, Unseeded
 from tests.distributed.workers import HIDDEN, data, network
 from tests.support import assert_same, cross_entropy, traces_of_pruning, train, zeros

@@ -5,10 +5,10 @@ import torch
 from torch import nn
 
 import nni_compress as nc
-from nni_compress.batches import map_tensors, to_device
+from nni_compress.execution.batches import map_tensors, to_device
 from tests import zoo
-from tests.deploy.support import EVERYTHING, Net
 from tests.support import assert_same, cnn, default, images, mlp, named
+from tests.surgery.support import EVERYTHING, Net
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda")
 

@@ -8,7 +8,7 @@ from torch.nn import functional as F
 from torch.nn.utils import prune
 
 import nni_compress as nc
-from nni_compress.batches import to_device
+from nni_compress.execution.batches import to_device
 from nni_compress.maskers.registry import MASKERS
 from tests import zoo
 from tests.support import (

@@ -6,10 +6,10 @@ import torch.distributed as dist
 from torch.distributed.fsdp import fully_shard
 
 import nni_compress as nc
-from nni_compress.batches import to_device
 from nni_compress.cli import main
+from nni_compress.execution.batches import to_device
+from nni_compress.execution.sharding import whole
 from nni_compress.experiment.checkpoint import Checkpoints
-from nni_compress.sharding import whole
 from tests.distributed.workers import HIDDEN, data, network
 from tests.experiment import test_resume
 from tests.integrations.trainers import RECIPES, RUNS, outcome

@@ -8,7 +8,7 @@ from torch import nn
 
 import nni_compress as nc
 from tests import zoo
-from tests.deploy.support import Net, assert_computes_the_same
+from tests.surgery.support import Net, assert_computes_the_same
 
 
 def conv(inputs, outputs, rng, groups=1):

@@ -6,8 +6,8 @@ from torch import nn
 from torch.nn import functional as F
 
 import nni_compress as nc
-from tests.deploy.support import Net, assert_computes_the_same, prune_and_shrink, widths
 from tests.support import assert_same, snapshot, traces_of_pruning
+from tests.surgery.support import Net, assert_computes_the_same, prune_and_shrink, widths
 
 IMAGE, SEQUENCE = (3, 8, 8), (5, 32)
 

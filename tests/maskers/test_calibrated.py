@@ -9,8 +9,8 @@ from transformers.pytorch_utils import Conv1D
 
 import nni_compress as nc
 from tests import zoo
-from tests.deploy.support import Net, assert_computes_the_same, widths
 from tests.support import assert_same, cnn, default, fc, linear, mlp, named, snapshot, zeros
+from tests.surgery.support import Net, assert_computes_the_same, widths
 
 ALL = ["wanda", "sparsegpt", "refit", "refit_filter"]
 

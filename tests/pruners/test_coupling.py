@@ -5,8 +5,8 @@ from torch import nn
 import nni_compress as nc
 from nni_compress.maskers.registry import MASKERS
 from tests import zoo
-from tests.deploy.support import Net, assert_computes_the_same, widths
 from tests.support import cnn, cross_entropy, dead_filters, default, images, linear, sgd, train
+from tests.surgery.support import Net, assert_computes_the_same, widths
 
 X = torch.ones(2, 1)
 FILTER_MASKERS = [n for n, kind in MASKERS.items() if issubclass(kind, nc.StructuredWeightMasker)]

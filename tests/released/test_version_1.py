@@ -12,12 +12,12 @@ from torch import nn
 import nni_compress as nc
 from nni_compress.cli import main
 from nni_compress.experiment.commands import check_experiment, load_experiment
-from tests.deploy.support import Net
 from tests.experiment.support import result_in
 from tests.integrations import trainers
 from tests.released import subjects
 from tests.released.subjects import MODELS, PRUNERS, Training
 from tests.support import ROOT, assert_same, fc, linear, run_python, snapshot
+from tests.surgery.support import Net
 
 FROZEN = ROOT / "tests/released/v1"
 

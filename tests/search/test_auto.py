@@ -14,8 +14,8 @@ import nni_compress as nc
 from nni_compress.search.allocation import Options, allocate
 from nni_compress.search.costs import CostModel, Meter
 from tests import zoo
-from tests.deploy.support import Net
 from tests.support import assert_same, named, snapshot, traces_of_pruning
+from tests.surgery.support import Net
 
 
 def redundant():

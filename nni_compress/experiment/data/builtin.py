@@ -13,7 +13,7 @@ from torch.nn import functional as F
 
 from nni_compress.experiment.data import mnist
 from nni_compress.experiment.data.splits import hold_out
-from nni_compress.extras import require
+from nni_compress.support.extras import require
 
 DATASETS = ("digits", *mnist.ORIGINS)
 

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from nni_compress.errors import ConfigError
 from nni_compress.experiment.data.table import PATH_HEADERS, Row, read_table
-from nni_compress.extras import require
+from nni_compress.support.extras import require
 
 _SUFFIXES = {
     *(".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm")

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from nni_compress.errors import ConfigError
-from nni_compress.files import replacing
+from nni_compress.support.files import replacing
 
 FILES = (
     "train-images-idx3-ubyte",

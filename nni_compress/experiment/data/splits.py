@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nni_compress.batches import map_tensors
 from nni_compress.errors import ConfigError
-from nni_compress.model_state import keeping_random_state
-from nni_compress.ranks import Ranks
+from nni_compress.execution.batches import map_tensors
+from nni_compress.execution.modes import keeping_random_state
+from nni_compress.execution.ranks import Ranks
 from nni_compress.training.task import split_batch
 
 

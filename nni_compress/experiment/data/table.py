@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from nni_compress.errors import ConfigError, listing
-from nni_compress.files import read_text
+from nni_compress.support.files import read_text
 
 TEXT_HEADERS = ("text", "sentence", "review", "content", "input")
 PATH_HEADERS = ("path", "file", "filename", "file name", "filepath", "image", "image path", "input")

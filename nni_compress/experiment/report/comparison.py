@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from nni_compress.experiment.sections import Spec
-from nni_compress.tables import format_table
+from nni_compress.support.tables import format_table
 
 TITLES = {
     "params": "parameters",

@@ -10,8 +10,8 @@ from nni_compress.experiment.report import plots
 from nni_compress.experiment.report.comparison import TITLES, comparison_rows, show
 from nni_compress.experiment.sections import Spec
 from nni_compress.experiment.spec import SOURCES
-from nni_compress.extras import require
-from nni_compress.files import write_text
+from nni_compress.support.extras import require
+from nni_compress.support.files import write_text
 
 
 def write_report(result: Spec, spec: Spec, path: Path) -> None:

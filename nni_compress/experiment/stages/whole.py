@@ -8,19 +8,19 @@ from typing import Any
 
 from torch import nn
 
-from nni_compress.batches import device_of
-from nni_compress.deploy.shrink import shrink
-from nni_compress.deploy.sparse.compile import compile_sparse
 from nni_compress.errors import ConfigError
+from nni_compress.execution.batches import device_of
+from nni_compress.execution.modes import clean_copy
+from nni_compress.execution.tensors import index_tensors
 from nni_compress.experiment.job import Job
 from nni_compress.experiment.log import RunLog
 from nni_compress.experiment.sections import Spec
 from nni_compress.experiment.stages.base import Stage
-from nni_compress.model_state import clean_copy
+from nni_compress.pruners.compile_sparse import compile_sparse
 from nni_compress.pruners.mask_set import finalize, held_masks, hold_zeros
 from nni_compress.search.auto import auto_compress
-from nni_compress.search.knobs import find_knobs
-from nni_compress.tensors import index_tensors
+from nni_compress.search.dimensions import find_knobs
+from nni_compress.surgery.shrink import shrink
 from nni_compress.training import task
 from nni_compress.training.recover import recover
 

@@ -7,13 +7,13 @@ from collections.abc import Sequence
 import numpy as np
 from torch import Tensor, nn
 
-from nni_compress.attention import ShrunkMultiheadAttention
 from nni_compress.graph.call import Call
 from nni_compress.graph.identities import Labels, State, along
 from nni_compress.graph.record import Extent
 from nni_compress.graph.rules.broadcast import Operand, line_up, meet, trailing
 from nni_compress.graph.rules.registry import rule
-from nni_compress.layers import Axis
+from nni_compress.layers.adapter import Axis
+from nni_compress.layers.shrunk_attention import ShrunkMultiheadAttention
 
 
 @rule("scaled_dot_product_attention")

@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from nni_compress.execution.tensors import TensorRef
 from nni_compress.graph.call import Call
 from nni_compress.graph.groups import Role
 from nni_compress.graph.identities import Labels, State, along
 from nni_compress.graph.record import Extent, Reading
 from nni_compress.graph.rules.registry import rule
-from nni_compress.layers import Axis
-from nni_compress.tensors import TensorRef
+from nni_compress.layers.adapter import Axis
 
 
 def layer(

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from nni_compress.batches import tensors_in
+from nni_compress.execution.batches import tensors_in
 from nni_compress.graph.call import Call
 from nni_compress.graph.identities import State, along
 from nni_compress.graph.record import Extent, Size

@@ -12,7 +12,7 @@ from nni_compress.graph.identities import Labels, labelled_axes
 from nni_compress.graph.rules.broadcast import Operand, find_zeros, line_up, meet, operands
 from nni_compress.graph.rules.layers import layer
 from nni_compress.graph.rules.registry import rule
-from nni_compress.layers import Axis
+from nni_compress.layers.adapter import Axis
 
 
 def contract(

@@ -7,12 +7,12 @@ from collections.abc import Sequence
 import numpy as np
 from torch import Tensor
 
-from nni_compress.batches import tensors_in
+from nni_compress.execution.batches import tensors_in
 from nni_compress.graph.call import Call
 from nni_compress.graph.identities import Labels, State, along
 from nni_compress.graph.rules.broadcast import Operand, meet, operands
 from nni_compress.graph.rules.registry import rule
-from nni_compress.layers import Axis
+from nni_compress.layers.adapter import Axis
 
 
 def _cell(

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from nni_compress.batches import tensors_in
+from nni_compress.execution.batches import tensors_in
 from nni_compress.graph.call import Call
 from nni_compress.graph.rules.broadcast import line_up, meet
 from nni_compress.graph.rules.pointwise import elementwise

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nni_compress.batches import tensors_in
+from nni_compress.execution.batches import tensors_in
 from nni_compress.graph.call import Call
 from nni_compress.graph.identities import Labels, along, labelled_axes
 from nni_compress.graph.record import Extent

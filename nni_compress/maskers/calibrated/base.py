@@ -10,12 +10,12 @@ from torch import Tensor
 
 from nni_compress.calibration.statistic import Statistic
 from nni_compress.errors import ConfigError
-from nni_compress.layers import Kind, is_matrix_layer
+from nni_compress.execution.tensors import TensorRef
+from nni_compress.layers.adapter import Kind, is_matrix_layer
+from nni_compress.layers.weight import Wrapper
 from nni_compress.maskers.base import WeightMasker
 from nni_compress.maskers.plan import Plan, Scope
 from nni_compress.maskers.weight_scope import WeightScope
-from nni_compress.tensors import TensorRef
-from nni_compress.wrapper import Wrapper
 
 
 class CalibratedMasker(WeightMasker):

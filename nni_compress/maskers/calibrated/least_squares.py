@@ -13,11 +13,11 @@ from torch import Tensor
 
 from nni_compress.calibration.regression import Regression, Samples, matrices
 from nni_compress.errors import warn
+from nni_compress.execution.sharding import whole
+from nni_compress.execution.tensors import TensorRef
+from nni_compress.layers.weight import Wrapper
 from nni_compress.maskers.calibrated.base import finite_sums, is_tied, stored
 from nni_compress.maskers.plan import Plan
-from nni_compress.sharding import whole
-from nni_compress.tensors import TensorRef
-from nni_compress.wrapper import Wrapper
 
 _FLOOR = 1e-5  # the least ridge: about what float32 sums can resolve
 _CAUTION = 5.0  # chosen on held-out calibration data; 1 and 15 were both worse

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from nni_compress.calibration.regression import Regression
+from nni_compress.layers.weight import Wrapper
 from nni_compress.maskers.calibrated.base import RefittingMasker, cut_lowest
 from nni_compress.maskers.calibrated.least_squares import (
     TYPICAL_ERROR,
@@ -17,7 +18,6 @@ from nni_compress.maskers.calibrated.least_squares import (
 )
 from nni_compress.maskers.plan import Plan
 from nni_compress.maskers.registry import register_masker
-from nni_compress.wrapper import Wrapper
 
 _TIGHTENING = 10  # iterations over which the mask reaches its sparsity
 _SETTLING = 2  # further ones on the final mask

@@ -8,9 +8,11 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from nni_compress import layers
 from nni_compress.calibration.regression import Regression, group_count, matrices
+from nni_compress.execution.tensors import TensorRef, join
 from nni_compress.graph.groups import Member, Role
+from nni_compress.layers import adapter as layers
+from nni_compress.layers.weight import Wrapper
 from nni_compress.maskers.base import Replay, StructuredWeightMasker
 from nni_compress.maskers.calibrated.base import is_matrix, is_tied
 from nni_compress.maskers.calibrated.elimination import elimination_costs
@@ -24,8 +26,6 @@ from nni_compress.maskers.filter_scope import FilterScope, SelectedGroup
 from nni_compress.maskers.norm import filter_norms
 from nni_compress.maskers.plan import Plan, Scope, scored
 from nni_compress.maskers.registry import register_masker
-from nni_compress.tensors import TensorRef, join
-from nni_compress.wrapper import Wrapper
 
 _LEAST_RIDGE = 2e-4  # keeps the inverse accurate through many rounds of elimination
 _MASKED_STEPS = 30  # of conjugate gradients, for a layer that also has single weights cut

@@ -9,13 +9,13 @@ from torch import Tensor
 
 from nni_compress.calibration.regression import Gram, matrices
 from nni_compress.config.entries import parse_pattern
+from nni_compress.config.schedules import cut_count
+from nni_compress.layers.weight import Wrapper
 from nni_compress.maskers.calibrated.base import RefittingMasker, cut_lowest, finite_sums, stored
 from nni_compress.maskers.calibrated.least_squares import damped_inverse
 from nni_compress.maskers.plan import Plan
 from nni_compress.maskers.registry import register_masker
 from nni_compress.maskers.selection import Candidates, Source, select, select_in_rows
-from nni_compress.schedules import cut_count
-from nni_compress.wrapper import Wrapper
 
 _BLOCK = 128  # columns whose mask is chosen, and whose updates are applied, together
 _DAMPING = 0.01  # of the mean diagonal

@@ -6,9 +6,9 @@ from torch import Tensor
 
 from nni_compress.calibration.regression import group_count, matrices
 from nni_compress.calibration.statistic import Statistic
+from nni_compress.layers.weight import Wrapper
 from nni_compress.maskers.calibrated.base import CalibratedMasker, finite_sums
 from nni_compress.maskers.registry import register_masker
-from nni_compress.wrapper import Wrapper
 
 
 class InputSquares(Statistic):

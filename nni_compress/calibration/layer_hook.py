@@ -1,0 +1,163 @@
+"""The hooks that feed one layer's statistics."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
+
+from nni_compress.calibration.statistic import Source, Statistic, StatisticKinds
+from nni_compress.execution.modes import LocalHook
+from nni_compress.execution.precision import at_least_float32, full_precision
+from nni_compress.layers import adapter as layers
+from nni_compress.layers.attention import projection_activation
+from nni_compress.layers.calls import product_of
+from nni_compress.layers.weight import Wrapper
+
+
+class Observer:
+    """Collects the statistics of one wrapper.
+
+    What it sees is staged, and counts only once `commit` closes the batch or the optimizer step.
+
+    Args:
+        training: Whether the data comes from the user's own loop, where validation and
+            recomputed passes must be told from training ones.
+        on_pass: Called when a forward pass, other than a recomputed one, reaches the layer.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        wrapper: Wrapper,
+        kinds: StatisticKinds,
+        *,
+        training: bool,
+        on_pass: Callable[[], None],
+    ) -> None:
+        self.wrapper = wrapper
+        self.totals = {name: kind(wrapper) for name, kind in kinds.items()}
+        self.sources = {statistic.observes for statistic in self.totals.values()}
+        self.batches = 0
+        self._model, self._kinds, self._training = model, kinds, training
+        self._on_pass = on_pass
+        # Passes in eval mode are staged apart: they count only in a step that had no others.
+        self._staged: dict[str, dict[bool, Statistic]] = {}
+        self._seen_outside_backward = False
+        self._latest_output: tuple[weakref.ref[Tensor], int] | None = None
+        self._has_norm = False
+
+    def attach(self) -> RemovableHandle | None:
+        """Hook the layer, if any statistic needs its activations."""
+        if self.sources <= {"gradient"}:
+            return None
+        parent = self._model.get_submodule(self.wrapper.name.rpartition(".")[0])
+        host = parent if isinstance(parent, nn.MultiheadAttention) else self.wrapper.module
+        return host.register_forward_hook(LocalHook(self._on_forward), with_kwargs=True)
+
+    def observe_gradient(self, gradient: Tensor) -> None:
+        """Take in the unscaled gradient, shaped as the parameter is stored."""
+        self._stage("gradient", self.wrapper.outputs_first(gradient.to_dense()))
+
+    def observe_norm(self, norm: nn.Module, received: Tensor, output: Tensor) -> None:
+        """Take in a BatchNorm's output, if it received this layer's own, unchanged."""
+        if self._latest_output is None:
+            return
+        latest, version = self._latest_output
+        if latest() is not received or received._version != version:
+            return
+        if not self._has_norm:
+            self._has_norm = True
+            for name in self._names("normalized_outputs"):
+                self._staged.pop(name, None)  # what was taken before the norm was known
+        self._stage("normalized_outputs", layers.channels_last(norm, output.detach()))
+
+    def take_staged(self) -> dict[str, Statistic]:
+        staged = {name: by_mode[max(by_mode)] for name, by_mode in self._staged.items()}
+        self.discard()
+        return staged
+
+    def commit(self, batch: Mapping[str, Statistic]) -> None:
+        """Count what was staged as one batch."""
+        for name, statistic in batch.items():
+            self.totals[name].merge(statistic)
+        self.batches += batch.keys() == self.totals.keys()
+
+    def merged(self, states: Sequence[Mapping[str, Any]]) -> dict[str, Statistic]:
+        """The statistics of all ranks together, from their `state_dict`s by name."""
+        merged: dict[str, Statistic] = {}
+        for name, state in (item for by_name in states for item in by_name.items() if item[1]):
+            part = self._kinds[name](self.wrapper)
+            part.load_state_dict(state)
+            if name not in merged:
+                merged[name] = part
+            elif not (self._training and part.observes == "gradient"):  # it is averaged already
+                merged[name].merge(part)
+        return merged
+
+    def discard(self) -> None:
+        """Forget what is staged."""
+        self._staged = {}
+        self._seen_outside_backward = False
+
+    def _counts(self) -> bool:
+        if not self._training:
+            return True
+        is_in_backward = torch._C._current_graph_task_id() != -1
+        if not is_in_backward:
+            self._on_pass()
+        if not torch.is_grad_enabled():
+            return False
+        # Activation checkpointing runs a layer again during backward. The reentrant kind has
+        # gradients enabled only then, the other kind both times.
+        if is_in_backward:
+            return not self._seen_outside_backward
+        self._seen_outside_backward = True
+        return True
+
+    def _on_forward(
+        self, host: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any
+    ) -> None:
+        self._latest_output = None
+        if not self._counts():
+            return
+
+        @torch.no_grad()
+        def activation(side: str) -> Tensor:
+            if isinstance(host, nn.MultiheadAttention):
+                attribute = self.wrapper.place.attribute
+                value = projection_activation(host, attribute, side, (args, kwargs, result))
+            else:
+                value = result if side == "outputs" else (*args, *kwargs.values())[0]
+            return layers.channels_last(host, value.detach())
+
+        if "inputs" in self.sources:
+            self._stage("inputs", activation("inputs"))
+        if "patches" in self.sources:
+            if layers.is_convolution(host):
+                self._stage("patches", product_of(host, args[0].detach()).all_patches())
+            else:
+                self._stage("patches", activation("inputs"))
+        if "outputs" in self.sources:
+            self._stage("outputs", activation("outputs"))
+        if "normalized_outputs" in self.sources:
+            if not self._has_norm:
+                self._stage("normalized_outputs", activation("outputs"))
+            if isinstance(result, Tensor):
+                self._latest_output = weakref.ref(result), result._version
+
+    def _names(self, source: Source) -> list[str]:
+        return [name for name, total in self.totals.items() if total.observes == source]
+
+    def _stage(self, source: Source, value: Tensor) -> None:
+        mode = self._model.training
+        with torch.no_grad(), full_precision(value.device):
+            for name in self._names(source):
+                by_mode = self._staged.setdefault(name, {})
+                if mode not in by_mode:
+                    by_mode[mode] = self._kinds[name](self.wrapper)
+                by_mode[mode].update(at_least_float32(value.detach()))

@@ -1,0 +1,1 @@
+"""What keeps the programs and files of earlier releases working."""

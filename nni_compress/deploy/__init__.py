@@ -1,1 +1,0 @@
-"""After pruning: shrink, measure, save, load and export."""

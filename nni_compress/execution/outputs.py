@@ -1,0 +1,40 @@
+"""The tensors in whatever a model returns."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from torch import Tensor, nn
+
+from nni_compress.execution.tensors import join
+
+_DEPTH = 8
+
+
+def output_tensors(outputs: Any) -> dict[str, Tensor]:
+    """Each tensor by its path, such as `logits` or `0.boxes`; a lone tensor's path is empty.
+
+    A language model's key-value cache is left out: it is the model's own working state, and
+    changes with the number of heads.
+    """
+    return dict(_walk(outputs, "", _DEPTH))
+
+
+def _walk(value: Any, path: str, depth: int) -> Iterator[tuple[str, Tensor]]:
+    if isinstance(value, Tensor):
+        yield path, value
+        return
+    is_cache = any(cls.__name__ == "Cache" for cls in type(value).__mro__)
+    if depth == 0 or is_cache or isinstance(value, nn.Module | type):
+        return
+    if isinstance(value, Mapping):
+        items = dict(value)
+    elif isinstance(value, tuple | list):
+        items = dict(zip(getattr(value, "_fields", range(len(value))), value, strict=True))
+    else:
+        slots = [name for name in getattr(value, "__slots__", ()) if hasattr(value, name)]
+        items = {name: getattr(value, name) for name in slots} | getattr(value, "__dict__", {})
+    for key, item in items.items():
+        if key != "past_key_values":
+            yield from _walk(item, join(path, str(key)), depth - 1)

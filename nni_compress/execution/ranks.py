@@ -1,0 +1,114 @@
+"""The processes that prune one model together. With only one, everything here does nothing."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from nni_compress.errors import ConfigError
+from nni_compress.execution.batches import map_tensors
+
+_Value = TypeVar("_Value")
+
+
+class OtherRankError(RuntimeError):
+    """Another rank failed in work that all were doing together."""
+
+
+@dataclass(frozen=True)
+class _Failure:
+    message: str
+
+
+class Ranks:
+    """A process group, which is looked up at each use, since it may be set up after the pruner.
+
+    Args:
+        group: None for all processes, False for this one alone.
+    """
+
+    def __init__(self, group: Any = None) -> None:
+        is_group = dist.is_available() and isinstance(group, dist.ProcessGroup)
+        if not (group is None or group is False or is_group):
+            raise ConfigError(
+                f"process_group is {group!r:.60}, but must be a ProcessGroup that this process is "
+                "in, None for all ranks, or False for none"
+            )
+        self.group = group
+
+    @property
+    def size(self) -> int:
+        is_shared = self.group is not False and dist.is_available() and dist.is_initialized()
+        return dist.get_world_size(self.group) if is_shared else 1
+
+    @property
+    def rank(self) -> int:
+        return dist.get_rank(self.group) if self.size > 1 else 0
+
+    @property
+    def device(self) -> torch.device:
+        """Where a tensor must be to be sent."""
+        accelerator = torch.accelerator.current_accelerator(check_available=True)
+        if accelerator is None or "gloo" in dist.get_backend(self.group):
+            return torch.device("cpu")
+        return torch.device(accelerator.type, torch.accelerator.current_device_index())
+
+    def gather(self, value: _Value) -> list[_Value]:
+        """Every rank's value, in the order of the ranks. Pass tensors through `portable` first."""
+        values = self._exchange(value)
+        for rank, other in enumerate(values):
+            if isinstance(other, _Failure):
+                raise OtherRankError(f"rank {rank} failed with {other.message}")
+        return values
+
+    def first(self, value: _Value) -> _Value:
+        """Rank 0's value."""
+        return self.gather(value if self.rank == 0 else None)[0]  # type: ignore[return-value]
+
+    def broadcast(self, tensor: Tensor, source: int) -> Tensor:
+        """One rank's tensor. The others pass one of its shape and type, whose values are unread."""
+        buffer = tensor.to(self.device).contiguous()
+        dist.broadcast(buffer.view(-1).view(torch.uint8), group=self.group, group_src=source)
+        return buffer
+
+    def mean(self, tensor: Tensor) -> Tensor:
+        if self.size == 1:
+            return tensor
+        dist.all_reduce(total := tensor.to(self.device, copy=True), group=self.group)
+        return total.to(tensor.device) / self.size
+
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        """Let a block that fails on one rank fail on all, instead of leaving them to wait.
+
+        The failure takes the place of this rank's next `gather`, so the block may use no other
+        collective call.
+        """
+        try:
+            yield
+        except OtherRankError:
+            raise
+        except Exception as error:
+            self._exchange(_Failure(f"{type(error).__name__}: {error}"))
+            raise
+        self.gather(None)
+
+    def _exchange(self, value: Any) -> list[Any]:
+        values = [value] * self.size
+        if len(values) > 1:
+            dist.all_gather_object(values, value, self.group)
+        return values
+
+
+def portable(value: Any) -> Any:
+    """Nested tensors on the CPU, since a rank that unpickled them would open the sender's GPU."""
+    return map_tensors(lambda tensor: tensor.cpu(), value)
+
+
+ALONE = Ranks(False)

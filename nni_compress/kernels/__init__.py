@@ -1,0 +1,1 @@
+"""Packed weights, the layers that run them, and their C code."""

@@ -1,0 +1,122 @@
+"""Sparse products as torch operators, which `torch.compile` keeps whole.
+
+Each takes `x` as `[..., inputs]`, or with `channels_first` as `[batch, inputs, positions]`.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import importlib
+import warnings
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nni_compress.kernels.sparse import packing
+
+_LANES = {"DEFAULT": 4, "AVX2": 8}  # so that ATEN_CPU_CAPABILITY limits our kernel as well
+_WORK_FOR_A_THREAD = 1 << 16  # multiply-adds; for fewer, waking it costs more than it saves
+
+try:
+    KERNEL: ModuleType | None = importlib.import_module("nni_compress.kernels.sparse._kernel")
+except ImportError:  # the package was installed without a compiler
+    KERNEL = None
+
+
+@functools.cache
+def thread_pool() -> int:
+    """The address of the function that runs work on torch's own threads; 0 if there is none."""
+    try:
+        function = ctypes.CDLL(torch._C.__file__).GOMP_parallel
+    except (OSError, AttributeError):
+        return 0
+    return ctypes.cast(function, ctypes.c_void_p).value or 0
+
+
+@functools.cache
+def lanes() -> int:
+    return _LANES.get(torch.backends.cpu.get_cpu_capability(), 16)
+
+
+def _empty_output(x: Tensor, outputs: int, channels_first: bool) -> Tensor:
+    return x.new_empty(
+        (len(x), outputs, x.shape[2]) if channels_first else (*x.shape[:-1], outputs)
+    )
+
+
+def _packed_linear(
+    x: Tensor,
+    values: Tensor,
+    columns: Tensor,
+    runs: Tensor,
+    starts: Tensor,
+    bias: Tensor | None,
+    outputs: int,
+    channels_first: bool,
+) -> Tensor:
+    inputs = x.shape[1 if channels_first else -1]
+    down, across = packing.grid(outputs, inputs)
+    # The kernel checks the indices. It can't check the types and sizes behind the addresses.
+    is_sound = (
+        x.dtype == values.dtype == torch.float32
+        and columns.dtype == runs.dtype == torch.uint8
+        and starts.dtype == torch.int64
+        and values.numel() == columns.numel()
+        and starts.numel() == down * across
+        and runs.numel() == down * across * packing.BLOCK_ROWS * 2
+        and (bias is None or (bias.dtype == torch.float32 and bias.numel() == outputs))
+        and (x.ndim == 3 or not channels_first)
+        and inputs > 0
+    )
+    if not is_sound or KERNEL is None:
+        raise ValueError("the sparse weight's tensors don't fit each other, or the input")
+    y, count = _empty_output(x, outputs, channels_first), values.numel()
+    batches, tokens = (len(x), x.shape[2]) if channels_first else (1, x.numel() // inputs)
+    held = [t if t is None else t.contiguous() for t in (x, y, bias, values, columns, runs, starts)]
+    wanted = 1 + batches * tokens * count // _WORK_FOR_A_THREAD
+    KERNEL.multiply(
+        *[0 if tensor is None else tensor.data_ptr() for tensor in held],
+        *(count, batches, tokens, inputs, outputs, channels_first),
+        *(min(torch.get_num_threads(), wanted) if thread_pool() else 1, lanes(), thread_pool()),
+    )
+    return y
+
+
+def _csr_linear(
+    x: Tensor,
+    values: Tensor,
+    columns: Tensor,
+    starts: Tensor,
+    bias: Tensor | None,
+    outputs: int,
+    channels_first: bool,
+) -> Tensor:
+    """By torch's own product, which is fast only with the sparse matrix on the left."""
+    rows = x.movedim(1 if channels_first else -1, 0)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # that the layout is in beta
+        shape = outputs, len(rows)
+        matrix = torch.sparse_csr_tensor(starts, columns, values, shape, check_invariants=True)
+    product = matrix @ rows.contiguous().view(len(rows), -1)
+    product = product if bias is None else product.add_(bias[:, None])
+    y = _empty_output(x, outputs, channels_first)
+    return y.copy_(product.view(outputs, *rows.shape[1:]).movedim(0, 1 if channels_first else -1))
+
+
+def _shape_only(x: Tensor, *others: Any) -> Tensor:
+    return _empty_output(x, *others[-2:])
+
+
+# `torch.library.custom_op` would add noticeably to the time of a call on one token.
+_library = torch.library.Library("nni_compress", "DEF")
+for _function in (_packed_linear, _csr_linear):
+    _name = _function.__name__.lstrip("_")
+    _library.define(torch.library.infer_schema(_function, op_name=_name, mutates_args=()))
+    _library.impl(_name, _function, "CPU")
+    _library.impl(_name, _shape_only, "Meta")
+
+packed_linear = torch.ops.nni_compress.packed_linear.default
+csr_linear = torch.ops.nni_compress.csr_linear.default

@@ -1,0 +1,34 @@
+"""Random pruning: the baseline that a criterion has to beat."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from nni_compress.layers.weight import Wrapper
+from nni_compress.maskers.base import StructuredWeightMasker, WeightMasker, seed_for
+from nni_compress.maskers.registry import register_masker
+
+
+def _draw(shape: Sequence[int], seed: int, wrapper: Wrapper) -> Tensor:
+    """The same numbers on any device."""
+    generator = torch.Generator().manual_seed(seed_for(seed, wrapper))
+    return torch.rand(shape, generator=generator, dtype=torch.float32, device="cpu")
+
+
+@register_masker("random")
+class RandomMasker(WeightMasker):
+    """Cuts weights by chance, from the pruner's `seed`."""
+
+    def score(self, wrapper: Wrapper) -> Tensor:
+        return _draw(wrapper.shape, self.pruner.seed, wrapper)
+
+
+@register_masker("random_filter")
+class RandomFilterMasker(StructuredWeightMasker):
+    """Cuts filters by chance, from the pruner's `seed`."""
+
+    def score(self, wrapper: Wrapper) -> Tensor:
+        return _draw(wrapper.shape[:1], self.pruner.seed, wrapper)

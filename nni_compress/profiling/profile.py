@@ -1,0 +1,117 @@
+"""What a model costs: parameters, arithmetic, file size and time."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from nni_compress.execution.batches import fresh_example, run_example
+from nni_compress.execution.modes import evaluating, unfused_attention, unwrap, without
+from nni_compress.formats.save import to_file
+from nni_compress.kernels.sparse.layers import as_dense
+from nni_compress.profiling.timing import latencies_ms
+from nni_compress.support.tables import Rows, format_table
+
+
+@dataclass(frozen=True)
+class LayerProfile:
+    """One module's own share, without that of the modules in it."""
+
+    name: str
+    type: str
+    params: int
+    nonzeros: int
+    macs: int
+
+
+@dataclass(frozen=True, repr=False)
+class Profile(Rows[LayerProfile]):
+    """A model's costs on one example input, whatever its batch size. It prints as a table.
+
+    Attributes:
+        macs: Multiply-accumulates in matrix products, convolutions and attention, zeros included.
+        bytes: The size of the file that `save` writes.
+        latency_ms: The median time of a call, on the model's device.
+    """
+
+    layers: tuple[LayerProfile, ...]
+    params: int
+    nonzeros: int
+    macs: int
+    bytes: int
+    latency_ms: float
+
+    def __repr__(self) -> str:
+        total = LayerProfile("total", "", self.params, self.nonzeros, self.macs)
+        rows = [
+            [row.name, row.type, f"{row.params:,}", f"{row.nonzeros:,}", f"{row.macs:,}"]
+            for row in (*self.layers, total)
+        ]
+        table = format_table(["layer", "type", "params", "non-zeros", "MACs"], rows, "<<>>>")
+        return f"{table}\n{self.bytes:,} bytes when saved; {self.latency_ms:.3g} ms a call"
+
+
+def profile(model: nn.Module, dummy_input: Any) -> Profile:
+    """Measure a model in eval mode, and leave it as it was. Tied tensors count once."""
+    dense = as_dense(unwrap(model))
+    macs = count_macs(dense, dummy_input)
+    params: Counter[str] = Counter()
+    nonzeros: Counter[str] = Counter()
+    for name, parameter in dense.named_parameters():
+        params[name.rpartition(".")[0]] += parameter.numel()
+        nonzeros[name.rpartition(".")[0]] += int(parameter.count_nonzero())
+    layers = tuple(
+        LayerProfile(name, type(module).__name__, params[name], nonzeros[name], macs[name])
+        for name, module in dense.named_modules()
+        if params[name] or macs[name]
+    )
+    size, (latency,) = len(to_file(model).to_bytes()), latencies_ms([model], dummy_input)
+    return Profile(layers, params.total(), nonzeros.total(), macs.total(), size, latency)
+
+
+def count_macs(model: nn.Module, dummy_input: Any) -> Counter[str]:
+    """The MACs that each module performs in its own `forward`."""
+    scopes, counted = [""], 0
+    macs: Counter[str] = Counter()
+
+    def switch(change: Callable[[], object]) -> Callable[..., None]:
+        def hook(*_: Any) -> None:
+            nonlocal counted
+            macs[scopes[-1]] += total() - counted
+            counted = total()
+            change()
+
+        return hook
+
+    with ExitStack() as stack, evaluating(model), counting_macs() as total:
+        for name, module in model.named_modules():
+            enter = switch(lambda name=name: scopes.append(name))  # type: ignore[misc]
+            stack.enter_context(module.register_forward_pre_hook(enter))
+            stack.enter_context(module.register_forward_hook(switch(scopes.pop)))
+        run_example(model, fresh_example(model, dummy_input))
+    return macs
+
+
+@contextmanager
+def counting_macs() -> Iterator[Callable[[], int]]:
+    """Yield a function that tells the MACs so far.
+
+    Attention and recurrent layers run as the matrix products that torch's counter knows.
+    """
+    from torch.utils.flop_counter import FlopCounterMode
+
+    with (
+        without(torch.backends.mkldnn),
+        without(torch.backends.cudnn),
+        unfused_attention(),
+        sdpa_kernel(SDPBackend.MATH),
+        FlopCounterMode(display=False) as counter,
+    ):
+        yield lambda: counter.get_total_flops() // 2

@@ -1,0 +1,170 @@
+"""Choosing, by timing, which layers run on the sparse kernel."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from nni_compress.execution.batches import fresh_example, run_example
+from nni_compress.execution.modes import clean_copy, evaluating, unfused_attention, unwrap
+from nni_compress.kernels.sparse import operators
+from nni_compress.kernels.sparse.layers import (
+    SparseLayer,
+    as_dense,
+    is_candidate,
+    make_sparse,
+    obstacle,
+)
+from nni_compress.profiling.timing import latencies_ms, median_seconds
+from nni_compress.support.tables import Rows, format_table
+from nni_compress.surgery.report import Result
+
+_Model = TypeVar("_Model", bound=nn.Module)
+_LEAST_ZEROS = 0.4  # below this the kernel never wins, and isn't timed
+_LEAST_GAIN = 1.1  # so that noise doesn't decide
+_LAYER_SECONDS, _MODEL_SECONDS = 0.05, 1.0
+
+
+@dataclass
+class LayerChoice:
+    """One layer, with its times for all its calls in one run, if it was timed.
+
+    Attributes:
+        note: Why it stays dense.
+    """
+
+    name: str
+    sparsity: float
+    dense_ms: float | None = None
+    sparse_ms: float | None = None
+    note: str = ""
+
+    @property
+    def is_sparse(self) -> bool:
+        return not self.note
+
+
+@dataclass(frozen=True, repr=False)
+class SparseReport(Rows[LayerChoice]):
+    """A `LayerChoice` for each candidate, which iterating gives, and the whole model's times."""
+
+    layers: tuple[LayerChoice, ...]
+    dense_ms: float
+    sparse_ms: float
+    notes: tuple[str, ...]
+
+    @property
+    def speedup(self) -> float:
+        return self.dense_ms / self.sparse_ms
+
+    def __repr__(self) -> str:
+        rows = [
+            [
+                row.name,
+                f"{row.sparsity:.1%}",
+                *("" if ms is None else f"{ms:.3f}" for ms in (row.dense_ms, row.sparse_ms)),
+                "sparse" if row.is_sparse else f"dense: {row.note}",
+            ]
+            for row in self
+        ]
+        table = format_table(["layer", "zeros", "dense ms", "sparse ms", "runs"], rows, "<>>><")
+        summary = (
+            f"{sum(row.is_sparse for row in self)} of {len(self)} layers are sparse: "
+            f"{self.sparse_ms:.3g} ms a call against {self.dense_ms:.3g}, {self.speedup:.2f}x"
+        )
+        return "\n".join([table, summary, *self.notes])
+
+
+def compile_sparse(model: _Model, dummy_input: Any) -> Result[_Model, SparseReport]:
+    """A copy for inference on the CPU, with a sparse kernel in the layers where that is faster.
+
+    Linear layers, `Conv1D` and 1x1 convolutions are timed on what they see of `dummy_input`, with
+    the present number of threads. The copy is in eval mode, and its parameters are frozen.
+    """
+    dense = clean_copy(as_dense(unwrap(model))).requires_grad_(False).eval()
+    candidates = {module: name for name, module in dense.named_modules() if is_candidate(module)}
+    seen = _inputs_of(dense, list(candidates), dummy_input)
+    choices, sparse = {}, {}
+    for module, name in candidates.items():
+        weight = module.weight
+        zeros = float((weight == 0).float().mean()) if isinstance(weight, Tensor) else 0.0
+        choices[module] = choice = LayerChoice(name, zeros)
+        if (layer := _try_layer(module, seen.pop(module, []), choice)) is not None:
+            sparse[module] = layer
+
+    def assemble() -> Any:
+        twin = clean_copy(dense, {id(module): module for module in sparse})
+        return make_sparse(twin, sparse)
+
+    compiled = assemble()
+    run_example(compiled, fresh_example(compiled, dummy_input))
+    if read := [module for module, layer in sparse.items() if layer.dense_reads]:
+        for module in read:
+            choices[module].note = "the model's own code reads its weight"
+            del sparse[module]
+        compiled = assemble()
+
+    dense_ms, sparse_ms = latencies_ms(
+        [dense, compiled], dummy_input, _MODEL_SECONDS * bool(sparse)
+    )
+    if not sparse or sparse_ms >= dense_ms:
+        for module in sparse:
+            choices[module].note = "the whole model was no faster"
+        compiled, sparse_ms = dense, dense_ms
+    return Result(compiled, SparseReport(tuple(choices.values()), dense_ms, sparse_ms, _notes()))
+
+
+def _inputs_of(
+    model: nn.Module, modules: Sequence[nn.Module], dummy_input: Any
+) -> dict[nn.Module, list[Tensor]]:
+    """Each call's input. Calls of one shape and layout share a tensor, to save memory."""
+    seen: defaultdict[nn.Module, list[Tensor]] = defaultdict(list)
+    examples: dict[Any, Tensor] = {}
+
+    def note(module: nn.Module, args: tuple[Any, ...]) -> None:
+        if args and not (x := args[0]).is_nested:
+            seen[module].append(examples.setdefault((x.shape, x.stride(), x.dtype), x))
+
+    with ExitStack() as stack, evaluating(model), unfused_attention():
+        for module in modules:
+            stack.enter_context(module.register_forward_pre_hook(note))
+        run_example(model, fresh_example(model, dummy_input))
+    return seen
+
+
+@torch.no_grad()
+def _try_layer(module: nn.Module, inputs: list[Tensor], choice: LayerChoice) -> SparseLayer | None:
+    """Fill in the choice, and return the sparse layer if that is chosen."""
+    if choice.sparsity < _LEAST_ZEROS:
+        choice.note = "too few zeros"
+    elif not inputs:
+        choice.note = "dummy_input doesn't call it"
+    elif reason := obstacle(module):
+        choice.note = reason
+    else:
+        layer = SparseLayer(module)
+        calls = [partial(lambda each: list(map(each, inputs)), each) for each in (module, layer)]
+        seconds = median_seconds(calls, _LAYER_SECONDS, torch.device("cpu"))
+        choice.dense_ms, choice.sparse_ms = (1000 * each for each in seconds)
+        if seconds[0] >= _LEAST_GAIN * seconds[1]:
+            return layer
+        choice.note = "sparse isn't clearly faster"
+    return None
+
+
+def _notes() -> tuple[str, ...]:
+    if operators.KERNEL is None:
+        return (
+            "The kernel isn't built, so torch's own sparse product stands in, which is much "
+            "slower. Install nni_compress again where there is GCC or Clang.",
+        )
+    if torch.get_num_threads() > 1 and not operators.thread_pool():
+        return ("The kernel uses one thread, since this build of torch has no OpenMP to share.",)
+    return ()

@@ -1,0 +1,168 @@
+"""Making candidates from one dense model: quick drafts to measure, and refitted ones to keep."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from nni_compress.calibration.collector import Calibration
+from nni_compress.errors import ConfigError, listing
+from nni_compress.execution.batches import device_of
+from nni_compress.execution.modes import clean_copy
+from nni_compress.layers.adapter import Kind, kind_of
+from nni_compress.pruners.oneshot import OneshotPruner
+from nni_compress.search.allocation import Options, allocate
+from nni_compress.search.costs import CostModel, Meter, cost_model
+from nni_compress.search.curves import ErrorCurve, measure_curves
+from nni_compress.search.dimensions import Knobs
+from nni_compress.surgery.shrink import shrink
+
+CLOSE_ENOUGH = 0.97  # of a budget
+
+Shares = Mapping[str, float]
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """A model, the units cut from each knob, and its costs as shares of the dense one's."""
+
+    model: nn.Module
+    cuts: Sequence[int]
+    costs: Shares
+
+
+class Workshop:
+    """Call `check_reachable`, then `prepare`, and then `allocate` and `build` as often as needed.
+
+    Args:
+        dense: A private copy, with the knobs that were found in it.
+        kinds: The costs that are limited.
+    """
+
+    def __init__(
+        self,
+        dense: nn.Module,
+        dummy_input: Any,
+        calibration: Calibration,
+        knobs: Knobs,
+        kinds: Sequence[str],
+        round_to: int | None,
+    ) -> None:
+        self.dense, self.knobs, self.meter = dense, knobs, Meter(dense, dummy_input)
+        self._input, self._calibration = dummy_input, calibration
+        self._kinds, self._round_to = kinds, round_to
+        self._shrinks = knobs.algorithm == "refit_filter"
+        self._half = self._pin_what_cannot_shrink() if self._shrinks else dense
+        self.curves: list[ErrorCurve] = []
+        self._models: dict[str, CostModel] = {}
+
+    def _pin_what_cannot_shrink(self) -> nn.Module:
+        choices = [knob.choices(1, 1) for knob in self.knobs.free]
+        masked = self._masked([cuts[len(cuts) // 2] for cuts in choices], is_draft=True)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            result = shrink(masked, self._input)
+        stayed = {name: g.note for g in result.report if g.after == g.before for name in g.layers}
+        for knob in [knob for knob in self.knobs.free if knob.wrappers[0].name in stayed]:
+            if stayed[knob.wrappers[0].name]:
+                self.knobs.pin(knob, stayed[knob.wrappers[0].name])
+        return result.model
+
+    def deepest(self) -> list[int]:
+        return [int(knob.choices(self._round_to, 1)[-1]) for knob in self.knobs.free]
+
+    def check_reachable(self, budgets: Shares) -> None:
+        smallest = self.build(self.deepest(), is_draft=True)
+        for kind, budget in budgets.items():
+            if smallest.costs[kind] > budget:
+                raise self.unreachable(kind, budget, smallest)
+
+    def unreachable(self, kind: str, budget: float, smallest: Candidate) -> ConfigError:
+        largest = self.meter.by_module(smallest.model, kind).most_common(3)
+        pins = list(self.knobs.pins.items())[:3]
+        reasons = [
+            f"The {'outputs' if self._shrinks else 'weights'} of {n!r} stay: {why}"
+            for n, why in pins
+        ]
+        limit = "Recurrent layers are cut only if config_list names them"
+        if not self._shrinks:
+            limit = "Only linear layers and convolutions lose weights"
+        kinds = {kind_of(smallest.model.get_submodule(name)) for name, _ in largest}
+        reasons += [limit] if Kind.RECURRENT in kinds or not self._shrinks else []
+        return ConfigError(
+            f"{kind}={budget:g} can't be met: the smallest that can be reached is "
+            f"{kind}={np.ceil(smallest.costs[kind] * 1e4) / 1e4:g}. Most of that is in "
+            f"{listing(name or 'the model itself' for name, _ in largest)}. "
+            + ". ".join([*reasons, "Raise the budget, or let more be cut"])
+        )
+
+    def prepare(self) -> None:
+        self.curves = measure_curves(self.dense, self.knobs, self._calibration)
+        for kind in self._kinds:
+            self._models[kind] = cost_model(kind, self.knobs, self.dense, self._half, self._input)
+
+    def predicted(self, cuts: Sequence[int]) -> Shares:
+        shares = np.array(
+            [cut / knob.size for cut, knob in zip(cuts, self.knobs.free, strict=True)]
+        )
+        return {kind: model.share(shares) for kind, model in self._models.items()}
+
+    def allocate(self, limits: Shares) -> list[int]:
+        """The best cuts whose predicted costs are within the limits.
+
+        Without `round_to`, widths are the largest multiples that still use up the budget.
+        """
+        multiple = _fast_multiple(self.dense) if "latency" in limits else 8
+        while True:
+            is_finest = multiple == 1 or bool(self._round_to) or not self._shrinks
+            cuts = self._allocate(limits, multiple, CLOSE_ENOUGH if is_finest else 0)
+            used = max(
+                cost / max(limits[kind], 1e-9) for kind, cost in self.predicted(cuts).items()
+            )
+            least = 0.9 if "latency" in limits else (1 + CLOSE_ENOUGH) / 2
+            if least <= used <= 1 or is_finest:
+                return cuts
+            multiple //= 2
+
+    def _allocate(self, limits: Shares, multiple: int, least: float) -> list[int]:
+        choices = [knob.choices(self._round_to, multiple) for knob in self.knobs.free]
+        options = [
+            Options(cuts / knob.size, curve.at(cuts))
+            for cuts, knob, curve in zip(choices, self.knobs.free, self.curves, strict=True)
+        ]
+        chosen = allocate(options, [(self._models[kind], limits[kind]) for kind in limits], least)
+        return [int(cuts[index]) for cuts, index in zip(choices, chosen, strict=True)]
+
+    def build(self, cuts: Sequence[int], *, is_draft: bool) -> Candidate:
+        """A draft has the right sizes, but is cut by magnitude and isn't refitted."""
+        model = self._masked(cuts, is_draft=is_draft)
+        if self._shrinks and any(cuts):
+            with warnings.catch_warnings():
+                if is_draft:
+                    warnings.simplefilter("ignore")
+                model = shrink(model, self._input).model
+        return Candidate(model, cuts, {kind: self.meter.share(model, kind) for kind in self._kinds})
+
+    def _masked(self, cuts: Sequence[int], *, is_draft: bool) -> nn.Module:
+        model = clean_copy(self.dense)
+        if not any(cuts):
+            return model
+        algorithm = ("l1" if self._shrinks else "level") if is_draft else self.knobs.algorithm
+        config_list = self.knobs.config_list(cuts)
+        pruner = OneshotPruner(
+            model, config_list, algorithm, dummy_input=self._input, process_group=False
+        )
+        pruner.compress(self._calibration.batches, forward=self._calibration.forward)
+        return pruner.finalize()
+
+
+def _fast_multiple(model: nn.Module) -> int:
+    """The floats in a vector register. Kernels pad their channels to that."""
+    is_wide = torch.backends.cpu.get_cpu_capability() == "AVX512"
+    return 16 if is_wide or device_of(model).type != "cpu" else 8

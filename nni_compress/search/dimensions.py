@@ -1,0 +1,223 @@
+"""The choices that a budget is shared out over: how much to cut from each group, or each layer."""
+
+from __future__ import annotations
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from nni_compress.config import values
+from nni_compress.config.entries import PATTERN_KEYS, ConfigList, Entry
+from nni_compress.config.schedules import cut_count
+from nni_compress.errors import ConfigError
+from nni_compress.execution.tensors import TensorRef
+from nni_compress.graph.groups import Role
+from nni_compress.layers.adapter import Axis
+from nni_compress.layers.weight import Wrapper
+from nni_compress.maskers.calibrated.base import is_tied
+from nni_compress.maskers.calibrated.least_squares import Problem
+from nni_compress.maskers.calibrated.refit import solve
+from nni_compress.maskers.calibrated.refit_filter import ReadScope, RefitFilterMasker, refit_reader
+from nni_compress.maskers.plan import Plan
+from nni_compress.maskers.weight_scope import WeightScope
+from nni_compress.pruners.oneshot import OneshotPruner
+
+Counts = NDArray[np.int64]
+Floats = NDArray[np.float64]
+Problems = Mapping[Wrapper, Problem]
+
+_FINEST = 1000  # the most choices for one layer's weights
+_MOST_WEIGHTS = 0.99
+
+
+class Knob(ABC):
+    """Layers that are cut to one sparsity.
+
+    Attributes:
+        readers: The layers that are refitted for the cut, and whose inputs say what it costs.
+        size: The number of units.
+        most: How many of them can go.
+    """
+
+    wrappers: list[Wrapper]
+    readers: list[Wrapper]
+    unit: str
+    size: int
+    most: int
+
+    @property
+    def name(self) -> str:
+        return self.wrappers[0].label
+
+    def entry(self, cut: int) -> Entry:
+        """The `config_list` entry that cuts exactly this many units."""
+        is_plain = all(wrapper.label == wrapper.name for wrapper in self.wrappers)
+        names = [w.name if is_plain else w.tensor_fqn for w in self.wrappers]
+        roundings = (math.ceil(cut / self.size * 10**n) / 10**n for n in range(1, 13))
+        share = next(s for s in roundings if cut_count(self.size, s) == cut)
+        return {"op_names" if is_plain else "tensor_fqn": names, "sparsity": share}
+
+    @abstractmethod
+    def choices(self, round_to: int | None, preferred: int) -> Counts:
+        """The numbers of units that may go, from 0 up."""
+
+    @abstractmethod
+    def axes(self) -> Iterator[tuple[TensorRef, Axis | None, float]]:
+        """The share of each tensor's axis that would go with all units."""
+
+    @abstractmethod
+    def local_errors(self, problems: Problems, cuts: Counts) -> Floats:
+        """An estimate of the error at the readers, on any scale, for each number of units cut."""
+
+    @abstractmethod
+    def rehearse(self, problems: Problems, cut: int) -> Plan:
+        """The cut and its refit, if nothing else were cut. It follows `local_errors`."""
+
+
+class FilterKnob(Knob):
+    """A group of coupled channels or heads."""
+
+    def __init__(self, masker: RefitFilterMasker, scope: ReadScope) -> None:
+        self._masker, self._scope, (self._selected,) = masker, scope, scope.groups
+        self.wrappers, self.readers, self.group = scope.wrappers, scope.scored, self._selected.group
+        self.unit, self.size = self.group.unit, int(self._selected.units().sum())
+        self._eligible = self._selected.eligible(
+            torch.zeros(self.group.size), self._selected.alive()
+        )
+        possible = len(self.group.parts) * int(self._eligible[self.group.parts].sum(1).min())
+        self.most = min(possible, cut_count(self.size, _ceiling(self.wrappers)))
+
+    def choices(self, round_to: int | None, preferred: int) -> Counts:
+        while round_to is None and preferred > 1 and self._selected.step(preferred) * 4 > self.size:
+            preferred //= 2  # a narrow group would have too few choices
+        step, cuts = self._selected.step(round_to or preferred), np.arange(self.most + 1)
+        return cuts[(cuts == 0) | ((self.group.size - cuts) % step == 0)]  # type: ignore[no-any-return]
+
+    def axes(self) -> Iterator[tuple[TensorRef, Axis | None, float]]:
+        for member in self.group.members:
+            channels = member.per_channel(self._eligible, elsewhere=False).double().mean()
+            yield member.ref, member.axis, float(channels) * self.size / int(self._eligible.sum())
+
+    def local_errors(self, problems: Problems, cuts: Counts) -> Floats:
+        for reader in filter(problems.__contains__, self.readers):
+            self._masker.add_costs(problems[reader], [self._scope])
+        scores = self._selected.scores(self._masker.score, normalize=False)
+        return _running_sums(scores[self._selected.eligible(scores, self._selected.alive())], cuts)
+
+    def rehearse(self, problems: Problems, cut: int) -> Plan:
+        plan = self._scope.plan(cut / self.size)
+        for reader in filter(problems.__contains__, self.readers):
+            refit_reader(problems[reader], plan)
+        return plan
+
+
+class WeightKnob(Knob):
+    """The single weights of one layer."""
+
+    unit = "weights"
+
+    def __init__(self, wrapper: Wrapper) -> None:
+        self.wrappers = self.readers = [wrapper]
+        self.size = wrapper.shape.numel()
+        self.most = cut_count(self.size, min(_ceiling(self.wrappers), _MOST_WEIGHTS))
+
+    def choices(self, round_to: int | None, preferred: int) -> Counts:
+        return np.unique(np.linspace(0, self.most, _FINEST).round().astype(np.int64))
+
+    def axes(self) -> Iterator[tuple[TensorRef, Axis | None, float]]:
+        yield self.wrappers[0].ref, None, 1.0
+
+    def local_errors(self, problems: Problems, cuts: Counts) -> Floats:
+        problem = problems[self.wrappers[0]]
+        return _running_sums((problem.weight * problem.importance[..., None]).square(), cuts)
+
+    def rehearse(self, problems: Problems, cut: int) -> Plan:
+        (wrapper,), share = self.wrappers, cut / self.size
+        if not is_tied(wrapper.ref):
+            return solve(problems[wrapper], share)
+        scores = problems[wrapper].weight.abs().reshape(wrapper.shape)
+        return WeightScope([wrapper], lambda _: scores).plan(share)
+
+
+def _ceiling(wrappers: Sequence[Wrapper]) -> float:
+    return float(min(wrapper.config["sparsity"] for wrapper in wrappers))
+
+
+def _running_sums(costs: Tensor, cuts: Counts) -> Floats:
+    sums = np.concatenate([[0], np.cumsum(np.sort(costs.cpu().numpy(), None), dtype=np.float64)])
+    return sums[np.minimum(cuts, len(sums) - 1)]
+
+
+@dataclass
+class Knobs:
+    """What may be cut from a model.
+
+    Attributes:
+        algorithm: The masker that makes the cuts.
+        exclusions: Entries that hold the channels which the user's own exclusions hold.
+        pins: For layers that were selected but can't be cut, the reason.
+    """
+
+    free: list[Knob]
+    algorithm: str
+    tensors: Mapping[str, TensorRef]
+    exclusions: list[Entry] = field(default_factory=list)
+    pins: dict[str, str] = field(default_factory=dict)
+
+    def config_list(self, cuts: Sequence[int]) -> list[Entry]:
+        return [*map(Knob.entry, self.free, map(int, cuts)), *self.exclusions]
+
+    def pin(self, knob: Knob, reason: str) -> None:
+        self.free.remove(knob)
+        self.pins[knob.name] = reason
+
+
+def find_knobs(
+    model: nn.Module, dummy_input: Any, config_list: ConfigList | None, *, unstructured: bool
+) -> Knobs:
+    """The knobs of the layers that `config_list` selects. Its sparsities are ceilings."""
+    algorithm = "refit" if unstructured else "refit_filter"
+    pruner = OneshotPruner(
+        model, _with_ceilings(config_list), algorithm, dummy_input=dummy_input, process_group=False
+    )
+    found = Knobs([], algorithm, pruner._tensors)
+    if not isinstance(masker := pruner.masker, RefitFilterMasker):
+        found.free += map(WeightKnob, pruner.get_modules_wrapper())
+    else:
+        for group in (g for s in pruner._scopes if isinstance(s, ReadScope) for g in s.groups):
+            # A layer that only follows, like a depthwise convolution, may be in other groups too.
+            group.selected = [(w, m) for w, m in group.selected if m.role is Role.PRODUCES]
+            if group.selected:
+                found.free.append(FilterKnob(masker, masker._filter_scope([group])))
+        if excluded := [ref.name for ref in pruner._tensors.values() if ref in pruner._excluded]:
+            found.exclusions = [{"tensor_fqn": list(dict.fromkeys(excluded)), "exclude": True}]
+    for knob in [knob for knob in found.free if not knob.most]:
+        pins = knob.group.pins if isinstance(knob, FilterKnob) else ()
+        found.pin(knob, "; ".join(pins) or "its ceiling, or its size, leaves nothing to cut")
+    return found
+
+
+def _with_ceilings(config_list: Any) -> Any:
+    if config_list is None:
+        return [{"op_types": ["default"], "sparsity": 1.0}]
+    if not isinstance(config_list, list | tuple):
+        return config_list  # for the pruner to refuse
+    entries = [
+        values.check(e, values.MAPPING, f"config_list[{i}]") for i, e in enumerate(config_list)
+    ]
+    for index, entry in enumerate(entries):
+        for key in entry.keys() & PATTERN_KEYS.keys():
+            raise ConfigError(
+                f"config_list[{index}] has {key!r}, but here it only says what may be cut, with "
+                "'sparsity' as a ceiling; for a pattern, use OneshotPruner with 'refit'"
+            )
+    if entries and all(entry.get("exclude") for entry in entries):
+        entries = [{"op_types": ["default"]}, *entries]
+    return [{"sparsity": 1.0, **entry} for entry in entries]

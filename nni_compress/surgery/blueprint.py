@@ -1,0 +1,103 @@
+"""From the units that stay to the tensors and attributes of the shrunk model."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from nni_compress.execution.tensors import TensorRef, index_tensors
+from nni_compress.graph.analysis import Graph
+from nni_compress.graph.groups import Role
+from nni_compress.layers.adapter import Axis
+from nni_compress.surgery.dead_units import Cut, Fold
+from nni_compress.surgery.edits import Surgery
+from nni_compress.surgery.sizes import guessed_sizes, head_counts, used_sizes
+
+
+class Blueprint:
+    """The changes that some cuts amount to.
+
+    Args:
+        cuts: By the index of their group.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        graph: Graph,
+        folds: Mapping[TensorRef, Fold],
+        cuts: Mapping[int, Cut],
+    ) -> None:
+        self._model, self._record, self._folds = model, graph.record, folds
+        self._kept: NDArray[np.bool_] = np.ones(len(graph.group_of), dtype=bool)
+        for index, cut in cuts.items():
+            own = graph.group_of == index
+            self._kept[own] = cut.keep.numpy()[graph.unit_of[own]]
+
+    def surgery(self, *, guess_sizes: bool) -> Surgery:
+        tensors = self._folded()
+        for name, fold in ((f.target, f) for f in self._folds.values() if f.target in tensors):
+            if fold.reading.bias is None and fold.sign > 0:  # a new bias, which no trace has seen
+                tensors[name] = tensors[name][
+                    self.kept_along(fold.reading.weight, fold.reading.outputs)
+                ]
+        # A grouped axis goes first: it is counted within blocks of the other.
+        for (ref, _), axis in sorted(
+            self._record.axes.items(), key=lambda item: -item[1].axis.groups
+        ):
+            if not (keep := self._kept[axis.ids]).all():
+                tensor = tensors.get(ref.name, ref.tensor.detach())
+                tensors[ref.name] = _laid_out_like(
+                    axis.axis.take(tensor, torch.from_numpy(keep)), ref.tensor
+                )
+        sizes = guessed_sizes(self._model, self._record, self._kept) if guess_sizes else {}
+        return Surgery(tensors, sizes | used_sizes(self._model, self._record, self._kept))
+
+    def at_full_size(self) -> Surgery:
+        """The same function with the old shapes: constants folded, and their readers zeroed."""
+        tensors = self._folded()
+        for (ref, _), axis in self._record.axes.items():
+            if Role.CONSUMES in axis.roles and not (keep := self._kept[axis.ids]).all():
+                tensor = tensors.get(ref.name, ref.tensor.detach())
+                mask = axis.axis.spread(torch.from_numpy(keep), tensor.shape)
+                tensors[ref.name] = tensor * mask.to(tensor.device)
+        return Surgery(tensors)
+
+    def head_counts(self) -> dict[int, set[int]]:
+        """What each number of heads has become."""
+        grids = [labels for found in self._record.reshapes.values() for labels in found]
+        return head_counts(grids, self._kept)
+
+    def kept_along(self, ref: TensorRef, axis: Axis) -> Tensor:
+        known = self._record.axes.get((ref, axis.dim))
+        if known is None:
+            return torch.ones(axis.size(ref.tensor.shape), dtype=torch.bool)
+        return torch.from_numpy(self._kept[known.ids])
+
+    def _folded(self) -> dict[str, Tensor]:
+        """Biases and running means, still at full size, that have taken in removed constants."""
+        tensors, index = {}, None
+        for ref, fold in self._folds.items():
+            reading, weight = fold.reading, ref.tensor.detach()
+            gone = ~self._kept[reading.ids] & ~reading.varies
+            gone &= self._record.nonzero(ref, reading.inputs)
+            constants = torch.where(torch.from_numpy(gone), reading.value, 0)
+            if fold.target is None or not constants.any():
+                continue
+            effects = weight.cpu().double() * reading.inputs.spread(constants, weight.shape)
+            shift = fold.sign * reading.outputs.first(effects).flatten(1).sum(1) / reading.spread
+            index = index or index_tensors(self._model)
+            old = index[fold.target].tensor.detach() if fold.target in index else None
+            tensors[fold.target] = shift.to(weight) if old is None else (old.cpu() + shift).to(old)
+        return tensors
+
+
+def _laid_out_like(tensor: Tensor, original: Tensor) -> Tensor:
+    is_channels_last = (
+        original.ndim == 4 and original.stride(1) == 1 and not original.is_contiguous()
+    )
+    return tensor.contiguous(memory_format=torch.channels_last) if is_channels_last else tensor

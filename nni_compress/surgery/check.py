@@ -1,0 +1,141 @@
+"""Running a shrunk model beside the masked one.
+
+They are compared at every layer as well as at the end, since a deep network's output can hide a
+wrong cut.
+"""
+
+from __future__ import annotations
+
+import traceback
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from nni_compress.errors import ConfigError
+from nni_compress.execution.batches import arguments, device_of, fresh_example, run_example
+from nni_compress.execution.modes import (
+    evaluating,
+    generators_of,
+    training_branches,
+    unfused_attention,
+    without,
+)
+from nni_compress.execution.outputs import output_tensors
+from nni_compress.execution.precision import without_tf32
+from nni_compress.layers import adapter as layers
+
+
+@dataclass(frozen=True)
+class Run:
+    """What a model computed: its outputs by path, and its layers' outputs in order."""
+
+    outputs: dict[str, Tensor]
+    layers: list[tuple[str, Tensor]]
+
+
+def probe_for(dummy_input: Any) -> Any:
+    """The input to compare on. One of all zeros or ones would hide a mix-up of channels."""
+    args, kwargs = arguments(dummy_input)
+    first = next(iter((*args, *kwargs.values())), None)
+    if not isinstance(first, Tensor) or not first.is_floating_point() or first.min() < first.max():
+        return dummy_input
+    noise = torch.rand(first.shape, generator=torch.Generator().manual_seed(0)).to(first)
+    return (noise, *args[1:]) if args else kwargs | {next(iter(kwargs)): noise}
+
+
+def observe(model: nn.Module, probe: Any, *, training_path: bool) -> Run:
+    run = Run({}, [])
+
+    def recorder(name: str) -> Callable[..., None]:
+        def record(module: nn.Module, _: Any, output: Any) -> None:
+            if isinstance(output, Tensor):
+                run.layers.append((name, layers.channels_last(module, output).clone()))
+
+        return record
+
+    # TF32, which cuDNN uses by default, is as coarse as the tolerance.
+    with (
+        ExitStack() as stack,
+        evaluating(model),
+        unfused_attention(),
+        without(torch.backends.cudnn),
+        without_tf32(),
+    ):
+        for name, module in model.named_modules():
+            if layers.kind_of(module) in (layers.Kind.FILTERS, layers.Kind.SCALE):
+                stack.enter_context(module.register_forward_hook(recorder(name)))
+        run.outputs.update(output_tensors(run_example(model, fresh_example(model, probe))))
+        if training_path:
+            training_branches(model)
+            count, state = len(run.layers), _random_state(model)
+            outputs = run_example(model, fresh_example(model, probe))
+            if state is not None and state == _random_state(model):
+                run.outputs.update(output_tensors({"in training": outputs}))
+            else:  # it may have drawn random numbers, so it is enough that it ran
+                del run.layers[count:]
+    return run
+
+
+def _random_state(model: nn.Module) -> list[bytes] | None:
+    """None on a device whose generator we don't know."""
+    if device_of(model).type not in ("cpu", "cuda"):
+        return None
+    return [each.get_state().numpy().tobytes() for each in generators_of(model.parameters())]
+
+
+def difference(actual: Tensor, expected: Tensor) -> float:
+    """The largest error, as a share of the largest expected value."""
+    if actual.shape != expected.shape:
+        return float("inf")
+    if not expected.is_floating_point() or not expected.numel():
+        return 0.0 if torch.equal(actual, expected) else float("inf")
+    error, scale = float((actual - expected).abs().max()), float(expected.abs().max())
+    if not error < float("inf"):  # then compare where the expected values are finite
+        finite = expected.isfinite()
+        return float("inf") if finite.all() else difference(actual[finite], expected[finite])
+    return error / max(scale, torch.finfo(torch.float32).eps)
+
+
+def tolerance(tensor: Tensor) -> float:
+    """What rounding can add up to in a deep network."""
+    return max(1e-3, 16 * torch.finfo(tensor.dtype).eps) if tensor.is_floating_point() else 0.0
+
+
+def mismatch(actual: Run, expected: Run, kept: Callable[[str], Tensor | None]) -> str | None:
+    """Where two runs first differ, or None.
+
+    Args:
+        kept: Which of a layer's outputs the shrunk model has; None if they aren't comparable.
+    """
+    if [name for name, _ in actual.layers] != [name for name, _ in expected.layers]:
+        return "other layers would run"
+    for (name, small), (_, full) in zip(actual.layers, expected.layers, strict=True):
+        keep = kept(name)
+        if keep is not None and len(keep) == full.shape[1]:
+            part = (
+                full if keep.all() else full.index_select(1, keep.nonzero()[:, 0].to(full.device))
+            )
+            if difference(small, part) > tolerance(full):
+                return f"the output of {name!r} would change"
+    for path, full in expected.outputs.items():
+        if path not in actual.outputs or difference(actual.outputs[path], full) > tolerance(full):
+            return "the model's output would change"
+    return None
+
+
+def blame(error: ConfigError, model: nn.Module) -> str:
+    """Which module's code failed, where, and how."""
+    cause = error.__cause__ or error
+    names = {id(module): name for name, module in model.named_modules()}
+    where = "the model"
+    for frame, line in traceback.walk_tb(cause.__traceback__):
+        module = frame.f_locals.get("self")
+        if id(module) in names and not frame.f_globals["__name__"].startswith("torch.nn."):
+            owner = f"{names[id(module)]!r}, a " if names[id(module)] else ""
+            where = f"{owner}{type(module).__name__} ({Path(frame.f_code.co_filename).name}:{line})"
+    return f"{where} would fail: {str(cause).splitlines()[0]:.100}"

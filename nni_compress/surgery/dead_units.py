@@ -1,0 +1,147 @@
+"""Which units can go without changing what the model computes, judging by its zeros.
+
+A unit can go if every layer that reads it either gives it no weight, or receives a constant from
+it. A constant other than zero is folded into that layer's bias.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from nni_compress.execution.tensors import TensorRef, join
+from nni_compress.graph.analysis import Graph
+from nni_compress.graph.groups import Group, Role
+from nni_compress.graph.record import Reading
+
+_REMEDY = "prune with dummy_input=..."
+
+
+@dataclass
+class Cut:
+    """What to do with one group.
+
+    Attributes:
+        notes: Why units stay that are pinned, or that look pruned.
+        is_exact: False if a constant was folded where padding makes that approximate.
+    """
+
+    keep: Tensor
+    notes: list[str] = field(default_factory=list)
+    is_exact: bool = True
+
+
+@dataclass(frozen=True)
+class Fold:
+    """Where the constants that a weight reads can go: `target += sign * weight @ constants`."""
+
+    reading: Reading
+    target: str | None
+    sign: int = 1
+
+
+def folds_of(graph: Graph) -> dict[TensorRef, Fold]:
+    by_weight: dict[TensorRef, list[Reading]] = {}
+    for reading in graph.record.readings:
+        by_weight.setdefault(reading.weight, []).append(reading)
+    return {
+        weight: _fold(readings, graph.record.readings) for weight, readings in by_weight.items()
+    }
+
+
+def _fold(readings: list[Reading], everything: Iterable[Reading]) -> Fold:
+    first = readings[0]
+    place = first.weight.places[0]
+
+    def is_private(ref: TensorRef) -> bool:
+        others = (r for r in everything if r.weight is not first.weight)
+        return len(ref.places) == 1 and all(ref not in (r.bias, r.next_mean) for r in others)
+
+    # A layer that is called twice has one bias for both calls, so they must receive the same.
+    if not all(
+        reading.can_fold and reading.bias is first.bias and reading.value.equal(first.value)
+        for reading in readings
+    ):
+        return Fold(first, None)
+    if first.bias is not None:
+        return Fold(first, first.bias.name if is_private(first.bias) else None)
+    mean = first.next_mean
+    if mean and is_private(mean) and all(r.readers == 1 and r.next_mean is mean for r in readings):
+        return Fold(first, mean.name, -1)
+    has_room = len(first.weight.places) == 1 and place.module._parameters.get("bias", 0) is None
+    return Fold(first, join(place.module_name, "bias") if has_room else None)
+
+
+def find_cuts(graph: Graph, folds: dict[TensorRef, Fold], *, exact: bool) -> list[Cut]:
+    """For each group, the units that stay."""
+    needs: list[dict[str, Tensor]] = [{} for _ in graph.groups]  # by the reason
+    approximate = [torch.zeros(group.size, dtype=torch.bool) for group in graph.groups]
+
+    def units_of(reading: Reading, flags: NDArray[np.bool_]) -> Iterable[tuple[int, Tensor]]:
+        ids = reading.ids[flags]
+        owners = graph.group_of[ids]
+        for index in np.unique(owners[owners >= 0]):
+            units = torch.zeros(graph.groups[index].size, dtype=torch.bool)
+            units[graph.unit_of[ids[owners == index]]] = True
+            yield index, units
+
+    for reading in graph.record.readings:
+        name = reading.weight.places[0].module_name
+        is_read = graph.record.nonzero(reading.weight, reading.inputs)
+        is_constant = (
+            is_read & ~reading.varies & ~(reading.is_uniform & (reading.value == 0).numpy())
+        )
+        is_uneven = is_constant & (reading.is_padded | ~reading.is_uniform)
+        reasons = {f"a coupled layer still writes to them; {_REMEDY}": is_read & reading.varies}
+        if folds[reading.weight].target is None:
+            reasons[f"they emit a constant that {name!r} can't absorb; {_REMEDY}"] = is_constant
+        elif exact:
+            reason = f"they emit a constant, which padding makes uneven at {name!r}"
+            reasons[f"{reason}; {_REMEDY}, or pass exact=False"] = is_uneven
+        for reason, flags in reasons.items():
+            for index, units in units_of(reading, flags):
+                needs[index][reason] = units | needs[index].get(reason, False)
+        for index, units in units_of(reading, is_uneven):
+            approximate[index] |= units
+
+    cuts = [_cut(graph, group, needed) for group, needed in zip(graph.groups, needs, strict=True)]
+    for cut, units in zip(cuts, approximate, strict=True):
+        cut.is_exact = not (units & ~cut.keep).any()
+    return cuts
+
+
+def _cut(graph: Graph, group: Group, needs: dict[str, Tensor]) -> Cut:
+    cut = Cut(group.pinned, list(group.pins))
+    looks_pruned = _looks_pruned(graph, group)
+    for reason, units in needs.items():
+        if (units & looks_pruned & ~cut.keep).any() and len(cut.notes) < 2:
+            cut.notes.append(reason)
+        cut.keep |= units
+
+    for member in group.members:
+        if member.role is Role.PRODUCES and not cut.keep[member.units].any():
+            cut.keep[member.units[0]] = True
+    most = int(cut.keep[group.parts].sum(1).max())
+    before = int(cut.keep.sum())
+    for part in group.parts:
+        dead = part[~cut.keep[part]]
+        cut.keep[dead[: most - (len(part) - len(dead))]] = True
+    if cut.keep.sum() > before:
+        cut.notes.append(f"{len(group.parts)} parts must stay equal; {_REMEDY}")
+    return cut
+
+
+def _looks_pruned(graph: Graph, group: Group) -> Tensor:
+    """The units in which some layer's filter, or some norm's scale, is zero."""
+    flags = torch.zeros(group.size, dtype=torch.bool)
+    for member in group.members:
+        is_scale = member.role is Role.FOLLOWS and member.ref.places[0].attribute == "weight"
+        if member.role is Role.PRODUCES or is_scale:
+            is_zero = torch.from_numpy(~graph.record.nonzero(member.ref, member.axis))
+            flags |= member.any_per_unit(is_zero, group.size)
+    return flags

@@ -1,0 +1,185 @@
+"""Removing dead channels and heads: plan, apply to a copy, and compare."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
+
+from torch import Tensor, nn
+
+from nni_compress.errors import ConfigError, listing, warn
+from nni_compress.execution.modes import unwrap
+from nni_compress.execution.tensors import index_tensors, join
+from nni_compress.graph.analysis import analyse
+from nni_compress.graph.groups import Group, Role
+from nni_compress.layers import adapter as layers
+from nni_compress.surgery import check, pretrained_config
+from nni_compress.surgery.blueprint import Blueprint
+from nni_compress.surgery.dead_units import find_cuts, folds_of
+from nni_compress.surgery.edits import Surgery
+from nni_compress.surgery.report import GroupReport, Result, ShrinkReport
+
+_Model = TypeVar("_Model", bound=nn.Module)
+_REMEDY = (
+    "let that code infer the size, as x.flatten(1) or view(batch, length, heads, -1) do, or "
+    "leave these layers unpruned"
+)
+
+
+def shrink(model: _Model, dummy_input: Any, *, exact: bool = True) -> Result[_Model, ShrinkReport]:
+    """A copy of the model without its dead channels and heads, and a report.
+
+    It reads the zeros in the weights, so any tool's masks will do. The copy is run beside the
+    model; what can't be removed without changing the result stays, and the report says why.
+
+    Args:
+        dummy_input: A tensor, a tuple of positional arguments, or a mapping of keyword arguments.
+        exact: False also removes channels that emit a constant into a padded convolution. That
+            changes the result near the borders, and warns by how much.
+    """
+    shrinker = Shrinker(model, dummy_input, exact=exact)
+    return Result(shrinker.best.model, shrinker.report)
+
+
+@dataclass(frozen=True)
+class _Attempt(Generic[_Model]):
+    groups: list[int]
+    surgery: Surgery
+    model: _Model
+    run: check.Run
+
+
+class Shrinker(Generic[_Model]):
+    """Finds the most groups that can be cut with the copy still passing the check."""
+
+    def __init__(self, model: _Model, dummy_input: Any, *, exact: bool) -> None:
+        self._model: _Model = unwrap(model)  # type: ignore[assignment]
+        self._tensors = index_tensors(self._model)
+        self._probe = check.probe_for(dummy_input)
+        self._graph = analyse(self._model, self._probe, self._tensors)
+        self._folds = folds_of(self._graph)
+        self._cuts = find_cuts(self._graph, self._folds, exact=exact)
+        self._expected = self._observe(self._model)
+
+        wanted = [index for index, cut in enumerate(self._cuts) if not cut.keep.all()]
+        best = self._attempt(wanted)
+        if isinstance(best, str):
+            best = self._bisect(self._unchanged(), wanted, best)
+        self.best = best
+        self.config_changes = self._find_config()
+        if self.config_changes:
+            pretrained_config.update_config(best.model, self.config_changes)
+        self.report = self._report()
+
+    def _observe(self, model: nn.Module) -> check.Run:
+        return check.observe(model, self._probe, training_path=self._graph.record.has_training_path)
+
+    def _unchanged(self) -> _Attempt[_Model]:
+        attempt = self._attempt([])
+        if isinstance(attempt, str):
+            raise ConfigError(
+                f"even an unchanged copy of the model doesn't match it ({attempt}), so a shrunk "
+                "one can't be checked; in eval mode it must give the same result each time"
+            )
+        return attempt
+
+    def _bisect(self, good: _Attempt[_Model], groups: list[int], failure: str) -> _Attempt[_Model]:
+        """Add to `good` as many as possible of some groups that fail when added all at once."""
+        if len(groups) == 1:
+            self._cuts[groups[0]].notes.append(f"{failure}; {_REMEDY}")
+            return good
+        for half in (groups[: len(groups) // 2], groups[len(groups) // 2 :]):
+            attempt = self._attempt(good.groups + half)
+            good = self._bisect(good, half, attempt) if isinstance(attempt, str) else attempt
+        return good
+
+    def _attempt(self, groups: list[int]) -> _Attempt[_Model] | str:
+        """A checked copy with these groups cut, or what went wrong."""
+        cuts = {index: self._cuts[index] for index in groups}
+        blueprint = Blueprint(self._model, self._graph, self._folds, cuts)
+        expected = self._expected
+        if not all(cut.is_exact for cut in cuts.values()):
+            expected = self._observe(blueprint.at_full_size().on_copy(self._model))
+
+        # A guessed size may turn out to be part of the maths, as in a scale of `dim ** -0.5`.
+        failures, tried = [], None
+        for guess_sizes in (True, False):
+            surgery = blueprint.surgery(guess_sizes=guess_sizes)
+            if surgery.attributes == tried:
+                break
+            tried, twin = surgery.attributes, surgery.on_copy(self._model)
+            try:
+                run = self._observe(twin)
+            except ConfigError as error:
+                return check.blame(error, twin)
+            failure = check.mismatch(run, expected, lambda name: self._kept(blueprint, name))
+            if failure is None:
+                return _Attempt(groups, surgery, twin, run)
+            failures.append(failure)
+        return failures[0]
+
+    def _kept(self, blueprint: Blueprint, name: str) -> Tensor | None:
+        """Which outputs a layer keeps. None if its constants went into the norm after it."""
+        for weight in layers.weights_of(self._model.get_submodule(name))[:1]:
+            ref = self._tensors.get(join(name, weight.attribute))
+            if ref is not None and (ref not in self._folds or self._folds[ref].sign > 0):
+                return blueprint.kept_along(ref, weight.outputs)
+        return None
+
+    def _find_config(self) -> dict[str, int] | None:
+        if not self.best.groups or not pretrained_config.is_pretrained(self._model):
+            return {}
+        cuts = {index: self._cuts[index] for index in self.best.groups}
+        blueprint = Blueprint(self._model, self._graph, self._folds, cuts)
+        return pretrained_config.find_config(self.best.model, blueprint.head_counts())
+
+    def _report(self) -> ShrinkReport:
+        notes = []
+        outputs = self._expected.outputs.items()
+        changes = (check.difference(self.best.run.outputs[path], full) for path, full in outputs)
+        difference = max(changes, default=0.0)
+        if not all(self._cuts[index].is_exact for index in self.best.groups):
+            notes.append(
+                f"The cut isn't exact: outputs differ by up to {difference:.1%} of their scale. "
+                "Fine-tune the model, or prune with dummy_input=... for an exact one."
+            )
+            warn(notes[-1])
+        dead = [index for index, cut in enumerate(self._cuts) if not cut.keep.all()]
+        if broke := [self._graph.groups[i].layers[0] for i in dead if i not in self.best.groups]:
+            warn(
+                f"the pruned channels of {listing(broke)} stay, since the model's code can't run "
+                "without them; the report says where"
+            )
+        if not dead:
+            notes.append("No channel can go. A filter pruner must have cut some first.")
+        if self._graph.unreached:
+            notes.append(
+                f"dummy_input didn't reach {listing(self._graph.unreached)}. If other inputs do, "
+                "the channels that those layers read may be gone: use such an input."
+            )
+        for name, module in self._model.named_modules():
+            if "weight_orig" in module._parameters and "weight_mask" in module._buffers:
+                notes.append(f"{name!r} {layers.obstacle(module, 'weight')}, and likewise others.")
+                break
+        if self.config_changes is None:
+            notes.append("The config can't express the new widths: use save and load.")
+        elif self.config_changes:
+            notes.append(f"The config now has {self.config_changes}: from_pretrained reads it.")
+
+        rows = []
+        for index, (group, cut) in enumerate(zip(self._graph.groups, self._cuts, strict=True)):
+            keep = cut.keep if index in self.best.groups else cut.keep | True
+            before, after = _count(group, keep | True), _count(group, keep)
+            rows.append(
+                GroupReport(tuple(group.layers), group.unit, before, after, "; ".join(cut.notes))
+            )
+        before, after = (
+            sum(p.numel() for p in m.parameters()) for m in (self._model, self.best.model)
+        )
+        return ShrinkReport(tuple(rows), before, after, difference, tuple(notes))
+
+
+def _count(group: Group, keep: Tensor) -> int:
+    """The units kept; for filters, the first layer's, of which a unit may have several."""
+    first = next(member for member in group.members if member.role is Role.PRODUCES)
+    return int(keep.sum() if group.unit != "filters" else first.per_channel(keep, False).sum())

@@ -1,0 +1,87 @@
+"""The size attributes of users' own modules, such as `num_heads`, after a cut.
+
+An attribute that the trace saw used as a size is known for sure. Others are recognised by their
+value and their name; the check of the shrunk model catches a wrong guess.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import nn
+
+from nni_compress.execution.tensors import join
+from nni_compress.graph.identities import Labels, labelled_axes
+from nni_compress.graph.record import Extent, Record
+from nni_compress.layers import adapter as layers
+from nni_compress.surgery.edits import Sizes
+
+_COUNTS_HEADS = re.compile(r"(^|_|n|num)heads?($|_(q|k|v|kv)$)")
+_IS_WIDTH = re.compile(r"dim|size|channels|chs|features|width|planes|hidden|inner")
+# In attention the width of all heads usually equals the model's. These names mean the former.
+_IS_INNER = re.compile(r"all_head|inner|intermediate|attn_dim")
+
+
+def used_sizes(model: nn.Module, record: Record, kept: NDArray[np.bool_]) -> dict[str, Sizes]:
+    """The new value of each attribute that was used as a size, where all its uses agree."""
+    sizes: dict[str, Sizes] = {}
+    for (module, attribute), uses in record.sizes.items():
+        left = {
+            (size.position, extent.left(kept) if extent else int(size)) for size, extent in uses
+        }
+        by_position = dict(left)
+        if len(by_position) == len(left):
+            old = getattr(model.get_submodule(module), attribute)
+            new = by_position.get(None) or [by_position.get(i, n) for i, n in enumerate(old)]
+            sizes[join(module, attribute)] = new
+    return sizes
+
+
+def guessed_sizes(model: nn.Module, record: Record, kept: NDArray[np.bool_]) -> dict[str, int]:
+    """New values for the attributes that seem to describe what a module's layers have lost."""
+    sizes = {}
+    for name, module in model.named_modules():
+        if layers.size_attributes(module):
+            continue
+        widths: dict[int, set[int]] = {}
+        heads = head_counts(record.reshapes.get(name, []), kept)
+        for extent in _extents(name, module, record):
+            widths.setdefault(extent.size, set()).add(extent.left(kept))
+        for attribute, value in vars(module).items():
+            if type(value) is not int or (name, attribute) in record.sizes:
+                continue
+            if _COUNTS_HEADS.search(attribute):
+                options = heads.get(value, set()) - {value}
+            elif _IS_WIDTH.search(attribute) and not attribute.startswith("_"):
+                options = widths.get(value, set()) - (
+                    {value} if _IS_INNER.search(attribute) else set()
+                )
+            else:
+                continue
+            if len(options) == 1:
+                sizes[join(name, attribute)] = next(iter(options))
+    return sizes
+
+
+def head_counts(reshapes: Iterable[Labels], kept: NDArray[np.bool_]) -> dict[int, set[int]]:
+    """For channels that were split over several axes, what the length of each has become."""
+    counts: dict[int, set[int]] = {}
+    for labels in reshapes:
+        if len(axes := labelled_axes(labels)) > 1:
+            for axis in axes:
+                counts.setdefault(labels.shape[axis], set()).add(Extent(labels, axis).left(kept))
+    return counts
+
+
+def _extents(name: str, module: nn.Module, record: Record) -> Iterator[Extent]:
+    """The channel axes that a module reshapes, and those of its own and its layers' tensors."""
+    for labels in record.reshapes.get(name, []):
+        yield from (Extent(labels, axis) for axis in labelled_axes(labels))
+    for owner in (module, *module.children()):
+        for tensor in (*owner.parameters(recurse=False), *owner.buffers(recurse=False)):
+            for dim in range(tensor.ndim):
+                if axis := record.axes.get((record.refs[id(tensor)], dim)):
+                    yield Extent(axis.ids)
