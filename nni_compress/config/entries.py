@@ -7,14 +7,14 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from nni_compress.config import values
-from nni_compress.errors import ConfigError, listing
+from nni_compress.errors import ConfigError, inside, listing
 
 Entry = dict[str, Any]
 ConfigList = Sequence[Mapping[str, Any]]
 
 
 def parse_pattern(pattern: str) -> tuple[int, int]:
-    """`"2:4"` as `(2, 4)`: how many weights stay, out of how many."""
+    """Turn `"2:4"` into `(2, 4)`: how many weights stay, and out of how many."""
     kept, width = pattern.split(":")
     return int(kept), int(width)
 
@@ -73,25 +73,29 @@ def check_entries(
     if not isinstance(config_list, list | tuple) or not config_list:
         raise ConfigError(
             f"config_list is {config_list!r:.80}, but must be a list of one or more entries, "
-            "such as [{'op_types': ['default'], 'sparsity': 0.5}]"
+            "such as [{'op_types': ['default'], 'sparsity': 0.5}]",
+            path=("config_list",),
         )
     schemas = {**SELECTORS, "exclude": values.FLAG, **PATTERN_KEYS, **keys}
     entries = []
     for index, given in enumerate(config_list):
-        place = f"config_list[{index}]"
-        for key in values.check(given, values.MAPPING, place):
-            if key in _ELSEWHERE and key not in schemas:
-                raise ConfigError(
-                    f"{place}: this pruner takes no {key!r} (set to {given[key]!r}): "
-                    f"{_ELSEWHERE[key]}"
-                )
-        entry = values.check_mapping(given, schemas, place)
-        try:
+        path = ("config_list", index)
+        values.check(given, values.MAPPING, *path)
+        with inside(*path):
+            _refuse_keys_of_other_pruners(given, schemas)
+        entry = values.check_mapping(given, schemas, path)
+        with inside(*path):
             _check_combination(entry)
             entries.append(entry if entry.get("exclude") else complete(entry))
-        except ConfigError as error:
-            raise ConfigError(f"{place}: {error}") from None
     return entries
+
+
+def _refuse_keys_of_other_pruners(entry: Mapping[str, Any], schemas: Mapping[str, Any]) -> None:
+    for key, value in entry.items():
+        if key in _ELSEWHERE and key not in schemas:
+            raise ConfigError(
+                f"this pruner takes no {key!r} (set to {value!r}): {_ELSEWHERE[key]}", path=(key,)
+            )
 
 
 def _check_combination(entry: Entry) -> None:
@@ -101,30 +105,36 @@ def _check_combination(entry: Entry) -> None:
             "such as 'op_types': ['default']"
         )
     if "pattern" in entry and "block_shape" in entry:
-        raise ConfigError("it has both 'pattern' and 'block_shape'; keep one")
+        raise ConfigError("it has both 'pattern' and 'block_shape'; keep one", path=("pattern",))
     for key in ("zeros_per_block", "block_norm"):
         if key in entry and "block_shape" not in entry:
-            raise ConfigError(f"{key!r} is {entry[key]}, but there is no 'block_shape'; add one")
+            raise ConfigError(
+                f"{key!r} is {entry[key]}, but there is no 'block_shape'; add one", path=(key,)
+            )
     if "zeros_per_block" in entry:
         rows, columns = entry["block_shape"]
         if entry["zeros_per_block"] > rows * columns:
             raise ConfigError(
                 f"'zeros_per_block' is {entry['zeros_per_block']}, but a block of "
-                f"{entry['block_shape']} has only {rows * columns} weights"
+                f"{entry['block_shape']} has only {rows * columns} weights",
+                path=("zeros_per_block",),
             )
 
 
 def with_sparsity(entry: Entry, key: str) -> Entry:
-    """Make sure that the entry says how much to cut, under `key`. A pattern implies it."""
+    """Return the entry with its sparsity under `key`. An N:M pattern implies the sparsity."""
     if "pattern" not in entry:
         if key not in entry:
-            raise ConfigError(f"{key!r} is missing; add the share to cut, such as {key!r}: 0.5")
+            raise ConfigError(
+                f"{key!r} is missing; add the share to cut, such as {key!r}: 0.5", path=(key,)
+            )
         return entry
     kept, width = parse_pattern(entry["pattern"])
     implied = (width - kept) / width
     if abs(entry.get(key, implied) - implied) > 1e-3:
         raise ConfigError(
             f"{key!r} is {entry[key]}, but the pattern {entry['pattern']!r} cuts {implied:.3g}; "
-            f"leave {key!r} out"
+            f"leave {key!r} out",
+            path=(key,),
         )
     return entry | {key: implied}

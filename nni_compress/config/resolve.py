@@ -9,7 +9,7 @@ from fnmatch import fnmatchcase
 from torch import nn
 
 from nni_compress.config.entries import SELECTORS, Entry
-from nni_compress.errors import ConfigError, listing, suggest, warn
+from nni_compress.errors import ConfigError, inside, listing, suggest, warn
 from nni_compress.execution.tensors import Place, TensorRef
 from nni_compress.layers import adapter as layers
 from nni_compress.layers.adapter import Kind, Weight
@@ -53,13 +53,11 @@ def resolve(
     candidates = list(_candidates(modules))
     winners: dict[Candidate, int] = {}
     for index, entry in enumerate(entries):
-        try:
+        with inside("config_list", index):
             _check_names(entry, modules, candidates)
             matched = _matches(entry, candidates, default_kinds)
             if not entry.get("exclude"):
                 _check_matched(entry, matched, modules)
-        except ConfigError as error:
-            raise SelectionError(f"config_list[{index}]: {error}") from None
         winners.update(dict.fromkeys(matched, index))
 
     by_tensor: dict[TensorRef, list[Candidate]] = {}
@@ -150,7 +148,10 @@ def _check_names(
     names = [name for name in modules if name]
     for pattern in entry.get("op_names", []):
         if any(candidate.place.name == pattern for candidate in candidates):
-            raise ConfigError(f"'op_names' has the parameter {pattern!r}; put it in 'tensor_fqn'")
+            raise SelectionError(
+                f"'op_names' has the parameter {pattern!r}; put it in 'tensor_fqn'",
+                path=("op_names",),
+            )
         if not any(_named(name, [pattern]) for name in modules):
             raise _unknown("op_names", pattern, "layer", names)
     for part in entry.get("op_partial_names", []):
@@ -170,8 +171,9 @@ def _check_names(
 
 
 def _unknown(key: str, name: str, noun: str, known: Iterable[str]) -> ConfigError:
-    return ConfigError(
-        f"{key!r} has {name!r}, but the model has no such {noun}; {suggest(name, known)}"
+    return SelectionError(
+        f"{key!r} has {name!r}, but the model has no such {noun}; {suggest(name, known)}",
+        path=(key,),
     )
 
 
@@ -183,14 +185,15 @@ def _check_matched(
             if name in modules and not layers.weights_of(modules[name]):
                 is_container = next(modules[name].parameters(), None) is not None
                 remedy = f"write '{name}.*' for the layers in it" if is_container else "remove it"
-                raise ConfigError(
+                raise SelectionError(
                     f"'op_names' has {name!r}, a {type(modules[name]).__name__}, which has no "
-                    f"weight of its own; {remedy}"
+                    f"weight of its own; {remedy}",
+                    path=("op_names",),
                 )
     if not matched:
         selectors = {key: entry[key] for key in SELECTORS if key in entry}
         present = (type(m).__name__ for m in modules.values() if layers.weights_of(m))
-        raise ConfigError(
+        raise SelectionError(
             f"{selectors} matches no weight; the model's layers with weights are of the types "
             f"{listing(present, limit=12) or '(none)'}"
         )
@@ -199,7 +202,8 @@ def _check_matched(
 def _check_usable(place: Place, index: int) -> None:
     if obstacle := layers.obstacle(place.module, place.attribute):
         raise ConfigError(
-            f"config_list[{index}] selects {place.name!r}, which {obstacle}, or exclude it"
+            f"config_list[{index}] selects {place.name!r}, which {obstacle}, or exclude it",
+            path=("config_list", index),
         )
 
 
@@ -209,7 +213,8 @@ def _tie_error(
     return ConfigError(
         f"config_list[{winners[pruned]}] prunes {pruned.place.name!r} and "
         f"config_list[{winners[excluded]}] excludes {excluded.place.name!r}, but they are tied: "
-        "one tensor under two names; select both or exclude both"
+        "one tensor under two names; select both or exclude both",
+        path=("config_list", winners[excluded]),
     )
 
 

@@ -1,4 +1,4 @@
-"""Schemas for single values, whose errors say what is expected, and the check of a mapping."""
+"""Validating single values and mappings, with errors that say what was expected."""
 
 from __future__ import annotations
 
@@ -10,15 +10,15 @@ from typing import Any
 
 from schema import Schema, SchemaError, Use
 
-from nni_compress.errors import ConfigError, suggest
+from nni_compress.errors import ConfigError, KeyPath, format_path, inside, suggest
 
 
 class _ExpectedError(SchemaError):
-    """Carries the words that follow "must be"."""
+    """A value is wrong. The message is the end of the sentence "... but must be"."""
 
 
 class Value(Use):
-    """A schema from a function that returns the clean value, or raises `expected(...)`."""
+    """A schema made from a function, which returns the clean value or raises `expected(...)`."""
 
     def __init__(self, clean: Callable[[Any], Any]) -> None:
         super().__init__(clean)
@@ -29,33 +29,50 @@ def expected(description: str) -> SchemaError:
     return _ExpectedError(description)
 
 
-def check(value: Any, schema: Any, name: str) -> Any:
-    """Validate one value against any schema, and return it cleaned."""
+def check(value: Any, schema: Any, *path: str | int, name: str | None = None) -> Any:
+    """Validate one value against any schema, and return it cleaned.
+
+    Args:
+        path: The name of the argument, or the keys that lead to the value.
+        name: What the message calls the value, if its path doesn't suit.
+    """
     try:
         return schema.clean(value) if isinstance(schema, Value) else Schema(schema).validate(value)
     except _ExpectedError as error:
-        raise ConfigError(f"{name} is {value!r:.80}, but must be {error}") from None
+        problem = f"but must be {error}"
     except ConfigError:
         raise
     except SchemaError as error:
-        reason = str(error).splitlines()[-1]
-        raise ConfigError(f"{name} is {value!r:.80}, which isn't valid: {reason}") from None
+        problem = f"which isn't valid: {str(error).splitlines()[-1]}"
+    raise ConfigError(f"{name or format_path(path)} is {value!r:.80}, {problem}", path=path)
 
 
 def check_mapping(
-    mapping: Any, schemas: Mapping[str, Any], place: str, required: Collection[str] = ()
+    mapping: Any,
+    schemas: Mapping[str, Any],
+    path: KeyPath,
+    required: Collection[str] = (),
+    *,
+    name: str | None = None,
 ) -> dict[str, Any]:
-    """Validate each key and value of a mapping, and return a cleaned copy."""
-    check(mapping, MAPPING, place)
-    for key, value in mapping.items():
-        if key not in schemas:
-            raise ConfigError(
-                f"{place}: unknown key {key!r} (set to {value!r:.40}); {suggest(key, schemas)}"
-            )
-    for key in required:
-        if key not in mapping:
-            raise ConfigError(f"{place}: {key!r} is missing; add it")
-    return {key: check(value, schemas[key], f"{place}: {key!r}") for key, value in mapping.items()}
+    """Validate each key and value of the mapping at `path`, and return a cleaned copy."""
+    check(mapping, MAPPING, *path, name=name)
+    with inside(*path, label=name):
+        for key, value in mapping.items():
+            if key not in schemas:
+                raise ConfigError(
+                    f"unknown key {key!r} (set to {value!r:.40}); {suggest(key, schemas)}",
+                    path=(key,),
+                )
+        for key in required:
+            if key not in mapping:
+                raise ConfigError(f"{key!r} is missing; add it", path=(key,))
+        return {key: check_key(mapping, key, schemas[key]) for key in mapping}
+
+
+def check_key(mapping: Mapping[str, Any], key: str, schema: Any) -> Any:
+    """Validate the value under one key of a mapping, and return it cleaned."""
+    return check(mapping[key], schema, key, name=repr(key))
 
 
 def _is_number(value: Any) -> bool:
@@ -63,7 +80,7 @@ def _is_number(value: Any) -> bool:
 
 
 def _unquoted(value: Any) -> str:
-    """A hint for a number that was written as text."""
+    """Return a hint for the message if the value is a number that was written as text."""
     if isinstance(value, str):
         with suppress(ValueError):
             number = float(value[:-1]) / 100 if value.endswith("%") else float(value)

@@ -62,7 +62,10 @@ def run_experiment(
     with _process_group(spec) as ranks, ExitStack() as stack:
         is_search = "search" in spec
         if is_search and ranks.size > 1:
-            raise ConfigError("search: it can't run under torchrun; start several workers instead")
+            raise ConfigError(
+                "search: it can't run under torchrun; start several workers instead",
+                path=("search",),
+            )
         job = check_experiment(spec) if is_search else ready_job(spec)
         with ranks.together():
             if ranks.rank == 0:

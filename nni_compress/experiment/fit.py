@@ -68,6 +68,8 @@ def _check_own_loss(task: Task, outputs: Any, batch: Any) -> None:
     try:
         loss = task.loss(outputs, batch)
     except Exception as error:
-        raise ConfigError(f"loss: it fails with {type(error).__name__}: {error}; {form}") from error
+        raise ConfigError(
+            f"loss: it fails with {type(error).__name__}: {error}; {form}", path=("loss",)
+        ) from error
     if not isinstance(loss, Tensor) or loss.numel() != 1:
-        raise ConfigError(f"loss: it returned {loss!r:.60}; {form}, as a tensor")
+        raise ConfigError(f"loss: it returned {loss!r:.60}; {form}, as a tensor", path=("loss",))

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from nni_compress.errors import ConfigError
+from nni_compress.errors import ConfigError, inside
 from nni_compress.execution.batches import map_tensors, to_device
 from nni_compress.execution.modes import clean_copy
 from nni_compress.execution.ranks import Ranks
@@ -20,7 +20,7 @@ from nni_compress.experiment.data.splits import Data
 from nni_compress.experiment.fit import check_fit
 from nni_compress.experiment.models import build_model
 from nni_compress.experiment.pretrained import LIBRARIES
-from nni_compress.experiment.sections import Spec, inside
+from nni_compress.experiment.sections import Spec
 from nni_compress.experiment.weights import load_weights
 from nni_compress.training import task
 from nni_compress.training.task import Task
@@ -121,5 +121,5 @@ def find_device(name: str) -> torch.device:
     except (RuntimeError, AssertionError, ImportError) as error:
         reason = str(error).splitlines()[0]
         raise ConfigError(
-            f"'device' is {name!r}, which can't be used ({reason}); try auto"
+            f"'device' is {name!r}, which can't be used ({reason}); try auto", path=("device",)
         ) from None

@@ -31,7 +31,10 @@ def make_optimizer(model: nn.Module, spec: Mapping[str, Any]) -> Optimizer:
 
 def goes_by_step(spec: Mapping[str, Any]) -> bool:
     interval = spec.get("interval", "step" if spec["name"].lower() in _BY_STEP else "epoch")
-    return bool(values.check(interval, values.one_of(["step", "epoch"]), "'interval'") == "step")
+    return bool(
+        values.check(interval, values.one_of(["step", "epoch"]), "interval", name="'interval'")
+        == "step"
+    )
 
 
 def make_scheduler(optimizer: Optimizer, spec: Mapping[str, Any], length: int | None) -> Any:
@@ -58,7 +61,9 @@ def _find(name: str, module: ModuleType, base: type) -> type:
     for key, value in classes.items():
         if key.lower() == name.lower():
             return value
-    raise ConfigError(f"{module.__name__} has no {name!r}; {suggest(name, classes)}")
+    raise ConfigError(
+        f"{module.__name__} has no {name!r}; {suggest(name, classes)}", path=("name",)
+    )
 
 
 def _build(kind: type, arguments: Mapping[str, Any], *first: Any) -> Any:

@@ -7,11 +7,12 @@ from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
+from nni_compress.errors import inside
 from nni_compress.execution.modes import clean_copy
 from nni_compress.experiment.checkpoint import Checkpoints, History, set_random_state
 from nni_compress.experiment.job import Job, make_job
 from nni_compress.experiment.log import RunLog
-from nni_compress.experiment.sections import Spec, inside
+from nni_compress.experiment.sections import Spec
 from nni_compress.experiment.stages import STAGES
 from nni_compress.experiment.stages.base import Stage
 from nni_compress.formats.onnx import require_onnx
@@ -39,7 +40,7 @@ def ready_job(spec: Spec) -> Job:
 
 def _make_stage(job: Job, spec: Spec, index: int) -> Stage:
     ((kind, settings),) = spec["stages"][index].items()
-    with inside(f"stages.{index}.{kind}"):
+    with inside("stages", index, kind):
         return STAGES[kind](job, settings)
 
 
@@ -66,7 +67,7 @@ def run_stages(job: Job, spec: Spec, folder: Path, *, is_quiet: bool = False) ->
                 set_random_state(job, random_state)
             stage_state = random_state = None
 
-            with inside(f"stages.{index}.{kind}"):
+            with inside("stages", index, kind):
                 for _ in stage.run(log):
                     log.flush()
                     checkpoints.save(job, history, stage.state_dict())

@@ -2,25 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from nni_compress.config import values
-from nni_compress.errors import ConfigError
+from nni_compress.errors import KeyPath
 from nni_compress.experiment import user_code
 
 Spec = dict[str, Any]
-
-
-@contextmanager
-def inside(place: str) -> Iterator[None]:
-    """Add a place in the file to the errors of a block."""
-    try:
-        yield
-    except ConfigError as error:
-        raise type(error)(f"{place}: {error}") from None
 
 
 def without_empty(section: Any) -> Any:
@@ -30,8 +20,16 @@ def without_empty(section: Any) -> Any:
     return {key: value for key, value in section.items() if value is not None}
 
 
-def section(given: Any, keys: Mapping[str, Any], place: str, required: Sequence[str] = ()) -> Spec:
-    return values.check_mapping(without_empty(given), keys, place, required)
+def section(
+    given: Any,
+    keys: Mapping[str, Any],
+    path: KeyPath,
+    required: Sequence[str] = (),
+    *,
+    name: str | None = None,
+) -> Spec:
+    """Validate the mapping at `path`, and return a cleaned copy without its empty keys."""
+    return values.check_mapping(without_empty(given), keys, path, required, name=name)
 
 
 def full_path(text: str, folder: Path) -> str:

@@ -9,10 +9,10 @@ from pathlib import Path, PurePath
 from typing import Any, TypeVar
 
 from nni_compress.config import values
-from nni_compress.errors import ConfigError
+from nni_compress.errors import ConfigError, inside
 from nni_compress.experiment.overrides import with_value
 from nni_compress.experiment.results import COSTS
-from nni_compress.experiment.sections import Spec, full_path, inside, section
+from nni_compress.experiment.sections import Spec, full_path, section
 from nni_compress.experiment.spec import check_spec
 
 _Checked = TypeVar("_Checked")
@@ -31,10 +31,12 @@ def check_search(document: Spec, folder: Path) -> Spec:
         "heartbeat": values.integer(1),
     }
     search: Spec = {"trials": 20, "heartbeat": 10} | section(
-        document["search"], keys, "search", ["space"]
+        document["search"], keys, ("search",), ["space"]
     )
     if not search["space"]:
-        raise ConfigError("search: 'space' is empty; add a key, as in {seed: [0, 1, 2]}")
+        raise ConfigError(
+            "search: 'space' is empty; add a key, as in {seed: [0, 1, 2]}", path=("search", "space")
+        )
     search["space"] = {
         str(key): _dimension(str(key), given) for key, given in search["space"].items()
     }
@@ -49,20 +51,24 @@ def check_search(document: Spec, folder: Path) -> Spec:
 
 
 def _dimension(key: str, given: Any) -> Any:
-    place = f"search.space: {key!r}"
+    path, place = ("search", "space", key), f"search.space: {key!r}"
     if key.partition(".")[0] in _FIXED or key in ("data.validation", "data.test"):
-        raise ConfigError(f"{place} can't vary, since trials must be comparable; remove it")
+        raise ConfigError(
+            f"{place} can't vary, since trials must be comparable; remove it", path=path
+        )
     if isinstance(given, list) and given:
         return list(given)
     if not isinstance(given, Mapping):
-        raise ConfigError(f"{place} is {given!r:.60}, but must be a list, or have 'low' and 'high'")
+        raise ConfigError(
+            f"{place} is {given!r:.60}, but must be a list, or have 'low' and 'high'", path=path
+        )
     number = values.instance((int, float), "a number")
     keys = {"low": number, "high": number, "step": number, "log": values.FLAG}
-    span = section(given, keys, place, ["low", "high"])
+    span = section(given, keys, path, ["low", "high"], name=place)
     if span["low"] > span["high"] or span.get("step", 1) <= 0:
-        raise ConfigError(f"{place} needs 'low' at most 'high', and a 'step' above 0")
+        raise ConfigError(f"{place} needs 'low' at most 'high', and a 'step' above 0", path=path)
     if span.get("log") and (span["low"] <= 0 or "step" in span):
-        raise ConfigError(f"{place} has 'log', which needs 'low' above 0 and no 'step'")
+        raise ConfigError(f"{place} has 'log', which needs 'low' above 0 and no 'step'", path=path)
     return span
 
 
@@ -81,7 +87,7 @@ def with_settings(spec: Spec, settings: Mapping[str, Any]) -> Spec:
     """The experiment of one trial."""
     document = {key: value for key, value in spec.items() if key != "search"}
     for key, value in settings.items():
-        with inside(f"search.space: {key!r}"):
+        with inside("search", "space", key, label=f"search.space: {key!r}"):
             document = with_value(document, key.split("."), value)
     return document
 

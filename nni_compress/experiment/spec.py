@@ -32,7 +32,8 @@ def check_spec(document: Mapping[str, Any], folder: Path) -> Spec:
     if version != VERSION:
         raise ConfigError(
             f"'version' is {version!r}, and this release reads version {VERSION}; "
-            "upgrade nni_compress"
+            "upgrade nni_compress",
+            path=("version",),
         )
     keys = dict.fromkeys(["version", "model", "data", "search"], object) | {
         "seed": values.SEED,
@@ -44,14 +45,16 @@ def check_spec(document: Mapping[str, Any], folder: Path) -> Spec:
         "stages": values.instance(list, "a list, with a dash before each stage"),
         "export": values.NAMES,
     }
-    given = section(document, keys, "the experiment", ["model", "data", "stages"])
+    given = section(document, keys, (), ["model", "data", "stages"], name="the experiment")
     spec: Spec = {"version": VERSION, "seed": 0, "device": "auto"} | given
     spec |= {"model": _model(spec["model"], folder), "data": _data(spec["data"], folder)}
     spec.setdefault("metric", "perplexity" if is_plain_text(spec["data"]) else "accuracy")
     if spec["metric"] in METRICS or "higher_is_better" not in spec:
         spec["higher_is_better"] = spec["metric"] != "perplexity"
     for name in spec.setdefault("export", ["safetensors"]):
-        values.check(name, values.one_of(["safetensors", "onnx"]), "a format in 'export'")
+        values.check(
+            name, values.one_of(["safetensors", "onnx"]), "export", name="a format in 'export'"
+        )
     if "imports" in spec:
         spec["imports"] = [user_code.locate(name, folder) for name in spec["imports"]]
     return spec | {"stages": check_stages(spec["stages"], folder)}
@@ -59,10 +62,10 @@ def check_spec(document: Mapping[str, Any], folder: Path) -> Spec:
 
 def _source(given: Any, sources: Spec, others: Spec, place: str) -> tuple[str, Spec]:
     """A section that has exactly one of some keys, and which that is."""
-    spec = section({"name": given} if isinstance(given, str) else given, sources | others, place)
+    spec = section({"name": given} if isinstance(given, str) else given, sources | others, (place,))
     if len(found := [key for key in sources if key in spec]) != 1:
         has = f"it has {listing(found)}, but must have only one" if found else "give one"
-        raise ConfigError(f"{place}: {has} of {listing(sources)}")
+        raise ConfigError(f"{place}: {has} of {listing(sources)}", path=(place,))
     return found[0], spec
 
 
@@ -73,7 +76,10 @@ def _model(given: Any, folder: Path) -> Spec:
     if source in ("torchvision", "timm"):
         spec.setdefault("pretrained", "checkpoint" not in spec)
     elif "pretrained" in spec:
-        raise ConfigError("model: 'pretrained' is only for torchvision and timm; remove it")
+        raise ConfigError(
+            "model: 'pretrained' is only for torchvision and timm; remove it",
+            path=("model", "pretrained"),
+        )
     if source == "hf" and (spec["hf"][:1] in (".", "~") or (folder / spec["hf"]).is_dir()):
         spec["hf"] = full_path(spec["hf"], folder)
     return spec
@@ -98,16 +104,22 @@ def _data(given: Any, folder: Path) -> Spec:
     }
     source, spec = _source(given, sources, others, "data")
     for owner, keys in _DATA_KEYS.items():
-        for key in sorted(keys & spec.keys()) if owner != source else ():
-            raise ConfigError(f"data: {key!r} goes only with {owner!r}; remove it")
+        if owner != source and (misplaced := keys & spec.keys()):
+            key = min(misplaced)
+            raise ConfigError(
+                f"data: {key!r} goes only with {owner!r}; remove it", path=("data", key)
+            )
     if source != "train" and isinstance(spec.get("validation"), str):
-        raise ConfigError("data: 'validation' can be a path only if 'train' is; give a share")
+        raise ConfigError(
+            "data: 'validation' can be a path only if 'train' is; give a share",
+            path=("data", "validation"),
+        )
     for key, schemas in {
         "limit": dict.fromkeys(SPLITS, values.integer(1)),
         "columns": dict.fromkeys(["input", "label"], values.TEXT),
     }.items():
         if key in spec:
-            spec[key] = section(spec[key], schemas, f"data.{key}")
+            spec[key] = section(spec[key], schemas, ("data", key))
 
     defaults: Spec = {"batch_size": 128, "validation": 0.1}
     if source == "train":

@@ -56,12 +56,15 @@ class Sweep:
             except (SQLAlchemyError, ImportError, RuntimeError, AssertionError) as error:
                 if attempt == _OPENINGS - 1:
                     reason = str(error.__cause__ or error).strip().partition("\n")[0]
-                    raise ConfigError(f"search: can't open 'storage': {reason}") from None
+                    raise ConfigError(
+                        f"search: can't open 'storage': {reason}", path=("search", "storage")
+                    ) from None
                 time.sleep(0.3)
         if study.user_attrs.get("experiment", mark) != mark:
             raise ConfigError(
                 f"search: 'name' is {study.study_name!r}, which the storage has for another "
-                "experiment; choose another name"
+                "experiment; choose another name",
+                path=("search", "name"),
             )
         study.set_user_attr("experiment", mark)
         return study
@@ -136,7 +139,9 @@ class Sweep:
             )
         if not (front := self._study.best_trials):
             errors = (row["error"] for row in reversed(rows) if row["settings"])
-            raise ConfigError(f"search: every trial failed, the last with {next(errors)}")
+            raise ConfigError(
+                f"search: every trial failed, the last with {next(errors)}", path=("search",)
+            )
         summary = {"keys": list(self._search["space"]), "trials": rows, "best": self._knee(front)}
         summary["front"] = [trial.number for trial in front]
         return summary | ({"cost": names[1]} if len(names) > 1 else {})
@@ -154,4 +159,6 @@ class Sweep:
 
 def require_validation(validation: Any) -> None:
     if validation is None:
-        raise ConfigError("search: trials are scored on validation data; set data.validation")
+        raise ConfigError(
+            "search: trials are scored on validation data; set data.validation", path=("search",)
+        )

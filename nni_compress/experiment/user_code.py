@@ -98,6 +98,8 @@ def call(function: Any, name: str, *args: Any, arguments: Mapping[str, Any]) -> 
         unknown = [key for key in arguments if key not in signature.parameters]
         if unknown:
             hint = suggest(unknown[0], list(signature.parameters)[len(args) :])
-            raise ConfigError(f"{name} takes no {unknown[0]!r}; {hint}") from None
+            raise ConfigError(
+                f"{name} takes no {unknown[0]!r}; {hint}", path=(unknown[0],)
+            ) from None
         raise ConfigError(f"{name} is {error}") from None
     return function(*args, **arguments)

@@ -16,7 +16,7 @@ from typing import Any
 import yaml
 
 from nni_compress.config.entries import SELECTORS
-from nni_compress.errors import ConfigError
+from nni_compress.errors import ConfigError, KeyPath
 from nni_compress.support.files import read_text
 
 MOST_BYTES, MOST_DEPTH, MOST_VALUES = 1 << 20, 32, 100_000
@@ -160,29 +160,36 @@ def dump(document: Any) -> str:
 
 @contextmanager
 def naming_lines(path: Path, *, always: bool = False) -> Iterator[None]:
-    """Add the file to the errors of a block, and the line, found by the keys that they name.
+    """Start the message of any `ConfigError` in the block with the file, and the line of its key.
 
     Args:
-        always: Also name the file in an error that names no key of it.
+        always: Also name the file in an error that is about none of its keys.
     """
     root = yaml.compose(_without_tabs(read_text(path)), _Loader)
     try:
         yield
     except ConfigError as error:
-        node, line = root, ""
-        for quoted, words in re.findall(
-            r"'([^']*)'|([\w.\[\]]+)(?=: | has | is )", str(error).split(";")[0]
-        ):
-            for word in [quoted] if quoted else re.findall(r"\w+", words):
-                if found := _child(node, word):
-                    line, node = f", line {found[0].start_mark.line + 1}", found[1]
-        if not line and not always:
+        line = _line_of(root, error.path)
+        if line is None and not always:
             raise
-        raise type(error)(f"{path}{line}: {error}") from None
+        place = path if line is None else f"{path}, line {line}"
+        raise type(error)(f"{place}: {error}", path=error.path) from None
 
 
-def _child(node: Any, word: str) -> tuple[yaml.Node, yaml.Node] | None:
-    if isinstance(node, yaml.SequenceNode) and word.isdecimal() and int(word) < len(node.value):
-        return node.value[int(word)], node.value[int(word)]
-    pairs = node.value if isinstance(node, yaml.MappingNode) else []
-    return next((pair for pair in pairs if pair[0].value == word), None)
+def _line_of(node: yaml.Node | None, keys: KeyPath) -> int | None:
+    """The line of the last of the keys that the file has. Later ones may come from defaults."""
+    line = None
+    for key in keys:
+        if isinstance(node, yaml.MappingNode):
+            found = [(name, value) for name, value in node.value if name.value == str(key)]
+            if key == 0 and not found:
+                continue  # a single entry may be written without a list around it
+        elif isinstance(node, yaml.SequenceNode) and isinstance(key, int):
+            found = [(item, item) for item in node.value[key : key + 1]]
+        else:
+            found = []
+        if not found:
+            break
+        start, node = found[0]
+        line = start.start_mark.line + 1
+    return line

@@ -68,8 +68,8 @@ class WeightMasker:
     def __init__(self, model: nn.Module, pruner: PrunerView, **kwargs: Any) -> None:
         self.model = model
         self.pruner = pruner
-        place = f"the arguments of {type(self).__name__}"
-        vars(self).update(values.check_mapping(kwargs, self.config_keys, place))
+        name = f"the arguments of {type(self).__name__}"
+        vars(self).update(values.check_mapping(kwargs, self.config_keys, (), name=name))
 
     def score(self, wrapper: Wrapper) -> Tensor:
         """How much each weight matters, shaped like `wrapper.weight`. The lowest are cut."""

@@ -39,7 +39,8 @@ def find_masker(algorithm: Any) -> type[WeightMasker]:
         if algorithm not in MASKERS:
             raise ConfigError(
                 f"pruning_algorithm is {algorithm!r}, but no masker has that name; "
-                f"{suggest(algorithm, MASKERS)}"
+                f"{suggest(algorithm, MASKERS)}",
+                path=("pruning_algorithm",),
             )
         return MASKERS[algorithm]
     if _is_masker(algorithm):
@@ -48,7 +49,8 @@ def find_masker(algorithm: Any) -> type[WeightMasker]:
         return adapt(algorithm)
     raise ConfigError(
         f"pruning_algorithm is {algorithm!r:.80}, but must be a masker's name, a subclass of "
-        "WeightMasker, or a subclass of torch.nn.utils.prune.BasePruningMethod"
+        "WeightMasker, or a subclass of torch.nn.utils.prune.BasePruningMethod",
+        path=("pruning_algorithm",),
     )
 
 

@@ -48,7 +48,8 @@ class AGPPruner(Pruner):
         if schedule is not None and not callable(schedule):
             raise ConfigError(
                 f"schedule is {schedule!r:.60}, but must be a function from the epoch or step "
-                "to the sparsity"
+                "to the sparsity",
+                path=("schedule",),
             )
         self.schedule = schedule
         super().__init__(
@@ -72,7 +73,7 @@ class AGPPruner(Pruner):
         time = schedules.latest_update(time, start, frequency)
         sparsity = self.schedule(time)
         sparsity = sparsity.item() if isinstance(sparsity, torch.Tensor) else sparsity
-        share: float = values.check(sparsity, values.SHARE, f"schedule({time})")
+        share: float = values.check(sparsity, values.SHARE, "schedule", name=f"schedule({time})")
         return min(share, float(config.get("final_sparsity", 1.0)))
 
     def _now(self, config: Mapping[str, Any]) -> int:
@@ -92,15 +93,20 @@ class AGPPruner(Pruner):
             entry = with_sparsity(entry, "final_sparsity")
         start, end, frequency = _timing(entry)
         if end is None and (self.schedule is None or self.regrow):
-            raise ConfigError(f"'end_{unit}' is missing; add it, to say when pruning is complete")
+            raise ConfigError(
+                f"'end_{unit}' is missing; add it, to say when pruning is complete",
+                path=(f"end_{unit}",),
+            )
         if end is not None and end < start:
             raise ConfigError(
-                f"'end_{unit}' is {end}, before 'start_{unit}', which is {start}; swap them"
+                f"'end_{unit}' is {end}, before 'start_{unit}', which is {start}; swap them",
+                path=(f"end_{unit}",),
             )
         if entry.get("initial_sparsity", 0) > entry.get("final_sparsity", 1):
             raise ConfigError(
                 f"'initial_sparsity' is {entry['initial_sparsity']}, above 'final_sparsity', "
-                f"which is {entry['final_sparsity']}; swap them"
+                f"which is {entry['final_sparsity']}; swap them",
+                path=("initial_sparsity",),
             )
         return {"initial_sparsity": 0.0, f"start_{unit}": start, "frequency": frequency} | entry
 

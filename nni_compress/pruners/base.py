@@ -296,7 +296,7 @@ class Pruner:
 
     def _target(self, config: Mapping[str, Any]) -> float:
         name = f"the target sparsity at epoch {self.epoch}, step {self.step}"
-        return float(values.check(self.compute_target_sparsity(config), values.SHARE, name))
+        return float(values.check(self.compute_target_sparsity(config), values.SHARE, name=name))
 
     def _update_of(self, scope: Scope) -> tuple[float, int]:
         """The update that a scope should have had by now. The smallest sparsity asked wins."""

@@ -51,7 +51,8 @@ def make_masker(
         for key in arguments.keys() - known:
             raise ConfigError(
                 f"neither the pruner nor {kind.__name__} takes {key!r}; "
-                f"{suggest(key, [*known, *_PRUNER_KEYWORDS])}"
+                f"{suggest(key, [*known, *_PRUNER_KEYWORDS])}",
+                path=(key,),
             )
     return kind(model, pruner, **arguments)
 

@@ -123,11 +123,15 @@ class LotteryTicketPruner(Pruner):
 
     def _complete_entry(self, entry: Entry, masker: WeightMasker) -> Entry:
         if "prune_iterations" not in entry:
-            raise ConfigError("'prune_iterations' is missing; add the number of rounds that cut")
+            raise ConfigError(
+                "'prune_iterations' is missing; add the number of rounds that cut",
+                path=("prune_iterations",),
+            )
         if self._rounds not in (0, entry["prune_iterations"]):
             raise ConfigError(
                 f"'prune_iterations' is {entry['prune_iterations']}, but {self._rounds} in an "
-                "earlier entry; all layers rewind together, so make them equal"
+                "earlier entry; all layers rewind together, so make them equal",
+                path=("prune_iterations",),
             )
         self._rounds = entry["prune_iterations"]
         return super()._complete_entry(entry, masker)

@@ -96,7 +96,8 @@ def check_goal(asked: Mapping[str, Any], max_drop: Any, round_to: Any) -> dict[s
         for kind in budgets:
             raise ConfigError(
                 f"max_drop and {kind} contradict each other: one asks for the smallest model of "
-                "a given quality, the other for the best of a given size; give one of them"
+                "a given quality, the other for the best of a given size; give one of them",
+                path=("max_drop",),
             )
     elif not budgets:
         raise ConfigError(
@@ -112,7 +113,8 @@ def check_goal(asked: Mapping[str, Any], max_drop: Any, round_to: Any) -> dict[s
         ]:
             raise ConfigError(
                 f"nonzeros and {other} contradict each other: nonzeros cuts single weights, "
-                f"which changes no width; leave one out, or call auto_compress for {other} first"
+                f"which changes no width; leave one out, or call auto_compress for {other} first",
+                path=("nonzeros",),
             )
     return budgets
 

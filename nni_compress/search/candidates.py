@@ -99,7 +99,8 @@ class Workshop:
             f"{kind}={budget:g} can't be met: the smallest that can be reached is "
             f"{kind}={np.ceil(smallest.costs[kind] * 1e4) / 1e4:g}. Most of that is in "
             f"{listing(name or 'the model itself' for name, _ in largest)}. "
-            + ". ".join([*reasons, "Raise the budget, or let more be cut"])
+            + ". ".join([*reasons, "Raise the budget, or let more be cut"]),
+            path=(kind,),
         )
 
     def prepare(self) -> None:

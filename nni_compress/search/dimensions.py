@@ -209,14 +209,13 @@ def _with_ceilings(config_list: Any) -> Any:
         return [{"op_types": ["default"], "sparsity": 1.0}]
     if not isinstance(config_list, list | tuple):
         return config_list  # for the pruner to refuse
-    entries = [
-        values.check(e, values.MAPPING, f"config_list[{i}]") for i, e in enumerate(config_list)
-    ]
+    entries = [values.check(e, values.MAPPING, "config_list", i) for i, e in enumerate(config_list)]
     for index, entry in enumerate(entries):
         for key in entry.keys() & PATTERN_KEYS.keys():
             raise ConfigError(
                 f"config_list[{index}] has {key!r}, but here it only says what may be cut, with "
-                "'sparsity' as a ceiling; for a pattern, use OneshotPruner with 'refit'"
+                "'sparsity' as a ceiling; for a pattern, use OneshotPruner with 'refit'",
+                path=("config_list", index, key),
             )
     if entries and all(entry.get("exclude") for entry in entries):
         entries = [{"op_types": ["default"]}, *entries]

@@ -8,7 +8,7 @@ from types import ModuleType
 from nni_compress.errors import ConfigError
 
 
-class MissingExtraError(ConfigError, ImportError):
+class MissingExtraError(ConfigError, ImportError):  # type: ignore[misc]  # both have a `path`
     """A feature needs a package that isn't installed."""
 
 

@@ -95,3 +95,20 @@ def test_the_error_is_what_older_code_catches_and_crosses_processes():
     assert isinstance(error, schema.SchemaError)
     assert isinstance(error, ValueError)
     assert str(error) == "a {message}"
+
+
+@pytest.mark.parametrize(
+    ("entry", "path"),
+    [
+        ({"op_names": ["fc1"], "sparsity": 80}, ("config_list", 1, "sparsity")),
+        ({"op_names": ["fc1"], "sparsety": 0.5}, ("config_list", 1, "sparsety")),
+        ({"op_names": ["fc9"], "sparsity": 0.5}, ("config_list", 1, "op_names")),
+        ({"op_names": ["fc1"]}, ("config_list", 1, "sparsity")),
+        ("fc1", ("config_list", 1)),
+    ],
+)
+def test_an_error_has_the_path_of_its_key_and_keeps_it_in_a_pickle(entry, path):
+    with pytest.raises(nc.ConfigError) as caught:
+        nc.LevelPruner(mlp(), [{"op_names": ["fc2"], "sparsity": 0.5}, entry])
+    assert caught.value.path == path
+    assert pickle.loads(pickle.dumps(caught.value)).path == path

@@ -252,3 +252,40 @@ def test_importing_the_package_loads_no_extra():
     script = "import sys, nni_compress; print(*sys.modules)"
     loaded = set(run_python("-c", script).split())
     assert loaded.isdisjoint({"tensorboard", "sklearn", "transformers", "onnx", "torch._dynamo"})
+
+
+LINES = """\
+model: {name: lenet300}
+data: {name: digits}
+stages:
+  - prune:
+      pruner: oneshot
+      round_to: 1
+      config_list:
+        op_names: [fc1]
+        sparsity: 0.5
+      train:
+        epochs: 1
+        optimizer:
+          name: SGD
+          lr: 0.1
+"""
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "line"),
+    [
+        ("oneshot", "sparsity", 5),  # the message quotes a word that is also a key
+        ("round_to: 1", "round_to: 0", 6),
+        ("[fc1]", "[sparsity]", 8),
+        ("0.5", "5", 9),
+        ("        sparsity: 0.5\n", "", 7),
+        ("epochs: 1", "epochs: many", 11),
+        ("SGD", "lr", 13),
+        ("lr: 0.1", "rate: 0.1", 14),
+    ],
+)
+def test_an_error_names_the_line_of_its_key(cli, tmp_path, old, new, line):
+    (tmp_path / "lines.yaml").write_text(LINES.replace(old, new))
+    code, _, error = cli("check", "lines.yaml")
+    assert (code, error.split(": ")[1]) == (2, f"lines.yaml, line {line}")

@@ -76,7 +76,9 @@ def _divide(sources: Mapping[str, Any], spec: Section) -> Data:
             if len(held):
                 splits[name] = replace(train, indices=held, shuffle=False)
     if "test" not in splits:
-        raise ConfigError("that leaves no samples to test on; raise 'test', or make it a path")
+        raise ConfigError(
+            "that leaves no samples to test on; raise 'test', or make it a path", path=("test",)
+        )
     for name, limit in spec.get("limit", {}).items():
         if isinstance(split := splits.get(name), Batches) and limit < len(split.indices):
             spread = torch.linspace(0, len(split.indices) - 1, limit, dtype=torch.float64).long()
@@ -88,7 +90,9 @@ def _from_files(spec: Section, given: Preprocessing) -> Data:
     paths = {name: Path(spec[name]) for name in SPLITS if isinstance(spec[name], str)}
     for name, path in paths.items():
         if not path.exists():
-            raise ConfigError(f"{name!r} is {str(path)!r}, and there is no such file or folder")
+            raise ConfigError(
+                f"{name!r} is {str(path)!r}, and there is no such file or folder", path=(name,)
+            )
     if is_plain_text(spec):
         if given.tokenizer is None:
             raise ConfigError("plain text needs a tokenizer; use a language model from `hf:`")
@@ -98,7 +102,9 @@ def _from_files(spec: Section, given: Preprocessing) -> Data:
         )
 
     if "size" in spec and (given.transform or given.tokenizer):
-        raise ConfigError("'size' is for a model without preprocessing, and this has its own")
+        raise ConfigError(
+            "'size' is for a model without preprocessing, and this has its own", path=("size",)
+        )
     columns = spec.get("columns", {})
     if given.tokenizer is None:
         rows = {name: images.list_images(path, columns) for name, path in paths.items()}

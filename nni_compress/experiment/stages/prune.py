@@ -6,11 +6,11 @@ import inspect
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from nni_compress.errors import ConfigError, suggest
+from nni_compress.errors import ConfigError, inside, suggest
 from nni_compress.experiment import user_code
 from nni_compress.experiment.job import Job
 from nni_compress.experiment.log import RunLog
-from nni_compress.experiment.sections import Spec, inside
+from nni_compress.experiment.sections import Spec
 from nni_compress.experiment.stage_spec import PRUNER_ARGUMENTS
 from nni_compress.experiment.stages.base import Stage
 from nni_compress.experiment.stages.train import TrainStage
@@ -55,9 +55,12 @@ class PruneStage(Stage):
         arguments = {key: self.settings[key] for key in PRUNER_ARGUMENTS if key in self.settings}
         for key, owner in _OWN_ARGUMENTS.items():
             if key in arguments and key not in inspect.signature(kind).parameters:
-                raise ConfigError(f"{key!r} is only for `pruner: {owner}`; remove it")
+                raise ConfigError(f"{key!r} is only for `pruner: {owner}`; remove it", path=(key,))
         if arguments.get("penalty") and self.pretraining is None:
-            raise ConfigError("'penalty' acts before the cut; add pretrain: {epochs: ...} for it")
+            raise ConfigError(
+                "'penalty' acts before the cut; add pretrain: {epochs: ...} for it",
+                path=("penalty",),
+            )
         for key in ("pruning_algorithm", "schedule"):
             if isinstance(arguments.get(key), str) and ":" in arguments[key]:
                 arguments[key] = user_code.import_attribute(arguments[key])
@@ -125,8 +128,10 @@ def _find_pruner(name: str) -> type[Pruner]:
         kind = user_code.import_attribute(name)
         if isinstance(kind, type) and issubclass(kind, Pruner):
             return kind
-        raise ConfigError(f"'pruner' is {name!r}, which is no subclass of Pruner")
+        raise ConfigError(f"'pruner' is {name!r}, which is no subclass of Pruner", path=("pruner",))
     known = PRUNERS | {kind.__name__: kind for kind in PRUNERS.values()}
     if name not in known:
-        raise ConfigError(f"'pruner' is {name!r}, which isn't one; {suggest(name, known)}")
+        raise ConfigError(
+            f"'pruner' is {name!r}, which isn't one; {suggest(name, known)}", path=("pruner",)
+        )
     return known[name]

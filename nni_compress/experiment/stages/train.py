@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from nni_compress.errors import ConfigError
+from nni_compress.errors import ConfigError, inside
 from nni_compress.experiment.job import Job
 from nni_compress.experiment.log import RunLog
 from nni_compress.experiment.optimizers import goes_by_step, make_optimizer, make_scheduler
-from nni_compress.experiment.sections import Spec, inside
+from nni_compress.experiment.sections import Spec
 from nni_compress.experiment.stages.base import Stage
 from nni_compress.pruners.base import Pruner
 from nni_compress.training import task

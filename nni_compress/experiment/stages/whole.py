@@ -67,7 +67,9 @@ class AutoStage(_WholeStage):
     def __init__(self, job: Job, settings: Spec) -> None:
         super().__init__(job, settings)
         if "max_drop" in settings and job.data.validation is None:
-            raise ConfigError("'max_drop' is judged on validation data; set data.validation")
+            raise ConfigError(
+                "'max_drop' is judged on validation data; set data.validation", path=("max_drop",)
+            )
         self._is_unstructured = "nonzeros" in settings
         knobs = find_knobs(
             job.model,
