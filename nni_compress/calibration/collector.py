@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from nni_compress.calibration.dropped_steps import LatestGradients
-from nni_compress.calibration.layer_hook import Observer
+from nni_compress.calibration.layer_hook import LayerHook
 from nni_compress.calibration.statistic import Statistic, StatisticKinds
 from nni_compress.errors import ConfigError, listing
 from nni_compress.execution.batches import Forward, Loss, device_of, require_batches, to_device
@@ -51,7 +51,7 @@ class Collector:
     """The observers of the layers that are waiting for data, and their hooks."""
 
     def __init__(self, model: nn.Module, kinds: StatisticKinds, *, training: bool) -> None:
-        self.observers: dict[Wrapper, Observer] = {}
+        self.observers: dict[Wrapper, LayerHook] = {}
         self._model, self._kinds, self._training = model, kinds, training
         self._hooks: list[RemovableHandle] = []
         self._gradients = LatestGradients()
@@ -61,7 +61,7 @@ class Collector:
         """Begin afresh for each of the wrappers that isn't being observed already."""
         new = [wrapper for wrapper in dict.fromkeys(wrappers) if wrapper not in self.observers]
         for wrapper in new:
-            observer = Observer(
+            observer = LayerHook(
                 self._model, wrapper, self._kinds, training=self._training, on_pass=self._on_pass
             )
             self.observers[wrapper] = observer
@@ -74,7 +74,7 @@ class Collector:
         if [self.observers.pop(wrapper) for wrapper in list(wrappers) if wrapper in self.observers]:
             self._rehook()
 
-    def observing(self, source: str) -> list[Observer]:
+    def observing(self, source: str) -> list[LayerHook]:
         return [observer for observer in self.observers.values() if source in observer.sources]
 
     def commit(self, ranks: Ranks = ALONE) -> bool:
@@ -93,7 +93,7 @@ class Collector:
             return own
         states = [{name: s.state_dict() for name, s in by_name.items()} for by_name in own]
         by_observer = zip(*ranks.gather(portable(states)), strict=True)
-        return list(map(Observer.merged, self.observers.values(), by_observer))
+        return list(map(LayerHook.merged, self.observers.values(), by_observer))
 
     def discard(self) -> None:
         self._gradients.forget()
@@ -103,7 +103,7 @@ class Collector:
     def _rehook(self) -> None:
         for hook in self._hooks:
             hook.remove()
-        self._hooks = list(filter(None, map(Observer.attach, self.observers.values())))
+        self._hooks = list(filter(None, map(LayerHook.attach, self.observers.values())))
         is_hooked_in_training = self._training and self._hooks
         self._eager = eager_token(even_for_later_compiles=True) if is_hooked_in_training else None
         if is_hooked_in_training:

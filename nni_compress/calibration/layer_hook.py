@@ -19,7 +19,7 @@ from nni_compress.layers.calls import product_of
 from nni_compress.layers.weight import Wrapper
 
 
-class Observer:
+class LayerHook:
     """Collects the statistics of one wrapper.
 
     What it sees is staged, and counts only once `commit` closes the batch or the optimizer step.

@@ -20,7 +20,7 @@ from torch.overrides import TorchFunctionMode
 
 from nni_compress.execution.batches import map_tensors
 from nni_compress.layers import shrunk_attention as attention
-from nni_compress.layers.calls import Operation, Product, operation_of
+from nni_compress.layers.calls import LayerCall, LayerInput, operation_of
 
 _LARGE = 1 << 14  # elements from which torch may spread an operation over several threads
 _local = threading.local()
@@ -32,7 +32,7 @@ class LayerMode(TorchFunctionMode):
     def on_call(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         raise NotImplementedError
 
-    def on_fused(self, operation: Operation) -> None:
+    def on_fused(self, operation: LayerCall) -> None:
         """Told of a product that is about to happen inside a larger operation."""
         raise NotImplementedError
 
@@ -64,7 +64,7 @@ class LayerMode(TorchFunctionMode):
         ):
             inputs = (torch.cat([x.flatten(0, -2) for x in inputs]),)
         for x, weight in zip(inputs, weights, strict=False):
-            self.on_fused(Operation(Product(x), weight, None))
+            self.on_fused(LayerCall(LayerInput(x), weight, None))
 
 
 @dataclass(frozen=True)
@@ -75,7 +75,7 @@ class Pause:
         run: Computes the layer's output with the model's own weights. None inside attention.
     """
 
-    operation: Operation
+    operation: LayerCall
     run: Callable[[], Tensor] | None
 
 
@@ -151,7 +151,7 @@ class Pass(LayerMode):
             raise _AbandonedError
         return answer
 
-    def on_fused(self, operation: Operation) -> None:
+    def on_fused(self, operation: LayerCall) -> None:
         if id(operation.weight) in self._stops:
             self._ask(Pause(operation, None))
 

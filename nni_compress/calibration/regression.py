@@ -40,7 +40,7 @@ def _symmetric_square(x: Tensor) -> Tensor:
     return square
 
 
-class Gram(Statistic):
+class Hessian(Statistic):
     """`X'X` for each group, and the number of samples."""
 
     observes = "patches"

@@ -15,7 +15,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from nni_compress.calibration.lockstep import LayerMode
 from nni_compress.execution.batches import tensors_in
 from nni_compress.execution.tensors import TensorRef
-from nni_compress.layers.calls import Operation, operation_of
+from nni_compress.layers.calls import LayerCall, operation_of
 
 _KEEP_ORDER = {"view", "reshape", "contiguous", "clone", "dropout", "to"}
 _ADDITIONS = {"add", "add_", "__add__", "__iadd__"}
@@ -75,7 +75,7 @@ class _Surveyor(LayerMode):
         if is_unary and isinstance(output, Tensor) and args[0] in self._received_by:
             self._made_by[output] = module, self._entered[module], self._received_by[args[0]]
 
-    def on_fused(self, operation: Operation) -> None:
+    def on_fused(self, operation: LayerCall) -> None:
         self._clock += 1
         site = self.sites[id(operation.weight)]
         site.calls, site.is_routed = site.calls + 1, self._is_routed

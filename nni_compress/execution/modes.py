@@ -99,7 +99,7 @@ def unfused_attention() -> Iterator[None]:
 
 
 @contextmanager
-def without(backend: Any) -> Iterator[None]:
+def backend_disabled(backend: Any) -> Iterator[None]:
     """Turn off one of `torch.backends`, such as `cudnn`."""
     was_enabled, backend.enabled = backend.enabled, False
     try:
@@ -111,7 +111,7 @@ def without(backend: Any) -> Iterator[None]:
 def gradients_in_eval_mode(model: nn.Module) -> AbstractContextManager[None]:
     """Keep recurrent layers off cuDNN, which differentiates them only in training mode."""
     is_recurrent = any(isinstance(module, nn.RNNBase) for module in model.modules())
-    return without(torch.backends.cudnn) if is_recurrent else nullcontext()
+    return backend_disabled(torch.backends.cudnn) if is_recurrent else nullcontext()
 
 
 @contextmanager

@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from nni_compress.errors import ConfigError
 from nni_compress.execution.batches import fresh_example, run_example, tensors_in
-from nni_compress.execution.modes import evaluating, training_branches, without
+from nni_compress.execution.modes import backend_disabled, evaluating, training_branches
 from nni_compress.execution.outputs import output_tensors
 from nni_compress.execution.precision import without_tf32
 from nni_compress.execution.tensors import TensorRef
@@ -108,7 +108,7 @@ def trace(model: nn.Module, dummy_input: Any, tensors: Mapping[str, TensorRef]) 
     """
     record = Record(tensors)
     # The constants that it notes may end up in biases, so they mustn't be rounded to TF32.
-    with evaluating(model), without(torch.backends.cudnn), without_tf32():
+    with evaluating(model), backend_disabled(torch.backends.cudnn), without_tf32():
         _run(model, dummy_input, record)
         if unreached(model, record) or any(map(_asks_for_mode, model.modules())):
             training_branches(model)

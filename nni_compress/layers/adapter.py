@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from nni_compress.execution.sharding import local
+from nni_compress.execution.sharding import local_shard
 from nni_compress.layers.shrunk_attention import input_projections
 
 
@@ -176,7 +176,7 @@ def obstacle(module: nn.Module, attribute: str) -> str | None:
         return "isn't a parameter; make it an nn.Parameter"
     if tensor.is_meta:
         return "is on the meta device; load the real weights first"
-    if type(local(tensor)) is not Tensor:
+    if type(local_shard(tensor)) is not Tensor:
         return f"is a {type(tensor).__name__}, perhaps quantised; prune the plain float model first"
     return None
 

@@ -51,7 +51,7 @@ class Window:
 
 
 @dataclass(frozen=True)
-class Product:
+class LayerInput:
     """What a layer was called on. Each output position, or token, is one sample."""
 
     input: Tensor
@@ -76,18 +76,18 @@ class Product:
 
 
 @dataclass(frozen=True)
-class Operation:
+class LayerCall:
     """The arguments of a function that applies a weight."""
 
-    product: Product
+    product: LayerInput
     weight: Tensor
     bias: Tensor | None
 
 
-def operation_of(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Operation | None:
+def operation_of(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> LayerCall | None:
     """Read a call of the torch function `name`, if it is a linear layer or a convolution."""
     if name == "addmm" and len(args) == 3 and args[0].ndim == 1:
-        return Operation(Product(args[1]), args[2], args[0])
+        return LayerCall(LayerInput(args[1]), args[2], args[0])
     is_convolution = name[:-2] in ("conv", "conv_transpose")
     if name != "linear" and not is_convolution:
         return None
@@ -108,16 +108,16 @@ def operation_of(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Oper
         window = Window(
             weight.shape[2:], each("stride", 1), each("dilation", 1), each("padding", 0), extra
         )
-    return Operation(Product(given["input"], window), weight, given.get("bias"))
+    return LayerCall(LayerInput(given["input"], window), weight, given.get("bias"))
 
 
-def product_of(module: nn.Module, x: Tensor) -> Product:
+def product_of(module: nn.Module, x: Tensor) -> LayerInput:
     """The same, from a layer's own settings."""
     if not layers.is_convolution(module):
-        return Product(x)
+        return LayerInput(x)
     conv: Any = module
     padding = conv.padding
     if conv.padding_mode != "zeros":
         x, padding = F.pad(x, conv._reversed_padding_repeated_twice, conv.padding_mode), "valid"
     extra = conv.output_padding if conv.transposed else None
-    return Product(x, Window(conv.kernel_size, conv.stride, conv.dilation, padding, extra))
+    return LayerInput(x, Window(conv.kernel_size, conv.stride, conv.dilation, padding, extra))

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from nni_compress.execution.sharding import whole
+from nni_compress.execution.sharding import full_tensor
 from nni_compress.execution.tensors import Place, TensorRef
 from nni_compress.layers.adapter import Weight
 
@@ -65,7 +65,7 @@ class Wrapper:
     @property
     def stored(self) -> Tensor:
         """The tensor, detached, in the layer's own layout."""
-        return whole(self.ref.tensor.detach())
+        return full_tensor(self.ref.tensor.detach())
 
     @property
     def shape(self) -> torch.Size:
@@ -86,7 +86,7 @@ class Wrapper:
     def kept(self) -> Tensor | None:
         """`weight_mask` laid out like `weight`. None while the tensor has no mask."""
         mask = self.mask_of(self.ref)
-        return None if mask is None else self.outputs_first(whole(mask))
+        return None if mask is None else self.outputs_first(full_tensor(mask))
 
     def outputs_first(self, stored: Tensor) -> Tensor:
         """Lay out a tensor that is shaped like the parameter as `weight` is."""
@@ -99,7 +99,7 @@ class Wrapper:
     def _mask(self, ref: TensorRef) -> Tensor:
         if (mask := self.mask_of(ref)) is None:
             return torch.ones(ref.tensor.shape, dtype=torch.bool, device=ref.tensor.device)
-        return whole(mask)
+        return full_tensor(mask)
 
     def __repr__(self) -> str:
         return f"Wrapper({self.tensor_fqn!r}, {self.type}, {self.config})"

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from nni_compress.calibration.statistic import StatisticKinds
 from nni_compress.config import values
-from nni_compress.execution.sharding import whole
+from nni_compress.execution.sharding import full_tensor
 from nni_compress.execution.tensors import TensorRef
 from nni_compress.graph.groups import lone_group
 from nni_compress.layers.adapter import Axis, Kind
@@ -91,7 +91,9 @@ class WeightMasker:
             bias_mask = wrapper.bias_mask
         weight_mask = wrapper.weight_mask & plan.kept(wrapper.ref)
         own = (p for ref in plan.values for p in ref.places if p.module is wrapper.module)
-        refitted = {p.attribute: whole(plan.values[self.pruner._tensors[p.name]]) for p in own}
+        refitted = {
+            p.attribute: full_tensor(plan.values[self.pruner._tensors[p.name]]) for p in own
+        }
         masks = {"weight_mask": weight_mask, "bias_mask": bias_mask}
         return masks | {"values": refitted} if refitted else masks
 

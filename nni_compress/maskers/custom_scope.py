@@ -11,7 +11,7 @@ from torch import Tensor
 
 from nni_compress.config.schedules import cut_count
 from nni_compress.errors import suggest
-from nni_compress.execution.sharding import whole
+from nni_compress.execution.sharding import full_tensor
 from nni_compress.execution.tensors import TensorRef, join
 from nni_compress.layers.weight import Wrapper
 from nni_compress.maskers.plan import Outcome, Plan
@@ -77,7 +77,7 @@ class CustomScope:
             raise self._error(
                 f"{found} as {what}; it must be a tensor shaped as stored, {list(ref.tensor.shape)}"
             )
-        return whole(value.detach())
+        return full_tensor(value.detach())
 
     def _error(self, what: str) -> ValueError:
         return ValueError(f"for {self.wrapper.label!r}, the masker's calc_mask returned {what}")

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from nni_compress.config.schedules import cut_count
-from nni_compress.execution.sharding import whole
+from nni_compress.execution.sharding import full_tensor
 from nni_compress.graph.groups import Group, Member, Role
 from nni_compress.layers.weight import Wrapper
 from nni_compress.maskers.plan import Outcome, Plan, Score, checked_scores
@@ -80,7 +80,7 @@ def _alive_channels(wrapper: Wrapper, member: Member) -> Tensor:
     mask = wrapper.mask_of(member.ref)
     if mask is None:
         return torch.ones(len(member.units), dtype=torch.bool)
-    return member.axis.first(whole(mask)).reshape(len(member.units), -1).any(1).cpu()
+    return member.axis.first(full_tensor(mask)).reshape(len(member.units), -1).any(1).cpu()
 
 
 @dataclass(eq=False)

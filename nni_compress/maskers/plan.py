@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from nni_compress.execution.precision import at_least_float32
-from nni_compress.execution.sharding import sharded_like, whole
+from nni_compress.execution.sharding import full_tensor, sharded_like
 from nni_compress.execution.tensors import TensorRef
 from nni_compress.layers.weight import Wrapper
 
@@ -53,7 +53,7 @@ class Plan:
     def kept(self, ref: TensorRef) -> Tensor:
         """The whole of what the plan leaves of a tensor, in a shape that broadcasts to it."""
         if ref in self.masks:
-            return whole(self.masks[ref])
+            return full_tensor(self.masks[ref])
         return torch.tensor(True, device=ref.tensor.device)
 
     def cut(self, ref: TensorRef, mask: Tensor) -> None:

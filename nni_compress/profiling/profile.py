@@ -13,7 +13,7 @@ from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from nni_compress.execution.batches import fresh_example, run_example
-from nni_compress.execution.modes import evaluating, unfused_attention, unwrap, without
+from nni_compress.execution.modes import backend_disabled, evaluating, unfused_attention, unwrap
 from nni_compress.formats.save import to_file
 from nni_compress.kernels.sparse.layers import as_dense
 from nni_compress.profiling.timing import latencies_ms
@@ -108,8 +108,8 @@ def counting_macs() -> Iterator[Callable[[], int]]:
     from torch.utils.flop_counter import FlopCounterMode
 
     with (
-        without(torch.backends.mkldnn),
-        without(torch.backends.cudnn),
+        backend_disabled(torch.backends.mkldnn),
+        backend_disabled(torch.backends.cudnn),
         unfused_attention(),
         sdpa_kernel(SDPBackend.MATH),
         FlopCounterMode(display=False) as counter,

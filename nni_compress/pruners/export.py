@@ -15,10 +15,10 @@ from nni_compress.execution.modes import unwrap
 from nni_compress.execution.ranks import Ranks
 from nni_compress.execution.sharding import (
     fsdp_modules,
+    full_tensor,
     is_sharded,
     refuse_sharded,
     sharded_like,
-    whole,
 )
 from nni_compress.execution.tensors import TensorRef, index_tensors, join
 from nni_compress.formats.onnx import export_onnx
@@ -69,8 +69,8 @@ def _gathered(
     state, tensors, whole_masks = model.state_dict(), index_tensors(model), {}
     mask_names = {tensors[name]: name for name in masks}
     for ref in dict.fromkeys(tensors[name] for name in state if name in tensors):
-        value = whole(ref.tensor.detach())
-        mask = whole(masks[mask_names[ref]]) if ref in mask_names else None
+        value = full_tensor(ref.tensor.detach())
+        mask = full_tensor(masks[mask_names[ref]]) if ref in mask_names else None
         if is_wanted:
             if mask is not None:
                 whole_masks[mask_names[ref]], value = mask.cpu(), value.masked_fill(~mask, 0)
@@ -121,7 +121,7 @@ def read_masks(model: nn.Module, masks_file: Any, map_location: Any = None) -> P
 
 def zero_once(masks: Mapping[TensorRef, Tensor]) -> None:
     for ref, mask in masks.items():
-        mask = sharded_like(mask, ref.tensor) if is_sharded(ref.tensor) else whole(mask)
+        mask = sharded_like(mask, ref.tensor) if is_sharded(ref.tensor) else full_tensor(mask)
         zero_cut(ref.tensor, mask.to(ref.tensor.device))
     torch.clear_autocast_cache()
 

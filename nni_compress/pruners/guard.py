@@ -12,7 +12,7 @@ from torch.utils.hooks import RemovableHandle
 
 from nni_compress.execution import steps
 from nni_compress.execution.modes import GUARDS, LocalHook
-from nni_compress.execution.sharding import local, sharded_like
+from nni_compress.execution.sharding import local_shard, sharded_like
 from nni_compress.execution.tensors import TensorRef
 
 _INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -26,7 +26,10 @@ def zero_cut(tensor: Tensor, mask: Tensor) -> None:
     Multiplying the bits as integers is faster than `masked_fill_`, and unlike multiplying the
     floats it leaves neither NaN nor -0.0.
     """
-    bits, factors = local(tensor).view(_INTEGERS[tensor.itemsize]), local(mask).view(torch.uint8)
+    bits, factors = (
+        local_shard(tensor).view(_INTEGERS[tensor.itemsize]),
+        local_shard(mask).view(torch.uint8),
+    )
     if bits.is_cpu and bits.numel() > _CHUNK and bits.is_contiguous() and factors.is_contiguous():
         # On the CPU torch first widens all of the mask. A piece at a time stays in the cache.
         pieces = zip(bits.view(-1).split(_CHUNK), factors.view(-1).split(_CHUNK), strict=True)
@@ -45,8 +48,8 @@ def _keep_adam_fast(state: dict[str, Any], mask: Tensor) -> None:
     """
     moments = state.get("exp_avg_sq")
     if moments is not None and moments.is_cpu and int(state["step"]) % 64 == 1:
-        moments = local(moments)
-        torch.maximum(moments, (~local(mask)).to(moments.dtype).mul_(1e-26), out=moments)
+        moments = local_shard(moments)
+        torch.maximum(moments, (~local_shard(mask)).to(moments.dtype).mul_(1e-26), out=moments)
 
 
 class _Guards(dict[str, "Guard"]):
@@ -107,8 +110,8 @@ class Guard(steps.StepListener):
         pruner's state. The masks in force in between were for other weights.
         """
         if self._erased_on_load is not None and (mask := self.current_mask()) is not None:
-            weight = local(self.ref.tensor)
-            weight.masked_scatter_(~local(mask), self._erased_on_load.to(weight))
+            weight = local_shard(self.ref.tensor)
+            weight.masked_scatter_(~local_shard(mask), self._erased_on_load.to(weight))
             self._erased_on_load = None
 
     def release(self) -> None:
@@ -145,7 +148,7 @@ class Guard(steps.StepListener):
 
     def _after_load(self, module: nn.Module, incompatible_keys: Any) -> None:
         if self.enforced and (mask := self.current_mask()) is not None:
-            erased = local(self.ref.tensor)[~local(mask)]
+            erased = local_shard(self.ref.tensor)[~local_shard(mask)]
             self._erased_on_load = erased.cpu() if erased.any() else None
             self.apply()
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from nni_compress.errors import ConfigError, listing
-from nni_compress.execution.sharding import is_sharded, whole
+from nni_compress.execution.sharding import full_tensor, is_sharded
 from nni_compress.execution.tensors import TensorRef
 from nni_compress.layers.weight import Wrapper
 from nni_compress.maskers.plan import Outcome
@@ -61,7 +61,7 @@ def dump_state(
 
 def _stored(mask: Any) -> Any:
     """A whole mask, which loads under any sharding, or none."""
-    return whole(mask).cpu() if is_sharded(mask) else mask
+    return full_tensor(mask).cpu() if is_sharded(mask) else mask
 
 
 def check_state(

@@ -13,7 +13,7 @@ from nni_compress.calibration.statistic import StatisticKinds
 from nni_compress.errors import listing
 from nni_compress.execution.precision import at_least_float32
 from nni_compress.execution.ranks import Ranks
-from nni_compress.execution.sharding import whole
+from nni_compress.execution.sharding import full_tensor
 from nni_compress.execution.steps import Step, StepListener, parameter_ids
 from nni_compress.layers.weight import Wrapper
 
@@ -72,7 +72,7 @@ class TrainingWatcher(StepListener):
         for observer in self.collector.observing("gradient"):
             parameter = observer.wrapper.ref.tensor
             if parameter.grad is not None and step.owns(parameter) and not step.overflowed:
-                gradient = at_least_float32(whole(parameter.grad))
+                gradient = at_least_float32(full_tensor(parameter.grad))
                 observer.observe_gradient(gradient / step.gradient_scale)
 
     def after_update(self, step: Step) -> None:

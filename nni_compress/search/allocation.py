@@ -1,4 +1,4 @@
-"""Choosing a cut for each knob: the least summed error that meets the limits.
+"""Choosing a cut for each dimension: the least summed error that meets the limits.
 
 Cut where it costs the least error for what it saves, until all limits are met. The last cut
 overshoots, so then give back, in the finest steps, whatever still fits.
@@ -15,14 +15,14 @@ import numpy as np
 from nni_compress.search.costs import CostModel
 from nni_compress.search.dimensions import Floats
 
-_STRIDE = 1 / 64  # the least share of a knob that goes at a time, on the way down
+_STRIDE = 1 / 64  # the least share of a dimension that goes at a time, on the way down
 
 Limits = Sequence[tuple[CostModel, float]]
 
 
 @dataclass(frozen=True)
 class Options:
-    """One knob's choices: shares cut, from 0 up, and the error of each."""
+    """One dimension's choices: shares cut, from 0 up, and the error of each."""
 
     shares: Floats
     errors: Floats
@@ -44,24 +44,24 @@ class Options:
 
 
 def allocate(options: Sequence[Options], limits: Limits, least: float = 0.0) -> list[int]:
-    """The index of each knob's choice. Limits that can't be met give the deepest useful cut.
+    """The index of each dimension's choice. Limits that can't be met give the deepest useful cut.
 
     Args:
         least: The share of a limit to use up, even at the price of more error.
     """
     chosen, cut = [0] * len(options), np.zeros(len(options))
-    moves = [knob.best_move(0) for knob in options]
+    moves = [dimension.best_move(0) for dimension in options]
     while unmet := [(cost, limit) for cost, limit in limits if cost.share(cut) > limit]:
         savings = _savings(unmet, cut)
         rates = np.array([rate for _, rate in moves])
         prices = np.where(savings > 0, rates / np.maximum(savings, 1e-300), np.inf)
         if not np.isfinite(prices).any():
             return chosen
-        knob = int(prices.argmin())
-        chosen[knob] = moves[knob][0]
-        cut[knob], moves[knob] = (
-            options[knob].shares[chosen[knob]],
-            options[knob].best_move(chosen[knob]),
+        dimension = int(prices.argmin())
+        chosen[dimension] = moves[dimension][0]
+        cut[dimension], moves[dimension] = (
+            options[dimension].shares[chosen[dimension]],
+            options[dimension].best_move(chosen[dimension]),
         )
     chosen = _give_back(options, limits, chosen)
     is_close = _used(options, limits, chosen) >= least
@@ -72,28 +72,28 @@ def _give_back(
     options: Sequence[Options], limits: Limits, start: Sequence[int], fixed: int | None = None
 ) -> list[int]:
     chosen = list(start)
-    growing = {knob for knob, index in enumerate(chosen) if index} - {fixed}
+    growing = {dimension for dimension, index in enumerate(chosen) if index} - {fixed}
     while growing:
         savings = np.maximum(_savings(limits, _shares(options, chosen)), 1e-300)
         worth = {k: options[k].rate_before(chosen[k]) / savings[k] for k in sorted(growing)}
-        knob = max(worth, key=worth.__getitem__)
-        chosen[knob] -= 1
+        dimension = max(worth, key=worth.__getitem__)
+        chosen[dimension] -= 1
         fits = _used(options, limits, chosen) <= 1
-        chosen[knob] += not fits
-        if not fits or not chosen[knob]:
-            growing.remove(knob)
+        chosen[dimension] += not fits
+        if not fits or not chosen[dimension]:
+            growing.remove(dimension)
     return chosen
 
 
 def _use_up(
     options: Sequence[Options], limits: Limits, chosen: list[int], least: float
 ) -> list[int]:
-    """Where the steps are too coarse to reach `least` of a limit, trade one knob's for others'."""
+    """Cut deeper in one dimension and less in others, if that uses at least `least` of a limit."""
     trades = [chosen]
-    for knob, steps in itertools.product(range(len(options)), (1, 2, 3)):
-        deeper = [index + steps * (other == knob) for other, index in enumerate(chosen)]
-        if deeper[knob] < len(options[knob].shares):
-            trades.append(_give_back(options, limits, deeper, knob))
+    for dimension, steps in itertools.product(range(len(options)), (1, 2, 3)):
+        deeper = [index + steps * (other == dimension) for other, index in enumerate(chosen)]
+        if deeper[dimension] < len(options[dimension].shares):
+            trades.append(_give_back(options, limits, deeper, dimension))
     close = [trade for trade in trades if least <= _used(options, limits, trade) <= 1]
     return min(
         close or [chosen], key=lambda t: sum(o.errors[i] for o, i in zip(options, t, strict=True))
@@ -101,7 +101,9 @@ def _use_up(
 
 
 def _shares(options: Sequence[Options], chosen: Sequence[int]) -> Floats:
-    return np.array([knob.shares[index] for knob, index in zip(options, chosen, strict=True)])
+    return np.array(
+        [dimension.shares[index] for dimension, index in zip(options, chosen, strict=True)]
+    )
 
 
 def _used(options: Sequence[Options], limits: Limits, chosen: Sequence[int]) -> float:

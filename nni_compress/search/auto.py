@@ -13,9 +13,9 @@ from nni_compress.config.entries import ConfigList
 from nni_compress.errors import ConfigError
 from nni_compress.execution.batches import Forward
 from nni_compress.execution.modes import clean_copy, evaluating, unwrap
-from nni_compress.search.candidates import Candidate, Shares, Workshop
+from nni_compress.search.candidates import Candidate, CandidateBuilder, Shares
 from nni_compress.search.curves import read_calibration
-from nni_compress.search.dimensions import find_knobs
+from nni_compress.search.dimensions import find_search_space
 from nni_compress.search.feedback import within_budgets
 from nni_compress.search.report import AutoReport, AutoResult, Choice
 
@@ -71,21 +71,23 @@ def auto_compress(
     batches, dense = read_calibration(calibration, forward, dummy_input), clean_copy(unwrap(model))
     scores = {"dense": _score(evaluator, dense, "the dense model")} if evaluator else {}
 
-    knobs = find_knobs(dense, dummy_input, config_list, unstructured=nonzeros is not None)
-    workshop = Workshop(dense, dummy_input, batches, knobs, [*budgets] or ["params"], round_to)
-    workshop.check_reachable(budgets)
-    workshop.prepare()
+    space = find_search_space(dense, dummy_input, config_list, unstructured=nonzeros is not None)
+    builder = CandidateBuilder(
+        dense, dummy_input, batches, space, [*budgets] or ["params"], round_to
+    )
+    builder.check_reachable(budgets)
+    builder.prepare()
     if evaluator is not None and max_drop is not None:
         sign = 1 if higher_is_better else -1
         best, scores["compressed"] = _smallest_within(
-            workshop, evaluator, scores["dense"], sign, max_drop
+            builder, evaluator, scores["dense"], sign, max_drop
         )
     else:
-        best = within_budgets(workshop, budgets)
+        best = within_budgets(builder, budgets)
         if evaluator is not None:
             scores["compressed"] = _score(evaluator, best.model, "the compressed model")
-    report = _report(workshop, best, budgets, scores)
-    return AutoResult(cast(_Model, best.model), report, knobs.config_list(best.cuts))
+    report = _report(builder, best, budgets, scores)
+    return AutoResult(cast(_Model, best.model), report, space.config_list(best.cuts))
 
 
 def check_goal(asked: Mapping[str, Any], max_drop: Any, round_to: Any) -> dict[str, float]:
@@ -120,17 +122,17 @@ def check_goal(asked: Mapping[str, Any], max_drop: Any, round_to: Any) -> dict[s
 
 
 def _smallest_within(
-    workshop: Workshop, evaluator: Evaluator, dense_score: float, sign: int, max_drop: float
+    builder: CandidateBuilder, evaluator: Evaluator, dense_score: float, sign: int, max_drop: float
 ) -> tuple[Candidate, float]:
     """Bisect on the share of parameters. What is returned has been scored, and has passed."""
-    best = workshop.build([0] * len(workshop.knobs.free), is_draft=True), dense_score
-    low, high = workshop.predicted(workshop.deepest())["params"], 1.0
+    best = builder.build([0] * len(builder.space.free), is_draft=True), dense_score
+    low, high = builder.predicted(builder.deepest())["params"], 1.0
     failed = set()
     while high - low > _RESOLUTION * high:
         middle = (low + high) / 2
-        cuts = workshop.allocate({"params": middle})
+        cuts = builder.allocate({"params": middle})
         if cuts != best[0].cuts and tuple(cuts) not in failed:
-            candidate = workshop.build(cuts, is_draft=False)
+            candidate = builder.build(cuts, is_draft=False)
             score = _score(evaluator, candidate.model, f"a model of {middle:.0%} of the parameters")
             if sign * (dense_score - score) <= max_drop + 1e-12:
                 best = candidate, score
@@ -160,14 +162,22 @@ def _score(evaluator: Evaluator, model: nn.Module, what: str) -> float:
     return score
 
 
-def _report(workshop: Workshop, best: Candidate, budgets: Shares, scores: Shares) -> AutoReport:
-    knobs = workshop.knobs
+def _report(
+    builder: CandidateBuilder, best: Candidate, budgets: Shares, scores: Shares
+) -> AutoReport:
+    space = builder.space
     choices = tuple(
-        Choice(knob.name, knob.unit, knob.size, knob.size - cut, float(curve.at(cut)))
-        for knob, cut, curve in zip(knobs.free, best.cuts, workshop.curves, strict=True)
+        Choice(
+            dimension.name,
+            dimension.unit,
+            dimension.size,
+            dimension.size - cut,
+            float(curve.at(cut)),
+        )
+        for dimension, cut, curve in zip(space.free, best.cuts, builder.curves, strict=True)
     )
     others = [] if "nonzeros" in budgets else ["macs", "params"]
-    reached = {k: workshop.meter.share(best.model, k) for k in others if k not in best.costs}
+    reached = {k: builder.meter.share(best.model, k) for k in others if k not in best.costs}
     return AutoReport(
-        choices, knobs.algorithm, budgets, {**best.costs, **reached}, scores, knobs.pins
+        choices, space.algorithm, budgets, {**best.costs, **reached}, scores, space.pins
     )

@@ -18,9 +18,9 @@ from nni_compress.execution.modes import clean_copy
 from nni_compress.layers.adapter import Kind, kind_of
 from nni_compress.pruners.oneshot import OneshotPruner
 from nni_compress.search.allocation import Options, allocate
-from nni_compress.search.costs import CostModel, Meter, cost_model
+from nni_compress.search.costs import CostMeter, CostModel, cost_model
 from nni_compress.search.curves import ErrorCurve, measure_curves
-from nni_compress.search.dimensions import Knobs
+from nni_compress.search.dimensions import SearchSpace
 from nni_compress.surgery.shrink import shrink
 
 CLOSE_ENOUGH = 0.97  # of a budget
@@ -30,18 +30,18 @@ Shares = Mapping[str, float]
 
 @dataclass(frozen=True)
 class Candidate:
-    """A model, the units cut from each knob, and its costs as shares of the dense one's."""
+    """A model, the units cut from each dimension, and its costs as shares of the dense one's."""
 
     model: nn.Module
     cuts: Sequence[int]
     costs: Shares
 
 
-class Workshop:
+class CandidateBuilder:
     """Call `check_reachable`, then `prepare`, and then `allocate` and `build` as often as needed.
 
     Args:
-        dense: A private copy, with the knobs that were found in it.
+        dense: A private copy, with the dimensions that were found in it.
         kinds: The costs that are limited.
     """
 
@@ -50,32 +50,34 @@ class Workshop:
         dense: nn.Module,
         dummy_input: Any,
         calibration: Calibration,
-        knobs: Knobs,
+        space: SearchSpace,
         kinds: Sequence[str],
         round_to: int | None,
     ) -> None:
-        self.dense, self.knobs, self.meter = dense, knobs, Meter(dense, dummy_input)
+        self.dense, self.space, self.meter = dense, space, CostMeter(dense, dummy_input)
         self._input, self._calibration = dummy_input, calibration
         self._kinds, self._round_to = kinds, round_to
-        self._shrinks = knobs.algorithm == "refit_filter"
+        self._shrinks = space.algorithm == "refit_filter"
         self._half = self._pin_what_cannot_shrink() if self._shrinks else dense
         self.curves: list[ErrorCurve] = []
         self._models: dict[str, CostModel] = {}
 
     def _pin_what_cannot_shrink(self) -> nn.Module:
-        choices = [knob.choices(1, 1) for knob in self.knobs.free]
+        choices = [dimension.choices(1, 1) for dimension in self.space.free]
         masked = self._masked([cuts[len(cuts) // 2] for cuts in choices], is_draft=True)
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             result = shrink(masked, self._input)
         stayed = {name: g.note for g in result.report if g.after == g.before for name in g.layers}
-        for knob in [knob for knob in self.knobs.free if knob.wrappers[0].name in stayed]:
-            if stayed[knob.wrappers[0].name]:
-                self.knobs.pin(knob, stayed[knob.wrappers[0].name])
+        for dimension in [
+            dimension for dimension in self.space.free if dimension.wrappers[0].name in stayed
+        ]:
+            if stayed[dimension.wrappers[0].name]:
+                self.space.pin(dimension, stayed[dimension.wrappers[0].name])
         return result.model
 
     def deepest(self) -> list[int]:
-        return [int(knob.choices(self._round_to, 1)[-1]) for knob in self.knobs.free]
+        return [int(dimension.choices(self._round_to, 1)[-1]) for dimension in self.space.free]
 
     def check_reachable(self, budgets: Shares) -> None:
         smallest = self.build(self.deepest(), is_draft=True)
@@ -85,7 +87,7 @@ class Workshop:
 
     def unreachable(self, kind: str, budget: float, smallest: Candidate) -> ConfigError:
         largest = self.meter.by_module(smallest.model, kind).most_common(3)
-        pins = list(self.knobs.pins.items())[:3]
+        pins = list(self.space.pins.items())[:3]
         reasons = [
             f"The {'outputs' if self._shrinks else 'weights'} of {n!r} stay: {why}"
             for n, why in pins
@@ -104,13 +106,13 @@ class Workshop:
         )
 
     def prepare(self) -> None:
-        self.curves = measure_curves(self.dense, self.knobs, self._calibration)
+        self.curves = measure_curves(self.dense, self.space, self._calibration)
         for kind in self._kinds:
-            self._models[kind] = cost_model(kind, self.knobs, self.dense, self._half, self._input)
+            self._models[kind] = cost_model(kind, self.space, self.dense, self._half, self._input)
 
     def predicted(self, cuts: Sequence[int]) -> Shares:
         shares = np.array(
-            [cut / knob.size for cut, knob in zip(cuts, self.knobs.free, strict=True)]
+            [cut / dimension.size for cut, dimension in zip(cuts, self.space.free, strict=True)]
         )
         return {kind: model.share(shares) for kind, model in self._models.items()}
 
@@ -132,10 +134,10 @@ class Workshop:
             multiple //= 2
 
     def _allocate(self, limits: Shares, multiple: int, least: float) -> list[int]:
-        choices = [knob.choices(self._round_to, multiple) for knob in self.knobs.free]
+        choices = [dimension.choices(self._round_to, multiple) for dimension in self.space.free]
         options = [
-            Options(cuts / knob.size, curve.at(cuts))
-            for cuts, knob, curve in zip(choices, self.knobs.free, self.curves, strict=True)
+            Options(cuts / dimension.size, curve.at(cuts))
+            for cuts, dimension, curve in zip(choices, self.space.free, self.curves, strict=True)
         ]
         chosen = allocate(options, [(self._models[kind], limits[kind]) for kind in limits], least)
         return [int(cuts[index]) for cuts, index in zip(choices, chosen, strict=True)]
@@ -154,8 +156,8 @@ class Workshop:
         model = clean_copy(self.dense)
         if not any(cuts):
             return model
-        algorithm = ("l1" if self._shrinks else "level") if is_draft else self.knobs.algorithm
-        config_list = self.knobs.config_list(cuts)
+        algorithm = ("l1" if self._shrinks else "level") if is_draft else self.space.algorithm
+        config_list = self.space.config_list(cuts)
         pruner = OneshotPruner(
             model, config_list, algorithm, dummy_input=self._input, process_group=False
         )

@@ -1,4 +1,4 @@
-"""What a model costs: measured, and predicted for any setting of the knobs."""
+"""What a model costs: measured, and predicted for any setting of the dimensions."""
 
 from __future__ import annotations
 
@@ -19,12 +19,12 @@ from nni_compress.execution.tensors import TensorRef, join
 from nni_compress.layers import adapter as layers
 from nni_compress.profiling.profile import count_macs, counting_macs
 from nni_compress.profiling.timing import clock, latencies_ms
-from nni_compress.search.dimensions import Floats, Knobs
+from nni_compress.search.dimensions import Floats, SearchSpace
 
 _TIMED_SECONDS = 2.0
 
 
-class Meter:
+class CostMeter:
     """Measures models as shares of the dense one."""
 
     def __init__(self, dense: nn.Module, dummy_input: Any) -> None:
@@ -52,13 +52,14 @@ class Meter:
 
 @dataclass(frozen=True)
 class CostModel:
-    """The cost, as a share of the dense model's, given the share that is cut from each knob.
+    """Predicts a cost, as a share of the dense model's, from the share cut in each dimension.
 
-    Each tensor adds to it in proportion to its size, which is a product over its axes.
+    Each tensor adds to the cost in proportion to its size, which is a product over its axes.
 
     Attributes:
-        weights: For each tensor, the share of the cost that would go if all of it went.
-        losses: `[tensors, axes, knobs]`: the share of an axis that would go with all of a knob.
+        weights: For each tensor, the share of the cost that removing all of it would save.
+        losses: `[tensors, axes, dimensions]`: the share of each axis of each tensor that would
+            go if a search dimension were cut completely.
     """
 
     weights: Floats
@@ -71,32 +72,32 @@ class CostModel:
         return float(1 - self.weights @ (1 - self.sizes(cut)))
 
     def savings(self, cut: Floats) -> Floats:
-        """How fast the cost falls with each knob."""
+        """How fast the cost falls with each dimension."""
         kept = np.maximum(1 - self.losses @ cut, 1e-9)
         pull = (self.weights * kept.prod(1))[:, None] / kept
         return np.asarray(pull.ravel() @ self.losses.reshape(pull.size, -1))
 
 
 def cost_model(
-    kind: str, knobs: Knobs, dense: nn.Module, draft: nn.Module, dummy_input: Any
+    kind: str, space: SearchSpace, dense: nn.Module, draft: nn.Module, dummy_input: Any
 ) -> CostModel:
     """Fit the model of one kind of cost.
 
     Args:
-        draft: A shrunk copy with about half of each knob cut. For MACs and latency, a straight
+        draft: A shrunk copy with about half of each dimension cut. For MACs and latency, a straight
             line through it and the dense model gives each layer's cost.
     """
     axes: defaultdict[TensorRef, dict[Any, Floats]] = defaultdict(dict)
-    for index, knob in enumerate(knobs.free):
-        for ref, axis, share in knob.axes():
-            axes[ref].setdefault(axis, np.zeros(len(knobs.free)))[index] += share
+    for index, dimension in enumerate(space.free):
+        for ref, axis, share in dimension.axes():
+            axes[ref].setdefault(axis, np.zeros(len(space.free)))[index] += share
     refs = [ref for ref in axes if isinstance(ref.tensor, nn.Parameter)]
-    losses = np.zeros((len(refs), max(map(len, axes.values()), default=1), len(knobs.free)))
+    losses = np.zeros((len(refs), max(map(len, axes.values()), default=1), len(space.free)))
     for row, ref in zip(losses, refs, strict=True):
         row[: len(axes[ref])] = list(axes[ref].values())
 
     if kind in ("params", "nonzeros"):
-        total = Meter(dense, dummy_input).by_module(dense, kind).total()
+        total = CostMeter(dense, dummy_input).by_module(dense, kind).total()
         return CostModel(np.array([ref.tensor.numel() / total for ref in refs]), losses)
 
     spent = _macs_by_layer if kind == "macs" else _seconds_by_layer
@@ -109,7 +110,7 @@ def cost_model(
         if kind == "latency":  # noise mustn't make a layer look as if cutting it saved nothing
             per_weight = max(per_weight, before[name] / sum(_size(dense, n) for n in owned) / 4)
         for each in owned:
-            weights[knobs.tensors[each]] += per_weight * _size(dense, each)
+            weights[space.tensors[each]] += per_weight * _size(dense, each)
     return CostModel(np.array([weights[ref] / sum(before.values()) for ref in refs]), losses)
 
 

@@ -1,4 +1,4 @@
-"""For each knob, the error at the model's outputs as a function of how much is cut.
+"""For each dimension, the error at the model's outputs as a function of how much is cut.
 
 The readers' regression problems give a curve's shape for next to nothing, but not how much the
 rest of the model cares. So a few cuts are tried, and the shape is scaled to pass through them.
@@ -22,7 +22,7 @@ from nni_compress.execution.batches import Forward, default_forward, device_of, 
 from nni_compress.execution.precision import full_precision
 from nni_compress.layers.weight import Wrapper
 from nni_compress.maskers.calibrated.least_squares import Problem, pose
-from nni_compress.search.dimensions import Counts, Floats, Knob, Knobs, Problems
+from nni_compress.search.dimensions import Counts, Floats, Problems, SearchDimension, SearchSpace
 from nni_compress.search.probe import Probe
 
 _TRIED = (0.2, 0.5, 0.8, 1.0)  # as shares of what can go
@@ -44,45 +44,55 @@ def read_calibration(
     return Calibration(listed_batches(batches), forward or default_forward(dummy_input))
 
 
-def measure_curves(model: nn.Module, knobs: Knobs, calibration: Calibration) -> list[ErrorCurve]:
-    """A curve for each free knob. Those that the data never reaches are pinned."""
+def measure_curves(
+    model: nn.Module, space: SearchSpace, calibration: Calibration
+) -> list[ErrorCurve]:
+    """A curve for each free dimension. Those that the data never reaches are pinned."""
     with full_precision(device_of(model)):
-        return _measure_curves(model, knobs, calibration)
+        return _measure_curves(model, space, calibration)
 
 
-def _measure_curves(model: nn.Module, knobs: Knobs, calibration: Calibration) -> list[ErrorCurve]:
+def _measure_curves(
+    model: nn.Module, space: SearchSpace, calibration: Calibration
+) -> list[ErrorCurve]:
     probe = Probe(model, list(calibration.batches), calibration.forward)
-    readers = list(dict.fromkeys(reader for knob in knobs.free for reader in knob.readers))
-    problems: dict[Wrapper, Problem] = {}  # each only until its knobs are done
-    curves: dict[Knob, ErrorCurve] = {}
+    readers = list(
+        dict.fromkeys(reader for dimension in space.free for reader in dimension.readers)
+    )
+    problems: dict[Wrapper, Problem] = {}  # each only until its space are done
+    curves: dict[SearchDimension, ErrorCurve] = {}
 
-    def finish(ready: Sequence[Knob]) -> None:
-        curves.update({knob: _curve(knob, problems, probe) for knob in ready})
+    def finish(ready: Sequence[SearchDimension]) -> None:
+        curves.update({dimension: _curve(dimension, problems, probe) for dimension in ready})
         for reader in problems.keys() - {
-            r for k in knobs.free if k not in curves for r in k.readers
+            r for k in space.free if k not in curves for r in k.readers
         }:
             del problems[reader]
 
     kinds, calibration = {"regression": Regression}, Calibration(probe.others, calibration.forward)
-    layers = replay(model, knobs.tensors, kinds, calibration, readers, None, optional=readers)
+    layers = replay(model, space.tensors, kinds, calibration, readers, None, optional=readers)
     with closing(layers):
         for layer in layers:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")  # of too few samples; the real refit tells
                 problems[layer] = pose(layer)
-            waiting = (knob for knob in knobs.free if knob not in curves)
-            finish([knob for knob in waiting if problems.keys() >= set(knob.readers)])
-    for knob in [knob for knob in knobs.free if knob not in curves]:
-        if knob.readers and problems.keys().isdisjoint(knob.readers):
-            knobs.pin(knob, "the calibration data never reaches it")
-    finish([knob for knob in knobs.free if knob not in curves])
-    return [curves[knob] for knob in knobs.free]
+            waiting = (dimension for dimension in space.free if dimension not in curves)
+            finish(
+                [dimension for dimension in waiting if problems.keys() >= set(dimension.readers)]
+            )
+    for dimension in [dimension for dimension in space.free if dimension not in curves]:
+        if dimension.readers and problems.keys().isdisjoint(dimension.readers):
+            space.pin(dimension, "the calibration data never reaches it")
+    finish([dimension for dimension in space.free if dimension not in curves])
+    return [curves[dimension] for dimension in space.free]
 
 
-def _curve(knob: Knob, problems: Problems, probe: Probe) -> ErrorCurve:
-    cuts = knob.choices(1, 1)
-    shape = np.log(knob.local_errors(problems, cuts) + _TINY)
+def _curve(dimension: SearchDimension, problems: Problems, probe: Probe) -> ErrorCurve:
+    cuts = dimension.choices(1, 1)
+    shape = np.log(dimension.local_errors(problems, cuts) + _TINY)
     tried = np.unique(np.ceil(np.array(_TRIED) * (len(cuts) - 1)).astype(int))
-    measured = np.array([probe.error(knob.rehearse(problems, int(cut))) for cut in cuts[tried]])
+    measured = np.array(
+        [probe.error(dimension.rehearse(problems, int(cut))) for cut in cuts[tried]]
+    )
     gain = np.interp(shape, shape[tried], np.log(measured + _TINY) - shape[tried])
     return ErrorCurve(cuts, np.maximum.accumulate(np.where(cuts > 0, np.exp(shape + gain), 0)))

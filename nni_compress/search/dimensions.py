@@ -37,7 +37,7 @@ _FINEST = 1000  # the most choices for one layer's weights
 _MOST_WEIGHTS = 0.99
 
 
-class Knob(ABC):
+class SearchDimension(ABC):
     """Layers that are cut to one sparsity.
 
     Attributes:
@@ -81,7 +81,7 @@ class Knob(ABC):
         """The cut and its refit, if nothing else were cut. It follows `local_errors`."""
 
 
-class FilterKnob(Knob):
+class FilterDimension(SearchDimension):
     """A group of coupled channels or heads."""
 
     def __init__(self, masker: RefitFilterMasker, scope: ReadScope) -> None:
@@ -118,7 +118,7 @@ class FilterKnob(Knob):
         return plan
 
 
-class WeightKnob(Knob):
+class WeightDimension(SearchDimension):
     """The single weights of one layer."""
 
     unit = "weights"
@@ -156,7 +156,7 @@ def _running_sums(costs: Tensor, cuts: Counts) -> Floats:
 
 
 @dataclass
-class Knobs:
+class SearchSpace:
     """What may be cut from a model.
 
     Attributes:
@@ -165,42 +165,42 @@ class Knobs:
         pins: For layers that were selected but can't be cut, the reason.
     """
 
-    free: list[Knob]
+    free: list[SearchDimension]
     algorithm: str
     tensors: Mapping[str, TensorRef]
     exclusions: list[Entry] = field(default_factory=list)
     pins: dict[str, str] = field(default_factory=dict)
 
     def config_list(self, cuts: Sequence[int]) -> list[Entry]:
-        return [*map(Knob.entry, self.free, map(int, cuts)), *self.exclusions]
+        return [*map(SearchDimension.entry, self.free, map(int, cuts)), *self.exclusions]
 
-    def pin(self, knob: Knob, reason: str) -> None:
-        self.free.remove(knob)
-        self.pins[knob.name] = reason
+    def pin(self, dimension: SearchDimension, reason: str) -> None:
+        self.free.remove(dimension)
+        self.pins[dimension.name] = reason
 
 
-def find_knobs(
+def find_search_space(
     model: nn.Module, dummy_input: Any, config_list: ConfigList | None, *, unstructured: bool
-) -> Knobs:
-    """The knobs of the layers that `config_list` selects. Its sparsities are ceilings."""
+) -> SearchSpace:
+    """The space of the layers that `config_list` selects. Its sparsities are ceilings."""
     algorithm = "refit" if unstructured else "refit_filter"
     pruner = OneshotPruner(
         model, _with_ceilings(config_list), algorithm, dummy_input=dummy_input, process_group=False
     )
-    found = Knobs([], algorithm, pruner._tensors)
+    found = SearchSpace([], algorithm, pruner._tensors)
     if not isinstance(masker := pruner.masker, RefitFilterMasker):
-        found.free += map(WeightKnob, pruner.get_modules_wrapper())
+        found.free += map(WeightDimension, pruner.get_modules_wrapper())
     else:
         for group in (g for s in pruner._scopes if isinstance(s, ReadScope) for g in s.groups):
             # A layer that only follows, like a depthwise convolution, may be in other groups too.
             group.selected = [(w, m) for w, m in group.selected if m.role is Role.PRODUCES]
             if group.selected:
-                found.free.append(FilterKnob(masker, masker._filter_scope([group])))
+                found.free.append(FilterDimension(masker, masker._filter_scope([group])))
         if excluded := [ref.name for ref in pruner._tensors.values() if ref in pruner._excluded]:
             found.exclusions = [{"tensor_fqn": list(dict.fromkeys(excluded)), "exclude": True}]
-    for knob in [knob for knob in found.free if not knob.most]:
-        pins = knob.group.pins if isinstance(knob, FilterKnob) else ()
-        found.pin(knob, "; ".join(pins) or "its ceiling, or its size, leaves nothing to cut")
+    for dimension in [dimension for dimension in found.free if not dimension.most]:
+        pins = dimension.group.pins if isinstance(dimension, FilterDimension) else ()
+        found.pin(dimension, "; ".join(pins) or "its ceiling, or its size, leaves nothing to cut")
     return found
 
 

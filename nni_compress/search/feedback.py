@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from nni_compress.search.candidates import CLOSE_ENOUGH, Candidate, Shares, Workshop
+from nni_compress.search.candidates import CLOSE_ENOUGH, Candidate, CandidateBuilder, Shares
 
 _ATTEMPTS = 8
 _TIMING_MARGIN, _TIMING_NOISE = 0.015, 0.04  # how far under to aim, and how far over to accept
@@ -28,38 +28,38 @@ class _Correction:
         return predicted + (over[0] - predicted) * (self.aim - measured) / (over[1] - measured or 1)
 
 
-def within_budgets(workshop: Workshop, budgets: Shares) -> Candidate:
+def within_budgets(builder: CandidateBuilder, budgets: Shares) -> Candidate:
     """Correct the cost model with drafts, which are quick, and then check the real model too."""
     if min(budgets.values()) == 1:
-        return workshop.build([0] * len(workshop.knobs.free), is_draft=True)
+        return builder.build([0] * len(builder.space.free), is_draft=True)
     corrections = {
         kind: _Correction(budget * (1 - _TIMING_MARGIN * (kind == "latency")))
         for kind, budget in budgets.items()
     }
 
     def next_cuts() -> tuple[int, ...]:
-        return tuple(workshop.allocate({kind: c.limit() for kind, c in corrections.items()}))
+        return tuple(builder.allocate({kind: c.limit() for kind, c in corrections.items()}))
 
     def used(candidate: Candidate, noise: float = 0.0) -> float:
         """The largest share of a budget that it takes. The measurement is noted."""
-        for kind, predicted in workshop.predicted(candidate.cuts).items():
+        for kind, predicted in builder.predicted(candidate.cuts).items():
             corrections[kind].points.append((predicted, candidate.costs[kind]))
         slack = {"latency": 1 + noise}
         return max(candidate.costs[k] / (budgets[k] * slack.get(k, 1)) for k in budgets)
 
     drafts: dict[tuple[int, ...], float] = {}
     while len(drafts) < _ATTEMPTS and (cuts := next_cuts()) not in drafts:
-        drafts[cuts] = used(workshop.build(cuts, is_draft=True))
+        drafts[cuts] = used(builder.build(cuts, is_draft=True))
         if CLOSE_ENOUGH <= drafts[cuts] <= 1:
             break
 
     fitting = [cuts for cuts, share in drafts.items() if share <= 1]
     cuts = max(fitting, key=drafts.__getitem__) if fitting else next_cuts()
     for _ in range(_ATTEMPTS):
-        candidate = workshop.build(cuts, is_draft=False)
+        candidate = builder.build(cuts, is_draft=False)
         if used(candidate, _TIMING_NOISE) <= 1:
             return candidate
         if (cuts := next_cuts()) == candidate.cuts:
-            cuts = tuple(workshop.deepest())
+            cuts = tuple(builder.deepest())
     kind = max(budgets, key=lambda kind: candidate.costs[kind] / budgets[kind])
-    raise workshop.unreachable(kind, budgets[kind], candidate)
+    raise builder.unreachable(kind, budgets[kind], candidate)

@@ -13,7 +13,7 @@ from nni_compress.config.entries import ConfigList
 from nni_compress.execution.batches import Forward
 from nni_compress.execution.modes import clean_copy, unwrap
 from nni_compress.search.curves import measure_curves, read_calibration
-from nni_compress.search.dimensions import find_knobs
+from nni_compress.search.dimensions import find_search_space
 from nni_compress.support.extras import require
 from nni_compress.support.files import PathLike, replacing
 from nni_compress.support.tables import Rows, format_table
@@ -95,11 +95,18 @@ def sensitivity(
         unstructured: Cut single weights from each layer, not channels and heads from each group.
     """
     batches, twin = read_calibration(calibration, forward, dummy_input), clean_copy(unwrap(model))
-    knobs = find_knobs(twin, dummy_input, config_list, unstructured=unstructured)
+    space = find_search_space(twin, dummy_input, config_list, unstructured=unstructured)
     curves = []
-    for curve, knob in zip(measure_curves(twin, knobs, batches), knobs.free, strict=True):
+    for curve, dimension in zip(measure_curves(twin, space, batches), space.free, strict=True):
         points = np.unique(np.linspace(0, len(curve.cuts) - 1, _POINTS).round().astype(int))
-        shares, errors = (curve.cuts[points] / knob.size).tolist(), curve.errors[points].tolist()
-        names = tuple(wrapper.label for wrapper in knob.wrappers)
-        curves.append(Curve(knob.name, names, knob.unit, knob.size, tuple(shares), tuple(errors)))
+        shares, errors = (
+            (curve.cuts[points] / dimension.size).tolist(),
+            curve.errors[points].tolist(),
+        )
+        names = tuple(wrapper.label for wrapper in dimension.wrappers)
+        curves.append(
+            Curve(
+                dimension.name, names, dimension.unit, dimension.size, tuple(shares), tuple(errors)
+            )
+        )
     return Sensitivity(tuple(curves))

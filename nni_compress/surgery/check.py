@@ -19,11 +19,11 @@ from torch import Tensor, nn
 from nni_compress.errors import ConfigError
 from nni_compress.execution.batches import arguments, device_of, fresh_example, run_example
 from nni_compress.execution.modes import (
+    backend_disabled,
     evaluating,
     generators_of,
     training_branches,
     unfused_attention,
-    without,
 )
 from nni_compress.execution.outputs import output_tensors
 from nni_compress.execution.precision import without_tf32
@@ -63,7 +63,7 @@ def observe(model: nn.Module, probe: Any, *, training_path: bool) -> Run:
         ExitStack() as stack,
         evaluating(model),
         unfused_attention(),
-        without(torch.backends.cudnn),
+        backend_disabled(torch.backends.cudnn),
         without_tf32(),
     ):
         for name, module in model.named_modules():

@@ -35,7 +35,7 @@ from nni_compress.execution.tensors import index_tensors
 from nni_compress.layers import adapter as layers
 from nni_compress.pruners.mask_set import finalize, hold_zeros
 from nni_compress.training.loop import DivergedError, Trainer
-from nni_compress.training.task import divergence
+from nni_compress.training.task import kd_loss
 
 _Model = TypeVar("_Model", bound=nn.Module)
 _RATES = (2e-3, 2e-4)  # of each tensor's root mean square; the second is tried if the first fails
@@ -139,7 +139,7 @@ def distillation_loss(outputs: Any, wanted: Tensor, batch: Any) -> Tensor:
     actual, wanted = (without_padding(each, batch) for each in (actual, wanted.to(actual)))
     if name != "logits" or actual.ndim > 3 or actual.shape[-1] == 1:
         return F.mse_loss(actual, wanted)
-    return divergence(actual, wanted)
+    return kd_loss(actual, wanted)
 
 
 def _follow(start: nn.Module, pairs: _Pairs, run: Forward, steps: int) -> nn.Module:

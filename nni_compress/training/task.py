@@ -121,7 +121,7 @@ class Task:
             ) from None
 
 
-def divergence(logits: Tensor, wanted: Tensor, temperature: float = 1.0) -> Tensor:
+def kd_loss(logits: Tensor, wanted: Tensor, temperature: float = 1.0) -> Tensor:
     """The distillation loss of Hinton et al. (2015), with the classes last."""
     own, other = (
         (x.float() / temperature).log_softmax(-1).flatten(0, -2) for x in (logits, wanted)

@@ -7,7 +7,7 @@ from torch.distributed.tensor import DTensor
 from torch.nn.utils import prune
 
 import nni_compress as nc
-from nni_compress.execution.sharding import whole
+from nni_compress.execution.sharding import full_tensor
 from tests.distributed.test_ddp import HALF, Unseeded
 from tests.distributed.workers import HIDDEN, data, network
 from tests.support import assert_same, cross_entropy, traces_of_pruning, train, zeros
@@ -35,7 +35,7 @@ def shard(model, rank):
 
 
 def gathered(tensors):
-    return {name: whole(tensor.detach()).clone() for name, tensor in tensors.items()}
+    return {name: full_tensor(tensor.detach()).clone() for name, tensor in tensors.items()}
 
 
 def gradual(rank, case, shards_first):
@@ -131,7 +131,7 @@ def coupled(rank):
     pruner.compress(data(rank))
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     cross_entropy(model(data(rank)[0][0]), data(rank)[0]).backward()
-    norm = whole(torch.nn.utils.clip_grad_norm_(model.parameters(), 0.1))
+    norm = full_tensor(torch.nn.utils.clip_grad_norm_(model.parameters(), 0.1))
     optimizer.step()
     return gathered(model.state_dict()), norm
 
@@ -156,7 +156,7 @@ def refusals(rank, folder):
     for attempt in attempts:
         with pytest.raises(nc.ConfigError, match="shard"):
             attempt()
-    return zeros(whole(model.fc1.weight.detach()))
+    return zeros(full_tensor(model.fc1.weight.detach()))
 
 
 def test_what_cannot_work_sharded_refuses(two_ranks, tmp_path):

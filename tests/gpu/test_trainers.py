@@ -8,7 +8,7 @@ from torch.distributed.fsdp import fully_shard
 import nni_compress as nc
 from nni_compress.cli import main
 from nni_compress.execution.batches import to_device
-from nni_compress.execution.sharding import whole
+from nni_compress.execution.sharding import full_tensor
 from nni_compress.experiment.checkpoint import Checkpoints
 from tests.distributed.workers import HIDDEN, data, network
 from tests.experiment import test_resume
@@ -66,7 +66,7 @@ def test_a_wrapped_model_is_pruned_as_a_plain_one(wrap, masker):
         config = [HIDDEN | {"final_sparsity": 0.6, "end_step": 3}]
         pruner = nc.AGPPruner(model, config, optimizer, masker)
         train(pruner.compress(), optimizer, to_device(data(count=6), "cuda"))
-        return {name: whole(mask) for name, mask in pruner.masks.items()}
+        return {name: full_tensor(mask) for name, mask in pruner.masks.items()}
 
     expected = pruned(network().cuda())
     assert zeros(expected["fc1.weight"]) == 72

@@ -12,7 +12,7 @@ from torch import nn
 
 import nni_compress as nc
 from nni_compress.search.allocation import Options, allocate
-from nni_compress.search.costs import CostModel, Meter
+from nni_compress.search.costs import CostMeter, CostModel
 from tests import zoo
 from tests.support import assert_same, named, snapshot, traces_of_pruning
 from tests.surgery.support import Net
@@ -106,7 +106,7 @@ def test_uneven_sparsity_beats_even():
 
 def test_a_latency_budget_is_corrected_by_measurement(monkeypatch):
     """On a made-up machine, where time has a large fixed part that no layer's timing shows."""
-    share = Meter.share
+    share = CostMeter.share
 
     def made_up(self, model, kind):
         return (
@@ -115,7 +115,7 @@ def test_a_latency_budget_is_corrected_by_measurement(monkeypatch):
             else share(self, model, kind)
         )
 
-    monkeypatch.setattr(Meter, "share", made_up)
+    monkeypatch.setattr(CostMeter, "share", made_up)
     monkeypatch.setattr("nni_compress.search.costs._TIMED_SECONDS", 0)
     dense, batches = from_zoo("unet")
     reached = nc.auto_compress(dense, batches[0], batches, latency=0.7).report.reached

@@ -2,8 +2,13 @@
 
 from nni_compress.experiment.stages.base import Stage
 from nni_compress.experiment.stages.prune import PruneStage
+from nni_compress.experiment.stages.single_call import (
+    AutoStage,
+    RecoverStage,
+    ShrinkStage,
+    SparseStage,
+)
 from nni_compress.experiment.stages.train import TrainStage
-from nni_compress.experiment.stages.whole import AutoStage, RecoverStage, ShrinkStage, SparseStage
 
 STAGES: dict[str, type[Stage]] = {
     "train": TrainStage,

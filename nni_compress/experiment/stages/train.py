@@ -56,7 +56,7 @@ class TrainStage(Stage):
         if self.job.task.own_loss is None:
             labels = task.split_batch(batch)[1]
             logits, wanted = (task.labelled(each, labels)[0] for each in (logits, wanted))
-            gap = task.divergence(logits, wanted, self.settings["distill"]["temperature"])
+            gap = task.kd_loss(logits, wanted, self.settings["distill"]["temperature"])
         else:
             gap = nn.functional.mse_loss(logits, wanted)
         return torch.lerp(loss, gap.to(loss), self.settings["distill"]["weight"])

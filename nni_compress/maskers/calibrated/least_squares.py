@@ -13,7 +13,7 @@ from torch import Tensor
 
 from nni_compress.calibration.regression import Regression, Samples, matrices
 from nni_compress.errors import warn
-from nni_compress.execution.sharding import whole
+from nni_compress.execution.sharding import full_tensor
 from nni_compress.execution.tensors import TensorRef
 from nni_compress.layers.weight import Wrapper
 from nni_compress.maskers.calibrated.base import finite_sums, is_tied, stored
@@ -126,7 +126,9 @@ class Problem:
         if self.offset is not None:
             (ref, sign), (inputs, targets) = self.offset, self.means
             shift = (targets - (weight @ inputs[..., None])[..., 0]).flatten()
-            plan.values[ref] = (whole(ref.tensor.detach()) + sign * shift).to(ref.tensor.dtype)
+            plan.values[ref] = (full_tensor(ref.tensor.detach()) + sign * shift).to(
+                ref.tensor.dtype
+            )
 
 
 def pose(wrapper: Wrapper) -> Problem:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from nni_compress.calibration.regression import Gram, matrices
+from nni_compress.calibration.regression import Hessian, matrices
 from nni_compress.config.entries import parse_pattern
 from nni_compress.config.schedules import cut_count
 from nni_compress.layers.weight import Wrapper
@@ -60,7 +60,7 @@ class SparseGPTMasker(RefittingMasker):
     pattern that is only partly reached, it is chosen before.
     """
 
-    statistics = {"inputs": Gram}
+    statistics = {"inputs": Hessian}
 
     def score(self, wrapper: Wrapper) -> Tensor:
         weight, inverse = self._problem(wrapper)

@@ -19,13 +19,13 @@ from nni_compress.experiment.stages.base import Stage
 from nni_compress.pruners.compile_sparse import compile_sparse
 from nni_compress.pruners.mask_set import finalize, held_masks, hold_zeros
 from nni_compress.search.auto import auto_compress
-from nni_compress.search.dimensions import find_knobs
+from nni_compress.search.dimensions import find_search_space
 from nni_compress.surgery.shrink import shrink
 from nni_compress.training import task
 from nni_compress.training.recover import recover
 
 
-class _WholeStage(Stage):
+class _SingleCallStage(Stage):
     compresses = True
 
     @abstractmethod
@@ -55,7 +55,7 @@ class _WholeStage(Stage):
         return {"outputs" if self.job.task.own_loss else "logits": task.forward(model, batch)}
 
 
-class ShrinkStage(_WholeStage):
+class ShrinkStage(_SingleCallStage):
     def _apply(self, model: nn.Module, log: RunLog) -> nn.Module:
         result = shrink(model, self.job.dummy_input, **self.settings)
         self.figures["notes"] = {group.name: group.note for group in result.report if group.note}
@@ -63,7 +63,7 @@ class ShrinkStage(_WholeStage):
         return result.model
 
 
-class AutoStage(_WholeStage):
+class AutoStage(_SingleCallStage):
     def __init__(self, job: Job, settings: Spec) -> None:
         super().__init__(job, settings)
         if "max_drop" in settings and job.data.validation is None:
@@ -71,13 +71,15 @@ class AutoStage(_WholeStage):
                 "'max_drop' is judged on validation data; set data.validation", path=("max_drop",)
             )
         self._is_unstructured = "nonzeros" in settings
-        knobs = find_knobs(
+        space = find_search_space(
             job.model,
             job.dummy_input,
             settings.get("config_list"),
             unstructured=self._is_unstructured,
         )
-        self._selected = [wrapper.tensor_fqn for knob in knobs.free for wrapper in knob.wrappers]
+        self._selected = [
+            wrapper.tensor_fqn for dimension in space.free for wrapper in dimension.wrappers
+        ]
 
     def _also_masked(self) -> list[str]:
         return self._selected if self._is_unstructured else []
@@ -95,7 +97,7 @@ class AutoStage(_WholeStage):
         return result.model
 
 
-class RecoverStage(_WholeStage):
+class RecoverStage(_SingleCallStage):
     compresses = False
 
     def _apply(self, model: nn.Module, log: RunLog) -> nn.Module:
@@ -106,7 +108,7 @@ class RecoverStage(_WholeStage):
         return model
 
 
-class SparseStage(_WholeStage):
+class SparseStage(_SingleCallStage):
     def _apply(self, model: nn.Module, log: RunLog) -> nn.Module:
         result = compile_sparse(model, self.job.inputs)
         self.figures["notes"] = {r.name: f"runs dense: {r.note}" for r in result.report if r.note}
