@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -16,13 +16,9 @@ from nni_compress.calibration.layer_hook import LayerHook
 from nni_compress.calibration.statistic import Statistic, StatisticKinds
 from nni_compress.errors import ConfigError, listing
 from nni_compress.execution.batches import Forward, Loss, device_of, require_batches, to_device
-from nni_compress.execution.eager import eager_token
-from nni_compress.execution.modes import (
-    LocalHook,
-    evaluating,
-    gradients_in_eval_mode,
-    unfused_attention,
-)
+from nni_compress.execution.eager import hold_eager_mode
+from nni_compress.execution.models import LocalHook
+from nni_compress.execution.modes import evaluating, gradients_in_eval_mode, unfused_attention
 from nni_compress.execution.ranks import ALONE, Ranks, portable
 from nni_compress.layers import adapter as layers
 from nni_compress.layers.weight import Wrapper
@@ -55,7 +51,7 @@ class Collector:
         self._model, self._kinds, self._training = model, kinds, training
         self._hooks: list[RemovableHandle] = []
         self._gradients = LatestGradients()
-        self._eager: object = None
+        self._end_eager_mode: Callable[[], object] | None = None
 
     def start(self, wrappers: Iterable[Wrapper]) -> None:
         """Begin afresh for each of the wrappers that isn't being observed already."""
@@ -105,7 +101,10 @@ class Collector:
             hook.remove()
         self._hooks = list(filter(None, map(LayerHook.attach, self.observers.values())))
         is_hooked_in_training = self._training and self._hooks
-        self._eager = eager_token(even_for_later_compiles=True) if is_hooked_in_training else None
+        previous = self._end_eager_mode
+        self._end_eager_mode = hold_eager_mode(self) if is_hooked_in_training else None
+        if previous is not None:
+            previous()
         if is_hooked_in_training:
             self._hooks += self._gradients.attach(self._model)
         if self.observing("normalized_outputs"):

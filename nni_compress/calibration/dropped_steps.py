@@ -13,6 +13,9 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from nni_compress.execution.sharding import local_shard
+from nni_compress.execution.torch_private import (
+    stored_values,
+)
 
 
 class LatestGradients:
@@ -36,7 +39,7 @@ class LatestGradients:
 
     def were_dropped(self) -> bool:
         """Whether the passes so far can't reach the optimizer. DDP has averaged them by now."""
-        parts = [local_shard(g._values() if g.is_sparse else g) for g in self._held.values()]
+        parts = [local_shard(stored_values(g)) for g in self._held.values()]
         self.forget()
         peaks = [part.abs().max().float().cpu() for part in parts if part.numel()]
         return bool(peaks) and not 0 < torch.stack(peaks).max() < torch.inf

@@ -11,8 +11,12 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from nni_compress.calibration.statistic import Source, Statistic, StatisticKinds
-from nni_compress.execution.modes import LocalHook
+from nni_compress.execution.models import LocalHook
 from nni_compress.execution.precision import at_least_float32, full_precision
+from nni_compress.execution.torch_private import (
+    is_in_backward,
+    version_of,
+)
 from nni_compress.layers import adapter as layers
 from nni_compress.layers.attention import projection_activation
 from nni_compress.layers.calls import product_of
@@ -68,7 +72,7 @@ class LayerHook:
         if self._latest_output is None:
             return
         latest, version = self._latest_output
-        if latest() is not received or received._version != version:
+        if latest() is not received or version_of(received) != version:
             return
         if not self._has_norm:
             self._has_norm = True
@@ -107,14 +111,13 @@ class LayerHook:
     def _counts(self) -> bool:
         if not self._training:
             return True
-        is_in_backward = torch._C._current_graph_task_id() != -1
-        if not is_in_backward:
+        if not is_in_backward():
             self._on_pass()
         if not torch.is_grad_enabled():
             return False
         # Activation checkpointing runs a layer again during backward. The reentrant kind has
         # gradients enabled only then, the other kind both times.
-        if is_in_backward:
+        if is_in_backward():
             return not self._seen_outside_backward
         self._seen_outside_backward = True
         return True
@@ -148,7 +151,7 @@ class LayerHook:
             if not self._has_norm:
                 self._stage("normalized_outputs", activation("outputs"))
             if isinstance(result, Tensor):
-                self._latest_output = weakref.ref(result), result._version
+                self._latest_output = weakref.ref(result), version_of(result)
 
     def _names(self, source: Source) -> list[str]:
         return [name for name, total in self.totals.items() if total.observes == source]

@@ -19,6 +19,9 @@ from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
 from nni_compress.execution.batches import map_tensors
+from nni_compress.execution.torch_private import (
+    is_any_autocast_enabled,
+)
 from nni_compress.layers import shrunk_attention as attention
 from nni_compress.layers.calls import LayerCall, LayerInput, operation_of
 
@@ -172,7 +175,7 @@ class Pass(LayerMode):
 
         args, kwargs = map_tensors(substitute, (args, kwargs))
         is_query = name in ("__get__", "size", "dim", "view", "transpose")
-        if is_query or max(sizes) < _LARGE or torch._C._is_any_autocast_enabled():
+        if is_query or max(sizes) < _LARGE or is_any_autocast_enabled():
             return func(*args, **kwargs)
         return self._ask(partial(func, *args, **kwargs))
 

@@ -11,6 +11,9 @@ from torch import nn
 from nni_compress.config.entries import SELECTORS, Entry
 from nni_compress.errors import ConfigError, inside, listing, suggest, warn
 from nni_compress.execution.tensors import Place, TensorRef
+from nni_compress.execution.torch_private import (
+    parameter_slots,
+)
 from nni_compress.layers import adapter as layers
 from nni_compress.layers.adapter import Kind, Weight
 
@@ -91,7 +94,7 @@ def _candidates(modules: Mapping[str, nn.Module]) -> Iterator[Candidate]:
         weights = {weight.attribute: weight for weight in layers.weights_of(module)}
         for attribute, weight in weights.items():
             yield Candidate(Place(module, name, attribute), weight, tuple(owners))
-        for attribute, parameter in module._parameters.items():
+        for attribute, parameter in parameter_slots(module).items():
             if parameter is not None and attribute not in weights:
                 yield Candidate(Place(module, name, attribute), Weight(attribute), ())
 

@@ -1,30 +1,53 @@
-"""Running compiled code eagerly for a while, since hooks added after compiling never fire."""
+"""Running compiled code eagerly for a while.
+
+A hook that is added to a module after `torch.compile` never fires. So while we collect statistics
+through hooks, the whole process is switched to eager mode. Nothing is recompiled afterwards.
+"""
 
 from __future__ import annotations
 
 import sys
 import weakref
-from contextlib import ExitStack
-from typing import Any
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 
 import torch
 
-
-class _Stance:
-    """Keeps the whole process eager for as long as it lives."""
-
-    def __init__(self) -> None:
-        stack = ExitStack()
-        stack.enter_context(torch.compiler.set_stance("force_eager"))
-        # The collector may free this inside a compiled function, where no stance can be set.
-        weakref.finalize(self, torch.compiler.disable(stack.close)).atexit = False
+_holders: set[object] = set()  # they may overlap in any order, so the last to leave restores
+_stance = ExitStack()
 
 
-_current: weakref.WeakValueDictionary[None, _Stance] = weakref.WeakValueDictionary()
+def _acquire() -> Callable[[], None]:
+    """Switch to eager mode, and return the function that gives up this hold on it."""
+    if not _holders:
+        _stance.enter_context(torch.compiler.set_stance("force_eager"))
+    _holders.add(holder := object())
+
+    def release() -> None:
+        _holders.remove(holder)
+        if not _holders:
+            _stance.close()
+
+    # It may be called from inside a compiled function, where no stance can be set.
+    return torch.compiler.disable(release)  # type: ignore[no-any-return]
 
 
-def eager_token(*, even_for_later_compiles: bool = False) -> Any:
-    """Compiled code runs eagerly until every such token is dropped. Nothing is recompiled then."""
-    if not even_for_later_compiles and "torch._dynamo" not in sys.modules:
-        return None  # nothing is compiled, and importing the compiler takes seconds
-    return _current.get(None) or _current.setdefault(None, _Stance())
+@contextmanager
+def eager_mode() -> Iterator[None]:
+    """Run compiled code eagerly inside the block."""
+    with ExitStack() as stack:
+        # Without this module nothing has been compiled, and importing it takes seconds.
+        if "torch._dynamo" in sys.modules:
+            stack.callback(_acquire())
+        yield
+
+
+def hold_eager_mode(owner: object) -> Callable[[], object]:
+    """Run compiled code eagerly until the returned function is called.
+
+    The mode also ends when `owner` is garbage-collected. A user may drop a model in the middle of
+    collecting statistics without telling us, and all their other models would then stay uncompiled.
+    """
+    release = weakref.finalize(owner, _acquire())
+    release.atexit = False
+    return release

@@ -1,4 +1,4 @@
-"""Which tokens of a batch are real, from the masks that the model is given."""
+"""Telling the real tokens of a batch from its padding, by the masks that the model is given."""
 
 from __future__ import annotations
 
@@ -7,12 +7,14 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 
 def named_arguments(
     model: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> dict[str, Any]:
+    """Return the arguments of a call of the model by name, the positional ones included."""
     with suppress(ValueError):
         names = inspect.signature(model.forward).parameters
         return {**dict(zip(names, args, strict=False)), **kwargs}
@@ -20,10 +22,15 @@ def named_arguments(
 
 
 def real_tokens(arguments: Mapping[str, Any], layer: str, shape: Sequence[int]) -> Tensor | None:
-    """A flat flag for each of a layer's samples, which have this shape. None if no mask fits.
+    """Return a flat boolean tensor that is True for each of a layer's tokens that isn't padding.
 
-    It knows transformers' `attention_mask`, where padding is 0, and torch's `key_padding_mask`,
-    where it isn't. In an encoder-decoder model, a layer takes its own side's mask if that fits.
+    We know two kinds of mask: transformers' `attention_mask`, in which padding is 0, and torch's
+    `key_padding_mask`, in which real tokens are 0. The result is None if no mask's shape fits.
+
+    Args:
+        arguments: The model's arguments, by name.
+        layer: The layer's name. In an encoder-decoder model it says which side's mask to try first.
+        shape: The shape of the layer's input without the channels.
     """
     in_decoder = "decoder" in layer
     masks = {}
@@ -34,7 +41,7 @@ def real_tokens(arguments: Mapping[str, Any], layer: str, shape: Sequence[int]) 
             elif name.endswith("padding_mask"):
                 masks[name] = mask == 0
     if isinstance(tokens := arguments.get("decoder_input_ids"), Tensor):
-        masks.setdefault("decoder_attention_mask", tokens == tokens)
+        masks.setdefault("decoder_attention_mask", torch.ones_like(tokens, dtype=torch.bool))
 
     for name in sorted(masks, key=lambda name: name.startswith(("decoder", "tgt")) != in_decoder):
         if tuple(shape) in (masks[name].shape, (masks[name].numel(),)):
@@ -45,7 +52,7 @@ def real_tokens(arguments: Mapping[str, Any], layer: str, shape: Sequence[int]) 
 
 
 def without_padding(output: Tensor, batch: Any) -> Tensor:
-    """A model's output with a row for each real token, if the batch has a mask that fits it."""
+    """Reduce a model's output to one row for each real token, if the batch has a mask for it."""
     is_masked = isinstance(batch, Mapping) and output.ndim > 1
     real = real_tokens(batch, "decoder", output.shape[:-1]) if is_masked else None
     return output if real is None else output.flatten(0, -2)[real]

@@ -1,4 +1,4 @@
-"""Keeping all of float32's digits, whatever the user allows their training to drop."""
+"""Computing in full float32, even where the user has allowed TF32 or autocast for training."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,8 +16,9 @@ def at_least_float32(tensor: Tensor) -> Tensor:
 
 @contextmanager
 def without_tf32() -> Iterator[None]:
-    """Undo `torch.set_float32_matmul_precision`, with which products keep only three digits."""
-    # Since 2.9 each backend has a setting too, and the common one can't be read if they disagree.
+    """Turn off TF32 matrix products, which keep only three decimal digits, inside the block."""
+    # Since torch 2.9 each backend has its own setting too. The common setting can't be read while
+    # the two disagree, so we align them first.
     own = [(each, each.fp32_precision) for each in _PRODUCTS if hasattr(each, "fp32_precision")]
     if own and all(setting in ("none", "ieee") for _, setting in own):
         yield
@@ -36,6 +37,6 @@ def without_tf32() -> Iterator[None]:
 
 @contextmanager
 def full_precision(device: torch.device) -> Iterator[None]:
-    """For our own arithmetic, which also ignores the caller's autocast."""
+    """Turn off both TF32 and the caller's autocast inside the block."""
     with without_tf32(), torch.autocast(device.type, enabled=False):
         yield

@@ -1,4 +1,4 @@
-"""The processes that prune one model together. With only one, everything here does nothing."""
+"""Communication between the processes that prune one model. With one process it does nothing."""
 
 from __future__ import annotations
 
@@ -27,10 +27,10 @@ class _Failure:
 
 
 class Ranks:
-    """A process group, which is looked up at each use, since it may be set up after the pruner.
+    """A process group. It is looked up at each use, since it may be set up after the pruner is.
 
     Args:
-        group: None for all processes, False for this one alone.
+        group: A `ProcessGroup`, None for all processes, or False for this process alone.
     """
 
     def __init__(self, group: Any = None) -> None:
@@ -53,14 +53,14 @@ class Ranks:
 
     @property
     def device(self) -> torch.device:
-        """Where a tensor must be to be sent."""
+        """The device on which a tensor must be for the backend to send it."""
         accelerator = torch.accelerator.current_accelerator(check_available=True)
         if accelerator is None or "gloo" in dist.get_backend(self.group):
             return torch.device("cpu")
         return torch.device(accelerator.type, torch.accelerator.current_device_index())
 
     def gather(self, value: _Value) -> list[_Value]:
-        """Every rank's value, in the order of the ranks. Pass tensors through `portable` first."""
+        """Return every rank's value, in rank order. Pass tensors through `portable` first."""
         values = self._exchange(value)
         for rank, other in enumerate(values):
             if isinstance(other, _Failure):
@@ -68,11 +68,11 @@ class Ranks:
         return values
 
     def first(self, value: _Value) -> _Value:
-        """Rank 0's value."""
+        """Return rank 0's value on every rank."""
         return self.gather(value if self.rank == 0 else None)[0]  # type: ignore[return-value]
 
     def broadcast(self, tensor: Tensor, source: int) -> Tensor:
-        """One rank's tensor. The others pass one of its shape and type, whose values are unread."""
+        """Return the tensor of rank `source`. Other ranks pass any tensor of its shape and type."""
         buffer = tensor.to(self.device).contiguous()
         dist.broadcast(buffer.view(-1).view(torch.uint8), group=self.group, group_src=source)
         return buffer
@@ -85,10 +85,10 @@ class Ranks:
 
     @contextmanager
     def together(self) -> Iterator[None]:
-        """Let a block that fails on one rank fail on all, instead of leaving them to wait.
+        """Make a block that fails on one rank fail on all, so that the others don't wait forever.
 
-        The failure takes the place of this rank's next `gather`, so the block may use no other
-        collective call.
+        The failing rank sends its error in place of its next `gather`. So `gather` is the only
+        collective call that the block may use.
         """
         try:
             yield
@@ -107,7 +107,7 @@ class Ranks:
 
 
 def portable(value: Any) -> Any:
-    """Nested tensors on the CPU, since a rank that unpickled them would open the sender's GPU."""
+    """Move nested tensors to the CPU. A rank that unpickled them would open the sender's GPU."""
     return map_tensors(lambda tensor: tensor.cpu(), value)
 
 

@@ -1,6 +1,7 @@
-"""Tensors that FSDP2 has sharded. For any other tensor these functions do nothing.
+"""Working with tensors that FSDP2 has sharded. These functions leave other tensors as they are.
 
-Torch's modules for them take long to import, and if they aren't imported, nothing is sharded.
+Torch's modules for sharding are slow to import, so we look for them in `sys.modules`: if nobody has
+imported them, nothing is sharded.
 """
 
 from __future__ import annotations
@@ -19,25 +20,25 @@ def is_sharded(tensor: Any) -> bool:
 
 
 def full_tensor(tensor: Tensor) -> Tensor:
-    """All of a tensor's values. For a sharded one, every rank must call this."""
+    """Gather all of a tensor's values. If it is sharded, every rank must make this call."""
     return tensor.full_tensor() if is_sharded(tensor) else tensor  # type: ignore[attr-defined]
 
 
 def local_shard(tensor: Tensor) -> Tensor:
-    """This rank's part of a tensor, detached and in the same memory."""
+    """Return this rank's part of a tensor. It is detached, and shares the tensor's memory."""
     tensor = tensor.detach()
     return tensor.to_local() if is_sharded(tensor) else tensor  # type: ignore[attr-defined]
 
 
 def sharded_like(value: Tensor, parameter: Any) -> Tensor:
-    """Keep this rank's part of a value that all ranks have, and that broadcasts to `parameter`."""
+    """Shard `value` as `parameter` is sharded. Every rank must have the same, full `value`."""
     if is_sharded(value) or not is_sharded(parameter):
         return value
     from torch.distributed.tensor import distribute_tensor
 
     full, mesh = value.expand(parameter.shape), parameter.device_mesh
     shard = distribute_tensor(full, mesh, parameter.placements, src_data_rank=None)
-    return shard.to(parameter.device, copy=True)  # a view would keep the whole alive
+    return shard.to(parameter.device, copy=True)  # a view would keep the full tensor alive
 
 
 def fsdp_modules(model: nn.Module) -> list[Any]:
@@ -46,7 +47,7 @@ def fsdp_modules(model: nn.Module) -> list[Any]:
 
 
 def reshard(model: nn.Module) -> None:
-    """Put the shards back in the modules. A pass without a backward leaves gathered copies."""
+    """Put the shards back in the modules, where a forward pass may have left gathered copies."""
     for module in fsdp_modules(model):
         module.reshard()
 

@@ -1,18 +1,16 @@
-"""Hearing about optimizer steps, through torch's global hooks, without touching any optimizer.
+"""Notifying listeners of optimizer steps.
 
-Listeners are held weakly, and the hooks are installed only while there are any.
+We use torch's global optimizer hooks, so no optimizer is changed. Listeners are held by weak
+references, and the hooks are installed only while there is a listener.
 """
 
 from __future__ import annotations
 
 import functools
-import sys
+import inspect
 import weakref
-from collections.abc import Callable
-from types import FrameType
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.optim.optimizer import (
     Optimizer,
@@ -20,6 +18,8 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 from torch.utils.hooks import RemovableHandle
+
+from nni_compress.execution.torch_private import never_compiled
 
 
 class Step:
@@ -37,24 +37,27 @@ class Step:
 
     @property
     def gradient_scale(self) -> Tensor | float:
-        """What gradients are still multiplied by. `GradScaler` leaves this to a fused optimizer."""
+        """The factor still in the gradients, if `GradScaler` left it to a fused optimizer."""
         scale = getattr(self.optimizer, "grad_scale", None)
         return 1.0 if scale is None else scale
 
     @functools.cached_property
     def overflowed(self) -> bool:
-        """Whether a fused optimizer was told to skip this step. No other is called at all."""
+        """Whether `GradScaler` told a fused optimizer to skip this step.
+
+        After an overflow, an optimizer that isn't fused isn't called at all.
+        """
         return bool(getattr(self.optimizer, "found_inf", False))
 
 
 class StepListener:
-    """Told about each outermost optimizer step, from `listen` until `unlisten`."""
+    """An object that is told of each outermost optimizer step, from `listen` until `unlisten`."""
 
     def before_update(self, step: Step) -> None:
-        """The gradients are complete, and the weights not yet changed."""
+        """Called when the gradients are complete and the weights are still unchanged."""
 
     def after_update(self, step: Step) -> None:
-        """The weights have changed."""
+        """Called when the weights have been updated."""
 
 
 def parameter_ids(optimizer: Optimizer) -> set[int]:
@@ -69,26 +72,25 @@ _STEP_CODE = Optimizer.profile_hook_step(lambda: None).__code__
 def listen(listener: StepListener) -> None:
     _listeners[listener] = None
     if not _hooks:
-        _hooks.append(register_optimizer_step_pre_hook(_eager(_before_step)))
-        _hooks.append(register_optimizer_step_post_hook(_eager(_after_step)))
+        _hooks.append(register_optimizer_step_pre_hook(never_compiled(_before_step)))
+        _hooks.append(register_optimizer_step_post_hook(never_compiled(_after_step)))
 
 
 def unlisten(listener: StepListener) -> None:
     _listeners.pop(listener, None)
-    if not _listeners and _steps_under_way() == 0:  # a step iterates over the hooks
+    if not _listeners and _steps_under_way() == 0:  # a step is iterating over the hooks
         while _hooks:
             _hooks.pop().remove()
 
 
-def _eager(hook: Callable[..., Any]) -> Callable[..., Any]:
-    """Keep a compiled `step` from tracing the hook, without importing the compiler for it now."""
-    return torch._compile._disable_dynamo(hook)
-
-
 def _steps_under_way() -> int:
-    """How many `step` calls enclose this one. Unlike a counter, the stack survives exceptions."""
-    frame: FrameType | None = sys._getframe()
-    depth = 0
+    """Count the `optimizer.step` calls that enclose this call.
+
+    An optimizer that wraps another, such as Lookahead, fires the hooks at both levels, and only the
+    outer step may count. We read the depth from the call stack because torch has no hook for a step
+    that raises: a counter kept by the two hooks would stay too high after an exception.
+    """
+    frame, depth = inspect.currentframe(), 0
     while frame is not None:
         depth += frame.f_code is _STEP_CODE
         frame = frame.f_back

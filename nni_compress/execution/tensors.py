@@ -1,4 +1,8 @@
-"""Finding a model's tensors by module and name, since `.to()` and loading can replace them."""
+"""References to a model's tensors.
+
+A reference finds its tensor by module and attribute name at each use, because `.to()`, loading and
+sharding can replace the tensor object.
+"""
 
 from __future__ import annotations
 
@@ -6,9 +10,14 @@ from dataclasses import dataclass, field
 
 from torch import Tensor, nn
 
+from nni_compress.execution.torch_private import (
+    buffer_slots,
+    parameter_slots,
+)
+
 
 def join(module_name: str, attribute: str) -> str:
-    """The full name of a module's attribute. The root module's name is empty."""
+    """Return the full name of a module's attribute. The root module's name is empty."""
     return f"{module_name}.{attribute}" if module_name else attribute
 
 
@@ -32,7 +41,7 @@ class Place:
 
 @dataclass(eq=False)
 class TensorRef:
-    """A parameter or buffer, with every place that holds it: several, if it is tied."""
+    """A parameter or buffer, with every place that holds it. A tied tensor has several places."""
 
     places: list[Place] = field(default_factory=list)
 
@@ -49,11 +58,11 @@ class TensorRef:
 
 
 def index_tensors(model: nn.Module) -> dict[str, TensorRef]:
-    """Every parameter and buffer, under each of its names. Tied names share one reference."""
+    """Map each name of each parameter and buffer to a reference. Tied names share a reference."""
     by_identity: dict[int, TensorRef] = {}
     index = {}
     for module_name, module in model.named_modules(remove_duplicate=False):
-        for attribute, tensor in (module._parameters | module._buffers).items():
+        for attribute, tensor in (parameter_slots(module) | buffer_slots(module)).items():
             if tensor is not None:
                 place = Place(module, module_name, attribute)
                 index[place.name] = by_identity.setdefault(id(tensor), TensorRef())

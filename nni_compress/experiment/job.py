@@ -12,7 +12,7 @@ from torch import nn
 
 from nni_compress.errors import ConfigError, inside
 from nni_compress.execution.batches import map_tensors, to_device
-from nni_compress.execution.modes import clean_copy
+from nni_compress.execution.models import clean_copy
 from nni_compress.execution.ranks import Ranks
 from nni_compress.experiment import user_code
 from nni_compress.experiment.data.loading import is_plain_text, load_data

@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from nni_compress.errors import inside
-from nni_compress.execution.modes import clean_copy
+from nni_compress.execution.models import clean_copy
 from nni_compress.experiment.checkpoint import Checkpoints, History, set_random_state
 from nni_compress.experiment.job import Job, make_job
 from nni_compress.experiment.log import RunLog

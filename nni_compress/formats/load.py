@@ -12,8 +12,11 @@ from typing import Any, TypeVar
 from torch import Tensor, nn
 
 from nni_compress.errors import ConfigError, listing
-from nni_compress.execution.modes import GUARDS, unwrap
+from nni_compress.execution.models import GUARDS, unwrap
 from nni_compress.execution.tensors import TensorRef, index_tensors
+from nni_compress.execution.torch_private import (
+    parameter_slots,
+)
 from nni_compress.formats import coding
 from nni_compress.formats.model_file import ModelFile, read_model_file
 from nni_compress.kernels.sparse import layers as sparse
@@ -139,7 +142,7 @@ def _room_for_bias(model: nn.Module, name: str) -> list[int] | None:
     """The shape of the bias that shrinking may have given a layer that had none."""
     path, _, attribute = name.rpartition(".")
     module = dict(model.named_modules(remove_duplicate=False)).get(path)
-    if module is None or attribute != "bias" or module._parameters.get("bias", 0) is not None:
+    if module is None or attribute != "bias" or parameter_slots(module).get("bias", 0) is not None:
         return None
     weights = [weight for weight in layers.weights_of(module) if weight.attribute == "weight"]
     return [weights[0].outputs.size(module.get_parameter("weight").shape)] if weights else None

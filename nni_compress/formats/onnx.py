@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from nni_compress.execution.batches import Example, fresh_example, map_tensors, run_example
-from nni_compress.execution.modes import clean_copy, unwrap
+from nni_compress.execution.models import clean_copy, unwrap
 from nni_compress.execution.outputs import output_tensors
 from nni_compress.kernels.sparse.layers import as_dense
 from nni_compress.support.extras import require

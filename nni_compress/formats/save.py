@@ -8,9 +8,12 @@ import torch
 from torch import Tensor, nn
 
 from nni_compress.errors import ConfigError, listing
-from nni_compress.execution.modes import unwrap
+from nni_compress.execution.models import unwrap
 from nni_compress.execution.sharding import refuse_sharded
 from nni_compress.execution.tensors import TensorRef, index_tensors, join
+from nni_compress.execution.torch_private import (
+    is_persistent,
+)
 from nni_compress.formats import coding
 from nni_compress.formats.model_file import ModelFile
 from nni_compress.kernels.sparse.layers import as_dense, sparse_names
@@ -80,6 +83,6 @@ def _describe(ref: TensorRef) -> dict[str, Any]:
         entry["dense_shape"] = dense[first.attribute]
     if others:
         entry["tied"] = [place.name for place in others]
-    if first.attribute in first.module._non_persistent_buffers_set:
+    if not is_persistent(first.module, first.attribute):
         entry["persistent"] = False
     return entry

@@ -17,6 +17,9 @@ from nni_compress.execution.modes import backend_disabled, evaluating, training_
 from nni_compress.execution.outputs import output_tensors
 from nni_compress.execution.precision import without_tf32
 from nni_compress.execution.tensors import TensorRef
+from nni_compress.execution.torch_private import (
+    parameter_slots,
+)
 from nni_compress.graph.call import Call
 from nni_compress.graph.record import Record, Size
 from nni_compress.graph.rules.registry import Rule, name_of, rule_for_function, rule_for_layer
@@ -143,7 +146,7 @@ def unreached(model: nn.Module, record: Record) -> list[str]:
         for name, module in model.named_modules()
         for weight in layers.weights_of(module)
         if weight.kind in (layers.Kind.FILTERS, layers.Kind.RECURRENT)
-        and (ref := record.refs.get(id(module._parameters.get(weight.attribute)))) is not None
+        and (ref := record.refs.get(id(parameter_slots(module).get(weight.attribute)))) is not None
         and ref not in record.used
     ]
 

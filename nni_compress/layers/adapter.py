@@ -10,6 +10,11 @@ import torch
 from torch import Tensor, nn
 
 from nni_compress.execution.sharding import local_shard
+from nni_compress.execution.torch_private import (
+    NormBase,
+    buffer_slots,
+    parameter_slots,
+)
 from nni_compress.layers.shrunk_attention import input_projections
 
 
@@ -138,19 +143,19 @@ def weights_of(module: nn.Module) -> list[Weight]:
 
 
 def _present(module: nn.Module, attribute: str) -> str | None:
-    return attribute if module._parameters.get(attribute) is not None else None
+    return attribute if parameter_slots(module).get(attribute) is not None else None
 
 
 def _holds_weight(module: nn.Module) -> bool:
     if nn.utils.parametrize.is_parametrized(module, "weight"):
         return True  # without computing it, which can change a spectral norm's state
-    if kind_of(module) is Kind.OTHER and "weight" in module._buffers:
+    if kind_of(module) is Kind.OTHER and "weight" in buffer_slots(module):
         return False  # a loss's class weights, say
     weight = getattr(module, "weight", None)
     if weight is None or isinstance(weight, nn.Module | float | int):
         return False
     # An adapter lends the weight of the layer that it wraps.
-    return "weight" in module._parameters or all(weight is not p for p in module.parameters())
+    return "weight" in parameter_slots(module) or all(weight is not p for p in module.parameters())
 
 
 def obstacle(module: nn.Module, attribute: str) -> str | None:
@@ -172,7 +177,7 @@ def obstacle(module: nn.Module, attribute: str) -> str | None:
         return "isn't initialised yet; run the model once first"
     if not isinstance(tensor, Tensor) or not tensor.is_floating_point() or tensor.itemsize < 2:
         return "is quantised; prune the float model first, and quantise afterwards"
-    if module._parameters.get(attribute) is None:
+    if parameter_slots(module).get(attribute) is None:
         return "isn't a parameter; make it an nn.Parameter"
     if tensor.is_meta:
         return "is on the meta device; load the real weights first"
@@ -197,11 +202,11 @@ def size_attributes(module: nn.Module) -> dict[str, int]:
         sizes = {"input_size": first.shape[1]}
         if not getattr(module, "proj_size", 0):
             sizes["hidden_size"] = second.shape[1]
-    elif isinstance(module, nn.modules.batchnorm._NormBase | nn.GroupNorm | nn.PReLU):
+    elif isinstance(module, NormBase | nn.GroupNorm | nn.PReLU):
         vectors = [t for t in (*module.parameters(False), *module.buffers(False)) if t.ndim == 1]
         names = ["num_features", "num_channels", "num_parameters"]
         sizes = dict.fromkeys(names, len(vectors[0])) if vectors else {}
-    elif (stored := module._parameters.get("weight")) is not None and stored.ndim > 1:
+    elif (stored := parameter_slots(module).get("weight")) is not None and stored.ndim > 1:
         if kind_of(module) is Kind.TABLE:
             sizes = {"embedding_dim": stored.shape[1]}
         elif kind_of(module) is Kind.FILTERS:

@@ -10,6 +10,9 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from nni_compress.execution.torch_private import (
+    explicit_padding,
+)
 from nni_compress.layers import adapter as layers
 
 
@@ -118,6 +121,6 @@ def product_of(module: nn.Module, x: Tensor) -> LayerInput:
     conv: Any = module
     padding = conv.padding
     if conv.padding_mode != "zeros":
-        x, padding = F.pad(x, conv._reversed_padding_repeated_twice, conv.padding_mode), "valid"
+        x, padding = F.pad(x, explicit_padding(conv), conv.padding_mode), "valid"
     extra = conv.output_padding if conv.transposed else None
     return LayerInput(x, Window(conv.kernel_size, conv.stride, conv.dilation, padding, extra))

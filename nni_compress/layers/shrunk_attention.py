@@ -10,6 +10,10 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.overrides import handle_torch_function, has_torch_function
 
+from nni_compress.execution.torch_private import (
+    disable_fused_attention,
+)
+
 
 class ShrunkMultiheadAttention(nn.MultiheadAttention):
     """Takes the same arguments as its parent, but `num_heads * head_dim` may be any width."""
@@ -104,7 +108,7 @@ def _additive(mask: Tensor, like: Tensor) -> Tensor:
 def convert(model: nn.Module, layer: nn.MultiheadAttention) -> None:
     """Change a layer's class, and turn off the fused paths that would go around its `forward`."""
     layer.__class__ = ShrunkMultiheadAttention
-    layer._qkv_same_embed_dim = False  # which `nn.TransformerEncoderLayer` looks at
+    disable_fused_attention(layer)
     for module in model.modules():
         if isinstance(module, nn.TransformerEncoder) and layer in set(module.modules()):
             module.use_nested_tensor = False

@@ -12,6 +12,9 @@ from torch import Tensor
 from nni_compress.execution.precision import at_least_float32
 from nni_compress.execution.sharding import full_tensor, sharded_like
 from nni_compress.execution.tensors import TensorRef
+from nni_compress.execution.torch_private import (
+    version_of,
+)
 from nni_compress.layers.weight import Wrapper
 
 Score = Callable[[Wrapper], Tensor]
@@ -91,10 +94,10 @@ def checked_scores(
     score: Score, wrapper: Wrapper, shape: tuple[int, ...], kept: Tensor | None
 ) -> Tensor:
     """A masker's scores, checked for their shape and for NaN."""
-    version = wrapper.ref.tensor._version
+    version = version_of(wrapper.ref.tensor)
     with torch.no_grad():
         scores = score(wrapper)
-    if wrapper.ref.tensor._version != version:
+    if version_of(wrapper.ref.tensor) != version:
         raise ValueError(
             f"the masker changed the weights of {wrapper.label!r}; wrapper.weight is the live "
             "tensor, so use no in-place operation on it"

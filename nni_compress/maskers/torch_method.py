@@ -11,6 +11,7 @@ from torch.nn.utils import prune
 from nni_compress.config.schedules import cut_count
 from nni_compress.errors import ConfigError
 from nni_compress.execution.modes import generators_of, keeping_random_state
+from nni_compress.execution.torch_private import pruning_container
 from nni_compress.layers.weight import Wrapper
 from nni_compress.maskers.base import PrunerView, WeightMasker, seed_for
 
@@ -37,11 +38,7 @@ class TorchMethodMasker(WeightMasker):
         weight, kept = wrapper.stored, wrapper.weight_mask
         left = self._uncut_units(kept)
         more = max(0, cut_count(len(left), sparsity) - int((~left).sum()))
-        # The container hands a method only what earlier ones left, as repeated calls in torch do.
-        container = prune.PruningContainer()
-        method = self._instance(more)
-        container._tensor_name = method._tensor_name = wrapper.place.attribute
-        container.add_pruning_method(method)
+        container = pruning_container(self._instance(more), wrapper.place.attribute)
         with keeping_random_state([weight]):
             for generator in generators_of([weight]):
                 generator.manual_seed(seed_for(self.pruner.seed, wrapper))

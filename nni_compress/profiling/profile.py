@@ -13,7 +13,8 @@ from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from nni_compress.execution.batches import fresh_example, run_example
-from nni_compress.execution.modes import backend_disabled, evaluating, unfused_attention, unwrap
+from nni_compress.execution.models import unwrap
+from nni_compress.execution.modes import backend_disabled, evaluating, unfused_attention
 from nni_compress.formats.save import to_file
 from nni_compress.kernels.sparse.layers import as_dense
 from nni_compress.profiling.timing import latencies_ms

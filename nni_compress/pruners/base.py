@@ -23,7 +23,7 @@ from nni_compress.config.resolve import resolve
 from nni_compress.errors import ConfigError, listing, warn
 from nni_compress.execution import steps
 from nni_compress.execution.batches import Forward, Loss, check_batches, default_forward
-from nni_compress.execution.modes import uninterrupted, unwrap
+from nni_compress.execution.models import unwrap
 from nni_compress.execution.precision import full_precision
 from nni_compress.execution.ranks import Ranks
 from nni_compress.execution.sharding import reshard
@@ -39,6 +39,7 @@ from nni_compress.pruners.report import PruningReport, report_layer, skipped_lay
 from nni_compress.pruners.state import Progress, check_state, dump_state
 from nni_compress.pruners.watcher import TrainingWatcher
 from nni_compress.support.files import PathLike
+from nni_compress.support.interrupts import uninterrupted
 
 if TYPE_CHECKING:
     from torch.distributed.algorithms.join import Joinable

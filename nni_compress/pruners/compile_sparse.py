@@ -13,7 +13,8 @@ import torch
 from torch import Tensor, nn
 
 from nni_compress.execution.batches import fresh_example, run_example
-from nni_compress.execution.modes import clean_copy, evaluating, unfused_attention, unwrap
+from nni_compress.execution.models import clean_copy, unwrap
+from nni_compress.execution.modes import evaluating, unfused_attention
 from nni_compress.kernels.sparse import operators
 from nni_compress.kernels.sparse.layers import (
     SparseLayer,

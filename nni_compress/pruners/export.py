@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from nni_compress.errors import ConfigError, listing, suggest
-from nni_compress.execution.modes import unwrap
+from nni_compress.execution.models import unwrap
 from nni_compress.execution.ranks import Ranks
 from nni_compress.execution.sharding import (
     fsdp_modules,

@@ -11,9 +11,12 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from nni_compress.execution import steps
-from nni_compress.execution.modes import GUARDS, LocalHook
+from nni_compress.execution.models import GUARDS, LocalHook
 from nni_compress.execution.sharding import local_shard, sharded_like
 from nni_compress.execution.tensors import TensorRef
+from nni_compress.execution.torch_private import (
+    parameter_slots,
+)
 
 _INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 _CHUNK = 1 << 18
@@ -139,7 +142,7 @@ class Guard(steps.StepListener):
                 _keep_adam_fast(step.optimizer.state.get(parameter, {}), self.mask)
 
     def _stepped(self, step: steps.Step) -> Tensor | None:
-        parameter = self.ref.places[0].module._parameters.get(self.ref.places[0].attribute)
+        parameter = parameter_slots(self.ref.places[0].module).get(self.ref.places[0].attribute)
         is_held = self.enforced and parameter is not None and step.owns(parameter)
         return parameter if is_held else None
 

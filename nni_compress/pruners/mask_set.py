@@ -9,7 +9,7 @@ from typing import Protocol
 import torch
 from torch import Tensor, nn
 
-from nni_compress.execution.modes import unwrap
+from nni_compress.execution.models import unwrap
 from nni_compress.execution.sharding import reshard
 from nni_compress.execution.tensors import TensorRef, index_tensors
 from nni_compress.maskers.plan import Plan

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from nni_compress.execution.modes import unwrap
+from nni_compress.execution.models import unwrap
 from nni_compress.pruners.export import read_masks, with_zeros, zero_once
 from nni_compress.pruners.mask_set import finalize
 from nni_compress.support.files import PathLike

@@ -12,7 +12,8 @@ from nni_compress.config import values
 from nni_compress.config.entries import ConfigList
 from nni_compress.errors import ConfigError
 from nni_compress.execution.batches import Forward
-from nni_compress.execution.modes import clean_copy, evaluating, unwrap
+from nni_compress.execution.models import clean_copy, unwrap
+from nni_compress.execution.modes import evaluating
 from nni_compress.search.candidates import Candidate, CandidateBuilder, Shares
 from nni_compress.search.curves import read_calibration
 from nni_compress.search.dimensions import find_search_space

@@ -14,7 +14,7 @@ from torch import nn
 from nni_compress.calibration.collector import Calibration
 from nni_compress.errors import ConfigError, listing
 from nni_compress.execution.batches import device_of
-from nni_compress.execution.modes import clean_copy
+from nni_compress.execution.models import clean_copy
 from nni_compress.layers.adapter import Kind, kind_of
 from nni_compress.pruners.oneshot import OneshotPruner
 from nni_compress.search.allocation import Options, allocate

@@ -11,7 +11,7 @@ from torch import nn
 
 from nni_compress.config.entries import ConfigList
 from nni_compress.execution.batches import Forward
-from nni_compress.execution.modes import clean_copy, unwrap
+from nni_compress.execution.models import clean_copy, unwrap
 from nni_compress.search.curves import measure_curves, read_calibration
 from nni_compress.search.dimensions import find_search_space
 from nni_compress.support.extras import require

@@ -15,6 +15,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from nni_compress.execution.tensors import TensorRef, join
+from nni_compress.execution.torch_private import (
+    parameter_slots,
+)
 from nni_compress.graph.analysis import Graph
 from nni_compress.graph.groups import Group, Role
 from nni_compress.graph.record import Reading
@@ -73,7 +76,9 @@ def _fold(readings: list[Reading], everything: Iterable[Reading]) -> Fold:
     mean = first.next_mean
     if mean and is_private(mean) and all(r.readers == 1 and r.next_mean is mean for r in readings):
         return Fold(first, mean.name, -1)
-    has_room = len(first.weight.places) == 1 and place.module._parameters.get("bias", 0) is None
+    has_room = (
+        len(first.weight.places) == 1 and parameter_slots(place.module).get("bias", 0) is None
+    )
     return Fold(first, join(place.module_name, "bias") if has_room else None)
 
 

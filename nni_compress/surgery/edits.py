@@ -8,8 +8,11 @@ from typing import Any, TypeVar
 from torch import Tensor, nn
 
 from nni_compress.execution import steps
-from nni_compress.execution.modes import clean_copy
+from nni_compress.execution.models import clean_copy
 from nni_compress.execution.tensors import index_tensors
+from nni_compress.execution.torch_private import (
+    refresh_recurrent_weights,
+)
 from nni_compress.layers import adapter as layers
 from nni_compress.layers import shrunk_attention as attention
 
@@ -78,7 +81,9 @@ class Surgery:
                 resize(module, attribute, size)
         for module in model.modules():
             if isinstance(module, nn.RNNBase):
-                module._init_flat_weights()  # last, since cuDNN lays them out by the new sizes
+                refresh_recurrent_weights(
+                    module
+                )  # last, since cuDNN lays them out by the new sizes
 
 
 def locate(model: nn.Module, name: str) -> tuple[nn.Module, str]:

@@ -8,8 +8,12 @@ from typing import Any, Generic, TypeVar
 from torch import Tensor, nn
 
 from nni_compress.errors import ConfigError, listing, warn
-from nni_compress.execution.modes import unwrap
+from nni_compress.execution.models import unwrap
 from nni_compress.execution.tensors import index_tensors, join
+from nni_compress.execution.torch_private import (
+    buffer_slots,
+    parameter_slots,
+)
 from nni_compress.graph.analysis import analyse
 from nni_compress.graph.groups import Group, Role
 from nni_compress.layers import adapter as layers
@@ -158,7 +162,7 @@ class Shrinker(Generic[_Model]):
                 "the channels that those layers read may be gone: use such an input."
             )
         for name, module in self._model.named_modules():
-            if "weight_orig" in module._parameters and "weight_mask" in module._buffers:
+            if "weight_orig" in parameter_slots(module) and "weight_mask" in buffer_slots(module):
                 notes.append(f"{name!r} {layers.obstacle(module, 'weight')}, and likewise others.")
                 break
         if self.config_changes is None:

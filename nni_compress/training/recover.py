@@ -21,19 +21,14 @@ from nni_compress.execution.batches import (
     map_tensors,
     to_device,
 )
-from nni_compress.execution.modes import (
-    clean_copy,
-    evaluating,
-    gradients_in_eval_mode,
-    keeping_random_state,
-    uninterrupted,
-    unwrap,
-)
+from nni_compress.execution.models import clean_copy, unwrap
+from nni_compress.execution.modes import evaluating, gradients_in_eval_mode, keeping_random_state
 from nni_compress.execution.outputs import output_tensors
 from nni_compress.execution.padding import without_padding
 from nni_compress.execution.tensors import index_tensors
 from nni_compress.layers import adapter as layers
 from nni_compress.pruners.mask_set import finalize, hold_zeros
+from nni_compress.support.interrupts import uninterrupted
 from nni_compress.training.loop import DivergedError, Trainer
 from nni_compress.training.task import kd_loss
 

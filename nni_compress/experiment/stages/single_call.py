@@ -10,7 +10,7 @@ from torch import nn
 
 from nni_compress.errors import ConfigError
 from nni_compress.execution.batches import device_of
-from nni_compress.execution.modes import clean_copy
+from nni_compress.execution.models import clean_copy
 from nni_compress.execution.tensors import index_tensors
 from nni_compress.experiment.job import Job
 from nni_compress.experiment.log import RunLog

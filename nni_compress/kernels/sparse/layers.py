@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from nni_compress.errors import warn
-from nni_compress.execution.modes import clean_copy
+from nni_compress.execution.models import clean_copy
 from nni_compress.execution.sharding import is_sharded
 from nni_compress.kernels.sparse import operators, packing
 from nni_compress.layers import adapter as layers

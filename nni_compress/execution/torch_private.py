@@ -1,0 +1,96 @@
+"""Every use of a private name of torch, outside `kernels/`.
+
+Torch has no public way to do these things. They are kept together, so that a release of torch that
+changes one of them breaks this file and no other.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils import prune
+
+# The common base of BatchNorm and InstanceNorm, for any number of dimensions.
+NormBase = nn.modules.batchnorm._NormBase
+
+
+def parameter_slots(module: nn.Module) -> dict[str, nn.Parameter | None]:
+    """Return the module's own table of parameters. An absent bias is in it, as None."""
+    return module._parameters
+
+
+def buffer_slots(module: nn.Module) -> dict[str, Tensor | None]:
+    """Return the module's own table of buffers."""
+    return module._buffers
+
+
+def child_slots(module: nn.Module) -> dict[str, nn.Module | None]:
+    """Return the module's own table of children. A shared child is in it under each name."""
+    return module._modules
+
+
+def is_persistent(module: nn.Module, attribute: str) -> bool:
+    """Tell whether one of the module's tensors is part of its `state_dict`."""
+    return attribute not in module._non_persistent_buffers_set
+
+
+def remove_hooks(module: nn.Module, condition: Callable[[Any], bool]) -> None:
+    """Remove the forward hooks and the hooks after `load_state_dict` that meet a condition."""
+    for hooks in (module._forward_hooks, module._load_state_dict_post_hooks):
+        for key in [key for key, hook in hooks.items() if condition(hook)]:
+            del hooks[key]
+            module._forward_hooks_with_kwargs.pop(key, None)
+
+
+def version_of(tensor: Tensor) -> int:
+    """Return a counter that rises whenever the tensor is changed in place."""
+    return tensor._version
+
+
+def stored_values(tensor: Tensor) -> Tensor:
+    """Return a dense tensor itself, or the values of a sparse one, which needn't be coalesced."""
+    return tensor._values() if tensor.is_sparse else tensor
+
+
+def is_in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def is_any_autocast_enabled() -> bool:
+    return torch._C._is_any_autocast_enabled()
+
+
+def never_compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Do what `torch.compiler.disable` does, but import the compiler only at the first call."""
+    return torch._compile._disable_dynamo(function)
+
+
+def recurrent_tensor_names(module: nn.RNNBase) -> list[str]:
+    """Return the names of the weights and biases of all layers and directions, in their order."""
+    return list(module._flat_weights_names)
+
+
+def refresh_recurrent_weights(module: nn.RNNBase) -> None:
+    """Make a recurrent layer notice that its parameters were replaced."""
+    module._init_flat_weights()
+
+
+def explicit_padding(convolution: Any) -> list[int]:
+    """Return a convolution's padding in the form that `F.pad` takes."""
+    return list(convolution._reversed_padding_repeated_twice)
+
+
+def disable_fused_attention(attention: nn.MultiheadAttention) -> None:
+    """Keep `nn.TransformerEncoderLayer` from running this layer inside its fused kernel."""
+    attention._qkv_same_embed_dim = False
+
+
+def pruning_container(method: prune.BasePruningMethod, attribute: str) -> prune.PruningContainer:
+    """Wrap a method so that it chooses only among the weights that an earlier mask has left."""
+    container = prune.PruningContainer()
+    container._tensor_name = method._tensor_name = attribute
+    container.add_pruning_method(method)
+    return container
