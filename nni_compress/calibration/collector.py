@@ -4,43 +4,24 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
+from nni_compress.calibration.data import Calibration, require_batches
 from nni_compress.calibration.dropped_steps import LatestGradients
 from nni_compress.calibration.layer_hook import LayerHook
 from nni_compress.calibration.statistic import Statistic, StatisticKinds
 from nni_compress.errors import ConfigError, listing
-from nni_compress.execution.batches import Forward, Loss, device_of, require_batches, to_device
+from nni_compress.execution.batches import device_of, to_device
 from nni_compress.execution.eager import hold_eager_mode
 from nni_compress.execution.models import LocalHook
 from nni_compress.execution.modes import evaluating, gradients_in_eval_mode, unfused_attention
 from nni_compress.execution.ranks import ALONE, Ranks, portable
 from nni_compress.layers import adapter as layers
 from nni_compress.layers.weight import Wrapper
-
-
-@dataclass(frozen=True)
-class Calibration:
-    """Batches, and how to run them."""
-
-    batches: Iterable[Any]
-    forward: Forward
-    loss: Loss | None = None
-
-    def loss_of(self, outputs: Any, batch: Any) -> Tensor:
-        loss = self.loss(outputs, batch) if self.loss else getattr(outputs, "loss", None)
-        if not isinstance(loss, Tensor) or loss.numel() != 1 or not loss.requires_grad:
-            raise ConfigError(
-                "this masker needs the gradient of a scalar loss, and the model's outputs give "
-                "none; pass loss=lambda outputs, batch: F.cross_entropy(outputs, batch[1]), "
-                "or the like, to compress()"
-            )
-        return loss
 
 
 class Collector:
@@ -144,7 +125,7 @@ def calibrate(
         with evaluating(model), unfused_attention(), _differentiating(model, weights):
             for given in calibration.batches:
                 batch = to_device(given, device)
-                outputs = calibration.forward(model, batch)
+                outputs = calibration.run(model, batch)
                 if weights:
                     loss = calibration.loss_of(outputs, batch)
                     gradients = torch.autograd.grad(loss, weights, allow_unused=True)

@@ -17,12 +17,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from nni_compress.calibration.collector import Calibration, calibrate, unreached_error
+from nni_compress.calibration.collector import calibrate, unreached_error
+from nni_compress.calibration.data import Calibration
 from nni_compress.calibration.lockstep import Pass, current_pass
 from nni_compress.calibration.regression import Regression
 from nni_compress.calibration.statistic import StatisticKinds
 from nni_compress.calibration.survey import Site, first_tensor, survey
-from nni_compress.execution.batches import device_of, listed_batches, private_copy, to_device
+from nni_compress.execution.batches import device_of
 from nni_compress.execution.modes import evaluating, unfused_attention
 from nni_compress.execution.padding import named_arguments, real_tokens
 from nni_compress.execution.precision import at_least_float32
@@ -52,10 +53,7 @@ def replay(
             None says that none will be, so that one set of passes is enough.
         optional: Wrappers that are left out, without an error, if the data doesn't reach them.
     """
-    batches = [to_device(batch, device_of(model)) for batch in listed_batches(calibration.batches)]
-
-    def run(batch: Any) -> Any:
-        return calibration.forward(model, private_copy(batch))
+    batches, run = calibration.batches_on(device_of(model)), partial(calibration.run, model)
 
     with evaluating(model), unfused_attention(), ExitStack() as stack:
         sites = survey(model, tensors, partial(run, batches[0]))
@@ -67,7 +65,7 @@ def replay(
         # A layer that runs several times must serve all its calls, so it can't wait at the first.
         shared = [waiting.pop(key) for key in list(waiting) if sites.get(key, Site()).calls > 1]
         if shared:
-            calibrate(model, shared, kinds, Calibration(batches, calibration.forward))
+            calibrate(model, shared, kinds, calibration.with_batches(batches))
         for wrapper in shared:
             yield wrapper
             wrapper.statistics = {}

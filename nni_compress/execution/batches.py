@@ -1,9 +1,13 @@
-"""How an example input or a batch calls a model."""
+"""Calling a model on a `dummy_input` or on a batch.
+
+A model's *inputs* are a tensor, a sequence of positional arguments, or a mapping of keyword
+arguments. A `dummy_input` has that form. A *batch* holds the inputs, and perhaps labels as well.
+"""
 
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -28,7 +32,7 @@ def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
 
 
 def tensors_in(value: Any) -> Iterator[Tensor]:
-    """Each tensor in nested tuples, lists and mappings."""
+    """Yield each tensor in nested tuples, lists and mappings."""
     if isinstance(value, Tensor):
         yield value
     elif isinstance(value, tuple | list | Mapping):
@@ -37,12 +41,15 @@ def tensors_in(value: Any) -> Iterator[Tensor]:
 
 
 def private_copy(batch: Any) -> Any:
-    """A copy that a model may change. `deepcopy` alone would copy all that a slice is cut from."""
+    """Return a copy of a batch that the model may change in place.
+
+    `deepcopy` alone would copy the whole storage of a tensor that is a slice of a larger one.
+    """
     return copy.deepcopy(batch, {id(t): t.detach().clone() for t in tensors_in(batch)})
 
 
 def device_of(model: nn.Module) -> torch.device:
-    """Where the model's inputs belong."""
+    """Return the device of the model's first parameter, where its inputs belong."""
     return next((parameter.device for parameter in model.parameters()), torch.device("cpu"))
 
 
@@ -53,89 +60,82 @@ def to_device(value: Any, device: torch.device) -> Any:
     return map_tensors(lambda tensor: tensor.to(device), value)
 
 
-def arguments(dummy_input: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """Split a `dummy_input` into positional and keyword arguments."""
-    if isinstance(dummy_input, Tensor):
-        return (dummy_input,), {}
-    if isinstance(dummy_input, Mapping):
-        return (), dict(dummy_input)
-    is_shape = isinstance(dummy_input, Sequence) and all(type(n) is int for n in dummy_input)
-    if isinstance(dummy_input, tuple | list) and not is_shape:
-        return tuple(dummy_input), {}
-    raise ConfigError(
-        f"dummy_input is {dummy_input!r:.60}, but must be a tensor, a tuple of positional "
-        "arguments or a mapping of keyword arguments, such as torch.randn(1, 3, 224, 224)"
-    )
+def arguments(inputs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """Split a model's inputs into positional and keyword arguments."""
+    if isinstance(inputs, Mapping):
+        return (), dict(inputs)
+    return (tuple(inputs) if isinstance(inputs, tuple | list) else (inputs,)), {}
 
 
-Example = tuple[tuple[Any, ...], dict[str, Any]]
+def call_model(model: nn.Module, inputs: Any) -> Any:
+    args, kwargs = arguments(inputs)
+    return model(*args, **kwargs)
 
 
-def fresh_example(model: nn.Module, dummy_input: Any) -> Example:
-    """A copy of the input on the model's device, which the model may change in place."""
+def check_dummy_input(dummy_input: Any) -> None:
+    """Refuse what can't be a model's inputs. The usual mistake is to pass a shape."""
+    is_shape = isinstance(dummy_input, tuple | list) and all(type(n) is int for n in dummy_input)
+    if is_shape or not isinstance(dummy_input, Tensor | Mapping | tuple | list):
+        raise ConfigError(
+            f"dummy_input is {dummy_input!r:.60}, but must be a tensor, a tuple of positional "
+            "arguments or a mapping of keyword arguments, such as torch.randn(1, 3, 224, 224)"
+        )
+
+
+def fresh_example(model: nn.Module, dummy_input: Any) -> Any:
+    """Copy a `dummy_input` to the model's device. The model may change the copy in place."""
+    check_dummy_input(dummy_input)
     device = device_of(model)
-    example: Example = map_tensors(
-        lambda t: t.detach().to(device, copy=True), arguments(dummy_input)
-    )
-    return example
+    return map_tensors(lambda tensor: tensor.detach().to(device, copy=True), dummy_input)
 
 
-def run_example(model: nn.Module, example: Example) -> Any:
-    """Call the model without gradients. A failure is put down to the `dummy_input`."""
-    args, kwargs = example
+def run_example(model: nn.Module, example: Any) -> Any:
+    """Call the model without gradients, and report any failure as a fault of the `dummy_input`."""
     try:
         with torch.no_grad():
-            return model(*args, **kwargs)
+            return call_model(model, example)
     except ConfigError:
         raise
     except Exception as error:
-        hint = (
-            "; leave any labels out of it" if len(args) > 1 and "positional" in str(error) else ""
-        )
-        raise ConfigError(
-            f"the model fails on dummy_input with {type(error).__name__}: {error}{hint}"
-        ) from error
+        message = f"the model fails on dummy_input with {type(error).__name__}: {error}"
+        if len(arguments(example)[0]) > 1 and "positional" in str(error):
+            message += "; leave any labels out of it"
+        raise ConfigError(message) from error
 
 
-def default_forward(dummy_input: Any = None) -> Forward:
-    """Call a model on a tensor, on a mapping's items, or on a sequence's leading items.
+def inputs_of(batch: Any, dummy_input: Any = None) -> Any:
+    """Return the model's inputs from a batch that may or may not have labels.
 
-    A sequence gives as many items as `dummy_input` has positional arguments, or else one. The
-    rest, such as labels, are left out.
+    A tensor or a mapping is the inputs. Of a sequence we take as many leading items as
+    `dummy_input` has positional arguments, or else one.
     """
-    leading = 1 if dummy_input is None else max(1, len(arguments(dummy_input)[0]))
-
-    def forward(model: nn.Module, batch: Any) -> Any:
-        if isinstance(batch, Tensor):
-            return model(batch)
-        if isinstance(batch, Mapping):
-            return model(**batch)
-        if isinstance(batch, tuple | list) and batch:
-            return model(**batch[0]) if isinstance(batch[0], Mapping) else model(*batch[:leading])
+    example = arguments(dummy_input)[0] if dummy_input is not None else ()
+    takes_mapping = bool(example) and isinstance(example[0], Mapping)
+    if isinstance(batch, Tensor | Mapping):
+        return (batch,) if takes_mapping else batch
+    if not isinstance(batch, tuple | list) or not batch:
         raise ConfigError(
             f"a batch is {batch!r:.60}, but must be a tensor, a mapping or a sequence; "
             "for anything else pass forward=lambda model, batch: ..."
         )
-
-    return forward
-
-
-def check_batches(calibration: Any) -> None:
-    """Refuse a single batch where an iterable of batches belongs."""
-    if isinstance(calibration, Tensor | Mapping | str) or not isinstance(calibration, Iterable):
-        raise ConfigError(
-            f"calibration is a {type(calibration).__name__}, but must be an iterable of batches, "
-            "such as a DataLoader; put a single batch in a list"
-        )
+    # The first item may hold all the inputs, as in `({"input_ids": ids}, labels)` or
+    # `((image, text), labels)`. But a detector takes a list of images as one argument, so a
+    # sequence is spread only if the example shows that the first argument is a tensor.
+    first = batch[0]
+    if isinstance(first, Mapping) and not takes_mapping:
+        return first
+    if isinstance(first, tuple | list) and example and isinstance(example[0], Tensor):
+        return first
+    return batch[: max(1, len(example))]
 
 
-def listed_batches(calibration: Any) -> list[Any]:
-    """The batches in a list, for reading them more than once."""
-    check_batches(calibration)
-    require_batches(len(held := list(calibration)))
-    return held
-
-
-def require_batches(count: int) -> None:
-    if not count:
-        raise ConfigError("calibration gave no batches; pass at least one")
+def split_labels(batch: Any) -> tuple[Any, Tensor]:
+    """Return the inputs and the labels of a batch that must have labels."""
+    if isinstance(batch, Mapping) and "labels" in batch:
+        return {key: value for key, value in batch.items() if key != "labels"}, batch["labels"]
+    if isinstance(batch, tuple | list) and len(batch) > 1 and isinstance(batch[-1], Tensor):
+        return batch[0] if len(batch) == 2 else tuple(batch[:-1]), batch[-1]
+    raise ConfigError(
+        f"a batch is a {type(batch).__name__} without labels; it must be (inputs, labels), or a "
+        "mapping of the model's keyword arguments and 'labels'"
+    )

@@ -1,4 +1,4 @@
-"""The tensors in whatever a model returns."""
+"""Finding the tensors in whatever a model returns."""
 
 from __future__ import annotations
 
@@ -9,16 +9,29 @@ from torch import Tensor, nn
 
 from nni_compress.execution.tensors import join
 
-_DEPTH = 8
+LOGITS = "logits"
+_DEPTH = 8  # how deeply nested the outputs may be
 
 
 def output_tensors(outputs: Any) -> dict[str, Tensor]:
-    """Each tensor by its path, such as `logits` or `0.boxes`; a lone tensor's path is empty.
+    """Return each tensor by its path, such as `logits` or `0.boxes`. A lone tensor has "".
 
-    A language model's key-value cache is left out: it is the model's own working state, and
-    changes with the number of heads.
+    A language model's key-value cache is left out, because it is the model's own working state and
+    its shape changes with the number of heads.
     """
     return dict(_walk(outputs, "", _DEPTH))
+
+
+def predictions(outputs: Any) -> dict[str, Tensor]:
+    """Return the outputs by which a model is judged, by their paths.
+
+    That is the one called `logits` if there is one, and otherwise all floating-point tensors.
+    Scalars, which are usually losses, count only if there is nothing else.
+    """
+    floats = {path: t for path, t in output_tensors(outputs).items() if t.is_floating_point()}
+    if LOGITS in floats:
+        return {LOGITS: floats[LOGITS]}
+    return {path: tensor for path, tensor in floats.items() if tensor.ndim} or floats
 
 
 def _walk(value: Any, path: str, depth: int) -> Iterator[tuple[str, Tensor]]:

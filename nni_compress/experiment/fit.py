@@ -14,8 +14,9 @@ import torch
 from torch import Tensor, nn
 
 from nni_compress.errors import ConfigError
+from nni_compress.execution.batches import split_labels
 from nni_compress.execution.modes import evaluating
-from nni_compress.training.task import IGNORED, METRICS, Task, forward, labelled, split_batch
+from nni_compress.training.task import IGNORED, METRICS, Task, labelled
 
 
 def check_fit(model: nn.Module, task: Task, batch: Any, class_count: int | None) -> None:
@@ -24,13 +25,13 @@ def check_fit(model: nn.Module, task: Task, batch: Any, class_count: int | None)
     Args:
         class_count: In all the data, if that is known.
     """
-    labels = split_batch(batch)[1]
+    labels = split_labels(batch)[1]
     with evaluating(model), torch.no_grad(), ExitStack() as stack:
         for name, module in model.named_modules():
             if type(module) is nn.Embedding:
                 stack.enter_context(module.register_forward_pre_hook(partial(_check_rows, name)))
         try:
-            outputs = forward(model, batch)
+            outputs = task.forward(model, batch)
             has_one_output = isinstance(outputs, Tensor) and outputs.numel() == len(labels)
             if task.own_loss is None and not has_one_output:
                 _check_labels(*labelled(outputs, labels), class_count)

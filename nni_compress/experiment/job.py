@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from nni_compress.errors import ConfigError, inside
-from nni_compress.execution.batches import map_tensors, to_device
+from nni_compress.execution.batches import map_tensors, split_labels, to_device
 from nni_compress.execution.models import clean_copy
 from nni_compress.execution.ranks import Ranks
 from nni_compress.experiment import user_code
@@ -47,7 +47,7 @@ class Job:
 
     @property
     def inputs(self) -> Any:
-        return task.split_batch(self.batch)[0]
+        return split_labels(self.batch)[0]
 
     @property
     def dummy_input(self) -> Any:
@@ -93,7 +93,7 @@ def make_job(spec: Spec, *, download: bool) -> Job:
     with inside("data"):
         data = load_data(spec["data"], preprocessing, download=download)
         (batch,) = data.sample(1, spec["seed"])
-        inputs, _ = task.split_batch(batch)
+        inputs, _ = split_labels(batch)
     with inside("model"):
         if model is None:
             model = build_model(section, inputs, data.count_classes)

@@ -13,7 +13,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from nni_compress.execution.batches import Example, fresh_example, map_tensors, run_example
+from nni_compress.execution.batches import (
+    arguments,
+    call_model,
+    fresh_example,
+    map_tensors,
+    run_example,
+)
 from nni_compress.execution.models import clean_copy, unwrap
 from nni_compress.execution.outputs import output_tensors
 from nni_compress.kernels.sparse.layers import as_dense
@@ -25,14 +31,14 @@ from nni_compress.surgery import check
 class _Flat(nn.Module):
     """A model with plain tensors for inputs and outputs, as ONNX needs."""
 
-    def __init__(self, model: nn.Module, example: Example) -> None:
+    def __init__(self, model: nn.Module, example: Any) -> None:
         super().__init__()
         self.model, self.example = model, example
 
     def forward(self, inputs: list[Tensor]) -> tuple[Tensor, ...]:
         supply = iter(inputs)
-        args, kwargs = map_tensors(lambda _: next(supply), self.example)
-        return tuple(output_tensors(self.model(*args, **kwargs)).values())
+        outputs = call_model(self.model, map_tensors(lambda _: next(supply), self.example))
+        return tuple(output_tensors(outputs).values())
 
 
 def require_onnx() -> Any:
@@ -78,17 +84,15 @@ def export_onnx(model: nn.Module, dummy_input: Any, path: PathLike) -> None:
         program.save(file := Path(folder, target.name), external_data=False)
         session = runtime.InferenceSession(file, providers=["CPUExecutionProvider"])
         for probe in (with_batch(batch or 1), with_batch(size + 1)):
-            _compare(
-                session, dict(zip(inputs, probe, strict=True)), run_example(flat, ((probe,), {}))
-            )
+            _compare(session, dict(zip(inputs, probe, strict=True)), run_example(flat, (probe,)))
         file.replace(temporary)
         for data in Path(folder).iterdir():
             data.replace(target.with_name(data.name))
 
 
-def _named_inputs(example: Example) -> dict[str, Tensor]:
+def _named_inputs(example: Any) -> dict[str, Tensor]:
     """The tensors in the order of `map_tensors`, named `input`, `input_1`... or by keyword."""
-    args, kwargs = example
+    args, kwargs = arguments(example)
     named: dict[str, Tensor] = {}
     for name, value in [*(("input", arg) for arg in args), *kwargs.items()]:
         found: list[Tensor] = []

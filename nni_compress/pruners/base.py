@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from nni_compress.calibration.collector import Calibration
+from nni_compress.calibration.data import Calibration
 from nni_compress.config import values
 from nni_compress.config.entries import (
     ONESHOT_KEYS,
@@ -22,7 +22,7 @@ from nni_compress.config.entries import (
 from nni_compress.config.resolve import resolve
 from nni_compress.errors import ConfigError, listing, warn
 from nni_compress.execution import steps
-from nni_compress.execution.batches import Forward, Loss, check_batches, default_forward
+from nni_compress.execution.batches import Forward, Loss, check_dummy_input
 from nni_compress.execution.models import unwrap
 from nni_compress.execution.precision import full_precision
 from nni_compress.execution.ranks import Ranks
@@ -112,7 +112,9 @@ class Pruner:
                 "to a WeightMasker subclass, and pass that as pruning_algorithm"
             )
         self.epoch = self.step = 0
-        self._dummy_input, self._forward = dummy_input, default_forward(dummy_input)
+        if dummy_input is not None:
+            check_dummy_input(dummy_input)
+        self._dummy_input = dummy_input
         self._config_list = config_list
         self._tensors = index_tensors(self.model)
         self._masks = MaskSet(self)
@@ -213,10 +215,9 @@ class Pruner:
         self._check_not_finalized()
         previous = self._calibration
         if calibration is not None:
-            check_batches(calibration)
+            self._calibration = Calibration(calibration, forward, loss, self._dummy_input)
             if isinstance(calibration, Iterator) and self._is_gradual() and self._masker.statistics:
-                calibration = list(calibration)
-            self._calibration = Calibration(calibration, forward or self._forward, loss)
+                self._calibration = self._calibration.in_memory()
         elif self._calibration is None:
             checks.check_training_gives_statistics(self._masker, scored(self._scopes))
         try:

@@ -8,7 +8,8 @@ from contextlib import ExitStack, closing
 import torch
 from torch import Tensor
 
-from nni_compress.calibration.collector import Calibration, calibrate
+from nni_compress.calibration.collector import calibrate
+from nni_compress.calibration.data import Calibration
 from nni_compress.calibration.replay import replay
 from nni_compress.errors import ConfigError
 from nni_compress.execution.batches import device_of, private_copy, to_device
@@ -58,7 +59,7 @@ def _in_step(calibration: Calibration | None, ranks: Ranks) -> Calibration | Non
             f"the ranks have {counts} calibration batches, but a sharded model runs on all of "
             "them at once; give each rank equally many"
         )
-    return Calibration(batches, calibration.forward, calibration.loss)
+    return calibration.with_batches(batches)
 
 
 def _broadcast(
@@ -103,7 +104,7 @@ def _plan(
     if ranks.size > 1:
         parts = ranks.gather([private_copy(to_device(batch, torch.device("cpu"))) for batch in own])
         own = [batch for part in parts for batch in part]
-    batches = Calibration(own, calibration.forward)
+    calibration = calibration.with_batches(own)
 
     def in_order(wrappers: Sequence[Wrapper], plan: Plan | None) -> Iterator[Wrapper]:
         preview = None if plan is None else _Preview(plan)
@@ -111,7 +112,7 @@ def _plan(
             # A layer that only reads a cut, like an auxiliary head, needn't be reached.
             unselected = set(wrappers) - set(masker.pruner.get_modules_wrapper())
             layers = replay(
-                masker.model, tensors, masker.statistics, batches, wrappers, preview, unselected
+                masker.model, tensors, masker.statistics, calibration, wrappers, preview, unselected
             )
             for wrapper in stack.enter_context(closing(layers)):
                 yield wrapper

@@ -8,6 +8,7 @@ from typing import Any, TypeVar, cast
 
 from torch import Tensor, nn
 
+from nni_compress.calibration.data import Calibration
 from nni_compress.config import values
 from nni_compress.config.entries import ConfigList
 from nni_compress.errors import ConfigError
@@ -15,7 +16,6 @@ from nni_compress.execution.batches import Forward
 from nni_compress.execution.models import clean_copy, unwrap
 from nni_compress.execution.modes import evaluating
 from nni_compress.search.candidates import Candidate, CandidateBuilder, Shares
-from nni_compress.search.curves import read_calibration
 from nni_compress.search.dimensions import find_search_space
 from nni_compress.search.feedback import within_budgets
 from nni_compress.search.report import AutoReport, AutoResult, Choice
@@ -69,12 +69,13 @@ def auto_compress(
         raise ConfigError(
             f"evaluator is {evaluator!r:.60}, but must be a function from a model to its score"
         )
-    batches, dense = read_calibration(calibration, forward, dummy_input), clean_copy(unwrap(model))
+    calibration_data = Calibration(calibration, forward, dummy_input=dummy_input).in_memory()
+    dense = clean_copy(unwrap(model))
     scores = {"dense": _score(evaluator, dense, "the dense model")} if evaluator else {}
 
     space = find_search_space(dense, dummy_input, config_list, unstructured=nonzeros is not None)
     builder = CandidateBuilder(
-        dense, dummy_input, batches, space, [*budgets] or ["params"], round_to
+        dense, dummy_input, calibration_data, space, [*budgets] or ["params"], round_to
     )
     builder.check_reachable(budgets)
     builder.prepare()

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from nni_compress.calibration.collector import Calibration
+from nni_compress.calibration.data import Calibration
 from nni_compress.errors import ConfigError, listing
 from nni_compress.execution.batches import device_of
 from nni_compress.execution.models import clean_copy

@@ -7,7 +7,7 @@ rest of the model cares. So a few cuts are tried, and the shape is scaled to pas
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
@@ -15,10 +15,10 @@ from typing import Any
 import numpy as np
 from torch import nn
 
-from nni_compress.calibration.collector import Calibration
+from nni_compress.calibration.data import Calibration
 from nni_compress.calibration.regression import Regression
 from nni_compress.calibration.replay import replay
-from nni_compress.execution.batches import Forward, default_forward, device_of, listed_batches
+from nni_compress.execution.batches import device_of
 from nni_compress.execution.precision import full_precision
 from nni_compress.layers.weight import Wrapper
 from nni_compress.maskers.calibrated.least_squares import Problem, pose
@@ -38,12 +38,6 @@ class ErrorCurve:
         return np.asarray(np.interp(cuts, self.cuts, self.errors))
 
 
-def read_calibration(
-    batches: Iterable[Any], forward: Forward | None, dummy_input: Any
-) -> Calibration:
-    return Calibration(listed_batches(batches), forward or default_forward(dummy_input))
-
-
 def measure_curves(
     model: nn.Module, space: SearchSpace, calibration: Calibration
 ) -> list[ErrorCurve]:
@@ -55,7 +49,7 @@ def measure_curves(
 def _measure_curves(
     model: nn.Module, space: SearchSpace, calibration: Calibration
 ) -> list[ErrorCurve]:
-    probe = Probe(model, list(calibration.batches), calibration.forward)
+    probe = Probe(model, calibration)
     readers = list(
         dict.fromkeys(reader for dimension in space.free for reader in dimension.readers)
     )
@@ -69,8 +63,8 @@ def _measure_curves(
         }:
             del problems[reader]
 
-    kinds, calibration = {"regression": Regression}, Calibration(probe.others, calibration.forward)
-    layers = replay(model, space.tensors, kinds, calibration, readers, None, optional=readers)
+    kinds = {"regression": Regression}
+    layers = replay(model, space.tensors, kinds, probe.remaining, readers, None, optional=readers)
     with closing(layers):
         for layer in layers:
             with warnings.catch_warnings():

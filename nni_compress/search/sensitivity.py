@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 from torch import nn
 
+from nni_compress.calibration.data import Calibration
 from nni_compress.config.entries import ConfigList
 from nni_compress.execution.batches import Forward
 from nni_compress.execution.models import clean_copy, unwrap
-from nni_compress.search.curves import measure_curves, read_calibration
+from nni_compress.search.curves import measure_curves
 from nni_compress.search.dimensions import find_search_space
 from nni_compress.support.extras import require
 from nni_compress.support.files import PathLike, replacing
@@ -94,10 +95,13 @@ def sensitivity(
         config_list: Which layers to look at.
         unstructured: Cut single weights from each layer, not channels and heads from each group.
     """
-    batches, twin = read_calibration(calibration, forward, dummy_input), clean_copy(unwrap(model))
+    calibration_data = Calibration(calibration, forward, dummy_input=dummy_input).in_memory()
+    twin = clean_copy(unwrap(model))
     space = find_search_space(twin, dummy_input, config_list, unstructured=unstructured)
     curves = []
-    for curve, dimension in zip(measure_curves(twin, space, batches), space.free, strict=True):
+    for curve, dimension in zip(
+        measure_curves(twin, space, calibration_data), space.free, strict=True
+    ):
         points = np.unique(np.linspace(0, len(curve.cuts) - 1, _POINTS).round().astype(int))
         shares, errors = (
             (curve.cuts[points] / dimension.size).tolist(),

@@ -9,32 +9,29 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
+from nni_compress.calibration.data import Calibration
 from nni_compress.config import values
 from nni_compress.errors import ConfigError
 from nni_compress.execution.batches import (
     Forward,
-    default_forward,
     device_of,
-    listed_batches,
     map_tensors,
     to_device,
 )
 from nni_compress.execution.models import clean_copy, unwrap
 from nni_compress.execution.modes import evaluating, gradients_in_eval_mode, keeping_random_state
-from nni_compress.execution.outputs import output_tensors
-from nni_compress.execution.padding import without_padding
 from nni_compress.execution.tensors import index_tensors
 from nni_compress.layers import adapter as layers
 from nni_compress.pruners.mask_set import finalize, hold_zeros
 from nni_compress.support.interrupts import uninterrupted
+from nni_compress.training.distillation import distillation_loss, distilled_output
 from nni_compress.training.loop import DivergedError, Trainer
-from nni_compress.training.task import kd_loss
 
 _Model = TypeVar("_Model", bound=nn.Module)
-_RATES = (2e-3, 2e-4)  # of each tensor's root mean square; the second is tried if the first fails
-_HELD_OUT = 8  # one in so many batches
+# Learning rates, as shares of each tensor's root mean square. The second is for if the first fails.
+_RATES = (2e-3, 2e-4)
+_HELD_OUT = 8  # one batch in this many is held out, to judge the result
 _Pairs = Sequence[tuple[Any, Tensor]]
 
 
@@ -53,16 +50,17 @@ def recover(
 
     Args:
         calibration: Batches, as for `Pruner.compress`. They need no labels.
-        teacher: The dense model, whose first output the model learns to give. With it, whatever
-            doesn't bring the model closer to that on a held-out part of the batches is undone.
+        teacher: The dense model, whose logits, or else first output, the model learns to imitate.
+            Whatever doesn't bring the model closer to it on held-out batches is undone.
         steps: How many optimizer steps to distil for.
     """
-    original, run = unwrap(model), forward or default_forward()
+    original = unwrap(model)
     if (values.check(steps, values.integer(0), "steps") > 0) != (teacher is not None):
         raise ConfigError("distillation needs both teacher=... and steps=...; give both or neither")
     if teacher is not None and unwrap(teacher, "teacher") is original:
         raise ConfigError("the teacher is the model itself; deepcopy the model before pruning it")
-    batches = [to_device(batch, device_of(model)) for batch in listed_batches(calibration)]
+    calibration_data = Calibration(calibration, forward)
+    batches, run = calibration_data.batches_on(device_of(model)), calibration_data.run
 
     student, widened = clean_copy(original), batches
     if any(parameter.itemsize < 4 for parameter in student.parameters()):
@@ -73,10 +71,12 @@ def recover(
         else:
             with evaluating(teacher), torch.no_grad():
                 wanted = [
-                    _first_output(run(teacher, to_device(b, device_of(teacher))))[1].cpu()
+                    distilled_output(run(teacher, to_device(b, device_of(teacher))))[1].cpu()
                     for b in batches
                 ]
-            student = _follow(student.eval(), list(zip(widened, wanted, strict=True)), run, steps)
+            student = _best_student(
+                student.eval(), list(zip(widened, wanted, strict=True)), run, steps
+            )
 
     before, after = index_tensors(original), index_tensors(student)
     results = {ref: after[name].tensor.detach().to(ref.tensor) for name, ref in before.items()}
@@ -98,7 +98,7 @@ def _widened(tensor: Tensor) -> Tensor:
 
 @torch.no_grad()
 def _estimate_norms(model: nn.Module, batches: Sequence[Any], run: Forward) -> None:
-    """Average each BatchNorm's statistics over the batches, by their sizes."""
+    """Estimate each BatchNorm's statistics anew, weighting each batch by its size."""
     seen: dict[nn.Module, int] = {}
 
     def weigh(norm: nn.Module, args: tuple[Tensor, ...]) -> None:
@@ -117,28 +117,8 @@ def _estimate_norms(model: nn.Module, batches: Sequence[Any], run: Forward) -> N
     model.eval()
 
 
-def _first_output(outputs: Any) -> tuple[str, Tensor]:
-    for name, tensor in output_tensors(outputs).items():
-        if tensor.is_floating_point() and tensor.ndim:
-            return name, tensor
-    raise ConfigError("the model has no output to distil; let forward=... return one")
-
-
-def distillation_loss(outputs: Any, wanted: Tensor, batch: Any) -> Tensor:
-    """The divergence of the distributions for an output called `logits`, else the squared error."""
-    name, actual = _first_output(outputs)
-    if actual.shape != wanted.shape:
-        raise ConfigError(
-            f"the teacher's output is {list(wanted.shape)}, and the model's {list(actual.shape)}"
-        )
-    actual, wanted = (without_padding(each, batch) for each in (actual, wanted.to(actual)))
-    if name != "logits" or actual.ndim > 3 or actual.shape[-1] == 1:
-        return F.mse_loss(actual, wanted)
-    return kd_loss(actual, wanted)
-
-
-def _follow(start: nn.Module, pairs: _Pairs, run: Forward, steps: int) -> nn.Module:
-    """The closest to the teacher of the model as it is, with new statistics, and distilled."""
+def _best_student(start: nn.Module, pairs: _Pairs, run: Forward, steps: int) -> nn.Module:
+    """Return what is closest to the teacher: the model, it with new norms, or it distilled."""
     held = pairs[1::_HELD_OUT] if len(pairs) >= _HELD_OUT // 2 else ()
     taught = [pair for pair in pairs if not any(pair is other for other in held)]
 
@@ -149,7 +129,7 @@ def _follow(start: nn.Module, pairs: _Pairs, run: Forward, steps: int) -> nn.Mod
     def distance(model: nn.Module) -> float:
         return sum(float(loss_of(model, pair)) for pair in held or pairs)
 
-    # A refit keeps a layer's bias in the running mean, which new statistics would lose.
+    # A refit may have stored a bias in a running mean, so new statistics aren't always better.
     _estimate_norms(estimated := clean_copy(start), [batch for batch, _ in taught], run)
     start = min(start, estimated, key=distance)
     for rate in _RATES:

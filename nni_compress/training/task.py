@@ -1,9 +1,9 @@
-"""What a model is trained for: a batch's loss, and the metric."""
+"""What an experiment trains a model for: the loss of a batch, and the metric."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,40 +12,30 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from nni_compress.errors import ConfigError
-from nni_compress.execution.batches import Loss, device_of, to_device
+from nni_compress.execution.batches import Loss, call_model, device_of, split_labels, to_device
 from nni_compress.execution.modes import evaluating
+from nni_compress.execution.outputs import LOGITS, predictions
 
 IGNORED = -100  # the label of a position that has none
 Metric = Callable[[nn.Module, Iterable[Any]], float]
 
 
-def split_batch(batch: Any) -> tuple[Any, Tensor]:
-    """A batch's inputs, in the form of a `dummy_input`, and its labels."""
-    if isinstance(batch, Mapping) and "labels" in batch:
-        return {key: value for key, value in batch.items() if key != "labels"}, batch["labels"]
-    if isinstance(batch, tuple | list) and len(batch) > 1 and isinstance(batch[-1], Tensor):
-        return batch[0] if len(batch) == 2 else tuple(batch[:-1]), batch[-1]
-    raise ConfigError(
-        f"a batch is a {type(batch).__name__} without labels; it must be (inputs, labels), or a "
-        "mapping of the model's keyword arguments and 'labels'"
-    )
+def logits_of(model: nn.Module, batch: Any) -> Tensor:
+    """Run the model on a labelled batch, and return its logits."""
+    return _only_prediction(call_model(model, split_labels(batch)[0]))
 
 
-def forward(model: nn.Module, batch: Any) -> Tensor:
-    """The model's logits for a labelled batch."""
-    inputs, _ = split_batch(batch)
-    if isinstance(inputs, Mapping):
-        outputs = model(**inputs)
-    else:
-        outputs = model(*inputs) if isinstance(inputs, tuple | list) else model(inputs)
-    logits: Tensor = getattr(outputs, "logits", outputs)
-    return logits
+def _only_prediction(outputs: Any) -> Tensor:
+    found = predictions(outputs)
+    if len(found) != 1:
+        raise ValueError(f"it has {len(found)} floating-point outputs, and none is called 'logits'")
+    return next(iter(found.values()))
 
 
 def labelled(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-    """`[samples, classes]` and `[samples]`, for the positions that have a label.
+    """Return `[samples, classes]` logits and `[samples]` labels, for positions with a label.
 
-    Classes come last for a sequence, and second for anything else, as in torch.
+    The classes are the last dimension for a sequence, and the second for anything else.
     """
     if labels.shape == logits.shape:  # probabilities
         return logits, labels
@@ -58,8 +48,8 @@ def labelled(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
     return logits[labels != IGNORED], labels[labels != IGNORED]
 
 
-def _predictions(model: nn.Module, batches: Iterable[Any]) -> Iterator[tuple[Tensor, Tensor]]:
-    return (labelled(forward(model, batch), split_batch(batch)[1]) for batch in batches)
+def _logits_and_labels(model: nn.Module, batches: Iterable[Any]) -> Iterator[tuple[Tensor, Tensor]]:
+    return (labelled(logits_of(model, batch), split_labels(batch)[1]) for batch in batches)
 
 
 def _mean(values: Iterable[Tensor]) -> float:
@@ -70,12 +60,12 @@ def _mean(values: Iterable[Tensor]) -> float:
 
 
 def accuracy(model: nn.Module, batches: Iterable[Any]) -> float:
-    """The share of samples whose highest logit is their label's."""
-    return _mean(x.argmax(1) == labels for x, labels in _predictions(model, batches))
+    """Return the share of samples whose highest logit is that of their label."""
+    return _mean(x.argmax(1) == labels for x, labels in _logits_and_labels(model, batches))
 
 
 def perplexity(model: nn.Module, batches: Iterable[Any]) -> float:
-    pairs = _predictions(model, batches)
+    pairs = _logits_and_labels(model, batches)
     entropy = _mean(F.cross_entropy(x.float(), labels, reduction="none") for x, labels in pairs)
     return math.exp(min(entropy, 700))
 
@@ -97,17 +87,31 @@ class _OnDevice:
 
 @dataclass(frozen=True)
 class Task:
-    """A metric with its name, and the user's loss in place of cross-entropy, if there is one."""
+    """A metric with its name, and the loss: cross-entropy, unless the user has their own."""
 
     name: str
     metric: Metric
     higher_is_better: bool
     own_loss: Loss | None = None
 
+    def forward(self, model: nn.Module, batch: Any) -> Any:
+        """Run the model on a labelled batch, and return what `loss` takes.
+
+        That is the logits. A user's own loss gets the outputs as they are, unless they have an
+        attribute `logits`, as those of transformers do.
+        """
+        outputs = call_model(model, split_labels(batch)[0])
+        is_passed_whole = self.own_loss is not None and not hasattr(outputs, LOGITS)
+        return outputs if is_passed_whole else _only_prediction(outputs)
+
+    def named_outputs(self, model: nn.Module, batch: Any) -> dict[str, Any]:
+        """Return the result of `forward` under a name that says whether it is logits."""
+        return {LOGITS if self.own_loss is None else "outputs": self.forward(model, batch)}
+
     def loss(self, logits: Tensor, batch: Any, label_smoothing: float = 0.0) -> Tensor:
         if self.own_loss is not None:
             return self.own_loss(logits, batch)
-        pair = labelled(logits, split_batch(batch)[1])
+        pair = labelled(logits, split_labels(batch)[1])
         return F.cross_entropy(*pair, label_smoothing=label_smoothing)
 
     def evaluate(self, model: nn.Module, batches: Iterable[Any]) -> float:
@@ -119,11 +123,3 @@ class Task:
             raise ConfigError(
                 f"the metric returned {score!r:.60}, but must return a number"
             ) from None
-
-
-def kd_loss(logits: Tensor, wanted: Tensor, temperature: float = 1.0) -> Tensor:
-    """The distillation loss of Hinton et al. (2015), with the classes last."""
-    own, other = (
-        (x.float() / temperature).log_softmax(-1).flatten(0, -2) for x in (logits, wanted)
-    )
-    return F.kl_div(own, other, reduction="batchmean", log_target=True) * temperature**2

@@ -11,10 +11,9 @@ import torch
 from torch import Tensor
 
 from nni_compress.errors import ConfigError
-from nni_compress.execution.batches import map_tensors
+from nni_compress.execution.batches import map_tensors, split_labels
 from nni_compress.execution.modes import keeping_random_state
 from nni_compress.execution.ranks import Ranks
-from nni_compress.training.task import split_batch
 
 
 @dataclass(frozen=True)
@@ -76,7 +75,7 @@ class Data:
 
     def count_classes(self) -> int:
         with keeping_random_state():
-            return self.class_count or 1 + max(int(split_batch(b)[1].max()) for b in self.train)
+            return self.class_count or 1 + max(int(split_labels(b)[1].max()) for b in self.train)
 
     def train_part(self, ranks: Ranks) -> Iterable[Any]:
         """This rank's part of each training batch. All ranks get equally many."""
@@ -101,5 +100,5 @@ class _RankPart:
                 torch.manual_seed(seed + rank)  # and then dropout of its own for each
             if self._is_split:
                 yield batch
-            elif len(split_batch(batch)[1]) >= size:
+            elif len(split_labels(batch)[1]) >= size:
                 yield map_tensors(lambda tensor: tensor[rank::size], batch)

@@ -20,7 +20,6 @@ from nni_compress.pruners.base import Pruner
 from nni_compress.pruners.lottery import LotteryTicketPruner
 from nni_compress.pruners.mask_set import finalize, held_masks, hold
 from nni_compress.pruners.slim import SlimPruner
-from nni_compress.training import task
 
 PRUNERS: dict[str, type[Pruner]] = {
     "oneshot": oneshot.OneshotPruner,
@@ -76,7 +75,7 @@ class PruneStage(Stage):
             job.keep_dense()
         if self.pretraining:
             yield from self.pretraining.train_until(self.pretraining.epochs, log, "pretrain")
-        pruner.compress(self._calibration(), forward=task.forward, loss=job.task.loss)
+        pruner.compress(self._calibration(), forward=job.task.forward, loss=job.task.loss)
         if "metric_before_training" not in self.figures:
             self.figures["metric_before_training"] = job.shared_metric()
             log.sparsity(pruner.report())

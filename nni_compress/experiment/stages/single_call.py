@@ -21,7 +21,6 @@ from nni_compress.pruners.mask_set import finalize, held_masks, hold_zeros
 from nni_compress.search.auto import auto_compress
 from nni_compress.search.dimensions import find_search_space
 from nni_compress.surgery.shrink import shrink
-from nni_compress.training import task
 from nni_compress.training.recover import recover
 
 
@@ -49,10 +48,6 @@ class _SingleCallStage(Stage):
 
     def _calibration(self) -> list[Any]:
         return self.job.data.sample(self.settings["calibration"], self.job.seed)
-
-    def _outputs(self, model: nn.Module, batch: Any) -> Any:
-        """Named so that they are compared as logits, unless the user has a loss of their own."""
-        return {"outputs" if self.job.task.own_loss else "logits": task.forward(model, batch)}
 
 
 class ShrinkStage(_SingleCallStage):
@@ -90,7 +85,7 @@ class AutoStage(_SingleCallStage):
             goal |= {"evaluator": job.metric, "higher_is_better": job.task.higher_is_better}
         log.say("auto: measuring what each layer can spare, and refitting")
         result = auto_compress(
-            model, job.inputs, self._calibration(), forward=self._outputs, **goal
+            model, job.inputs, self._calibration(), forward=self.job.task.named_outputs, **goal
         )
         self.figures |= {"config_list": result.config_list, "notes": dict(result.report.pinned)}
         log.say(f"\n{result.report}\n")
@@ -103,7 +98,13 @@ class RecoverStage(_SingleCallStage):
     def _apply(self, model: nn.Module, log: RunLog) -> nn.Module:
         steps, dense = self.settings["steps"], self.job.dense
         teacher = (clean_copy(model) if dense is None else dense) if steps else None
-        recover(model, self._calibration(), teacher=teacher, steps=steps, forward=self._outputs)
+        recover(
+            model,
+            self._calibration(),
+            teacher=teacher,
+            steps=steps,
+            forward=self.job.task.named_outputs,
+        )
         log.say(f"recover  metric {self.job.metric(model):.4f}\n")
         return model
 

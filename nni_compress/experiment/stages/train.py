@@ -10,14 +10,17 @@ import torch
 from torch import Tensor, nn
 
 from nni_compress.errors import ConfigError, inside
+from nni_compress.execution.batches import split_labels
+from nni_compress.execution.outputs import LOGITS
 from nni_compress.experiment.job import Job
 from nni_compress.experiment.log import RunLog
 from nni_compress.experiment.optimizers import goes_by_step, make_optimizer, make_scheduler
 from nni_compress.experiment.sections import Spec
 from nni_compress.experiment.stages.base import Stage
 from nni_compress.pruners.base import Pruner
-from nni_compress.training import task
+from nni_compress.training.distillation import distillation_loss
 from nni_compress.training.loop import Trainer
+from nni_compress.training.task import labelled
 
 _PRECISIONS = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -29,7 +32,7 @@ class TrainStage(Stage):
         super().__init__(job, settings)
         self.epochs, self.done = settings["epochs"], 0
         self._batches = job.data.train_part(job.ranks)
-        if len(task.split_batch(job.batch)[1]) < job.ranks.size:
+        if len(split_labels(job.batch)[1]) < job.ranks.size:
             raise ConfigError(f"{job.ranks.size} ranks share each batch; raise data.batch_size")
         with inside("optimizer"):
             optimizer = make_optimizer(job.model, settings["optimizer"])
@@ -47,19 +50,19 @@ class TrainStage(Stage):
                 self.trainer.schedules_steps = by_step
 
     def _loss(self, model: nn.Module, batch: Any) -> Tensor:
-        logits = task.forward(model, batch)
-        loss = self.job.task.loss(logits, batch, self.settings.get("label_smoothing", 0.0))
-        if "distill" not in self.settings or self.job.dense is None:
+        task, distill = self.job.task, self.settings.get("distill")
+        outputs = task.forward(model, batch)
+        loss = task.loss(outputs, batch, self.settings.get("label_smoothing", 0.0))
+        if distill is None or self.job.dense is None:
             return loss
         with torch.no_grad():
-            wanted = task.forward(self.job.dense.eval(), batch)
-        if self.job.task.own_loss is None:
-            labels = task.split_batch(batch)[1]
-            logits, wanted = (task.labelled(each, labels)[0] for each in (logits, wanted))
-            gap = task.kd_loss(logits, wanted, self.settings["distill"]["temperature"])
-        else:
-            gap = nn.functional.mse_loss(logits, wanted)
-        return torch.lerp(loss, gap.to(loss), self.settings["distill"]["weight"])
+            teacher_outputs = task.forward(self.job.dense.eval(), batch)
+        if task.own_loss is None:  # then they are logits, compared where there is a label
+            labels = split_labels(batch)[1]
+            outputs = {LOGITS: labelled(outputs, labels)[0]}
+            teacher_outputs = {LOGITS: labelled(teacher_outputs, labels)[0]}
+        imitation = distillation_loss(outputs, teacher_outputs, batch, distill["temperature"])
+        return torch.lerp(loss, imitation.to(loss), distill["weight"])
 
     def run(self, log: RunLog) -> Iterator[None]:
         return self.train_until(self.epochs, log, "train")

@@ -1,0 +1,83 @@
+"""The calibration data, in the one form in which it travels from an entry point to a solver."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from nni_compress.errors import ConfigError
+from nni_compress.execution.batches import (
+    Forward,
+    Loss,
+    call_model,
+    check_dummy_input,
+    inputs_of,
+    private_copy,
+    to_device,
+)
+
+
+@dataclass(frozen=True)
+class Calibration:
+    """A user's batches, together with what is needed to run them.
+
+    Attributes:
+        forward: The user's `forward(model, batch)`. Without it the model is called on the batch's
+            inputs.
+        loss: The user's `loss(outputs, batch)`. Without it `outputs.loss` is used.
+        dummy_input: An example that shows which part of a batch is the inputs.
+    """
+
+    batches: Iterable[Any]
+    forward: Forward | None = None
+    loss: Loss | None = None
+    dummy_input: Any = None
+
+    def __post_init__(self) -> None:
+        batches = self.batches
+        if isinstance(batches, Tensor | Mapping | str) or not isinstance(batches, Iterable):
+            raise ConfigError(
+                f"calibration is a {type(batches).__name__}, but must be an iterable of batches, "
+                "such as a DataLoader; put a single batch in a list"
+            )
+        if self.dummy_input is not None:
+            check_dummy_input(self.dummy_input)
+
+    def with_batches(self, batches: Iterable[Any]) -> Calibration:
+        return replace(self, batches=batches)
+
+    def in_memory(self) -> Calibration:
+        """Read the batches into a list, so that they can be used more than once."""
+        return self.with_batches(list(self.batches))
+
+    def batches_on(self, device: torch.device) -> list[Any]:
+        """Return all the batches, moved to a device. There must be at least one."""
+        batches = [to_device(batch, device) for batch in self.batches]
+        require_batches(len(batches))
+        return batches
+
+    def run(self, model: nn.Module, batch: Any) -> Any:
+        """Return the model's outputs for a batch. The model gets a copy, which it may change."""
+        batch = private_copy(batch)
+        if self.forward is not None:
+            return self.forward(model, batch)
+        return call_model(model, inputs_of(batch, self.dummy_input))
+
+    def loss_of(self, outputs: Any, batch: Any) -> Tensor:
+        loss = self.loss(outputs, batch) if self.loss else getattr(outputs, "loss", None)
+        if not isinstance(loss, Tensor) or loss.numel() != 1 or not loss.requires_grad:
+            raise ConfigError(
+                "this masker needs the gradient of a scalar loss, and the model's outputs give "
+                "none; pass loss=lambda outputs, batch: F.cross_entropy(outputs, batch[1]), "
+                "or the like, to compress()"
+            )
+        return loss
+
+
+def require_batches(count: int) -> None:
+    if not count:
+        raise ConfigError("calibration gave no batches; pass at least one")
