@@ -1,4 +1,4 @@
-"""The built-in sets of small images, which are held in memory."""
+"""The built-in data sets: the 8x8 digits, MNIST and Fashion-MNIST. They are held in memory."""
 
 from __future__ import annotations
 
@@ -20,10 +20,11 @@ DATASETS = ("digits", *mnist.ORIGINS)
 
 @dataclass(frozen=True)
 class Images:
-    """Fetches batches.
+    """Labelled images in memory. Calling it with sample indices returns `(images, labels)`.
 
     Attributes:
-        shift: Move each image by up to this many pixels each way, at random.
+        shift: For augmentation, each image is moved at random by up to this many pixels along each
+            axis, and padded with zeros.
     """
 
     images: Tensor
@@ -44,13 +45,17 @@ class Images:
 
 
 def is_missing(spec: Mapping[str, Any]) -> bool:
-    """Whether the set would have to be downloaded."""
+    """Return whether the data set would have to be downloaded."""
     is_remote = spec.get("name") in mnist.ORIGINS
     return is_remote and not all(mnist.find(Path(spec["root"]), name) for name in mnist.FILES)
 
 
 def load(spec: Mapping[str, Any], *, is_blank: bool) -> list[Images]:
-    """The training and the test images."""
+    """Return the training and the test images, with values from 0 to 1.
+
+    Args:
+        is_blank: Return all-zero images of MNIST's size instead, without reading any file.
+    """
     if is_blank:
         return [Images(torch.zeros(1000, 1, 28, 28), torch.zeros(1000, dtype=torch.long))] * 2
     if spec["name"] != "digits":

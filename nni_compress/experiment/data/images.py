@@ -1,4 +1,4 @@
-"""Image files, listed by a folder with one subfolder for each class, or by a table."""
+"""Read image files, from a folder with one subfolder for each class or from a table of paths."""
 
 from __future__ import annotations
 
@@ -20,12 +20,16 @@ from nni_compress.support.extras import require
 _SUFFIXES = {
     *(".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm")
 }
-_SUFFIXES |= {".heic", ".avif"}  # an error, if Pillow can't read them, beats leaving them out
+# Pillow may be unable to read these, but an error is better than silently skipping the files.
+_SUFFIXES |= {".heic", ".avif"}
 _SPLIT_NAMES = {"train", "test", "val", "valid", "validation"}
 
 
 def list_images(path: Path, columns: Mapping[str, str]) -> list[Row]:
-    """Rows whose inputs are full paths. Each file is opened once, to see that it is an image."""
+    """Return a row with the path and the label of each image in a folder or a table.
+
+    Each file is opened once, to check that it is an image.
+    """
     if path.is_dir():
         rows = _list_folder(path)
     else:
@@ -40,6 +44,7 @@ def list_images(path: Path, columns: Mapping[str, str]) -> list[Row]:
 
 
 def _is_hidden(path: Path) -> bool:
+    """Return whether the path is hidden, or in a metadata folder from macOS or a Synology NAS."""
     return any(part.startswith(".") or part in ("__MACOSX", "@eaDir") for part in path.parts)
 
 
@@ -63,6 +68,7 @@ def _list_folder(folder: Path) -> list[Row]:
 
 @contextmanager
 def _opened(row: Row) -> Iterator[Any]:
+    """Open the row's image. If it can't be read, here or in the block, raise a `ConfigError`."""
     library = require("PIL.Image", extra="vision", purpose="reading images")
     try:
         with library.open(row.input) as image:
@@ -77,12 +83,19 @@ def _opened(row: Row) -> Iterator[Any]:
 
 
 def _is_16_bit(image: Any) -> bool:
-    """Pillow widens 16-bit PGM to its 32-bit mode, and its older versions widen PNG too."""
+    """Return whether the image was stored as 16-bit greyscale.
+
+    Pillow opens a 16-bit PGM file in its 32-bit mode `I`, and older versions do so for PNG too.
+    """
     return image.mode.startswith("I;16") or (image.mode == "I" and image.format in ("PNG", "PPM"))
 
 
 def plain_transform(size: int) -> Callable[[Any], Tensor]:
-    """For a model without preprocessing of its own: a central square, with values from 0 to 1."""
+    """Return the transform for a model that has no preprocessing of its own.
+
+    It crops an image to its central square, resizes that to `size`, and returns a `[channels, size,
+    size]` tensor with values from 0 to 1.
+    """
     operations = require("PIL.ImageOps", extra="vision", purpose="reading images")
     return lambda image: (
         torch.tensor(np.array(operations.fit(image, (size, size)))).movedim(2, 0) / 255
@@ -91,6 +104,8 @@ def plain_transform(size: int) -> Callable[[Any], Tensor]:
 
 @dataclass(frozen=True)
 class ImageFiles:
+    """Labelled image files. Calling it with sample indices reads and returns `(images, labels)`."""
+
     rows: Sequence[Row]
     labels: Tensor
     transform: Callable[[Any], Tensor]
@@ -108,7 +123,7 @@ class ImageFiles:
         operations = require("PIL.ImageOps", extra="vision", purpose="reading images")
         with _opened(self.rows[index]) as stored:
             image = operations.exif_transpose(stored)
-            if _is_16_bit(stored):  # which `convert` would clip to white
+            if _is_16_bit(stored):  # scale to 8 bits, since `convert` clips values above 255
                 image = library.fromarray((np.asarray(image) / 257).astype(np.uint8))
             image = image.convert("RGB")
         return self.transform(image)

@@ -1,4 +1,4 @@
-"""From the labels in a user's files to the indices of a model's outputs."""
+"""Map the labels in a user's files to the indices of a model's outputs."""
 
 from __future__ import annotations
 
@@ -13,21 +13,30 @@ _NUMBER = re.compile(r"\+?\d{1,9}([.,]\d*)?([eE]\+?\d{1,2})?")
 
 
 def _as_index(label: str) -> int | None:
-    """A whole number, also as a spreadsheet writes it: `3.0`, `3,0` or `3E+00`."""
+    """Return the label as a whole number, or None if it isn't one.
+
+    The forms that spreadsheets write, such as `3.0`, `3,0` and `3E+00`, are accepted.
+    """
     number = float(label.replace(",", ".")) if _NUMBER.fullmatch(label) else 0.5
     return int(number) if number.is_integer() else None
 
 
 class Labels:
-    """A number is an index as it stands, and a name is looked up. Nothing is renumbered.
+    """The mapping from labels to output indices.
+
+    A label that is a class name is looked up, and one that is a number is used as the index itself.
+    Numbers are never renumbered.
 
     Args:
-        train: The training rows. Where nothing else names the classes, their names do, sorted.
-        given: `data.classes`: names in the order of the outputs, or a mapping from name to index.
-        known: For each of a pretrained model's outputs, the names that it goes by.
+        train: The training rows. If neither `given` nor `known` names any class, and no label in
+            these rows is a number, their labels are numbered in sorted order.
+        given: The value of `data.classes`: names in the order of the outputs, which replace those
+            in `known`, or a mapping from name to index, which adds to them.
+        known: For each output of a pretrained model, the names of its class, if it has any.
 
     Attributes:
-        numbered: The names that were numbered here, for want of any other order.
+        numbered: The class names in index order if they were taken from `train`, and otherwise
+            empty.
     """
 
     def __init__(
@@ -42,7 +51,8 @@ class Labels:
             for name in names:
                 self._indices[plain(name)].add(index)
         self.numbered: list[str] = []
-        # One stray name among numbers mustn't turn them all into names.
+        # Labels are numbered here only if none of them is a number. Otherwise one stray name in a
+        # column of numbers would cause all the numbers to be sorted as names, and renumbered.
         if not given and not self._indices and not any(_NUMBER.fullmatch(r.label) for r in train):
             given = self.numbered = sorted({plain(r.label): r.label for r in train[::-1]}.values())
         if not isinstance(given, Mapping):
@@ -50,9 +60,13 @@ class Labels:
             if given:
                 self._indices.clear()
         self._indices.update({plain(name): {index} for name, index in given.items()})
-        self._is_closed = bool(self.numbered)
+        self._is_closed = bool(self.numbered)  # if so, a number isn't accepted as an index
 
     def index(self, row: Row) -> int:
+        """Return the output index for the row's label.
+
+        A label that is unknown, ambiguous or beyond the model's outputs raises a `ConfigError`.
+        """
         found = self._indices.get(plain(row.label), set())
         if not found and not self._is_closed and (number := _as_index(row.label)) is not None:
             found = {number}

@@ -1,4 +1,4 @@
-"""From a `data:` section to its three splits."""
+"""Load the training, validation and test splits that a `data:` section describes."""
 
 from __future__ import annotations
 
@@ -24,10 +24,12 @@ Section = Mapping[str, Any]
 
 @dataclass(frozen=True)
 class Preprocessing:
-    """What a pretrained model brings along.
+    """The input preprocessing and the class names that come with a pretrained model.
 
     Attributes:
-        classes: For each of its outputs, the names that it goes by, if any.
+        transform: For an image model, turns a PIL image into an input tensor.
+        tokenizer: For a text model, its Hugging Face tokenizer.
+        classes: For each of the model's outputs, the names of its class, if it has any.
     """
 
     transform: Callable[[Any], Tensor] | None = None
@@ -36,15 +38,17 @@ class Preprocessing:
 
 
 def is_plain_text(spec: Section) -> bool:
+    """Return whether the training data is a `.txt` file, which is for a language model."""
     return str(spec.get("train", "")).lower().endswith(".txt")
 
 
 def load_data(spec: Section, given: Preprocessing | None = None, *, download: bool = True) -> Data:
-    """Load the data.
+    """Load the splits that the `data:` section `spec` describes.
 
     Args:
-        download: False puts blank images in the place of a built-in set that isn't there yet,
-            which is enough to check an experiment.
+        given: The preprocessing of a pretrained model. It applies only to data from files.
+        download: Whether to download a built-in data set that isn't on disk. If not, blank images
+            take its place, which is enough to check an experiment.
     """
     if "factory" in spec:
         return _divide(_from_factory(spec), spec)
@@ -59,9 +63,11 @@ def load_data(spec: Section, given: Preprocessing | None = None, *, download: bo
 
 
 def _divide(sources: Mapping[str, Any], spec: Section) -> Data:
-    """Hold out the splits that have no source, and keep to the limits.
+    """Make the splits from `sources`, holding out missing ones from `train`, and apply `limit`.
 
-    A source is a function from indices to a batch, with a length; or else ready batches.
+    Each value in `sources` is either a function from sample indices to a batch, which also has a
+    length, or an iterable of finished batches. The latter is used as it is: nothing is held out
+    from it, and no limit applies to it.
     """
     splits = {
         name: Batches(source, torch.arange(len(source)), spec["batch_size"], name == "train")
@@ -87,6 +93,7 @@ def _divide(sources: Mapping[str, Any], spec: Section) -> Data:
 
 
 def _from_files(spec: Section, given: Preprocessing) -> Data:
+    """Load the data that `train` names by path: plain text, images, or a table of texts."""
     paths = {name: Path(spec[name]) for name in SPLITS if isinstance(spec[name], str)}
     for name, path in paths.items():
         if not path.exists():
@@ -126,6 +133,8 @@ def _from_files(spec: Section, given: Preprocessing) -> Data:
 
 @dataclass(frozen=True)
 class _Collated:
+    """A map-style `Dataset`, wrapped so that calling it with sample indices returns a batch."""
+
     dataset: Any
 
     def __len__(self) -> int:
@@ -136,6 +145,7 @@ class _Collated:
 
 
 def _from_factory(spec: Section) -> dict[str, Any]:
+    """Call the user's data factory, and return its splits by name, in the form `_divide` takes."""
     factory = user_code.import_attribute(spec["factory"])
     made = user_code.call(factory, "the factory", arguments=spec.get("args", {}))
     if not isinstance(made, tuple | list) or len(made) not in (2, 3):

@@ -1,4 +1,4 @@
-"""MNIST and Fashion-MNIST, from a folder of idx files, downloaded there if need be."""
+"""Read MNIST and Fashion-MNIST from a folder of idx files, downloading any that are missing."""
 
 from __future__ import annotations
 
@@ -24,12 +24,13 @@ FILES = (
     "t10k-images-idx3-ubyte",
     "t10k-labels-idx1-ubyte",
 )
-_LARGEST = 1 << 26  # bytes of a download, packed or not; the largest file has 47 MB
+# The most bytes that a download may have, compressed or not. The largest real file has 47 MB.
+_LARGEST = 1 << 26
 
 
 @dataclass(frozen=True)
 class Origin:
-    """Where the files come from, and the SHA-256 of each once it is unpacked."""
+    """A data set's base URL, and the SHA-256 of each of its `FILES` after decompression."""
 
     url: str
     checksums: tuple[str, ...]
@@ -58,14 +59,17 @@ ORIGINS = {
 
 
 def find(root: Path, name: str) -> Path | None:
-    """One of the files, packed or not, under the names that it commonly has."""
+    """Return the path of the file `name` in `root`, or None if it is missing.
+
+    The file may be gzipped, and may have the common spelling `.idx` in place of `-idx`.
+    """
     dotted = name.replace("-idx", ".idx")
     paths = (root / f"{stem}{suffix}" for stem in (name, dotted) for suffix in (".gz", ""))
     return next((path for path in paths if path.is_file()), None)
 
 
 def load(root: Path, origin: Origin) -> list[tuple[Tensor, Tensor]]:
-    """The training and the test set, each as images of bytes and their labels."""
+    """Return the training and the test set, each as `uint8` images and their labels."""
     arrays = []
     for name, checksum in zip(FILES, origin.checksums, strict=True):
         path = find(root, name) or _download(origin.url + f"{name}.gz", root, checksum)
@@ -81,10 +85,15 @@ def load(root: Path, origin: Origin) -> list[tuple[Tensor, Tensor]]:
 
 
 def read_idx(path: Path) -> Tensor:
-    """An idx file of unsigned bytes: a magic number, the sizes, and the data."""
+    """Read an idx file of unsigned bytes, which may be gzipped.
+
+    The format is a four-byte magic number that ends with the number of dimensions, then the size of
+    each as a big-endian 32-bit integer, and then the data.
+    """
     try:
         content = path.read_bytes()
-        if content.startswith(b"\x1f\x8b"):  # a browser may unpack a file and keep its name
+        # Detect gzip by the content, since a browser may decompress a file and keep its `.gz`.
+        if content.startswith(b"\x1f\x8b"):
             content = gzip.decompress(content)
         shape = struct.unpack_from(f">{content[3]}I", content, 4)
         data = bytearray(content[4 + 4 * len(shape) :])
@@ -96,6 +105,7 @@ def read_idx(path: Path) -> Tensor:
 
 
 def _download(url: str, root: Path, checksum: str) -> Path:
+    """Download a gzipped file into `root` if its checksum is right, and return its path."""
     target = root / url.rpartition("/")[2]
     remedy = f"put the four idx files in {str(root)!r}, or set data.root to a folder that has them"
     print(f"downloading {url}", flush=True)

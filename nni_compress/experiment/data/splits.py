@@ -1,4 +1,4 @@
-"""Labelled batches that can be read again and again, whole or by one rank."""
+"""The data splits: labelled batches that can be iterated repeatedly, and divided among ranks."""
 
 from __future__ import annotations
 
@@ -18,9 +18,12 @@ from nni_compress.execution.ranks import Ranks
 
 @dataclass(frozen=True)
 class Batches:
-    """Samples that are fetched by their indices, a batch at a time.
+    """An iterable of batches, each of which is fetched by the indices of its samples.
 
     Attributes:
+        fetch: Returns the batch for a tensor of sample indices.
+        indices: The samples that belong to this split.
+        shuffle: Whether each pass has a new random order, as it does for training.
         part: A rank and the number of ranks. Only that rank's part of each batch is fetched.
     """
 
@@ -32,7 +35,9 @@ class Batches:
 
     def __len__(self) -> int:
         whole, rest = divmod(len(self.indices), self.batch_size)
-        least = 2 * self.part[1] if self.shuffle and whole else 1  # BatchNorm can't train on one
+        # BatchNorm can't train on a single sample. So in training, a short last batch is dropped
+        # if a rank would get fewer than two samples of it, unless it is the only batch.
+        least = 2 * self.part[1] if self.shuffle and whole else 1
         return whole + (rest >= least)
 
     def __iter__(self) -> Iterator[Any]:
@@ -42,7 +47,10 @@ class Batches:
 
 
 def hold_out(indices: Tensor, share: float) -> tuple[Tensor, Tensor]:
-    """Those to keep and those to hold out: the same ones whatever the experiment's seed."""
+    """Split `indices` at random, and return those to keep and the fraction `share` to hold out.
+
+    The split has a fixed seed, so it is the same whatever the experiment's seed is.
+    """
     order = indices[torch.randperm(len(indices), generator=torch.Generator().manual_seed(0))]
     held = int(len(order) * share)
     return order[held:], order[:held]
@@ -50,10 +58,12 @@ def hold_out(indices: Tensor, share: float) -> tuple[Tensor, Tensor]:
 
 @dataclass(frozen=True)
 class Data:
-    """Three splits.
+    """The training, validation and test splits, each an iterable of labelled batches.
 
     Attributes:
-        classes: The name of each class by its index, where the data was given names.
+        class_count: The number of classes, if it is known without a pass over the batches.
+        classes: The class names in index order, if they were numbered from the training labels
+            because neither the model nor `data.classes` gave an order. Otherwise it is empty.
         is_blank: Whether blank images stand in for files that aren't downloaded yet.
     """
 
@@ -65,7 +75,10 @@ class Data:
     is_blank: bool = False
 
     def sample(self, count: int, seed: int) -> list[Any]:
-        """The same training batches each time, drawn without moving the random state."""
+        """Return up to `count` training batches, which are the same for the same `seed`.
+
+        Torch's random state is left unchanged.
+        """
         with keeping_random_state():
             torch.default_generator.manual_seed(seed)
             batches = list(itertools.islice(self.train, count))
@@ -74,15 +87,22 @@ class Data:
         return batches
 
     def count_classes(self) -> int:
+        """Return `class_count`, or if that is unknown, one more than the highest training label."""
         with keeping_random_state():
             return self.class_count or 1 + max(int(split_labels(b)[1].max()) for b in self.train)
 
     def train_part(self, ranks: Ranks) -> Iterable[Any]:
-        """This rank's part of each training batch. All ranks get equally many."""
+        """Return this rank's part of each training batch. All ranks get equally many batches."""
         return self.train if ranks.size == 1 else _RankPart(self.train, ranks)
 
 
 class _RankPart:
+    """One rank's part of each batch, in an order that all ranks share.
+
+    A `Batches` fetches only this rank's samples. Any other iterable is read in full and sliced, and
+    a batch with fewer samples than there are ranks is skipped.
+    """
+
     def __init__(self, batches: Iterable[Any], ranks: Ranks) -> None:
         self._ranks, self._is_split = ranks, isinstance(batches, Batches)
         part = ranks.rank, ranks.size
@@ -94,10 +114,10 @@ class _RankPart:
     def __iter__(self) -> Iterator[Any]:
         rank, size = self._ranks.rank, self._ranks.size
         seed = self._ranks.first(int(torch.randint(1 << 62, ())))
-        torch.manual_seed(seed)  # one order for all ranks
+        torch.manual_seed(seed)  # so that all ranks shuffle into the same order
         for index, batch in enumerate(self._batches):
             if index == 0:
-                torch.manual_seed(seed + rank)  # and then dropout of its own for each
+                torch.manual_seed(seed + rank)  # once shuffled, each rank gets its own dropout
             if self._is_split:
                 yield batch
             elif len(split_labels(batch)[1]) >= size:

@@ -1,4 +1,4 @@
-"""Reading two columns from a CSV or TSV file, as people and spreadsheets save it."""
+"""Read the input and label columns of a CSV or TSV file, written by hand or by a spreadsheet."""
 
 from __future__ import annotations
 
@@ -16,13 +16,19 @@ TEXT_HEADERS = ("text", "sentence", "review", "content", "input")
 PATH_HEADERS = ("path", "file", "filename", "file name", "filepath", "image", "image path", "input")
 _LABEL_HEADERS = ("label", "labels", "class", "target", "category")
 _DELIMITERS = ("\t", ",", ";", "|")
-_HEADER_WITHIN = 20  # lines
+_HEADER_WITHIN = 20  # how many lines are searched for the header
 _WHOLLY_QUOTED = re.compile(r'"([^"]|"")*"')
 
 
 @dataclass(frozen=True)
 class Row:
-    """One sample, and where a message should send the user to find it."""
+    """One sample from a table or an image folder.
+
+    Attributes:
+        input: A text, or the path of an image.
+        label: The label as the user wrote it.
+        place: Where the sample came from, such as a file and a line, for error messages.
+    """
 
     input: str
     label: str
@@ -30,12 +36,17 @@ class Row:
 
 
 def plain(name: str) -> str:
-    """A header or a class name, without what differs between two ways of typing it."""
+    """Normalise a header or a class name, so that case, underscores and spacing don't matter."""
     return " ".join(name.replace("_", " ").split()).casefold()
 
 
 def read_table(path: Path, input_headers: Sequence[str], columns: Mapping[str, str]) -> list[Row]:
-    """The rows, with the usual headers unless `columns` names an `input` or a `label`."""
+    """Return the rows below the table's header, skipping blank rows and repeats of the header.
+
+    Args:
+        input_headers: The usual names of the input column, in order of preference.
+        columns: The value of `data.columns`. Its `input` and `label` replace the usual names.
+    """
     wanted = [
         [plain(columns[role])] if role in columns else usual
         for role, usual in (("input", input_headers), ("label", _LABEL_HEADERS))
@@ -69,6 +80,10 @@ def read_table(path: Path, input_headers: Sequence[str], columns: Mapping[str, s
 def _find_header(
     path: Path, lines: Sequence[str], wanted: Sequence[Sequence[str]]
 ) -> tuple[int, str, list[str]]:
+    """Return the header's line index, its delimiter, and its normalised column names.
+
+    The header is the first line that has one name from each list in `wanted`.
+    """
     for index, line in enumerate(lines[:_HEADER_WITHIN]):
         for delimiter in _DELIMITERS:
             header = [plain(cell.strip().strip("\"'")) for cell in line.split(delimiter)]
@@ -83,6 +98,7 @@ def _find_header(
 
 
 def _column(path: Path, start: int, header: list[str], names: Sequence[str]) -> int:
+    """Return the column index of the first of `names` that is in the header."""
     name = next(name for name in names if name in header)
     if header.count(name) > 1:
         raise ConfigError(f"{path}, line {start + 1}: two columns are called {name!r}; rename one")
@@ -92,10 +108,11 @@ def _column(path: Path, start: int, header: list[str], names: Sequence[str]) -> 
 def _cells(
     path: Path, lines: list[str], start: int, delimiter: str
 ) -> Iterator[tuple[int, list[str]]]:
-    """Each row's first line, counted from 1, and its cells."""
+    """Yield each row from `lines[start]` on, as its first line's number (from 1) and its cells."""
     body = lines[start:]
     if delimiter == "\t":
-        # Most TSV files don't quote. A spreadsheet's does, but then with no stray quote at all.
+        # Most TSV files don't use quoting, so their quotes are ordinary characters. Spreadsheets
+        # do use it, which is recognised by every cell with a quote in it being correctly quoted.
         cells = (cell for line in body if '"' in line for cell in line.rstrip("\n").split("\t"))
         if not all(_WHOLLY_QUOTED.fullmatch(cell) for cell in cells if '"' in cell):
             yield from enumerate((line.split("\t") for line in body), start + 1)

@@ -1,4 +1,4 @@
-"""Labelled texts, and plain text for a language model."""
+"""Text data: labelled texts for a classifier, and plain text for a language model."""
 
 from __future__ import annotations
 
@@ -19,7 +19,10 @@ from nni_compress.training.task import IGNORED
 
 @dataclass(frozen=True)
 class Texts:
-    """Each batch is padded to its own longest text."""
+    """Labelled texts. Calling it with sample indices tokenises them, and returns a batch.
+
+    Texts are truncated to `max_length` tokens, and each batch is padded to its longest text.
+    """
 
     rows: Sequence[Row]
     labels: Tensor
@@ -38,7 +41,12 @@ class Texts:
 
 
 class Windows:
-    """A file, tokenised whole and cut into windows. A token's label is the next one."""
+    """A text file, tokenised as a whole and cut into consecutive windows of `length` tokens.
+
+    Calling it with window indices returns a batch. Each token's label is the next token, and the
+    last position of a window has the label `IGNORED`. Tokens after the last full window are
+    dropped.
+    """
 
     def __init__(self, path: Path, tokenizer: Any, length: int) -> None:
         tokens = torch.tensor(tokenizer(read_text(path), verbose=False)["input_ids"])
