@@ -10,12 +10,13 @@ from nni_compress.experiment import yaml_file
 
 
 def apply_override(document: Any, override: str) -> Any:
-    """A copy of `document` with one value set, as by `stages.0.train.epochs=3`."""
+    """Return a copy of `document` with one override, such as `stages.0.train.epochs=3`, applied."""
     path, equals, text = override.partition("=")
     keys = path.strip().split(".")
     if not equals or not all(keys):
         raise ConfigError(f"{override!r} must have the form key=value, as in data.batch_size=64")
-    # Parsed under its own key, so that a value means here what it would mean in the file.
+    # The key decides how a value is read: `1.10` is text under `op_names`, and a number under
+    # `lr`. So the value is parsed together with its key, to mean what it would in the file.
     name = ".".join(key for key in keys if not key.isdigit())
     value = yaml_file.parse(f"{json.dumps(name)}: {text}", repr(override))[name]
     try:
@@ -25,7 +26,11 @@ def apply_override(document: Any, override: str) -> Any:
 
 
 def with_value(node: Any, keys: list[str], value: Any) -> Any:
-    """Set a value, copying what lies on its path: YAML's aliases may share the originals."""
+    """Return a copy of `node` in which the path `keys` leads to `value`.
+
+    The lists and mappings along the path are copied rather than changed, since YAML aliases may
+    share them with other parts of the document.
+    """
     if not keys:
         return value
     key, rest = keys[0], keys[1:]

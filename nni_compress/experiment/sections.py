@@ -1,4 +1,7 @@
-"""What the checks of all parts of an experiment file share."""
+"""Helpers for validating the sections of an experiment file.
+
+A *section* is one mapping in the file, such as `model:`, `data:` or the settings of a stage.
+"""
 
 from __future__ import annotations
 
@@ -14,7 +17,10 @@ Spec = dict[str, Any]
 
 
 def without_empty(section: Any) -> Any:
-    """A key that is left empty, or set to null, isn't set."""
+    """Return a mapping without its empty or null keys, which count as unset.
+
+    Anything other than a mapping is returned as it is.
+    """
     if not isinstance(section, Mapping):
         return section
     return {key: value for key, value in section.items() if value is not None}
@@ -33,15 +39,20 @@ def section(
 
 
 def full_path(text: str, folder: Path) -> str:
+    """Return `text` as an absolute path, with `~` expanded. A relative path starts at `folder`."""
     return str((folder / Path(text).expanduser()).resolve())
 
 
 def path_in(folder: Path) -> values.Value:
+    """Return a validator that takes a path relative to `folder`, and makes it absolute."""
     return values.Value(lambda value: full_path(values.TEXT.clean(value), folder))
 
 
 def reference_in(folder: Path, names: Sequence[str] = ()) -> values.Value:
-    """`module:name`, with the full path of a module in `folder`; or one of some plain names."""
+    """Return a validator that accepts a `module:name` reference, or one of the built-in `names`.
+
+    If the module is a file in `folder` or is given as a path, it is replaced by its absolute path.
+    """
 
     def clean(value: Any) -> str:
         if isinstance(value, str) and all(value.rpartition(":")):

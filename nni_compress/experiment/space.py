@@ -1,4 +1,9 @@
-"""A `search:` section: which keys of the experiment vary, and over what."""
+"""Validate a `search:` section, and turn its search space into experiments for single trials.
+
+The *space* maps dotted keys of the experiment, such as `stages.0.train.epochs`, to *dimensions*. A
+dimension is a list of choices, or a range from `low` to `high`. A trial's *settings* are one value
+for each of those keys.
+"""
 
 from __future__ import annotations
 
@@ -17,11 +22,14 @@ from nni_compress.experiment.spec import check_spec
 
 _Checked = TypeVar("_Checked")
 _SQLITE = "sqlite:///"
-_FIXED = ("search", "metric", "higher_is_better", "export", "version")
+_FIXED = ("search", "metric", "higher_is_better", "export", "version")  # a search can't vary these
 
 
 def check_search(document: Spec, folder: Path) -> Spec:
-    """Check an experiment that has a search. The rest of the result has one of its settings."""
+    """Validate an experiment that has a `search:` section, and return its spec.
+
+    Outside `search`, the keys that vary are set to the first valid settings that were tried.
+    """
     keys = {
         "space": values.MAPPING,
         "trials": values.integer(1),
@@ -40,6 +48,7 @@ def check_search(document: Spec, folder: Path) -> Spec:
     search["space"] = {
         str(key): _dimension(str(key), given) for key, given in search["space"].items()
     }
+    # An SQLite file gets an absolute path. The default "://" counts as a URL, and so is skipped.
     storage = search.get("storage", "://")
     if storage.startswith(_SQLITE) or "://" not in storage:
         search["storage"] = _SQLITE + full_path(storage.removeprefix(_SQLITE), folder)
@@ -51,6 +60,7 @@ def check_search(document: Spec, folder: Path) -> Spec:
 
 
 def _dimension(key: str, given: Any) -> Any:
+    """Validate and return what one key varies over: a list of choices, or a range."""
     path, place = ("search", "space", key), f"search.space: {key!r}"
     if key.partition(".")[0] in _FIXED or key in ("data.validation", "data.test"):
         raise ConfigError(
@@ -73,7 +83,10 @@ def _dimension(key: str, given: Any) -> Any:
 
 
 def _resolved(spec: Spec, key: str, choice: Any, folder: Path) -> Any:
-    """A choice with its paths in full. One that isn't valid stays, and its trials will fail."""
+    """Return one choice for `key`, with its paths made absolute if they lead into `folder`.
+
+    An invalid choice is returned unchanged, and the trials that draw it will fail.
+    """
     try:
         value: Any = check_spec(with_settings(spec, {key: choice}), folder)
         for part in key.split("."):
@@ -84,7 +97,7 @@ def _resolved(spec: Spec, key: str, choice: Any, folder: Path) -> Any:
 
 
 def with_settings(spec: Spec, settings: Mapping[str, Any]) -> Spec:
-    """The experiment of one trial."""
+    """Return the experiment of one trial: `spec` with `settings` applied, and without `search`."""
     document = {key: value for key, value in spec.items() if key != "search"}
     for key, value in settings.items():
         with inside("search", "space", key, label=f"search.space: {key!r}"):
@@ -93,6 +106,11 @@ def with_settings(spec: Spec, settings: Mapping[str, Any]) -> Spec:
 
 
 def _corners(space: Mapping[str, Any]) -> Iterator[Spec]:
+    """Yield a few settings that together use every choice, and both ends of every range.
+
+    They are the first value of every key, then each change of a single key from those, and finally
+    the last value of every key.
+    """
     options = {k: d if isinstance(d, list) else [d["low"], d["high"]] for k, d in space.items()}
     first = {key: choices[0] for key, choices in options.items()}
     yield first
@@ -101,7 +119,11 @@ def _corners(space: Mapping[str, Any]) -> Iterator[Spec]:
 
 
 def first_valid(spec: Spec, check: Callable[[Spec], _Checked]) -> _Checked:
-    """Some settings may be wrong. If all that are tried are, the mistake is in the file."""
+    """Call `check` on the experiment with several settings, and return the first successful result.
+
+    A search space may contain some invalid combinations. But if every one that is tried raises a
+    `ConfigError`, the file itself is taken to be wrong, and the first error is raised.
+    """
     errors = []
     for settings in _corners(spec["search"]["space"]):
         try:
@@ -115,7 +137,7 @@ def draw(trial: Any, space: Mapping[str, Any]) -> Spec:
     """Ask an Optuna trial for a value of each key."""
     settings = {}
     for key, dimension in space.items():
-        if isinstance(dimension, list):  # as text, since Optuna stores no lists or mappings
+        if isinstance(dimension, list):  # choices go as JSON: Optuna can't store lists or mappings
             settings[key] = json.loads(
                 trial.suggest_categorical(key, list(map(json.dumps, dimension)))
             )
@@ -127,7 +149,12 @@ def draw(trial: Any, space: Mapping[str, Any]) -> Spec:
 
 
 def fingerprint(spec: Spec) -> str:
-    """The same for searches whose trials are comparable, whichever machine's paths they have."""
+    """Return a hash that is the same for searches whose trials can be compared.
+
+    It leaves out `device`, `export`, and all of `search` except `space` and `cost`. Only the last
+    component of an absolute path counts, so that machines which keep the files in different folders
+    get the same hash.
+    """
 
     def portable(value: Any) -> Any:
         if isinstance(value, Mapping):

@@ -1,4 +1,7 @@
-"""The keys of an experiment file. Checking fills in defaults and full paths."""
+"""Validate an experiment's top-level keys, and its `model:` and `data:` sections.
+
+Validation also fills in the defaults, and makes every path absolute.
+"""
 
 from __future__ import annotations
 
@@ -18,8 +21,9 @@ from nni_compress.experiment.stage_spec import check_stages
 from nni_compress.training.task import METRICS
 
 VERSION = 1
-SOURCES = ("name", "factory", *LIBRARIES)  # of a model
-_DATA_KEYS = {  # by the key that says where the data comes from
+SOURCES = ("name", "factory", *LIBRARIES)  # the keys that say where a model comes from
+# For each key that says where the data comes from, the keys that are allowed only with it.
+_DATA_KEYS = {
     "name": {"root", "shift"},
     "factory": {"args"},
     "train": {"test", "columns", "classes", "max_length", "size"},
@@ -27,7 +31,11 @@ _DATA_KEYS = {  # by the key that says where the data comes from
 
 
 def check_spec(document: Mapping[str, Any], folder: Path) -> Spec:
-    """Check an experiment without a `search`. The result means the same in any folder."""
+    """Validate an experiment that has no `search`, and return its spec.
+
+    Relative paths start at `folder`. They are absolute in the spec, which therefore describes the
+    same experiment in any folder.
+    """
     version = document.get("version", VERSION)
     if version != VERSION:
         raise ConfigError(
@@ -61,7 +69,14 @@ def check_spec(document: Mapping[str, Any], folder: Path) -> Spec:
 
 
 def _source(given: Any, sources: Spec, others: Spec, place: str) -> tuple[str, Spec]:
-    """A section that has exactly one of some keys, and which that is."""
+    """Validate the section `place`, which must have exactly one of the keys in `sources`.
+
+    Such a key says where the model or the data comes from. The keys in `others` are optional, and a
+    plain string is short for `{name: ...}`.
+
+    Returns:
+        The source key that the section has, and the validated section.
+    """
     spec = section({"name": given} if isinstance(given, str) else given, sources | others, (place,))
     if len(found := [key for key in sources if key in spec]) != 1:
         has = f"it has {listing(found)}, but must have only one" if found else "give one"
@@ -128,10 +143,11 @@ def _data(given: Any, folder: Path) -> Spec:
         defaults["shift"] = 0
         if spec["name"] != "digits":
             defaults["root"] = full_path(f"data/{spec['name']}", folder)
-    return spec | defaults | spec
+    return spec | defaults | spec  # the user's keys come first, and their values win
 
 
 def _classes(value: Any) -> Any:
+    """Validate `data.classes`: a list of distinct names, or a mapping from name to output index."""
     if isinstance(value, Mapping):
         return {str(name): values.integer(0).clean(index) for name, index in value.items()}
     names = values.NAMES.clean(value)

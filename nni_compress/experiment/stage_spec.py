@@ -1,4 +1,7 @@
-"""The keys of each kind of stage. What needs the model is checked when the stage is made."""
+"""Validate the settings of each kind of stage, as far as is possible without the model.
+
+The checks that need the model are made when the stage is built, in `stages/`.
+"""
 
 from __future__ import annotations
 
@@ -12,16 +15,18 @@ from nni_compress.experiment import user_code
 from nni_compress.experiment.sections import Spec, reference_in, section, without_empty
 from nni_compress.search.auto import KINDS, check_goal
 
-# Keys of a prune stage that go to the pruner as they are, and that it checks itself.
+# The keys of a prune stage that are passed on to the pruner, which validates them itself.
 PRUNER_ARGUMENTS = (
     *("pruning_algorithm", "masker_args", "global_sort", "round_to", "seed"),
     *("statistics_batch_num", "activation", "regrow", "schedule", "penalty", "reset_weights"),
 )
-_CUTS = {"prune", "shrink", "auto"}
+_CUTS = {"prune", "shrink", "auto"}  # the stages that remove weights
+# A `config_list` with a single entry may be written without a list around it.
 _ENTRIES = values.Value(lambda given: [given] if isinstance(given, Mapping) else given)
 
 
 def check_stages(stages: Sequence[Any], folder: Path) -> list[Spec]:
+    """Validate the `stages:` list, and return each stage as `{kind: settings}`, with defaults."""
     checked: list[Spec] = []
     for index, given in enumerate(stages):
         path, stage = ("stages", index), {given: None} if isinstance(given, str) else given
@@ -67,7 +72,10 @@ def _train(given: Any, path: KeyPath, folder: Path) -> Spec:
 
 
 def _named(given: Any, default: str | None, path: KeyPath, folder: Path) -> Spec:
-    """A class's `name` and its arguments, which are checked when it is built."""
+    """Validate an optimizer or a scheduler, given as a class name or as a `name` with arguments.
+
+    Most of the arguments are checked only later, when the class is instantiated.
+    """
     settings = {"name": given} if isinstance(given, str) else given
     spec: Spec = {"name": default} | without_empty(values.check(settings, values.MAPPING, *path))
     schemas = {

@@ -1,4 +1,8 @@
-"""Running a search's trials, in a study that any number of workers can share."""
+"""Run the trials of a search, in an Optuna study that any number of workers can share.
+
+A *worker* is one process that runs trials. The *front* is the set of best trials: the Pareto front
+of the metric against the search's `cost`, or without a cost, the trials with the best metric.
+"""
 
 from __future__ import annotations
 
@@ -19,7 +23,7 @@ from nni_compress.profiling.profile import profile
 from nni_compress.support.extras import require
 
 _GRACE = 3  # heartbeats that a trial may miss before it counts as killed
-_OPENINGS = 5
+_OPENINGS = 5  # attempts to open the storage
 
 
 def require_optuna() -> Any:
@@ -27,7 +31,11 @@ def require_optuna() -> Any:
 
 
 class Sweep:
-    """One worker. Trials see only the validation data, and keep their models while they lead."""
+    """One worker of a search.
+
+    Trials are scored on the validation data, never on the test data. A trial's checkpoint is kept
+    only as long as the trial is on the front.
+    """
 
     def __init__(self, spec: Spec, out: Path) -> None:
         self._optuna, self._spec, self._search = require_optuna(), spec, spec["search"]
@@ -36,12 +44,14 @@ class Sweep:
         self._out, self._study = out, self._open(out)
 
     def _open(self, out: Path) -> Any:
+        """Create or load the study, and check that it belongs to this experiment."""
         from sqlalchemy.exc import SQLAlchemyError
 
         url = self._search.get("storage", f"sqlite:///{(out / 'search.db').resolve()}")
         beat, mark = self._search["heartbeat"], space.fingerprint(self._spec)
         goal = "maximize" if self._spec["higher_is_better"] else "minimize"
-        for attempt in range(_OPENINGS):  # workers that start together race to make the tables
+        # Workers that start together race to create the database's tables, so the losers retry.
+        for attempt in range(_OPENINGS):
             try:
                 storage = self._optuna.storages.RDBStorage(
                     url, heartbeat_interval=beat, grace_period=_GRACE * beat
@@ -70,17 +80,23 @@ class Sweep:
         return study
 
     def folder_of(self, number: int) -> Path:
+        """Return the folder for the checkpoint of trial `number`."""
         return self._out / "trials" / str(number)
 
     def spec_of(self, settings: Spec) -> Spec:
+        """Return the validated spec of the trial that has these settings."""
         return check_spec(space.with_settings(self._spec, settings), self._out)
 
     def run(self) -> Spec:
-        """Work until the study has all its trials. Returns what `result.json` says of it."""
+        """Run trials until the study has enough, and return the `search` part of `result.json`.
+
+        This includes waiting for the trials that other workers are still running.
+        """
         while True:
             self._optuna.storages.fail_stale_trials(self._study)
             trials = self._study.get_trials(deepcopy=False)
-            # One that was killed or interrupted has no outcome, and another takes its place.
+            # A trial that was killed or interrupted has neither values nor an error. It doesn't
+            # count towards the total, so another is run in its place.
             ended = sum(t.values is not None or "error" in t.user_attrs for t in trials)
             running = sum(not t.state.is_finished() and "error" not in t.user_attrs for t in trials)
             if ended + running < self._search["trials"]:
@@ -92,7 +108,9 @@ class Sweep:
                 return self._summary()
 
     def _run_trial(self, trial: Any) -> Any:
-        seed = (self._spec["seed"] * 1_000_003 + trial.number) % 2**32  # so workers draw apart
+        """Draw a trial's settings, run it, and return its objective values to Optuna."""
+        # Each trial has its own seed, since workers with one seed would draw the same settings.
+        seed = (self._spec["seed"] * 1_000_003 + trial.number) % 2**32
         self._study.sampler = self._optuna.samplers.TPESampler(seed=seed)
         settings = space.draw(trial, self._search["space"])
         trial.set_user_attr("settings", settings)
@@ -100,11 +118,11 @@ class Sweep:
         try:
             figures = self._measure(settings, self.folder_of(trial.number))
         except OSError:
-            raise  # a full disk would fail every trial
+            raise  # stop the search, since an error such as a full disk would fail every trial
         except Exception as error:
             trial.set_user_attr("error", f"{type(error).__name__}: {error}"[:500])
             print(f"trial {trial.number}  {told}  failed: {error}", flush=True)
-            return [math.nan] * len(self._study.directions)  # which Optuna records as a failure
+            return [math.nan] * len(self._study.directions)  # Optuna records NaN as a failure
         print(
             f"trial {trial.number}  {told} ",
             *(f"{k} {v:.5g}" for k, v in figures.items()),
@@ -113,6 +131,7 @@ class Sweep:
         return list(figures.values())
 
     def _measure(self, settings: Spec, folder: Path) -> dict[str, float]:
+        """Run all stages with these settings, and return the validation metric and any cost."""
         spec = self.spec_of(settings)
         job = make_job(spec, download=True)
         require_validation(job.data.validation)
@@ -124,11 +143,13 @@ class Sweep:
         return figures
 
     def _drop_beaten_models(self) -> None:
+        """Delete the folders of the finished trials that are not on the front."""
         ended = {t.number for t in self._study.get_trials(deepcopy=False) if t.state.is_finished()}
         for number in ended - {trial.number for trial in self._study.best_trials}:
             shutil.rmtree(self.folder_of(number), ignore_errors=True)
 
     def _summary(self) -> Spec:
+        """Return every trial's settings and outcome, and the numbers of the best trials."""
         names = ["metric", *filter(None, [self._search.get("cost")])]
         rows = []
         for trial in self._study.get_trials(deepcopy=False):
@@ -147,7 +168,12 @@ class Sweep:
         return summary | ({"cost": names[1]} if len(names) > 1 else {})
 
     def _knee(self, front: list[Any]) -> int:
-        """The trial nearest to the best of both objectives, each on the scale of the front."""
+        """Return the number of the trial on the front that best balances the objectives.
+
+        Each objective is scaled so that its best value on the front is 0 and its worst is 1, and
+        the trial nearest to the origin is chosen. Ties go to the better metric, and then to the
+        earlier trial.
+        """
         signs = [-1 if self._spec["higher_is_better"] else 1, 1]
         columns = [
             [s * t.values[i] for t in front] for i, s in enumerate(signs[: len(front[0].values)])
@@ -158,6 +184,7 @@ class Sweep:
 
 
 def require_validation(validation: Any) -> None:
+    """Raise a `ConfigError` if there is no validation data to score trials on."""
     if validation is None:
         raise ConfigError(
             "search: trials are scored on validation data; set data.validation", path=("search",)

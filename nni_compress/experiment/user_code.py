@@ -1,4 +1,4 @@
-"""Functions and classes that an experiment names as `module:attribute`."""
+"""Import and call the functions and classes that an experiment names as `module:attribute`."""
 
 from __future__ import annotations
 
@@ -17,7 +17,10 @@ from nni_compress.errors import ConfigError, suggest
 
 
 def locate(module: str, folder: Path) -> str:
-    """A module's file, if it is one in `folder` or is given as a path; otherwise its name."""
+    """Return the absolute path of a module that is given as a `.py` path, or is a file in `folder`.
+
+    Any other module is taken to be installed, and its name is returned unchanged.
+    """
     if module.endswith(".py"):
         return str((folder / Path(module).expanduser()).resolve())
     file = folder / f"{module.replace('.', '/')}.py"
@@ -25,12 +28,17 @@ def locate(module: str, folder: Path) -> str:
 
 
 def locate_attribute(reference: str, folder: Path) -> str:
+    """Apply `locate` to the module of a `module:attribute` reference."""
     module, _, attribute = reference.rpartition(":")
     return f"{locate(module, folder)}:{attribute}"
 
 
 def import_module(module: str) -> ModuleType:
-    """Import what `locate` returned. The file can import its neighbours."""
+    """Import a module by the name or the path that `locate` returned.
+
+    For a path, the file's folder, or the folder that holds its top-level package, is added to
+    `sys.path`. The file can therefore import the modules next to it.
+    """
     try:
         return _import_file(Path(module)) if module.endswith(".py") else _import_name(module)
     except ModuleNotFoundError as error:
@@ -47,6 +55,7 @@ def _import_name(name: str) -> ModuleType:
 
 
 def _import_file(file: Path) -> ModuleType:
+    """Import a `.py` file, under its usual module name if that name leads to this file."""
     if not file.is_file():
         raise ConfigError(f"can't import {str(file)!r}: there is no such file")
     root, parts = file.parent, [file.stem]
@@ -61,7 +70,8 @@ def _import_file(file: Path) -> ModuleType:
         if origin and root in Path(origin).resolve().parents[:2]:
             return importlib.import_module(".".join(parts))
 
-    # Its own name is taken by another module.
+    # The usual name belongs to another module, or isn't a valid module name. The file is imported
+    # under a name that includes a hash of its path.
     name = f"{file.stem}_{zlib.crc32(bytes(file)):08x}"
     if name not in sys.modules:
         spec = importlib.util.spec_from_file_location(name, file)
@@ -72,6 +82,7 @@ def _import_file(file: Path) -> ModuleType:
 
 
 def import_attribute(reference: str) -> Any:
+    """Import and return what `module:attribute` refers to. The attribute may contain dots."""
     name, _, attribute = reference.rpartition(":")
     module = import_module(name)
     try:
@@ -88,7 +99,11 @@ def import_function(reference: str) -> Any:
 
 
 def call(function: Any, name: str, *args: Any, arguments: Mapping[str, Any]) -> Any:
-    """Call a function with arguments from a file, which may not be the ones that it takes."""
+    """Return `function(*args, **arguments)`, where `arguments` come from an experiment file.
+
+    Arguments that don't fit the function's signature raise a `ConfigError`, whose message refers to
+    the function as `name`.
+    """
     if not callable(function):
         raise ConfigError(f"{name} is a {type(function).__name__}, but must be a function")
     signature = inspect.signature(function)

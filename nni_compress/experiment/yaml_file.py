@@ -1,7 +1,9 @@
-"""Reading and writing YAML, within limits and without PyYAML's surprises.
+"""Read and write experiment files in YAML, with limits on their size and nesting.
 
-Scalars follow YAML 1.2: `2:4` and `no` are text, and `1e-3` is a number. So are `80%` and a number
-in quotes. Under a key that holds names everything is text, so that the layer `1.10` isn't 1.1.
+Scalars follow YAML 1.2 rather than PyYAML's YAML 1.1: `2:4` and `no` are text, and `1e-3` is a
+number. In addition, `80%` and a number in quotes are read as numbers, except in the arguments for
+the user's code. Under a key that holds names, such as `op_names`, values are always text, so that
+the layer `1.10` doesn't become the number 1.1.
 """
 
 from __future__ import annotations
@@ -21,8 +23,10 @@ from nni_compress.support.files import read_text
 
 MOST_BYTES, MOST_DEPTH, MOST_VALUES = 1 << 20, 32, 100_000
 
+# The values of these keys are names or paths, and are text even if they look like numbers.
 _TEXT_KEYS = {*SELECTORS, "root", "checkpoint", "hf", "name", "classes", "input", "label"}
-_VERBATIM_KEYS = {"args", "masker_args"}  # they go to the user's code, which may want the text
+# These hold arguments for the user's code, which may want `"3"` or `80%` as text.
+_VERBATIM_KEYS = {"args", "masker_args"}
 _TAG = "tag:yaml.org,2002:"
 _FLOAT = r"[-+]?(?:\.[0-9]+|[0-9]+(?:\.[0-9]*)?)(?:[eE][-+]?[0-9]{1,3})?"
 _SCALARS = {
@@ -32,6 +36,7 @@ _SCALARS = {
     "float": rf"{_FLOAT}|[-+]?\.(inf|Inf|INF)",
     "merge": r"<<",
 }
+# Patterns for common typing and pasting mistakes, each with its error message.
 _SLIPS = {
     r"^[ ]*\xa0|[:-]\xa0": "this is a no-break space, as a web page gives; type a plain one",
     r"^```": "this is a Markdown fence; remove it",
@@ -44,6 +49,8 @@ def _problem(text: str, mark: Any) -> yaml.MarkedYAMLError:
 
 
 class _Loader(yaml.SafeLoader):
+    """A safe loader that reads scalars as this module describes, and enforces its limits."""
+
     yaml_implicit_resolvers: dict[Any, Any] = {}
     _depth = 0
 
@@ -60,7 +67,14 @@ class _Loader(yaml.SafeLoader):
         return super().construct_document(self._expanded(node, "", 1, is_verbatim=False))
 
     def _expanded(self, node: yaml.Node, key: str, depth: int, *, is_verbatim: bool) -> yaml.Node:
-        """A copy with its aliases written out, and each scalar read as its key suggests."""
+        """Return a copy of `node` with its aliases expanded, and its scalars typed by `_typed`.
+
+        A duplicate key is an error, and so is exceeding the limit on values or on depth.
+
+        Args:
+            key: The mapping key that `node` is under.
+            is_verbatim: Whether `node` is inside one of `_VERBATIM_KEYS`.
+        """
         self._values += 1
         if self._values > MOST_VALUES or depth > MOST_DEPTH:
             limits = f"{MOST_VALUES:,} values or a depth of {MOST_DEPTH}"
@@ -77,16 +91,21 @@ class _Loader(yaml.SafeLoader):
             if name.value in seen and name.tag != _TAG + "merge":
                 raise _problem(f"{name.value!r} is set twice; keep one", name.start_mark)
             seen.add(name.value)
-            if key == "classes":  # its keys are names, and its values indices
+            if key == "classes":  # here the keys are class names, and the values are indices
                 name, own = _typed(name, key, is_verbatim=False), ""
             else:
-                own = name.value.rpartition(".")[2]  # a search's keys are whole paths
+                own = name.value.rpartition(".")[2]  # keys in `search.space` are dotted paths
             verbatim = is_verbatim or not _VERBATIM_KEYS.isdisjoint(name.value.split("."))
             pairs.append((name, self._expanded(value, own, depth + 1, is_verbatim=verbatim)))
         return yaml.MappingNode(node.tag, pairs, node.start_mark)
 
 
 def _typed(node: yaml.ScalarNode, key: str, *, is_verbatim: bool) -> yaml.ScalarNode:
+    """Return the scalar, tagged with the type that it should have under `key`.
+
+    It is text under a key that holds names. Elsewhere a percentage becomes a float, and a quoted
+    number or boolean is read as if it had no quotes. With `is_verbatim` it is left unchanged.
+    """
     tag, text = node.tag.removeprefix(_TAG), node.value
     if is_verbatim or tag not in ("str", "bool", "int", "float"):
         return node
@@ -100,7 +119,7 @@ def _typed(node: yaml.ScalarNode, key: str, *, is_verbatim: bool) -> yaml.Scalar
 
 
 class _Dumper(yaml.SafeDumper):
-    """Quotes whatever either version of YAML would take for something other than text."""
+    """A dumper that quotes any string that YAML 1.1 or 1.2 would read as another type."""
 
     def ignore_aliases(self, data: Any) -> bool:
         return True
@@ -113,7 +132,10 @@ _Loader.add_constructor(_TAG + "int", lambda _, node: int(node.value))  # 010 is
 
 
 def parse(text: str, source: str) -> Any:
-    """Parse one document."""
+    """Parse one YAML document.
+
+    Invalid input raises a `ConfigError` that names `source`, and the line if that is known.
+    """
     for pattern, problem in _SLIPS.items():
         for slip in re.finditer(pattern, text, re.MULTILINE):
             if "#" not in text[: slip.start()].rpartition("\n")[2]:
@@ -139,7 +161,10 @@ def parse(text: str, source: str) -> Any:
 
 
 def _without_tabs(text: str) -> str:
-    """YAML allows a tab after a key, before a comment and at a line's end. PyYAML doesn't."""
+    """Replace tabs with a space after a key, before a comment, and at the end of a line.
+
+    YAML allows tabs in those places, but PyYAML rejects them.
+    """
     text = re.sub(r"(?m)^([ -]*[\w.]+:)[ \t]*\t", r"\1 ", text)
     return re.sub(r"(?m)\t[ \t]*(?=#|$)", " ", text)
 
@@ -160,10 +185,11 @@ def dump(document: Any) -> str:
 
 @contextmanager
 def naming_lines(path: Path, *, always: bool = False) -> Iterator[None]:
-    """Start the message of any `ConfigError` in the block with the file, and the line of its key.
+    """Prefix the message of a `ConfigError` in the block with the file, and the line of its key.
 
     Args:
-        always: Also name the file in an error that is about none of its keys.
+        always: Name the file even if the error isn't about any key in it. By default, such an error
+            is left unchanged.
     """
     root = yaml.compose(_without_tabs(read_text(path)), _Loader)
     try:
@@ -177,7 +203,10 @@ def naming_lines(path: Path, *, always: bool = False) -> Iterator[None]:
 
 
 def _line_of(node: yaml.Node | None, keys: KeyPath) -> int | None:
-    """The line of the last of the keys that the file has. Later ones may come from defaults."""
+    """Return the line of the deepest key on the path `keys` that is in the file, or None.
+
+    The rest of the path may be missing from the file because it comes from defaults.
+    """
     line = None
     for key in keys:
         if isinstance(node, yaml.MappingNode):
