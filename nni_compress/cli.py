@@ -1,4 +1,7 @@
-"""The `nni-compress` command. It exits with 0 when done, 2 on bad input, and 1 on anything else."""
+"""The `nni-compress` command.
+
+Its exit code is 0 on success, 2 for bad input, and 1 for any other failure.
+"""
 
 from __future__ import annotations
 
@@ -34,8 +37,9 @@ def _run(args: argparse.Namespace) -> None:
 
 
 def _demo(args: argparse.Namespace) -> None:
-    # The network is so small that a GPU only waits for calls, and threads for each other: twenty
-    # times as long, if another program has one of the cores.
+    # The demo runs on one CPU thread. Its network is so small that a GPU would mostly wait for
+    # kernel launches, and several threads would mostly wait for each other. With threads it takes
+    # twenty times as long if another program is using one of the cores.
     torch.set_num_threads(1)
     args.overrides.insert(0, "device=cpu")
     _run(args)
@@ -93,11 +97,13 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    if isinstance(sys.stdout, io.TextIOWrapper):  # a class's name mustn't end a run in any locale
+    """Run the command with `argv`, or else the process's arguments, and return the exit code."""
+    # Escape what the locale can't encode, so that printing a class label can't crash a run.
+    if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     parser = _parser()
     args, rest = parser.parse_known_args(argv)
-    if rest:  # argparse doesn't take positional arguments that follow an option
+    if rest:  # argparse leaves `key=value` arguments unparsed if they follow an option
         if not hasattr(args, "overrides") or any(word.startswith("-") for word in rest):
             parser.error(f"unrecognized arguments: {' '.join(rest)}")
         args.overrides += rest
@@ -113,7 +119,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 1
     except (Exception, KeyboardInterrupt) as error:
         if isinstance(error, KeyboardInterrupt) or getattr(error, "errno", None) in _DISK_IS_FULL:
-            advice = "; add --resume to go on from the last checkpoint" * ("resume" in args)
+            advice = ""
+            if "resume" in args:  # only `run` and `demo` have this option
+                advice = "; add --resume to go on from the last checkpoint"
             _tell("error", f"{str(error) or 'interrupted'}{advice}")
             return 1
         traceback.print_exc()

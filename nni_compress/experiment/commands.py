@@ -1,4 +1,4 @@
-"""Loading, checking and running an experiment file: alone, under torchrun, or as a search."""
+"""Load, check and run an experiment: in one process, under torchrun, or as a search."""
 
 from __future__ import annotations
 
@@ -28,7 +28,11 @@ from nni_compress.support.files import write_text
 
 
 def load_experiment(path: Path, overrides: Sequence[str] = ()) -> Spec:
-    """Read and check a file. The result, written out, is a file that means the same anywhere."""
+    """Read an experiment file, apply the `key=value` overrides, and return the validated spec.
+
+    The spec has its defaults filled in and its paths made absolute, so it describes the same
+    experiment in whichever folder it is saved.
+    """
     document = yaml_file.read(path)
     if not isinstance(document, dict):
         raise ConfigError(
@@ -42,7 +46,11 @@ def load_experiment(path: Path, overrides: Sequence[str] = ()) -> Spec:
 
 
 def check_experiment(spec: Spec) -> Job:
-    """Build the model and every stage, without training."""
+    """Check that the model, the data and every stage can be built, and return the job.
+
+    Nothing is trained. A search passes if one of the settings that `space.first_valid` tries can be
+    built and has validation data.
+    """
     if "search" not in spec:
         return checked_job(spec)
     require_optuna()
@@ -54,10 +62,14 @@ def check_experiment(spec: Spec) -> Job:
 def run_experiment(
     spec: Spec, out: Path | None, *, name: str = "run", resume: bool = False
 ) -> Spec:
-    """Run it, and return what its `result.json` holds. Ranks other than 0 return nothing.
+    """Run an experiment, and return the contents of its `result.json`.
+
+    Under torchrun, ranks other than 0 return an empty dict.
 
     Args:
-        out: The folder for the results. None chooses one in `runs/`, after `name`.
+        out: The folder for the results. If it is None, a folder in `runs/` is named after `name`.
+        resume: Continue the run that the folder already holds. If that run has finished, its
+            results are only printed and returned.
     """
     with _process_group(spec) as ranks, ExitStack() as stack:
         is_search = "search" in spec
@@ -93,10 +105,11 @@ def run_experiment(
 
 
 def _search(spec: Spec, out: Path) -> None:
+    """Run trials until the search is complete, then write the best trial's results to `out`."""
     sweep = Sweep(spec, out)
     summary = sweep.run()
     with folder.exclusive(out, waits=True):
-        if (out / "result.json").exists():  # another worker came first
+        if (out / "result.json").exists():  # another worker has written the results already
             return
         specs = {
             row["number"]: sweep.spec_of(row["settings"])
@@ -105,10 +118,12 @@ def _search(spec: Spec, out: Path) -> None:
         }
         best = specs[summary["best"]]
         write_text(out / "best.yaml", folder.recorded(best))
-        for number, each in specs.items() if "cost" in summary else ():
-            write_text(out / "front" / f"trial-{number}.yaml", folder.recorded(each))
+        if "cost" in summary:
+            for number, each in specs.items():
+                write_text(out / "front" / f"trial-{number}.yaml", folder.recorded(each))
         print(f"\nTrial {summary['best']} is the best; best.yaml runs it again.\n", flush=True)
-        # From its last checkpoint, unless another machine ran it.
+        # The best trial's model is restored from its last checkpoint. If another machine ran the
+        # trial, there is no checkpoint here, and the trial is run again.
         job = make_job(best, download=True)
         history = run_stages(job, best, sweep.folder_of(summary["best"]), is_quiet=True)
         write_results(job, best, history, out, summary)
@@ -116,14 +131,15 @@ def _search(spec: Spec, out: Path) -> None:
 
 @contextmanager
 def _process_group(spec: Spec) -> Iterator[Ranks]:
-    """Join the other processes, if torchrun started this one."""
+    """Yield this process's `Ranks`, after joining the process group if torchrun started it."""
     if int(os.environ.get("WORLD_SIZE", "1")) == 1 or dist.is_initialized():
         yield Ranks()
         return
     uses_gpus = torch.cuda.is_available() and spec["device"] in ("auto", "cuda")
     if uses_gpus:
         torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", "0")))
-    # The others wait while rank 0 evaluates, or shares out a budget.
+    # The timeout is long because the other ranks wait while rank 0 evaluates the model, or works
+    # out how much to cut from each layer in an `auto` stage.
     dist.init_process_group("nccl" if uses_gpus else "gloo", timeout=timedelta(days=1))
     try:
         yield Ranks()

@@ -1,4 +1,4 @@
-"""A run's output folder: choosing it, claiming it, and keeping other runs out."""
+"""Choose a run's output folder, mark it as that run's, and lock other runs out of it."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _OWN_FOLDERS = ("checkpoint", "trials", "front", "tensorboard")
 
 
 def recorded(spec: Spec) -> str:
-    """The experiment as it is written out, which is without a database's password."""
+    """Return the experiment as YAML for output files, without any password in `search.storage`."""
     if storage := spec.get("search", {}).get("storage"):
         storage = re.sub(r"(://[^:/@]*):.*@", r"\1@", storage)
         storage = re.sub(r"(?<=[?&])password=[^&]*&?", "", storage)
@@ -30,7 +30,10 @@ def recorded(spec: Spec) -> str:
 
 
 def _holds(folder: Path, spec: Spec) -> bool:
-    """Whether its run is of this experiment. Stages that haven't begun may have been changed."""
+    """Return whether the run in `folder` is a run of the experiment `spec`.
+
+    If that run is unfinished and has a checkpoint, the stages that it hasn't begun may differ.
+    """
     if not (file := folder / "experiment.yaml").is_file():
         return False
     old, new = yaml_file.read(file), yaml_file.parse(recorded(spec), str(file))
@@ -42,7 +45,11 @@ def _holds(folder: Path, spec: Spec) -> bool:
 
 
 def choose(name: str, spec: Spec, *, resume: bool) -> Path:
-    """A new `runs/name`, `runs/name-2`...; or to resume, the last that has this experiment."""
+    """Create and return the first unused folder of `runs/name`, `runs/name-2`, and so on.
+
+    With `resume`, return instead the most recently modified of those folders that holds a run of
+    this experiment, if there is one.
+    """
     folders = (Path("runs", name if n == 1 else f"{name}-{n}") for n in itertools.count(1))
     if resume:
         taken = sorted(Path("runs").glob("*"), key=lambda folder: folder.stat().st_mtime)
@@ -58,7 +65,11 @@ def choose(name: str, spec: Spec, *, resume: bool) -> Path:
 
 
 def claim(folder: Path, spec: Spec, *, resume: bool) -> None:
-    """Write `experiment.yaml`, unless the folder belongs to another run."""
+    """Mark `folder` as this run's by writing `experiment.yaml` into it.
+
+    A folder that already has a run's files raises a `ConfigError`, unless `resume` is set and that
+    run is of the same experiment.
+    """
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except (FileExistsError, NotADirectoryError, PermissionError) as error:
@@ -77,13 +88,20 @@ def claim(folder: Path, spec: Spec, *, resume: bool) -> None:
                 "to resume that one, run its experiment.yaml"
             )
         elif (folder / "checkpoint").exists():
+            # Record the experiment again, since the stages that haven't begun may have changed.
             with exclusive(folder):
                 write_text(folder / "experiment.yaml", recorded(spec))
 
 
 @contextmanager
 def exclusive(folder: Path, *, waits: bool = False) -> Iterator[None]:
-    """Keep other processes out. The system lifts the lock when its holder dies."""
+    """Lock `folder` against other processes, and delete files that a killed run left half written.
+
+    The operating system releases the lock if the process that holds it dies.
+
+    Args:
+        waits: If another process has the lock, wait for it instead of raising a `ConfigError`.
+    """
     try:
         lock = FileLock(folder / ".run.lock").acquire(blocking=waits)
     except Timeout:

@@ -1,4 +1,4 @@
-"""What `nni-compress inspect` prints."""
+"""The tables that `nni-compress inspect` prints for a saved model or an experiment."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from nni_compress.support.tables import format_table
 
 
 def describe_file(path: Path) -> str:
-    """The tensors of a saved model, and how each is stored."""
+    """Return a table of the tensors in a saved model, and of how each is stored."""
     file, rows = read_model_file(path), []
     for name, entry in file.manifest["tensors"].items():
         parts = list(file.parts_of(name).values())
@@ -36,7 +36,10 @@ def describe_file(path: Path) -> str:
 
 
 def describe_model(job: Job) -> str:
-    """The layer names that a `config_list` can use, and which layers lose channels together."""
+    """Return tables of the model's layers, and of the groups of layers that lose channels together.
+
+    The layers are listed under the names that a `config_list` can use.
+    """
     groups = analyse(job.model, job.dummy_input, index_tensors(job.model)).groups
     rows = [
         [f"{group.size} {group.unit}", ", ".join(group.layers), "; ".join(group.pins)]

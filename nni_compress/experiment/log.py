@@ -1,4 +1,4 @@
-"""What a run tells as it goes: plain lines, TensorBoard's curves, and the points for its report."""
+"""A run's progress log: printed lines, TensorBoard curves, and the data for the report's plots."""
 
 from __future__ import annotations
 
@@ -14,11 +14,13 @@ from nni_compress.pruners.report import PruningReport
 
 
 class RunLog:
-    """Curves run over the epochs of all stages, one after the other.
+    """The progress log of one run. Its epoch count continues from one stage to the next.
 
     Args:
-        folder: For TensorBoard. None keeps the log silent.
-        points: Those of the run so far, to which it adds.
+        folder: Where to write TensorBoard's files. If it is None, nothing is written or printed,
+            but points are still recorded.
+        points: The measurements of the run so far, one for its start and one for each finished
+            epoch and stage. New ones are appended to this list.
     """
 
     def __init__(self, folder: Path | None, points: list[Spec]) -> None:
@@ -27,16 +29,19 @@ class RunLog:
         if folder is not None:
             from torch.utils.tensorboard import SummaryWriter
 
-            # A run that was killed may have drawn an epoch that it will now do again.
+            # A killed run may have logged an epoch after its last checkpoint. The resumed run
+            # repeats that epoch, so TensorBoard is told to discard the earlier values.
             self._writer = SummaryWriter(
                 str(folder), purge_step=self._epochs + 1 if points else None
             )
 
     def say(self, text: object = "") -> None:
+        """Print a line, unless the log is silent."""
         if self._writer is not None:
             print(text, flush=True)
 
     def point(self, title: str, figures: Mapping[str, Any], model: nn.Module) -> None:
+        """Append `figures` to the points, with the epoch and the number of non-zero parameters."""
         nonzeros = sum(int(tensor.count_nonzero()) for tensor in as_dense(model).parameters())
         self._points.append(
             {"epoch": self._epochs, "title": title, **figures, "nonzeros": nonzeros}
@@ -49,6 +54,7 @@ class RunLog:
         model: nn.Module,
         report: PruningReport | None,
     ) -> None:
+        """Count one more finished epoch, and record, plot and print its figures."""
         self._epochs += 1
         self.point(title, figures, model)
         self._draw(figures)
@@ -59,6 +65,7 @@ class RunLog:
         self.say(f"{title}  {line}")
 
     def sparsity(self, report: PruningReport) -> None:
+        """Plot each layer's target sparsity and the sparsity that it reached in TensorBoard."""
         for layer in report:
             curve = f"sparsity/{layer.name}"
             self._draw({f"{curve}/target": layer.asked, f"{curve}/reached": layer.reached})

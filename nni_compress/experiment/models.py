@@ -1,4 +1,8 @@
-"""An experiment's model: a small built-in one, or the user's own."""
+"""The small built-in models, and building a model from its `name` or the user's `factory`.
+
+A built-in model takes the `shape` of one sample, without the batch dimension, and the number of
+`classes`.
+"""
 
 from __future__ import annotations
 
@@ -14,7 +18,7 @@ from nni_compress.experiment import user_code
 
 
 def lenet300(shape: Sequence[int], classes: int) -> nn.Module:
-    """LeNet-300-100: two hidden linear layers."""
+    """Build LeNet-300-100, which has two hidden linear layers of 300 and 100 units."""
     return _sequential(
         flatten=nn.Flatten(),
         fc1=nn.Linear(torch.Size(shape).numel(), 300),
@@ -26,9 +30,9 @@ def lenet300(shape: Sequence[int], classes: int) -> nn.Module:
 
 
 def lenet5(shape: Sequence[int], classes: int) -> nn.Module:
-    """LeNet-5 in the 20-50-500 form that papers on pruning use."""
+    """Build the LeNet-5 that papers on pruning use, with 20 and 50 filters and 500 hidden units."""
     channels, height, width = _image_shape(shape)
-    padding = 2 if min(height, width) < 16 else 0  # or nothing would be left of a small image
+    padding = 2 if min(height, width) < 16 else 0  # unpadded, a small image shrinks to nothing
     rows, columns = (((n + 2 * padding - 4) // 2 + 2 * padding - 4) // 2 for n in (height, width))
     return _sequential(
         conv1=nn.Conv2d(channels, 20, 5, padding=padding),
@@ -45,7 +49,7 @@ def lenet5(shape: Sequence[int], classes: int) -> nn.Module:
 
 
 def convnet(shape: Sequence[int], classes: int, width: int = 32) -> nn.Module:
-    """Three convolutions with BatchNorm, of `width`, twice and four times as many filters."""
+    """Build a classifier of three convolutions with BatchNorm, and 1, 2 and 4 x `width` filters."""
     channels, height, _ = _image_shape(shape)
     layers: dict[str, nn.Module] = {}
     for index, filters in enumerate([width, 2 * width, 4 * width], start=1):
@@ -75,7 +79,13 @@ def _image_shape(shape: Sequence[int]) -> tuple[int, int, int]:
 
 
 def build_model(spec: Mapping[str, Any], example: Any, classes: Callable[[], int]) -> nn.Module:
-    """Build a model by its `name` or `factory`. A built-in one is fitted to the data."""
+    """Build the model that a `model:` section gives by `name` or by `factory`.
+
+    Args:
+        example: The inputs of one batch, from which a built-in model takes its input shape.
+        classes: Returns the number of classes. It is called only for a built-in model, since
+            counting may need a pass over the training data.
+    """
     arguments = spec.get("args", {})
     if "factory" in spec:
         factory = user_code.import_attribute(spec["factory"])

@@ -1,4 +1,4 @@
-"""Torch's optimizers and schedulers, from an experiment's `train:` settings."""
+"""Build torch's optimizers and learning-rate schedulers from an experiment's `train:` settings."""
 
 from __future__ import annotations
 
@@ -19,6 +19,7 @@ _BY_STEP = ("onecyclelr", "cycliclr")
 
 
 def make_optimizer(model: nn.Module, spec: Mapping[str, Any]) -> Optimizer:
+    """Build the optimizer that `spec` names, for the model's trainable parameters."""
     arguments = dict(spec)
     kind = _find(arguments.pop("name"), torch.optim, Optimizer)
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
@@ -30,6 +31,7 @@ def make_optimizer(model: nn.Module, spec: Mapping[str, Any]) -> Optimizer:
 
 
 def goes_by_step(spec: Mapping[str, Any]) -> bool:
+    """Return whether the scheduler advances after each optimizer step, rather than each epoch."""
     interval = spec.get("interval", "step" if spec["name"].lower() in _BY_STEP else "epoch")
     return bool(
         values.check(interval, values.one_of(["step", "epoch"]), "interval", name="'interval'")
@@ -38,7 +40,12 @@ def goes_by_step(spec: Mapping[str, Any]) -> bool:
 
 
 def make_scheduler(optimizer: Optimizer, spec: Mapping[str, Any], length: int | None) -> Any:
-    """Build a scheduler that will advance `length` times, if that is known."""
+    """Build the learning-rate scheduler that `spec` names.
+
+    Args:
+        length: How many times the scheduler will advance, or None if that is unknown. It is the
+            default for `T_max` and `total_steps`.
+    """
     arguments = {key: value for key, value in spec.items() if key not in ("name", "interval")}
     kind = _find(spec["name"], lr_scheduler, lr_scheduler.LRScheduler)
     if "lr_lambda" in arguments:
@@ -53,6 +60,7 @@ def make_scheduler(optimizer: Optimizer, spec: Mapping[str, Any], length: int | 
 
 
 def _find(name: str, module: ModuleType, base: type) -> type:
+    """Return the subclass of `base` in `module` that is called `name`, ignoring case."""
     classes = {
         key: value
         for key, value in vars(module).items()
@@ -67,6 +75,7 @@ def _find(name: str, module: ModuleType, base: type) -> type:
 
 
 def _build(kind: type, arguments: Mapping[str, Any], *first: Any) -> Any:
+    """Return `kind(*first, **arguments)`, and raise a `ConfigError` if it rejects the arguments."""
     try:
         return user_code.call(kind, kind.__name__, *first, arguments=arguments)
     except ConfigError:

@@ -1,4 +1,8 @@
-"""Models from torchvision, timm and transformers, each with its own preprocessing."""
+"""Load models from torchvision, timm and transformers, with their preprocessing and class names.
+
+Each loader in `LIBRARIES` takes the experiment's `model:` section and `is_language_model`, which is
+true if the data is plain text.
+"""
 
 from __future__ import annotations
 
@@ -50,6 +54,7 @@ def _timm(spec: Section, is_language_model: bool) -> Loaded:
 
 
 def _hf(spec: Section, is_language_model: bool) -> Loaded:
+    """Load a Hugging Face image classifier, text classifier or causal language model."""
     library, name = require("transformers", extra="transformers", purpose="an hf model"), spec["hf"]
     if Path(name).is_absolute() and not Path(name).is_dir():
         raise ConfigError(f"there is no folder {name!r}")
@@ -64,6 +69,7 @@ def _hf(spec: Section, is_language_model: bool) -> Loaded:
         reader = library.AutoImageProcessor if sees_images else library.AutoTokenizer
         front = reader.from_pretrained(name)
     labels = [str(label) for _, label in sorted(model.config.id2label.items())]
+    # `LABEL_0`, `LABEL_1` and so on are transformers' placeholders for classes without a name.
     classes = [[] if re.fullmatch(r"LABEL_\d+", each) else _synonyms(each) for each in labels]
     if sees_images:
         return model, Preprocessing(partial(_pixels, front), classes=classes)
@@ -79,11 +85,13 @@ def _pixels(processor: Any, image: Any) -> Any:
 
 
 def _synonyms(description: str) -> list[str]:
+    """Return the names that a class goes by: its description, and each comma-separated part."""
     return [description, *description.split(",")]
 
 
 @contextmanager
 def _loading(name: str) -> Iterator[None]:
+    """Turn the errors that a library raises when it can't load a model into a `ConfigError`."""
     try:
         yield
     except (OSError, ValueError, TypeError, KeyError, RuntimeError, ImportError) as error:

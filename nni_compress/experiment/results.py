@@ -1,4 +1,4 @@
-"""The end of a run: the one look at the test data, the files, and the closing table."""
+"""Finish a run: evaluate the dense and the compressed model on the test data, and write files."""
 
 from __future__ import annotations
 
@@ -34,7 +34,13 @@ COSTS = ("params", "nonzeros", "macs", "bytes", "latency_ms")
 def write_results(
     job: Job, spec: Spec, history: History, out: Path, search: Spec | None = None
 ) -> Spec:
-    """Fill the folder. `result.json` comes last, so that it marks a finished run."""
+    """Measure both models, write the run's files to `out`, and return the results.
+
+    `result.json` is written last, so its presence marks a finished run.
+
+    Args:
+        search: The summary from `Sweep.run`, if the job is the best trial of a search.
+    """
     models = {"dense": job.model if job.dense is None else job.dense, "compressed": job.model}
     result: Spec = {"version": VERSION, "metric": job.task.name}
     result["higher_is_better"] = job.task.higher_is_better
@@ -62,7 +68,7 @@ def write_results(
 
 
 def _finite(value: Any) -> Any:
-    """JSON has no NaN or infinity, so those become null."""
+    """Return `value` with every NaN and infinity replaced by None, since JSON can't hold them."""
     if isinstance(value, dict):
         return {key: _finite(item) for key, item in value.items()}
     if isinstance(value, list):
@@ -71,6 +77,7 @@ def _finite(value: Any) -> Any:
 
 
 def _versions(device: torch.device) -> dict[str, str]:
+    """Return the versions of Python and the libraries in use, and a description of the machine."""
     versions = {"nni_compress": __version__, "python": platform.python_version()}
     for name in ("torch", "torchvision", "timm", "transformers", "optuna"):
         with suppress(importlib.metadata.PackageNotFoundError):

@@ -1,4 +1,4 @@
-"""Taking one experiment through its stages, from the start or from a checkpoint."""
+"""Run an experiment's stages in order, from the start or from a checkpoint."""
 
 from __future__ import annotations
 
@@ -20,7 +20,11 @@ from nni_compress.pruners.mask_set import finalize
 
 
 def checked_job(spec: Spec) -> Job:
-    """Build the model and every stage, without training, or downloading a built-in data set."""
+    """Build the job, check that every stage can be built for it, and return it.
+
+    Nothing is trained. A built-in data set that isn't on disk is not downloaded; blank images take
+    its place.
+    """
     job = make_job(spec, download=False)
     if "onnx" in spec["export"]:
         require_onnx()
@@ -31,9 +35,9 @@ def checked_job(spec: Spec) -> Job:
 
 
 def ready_job(spec: Spec) -> Job:
-    """A checked job with its real data."""
+    """Check the experiment, and return a job with its real data, downloading that if necessary."""
     with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # each comes again when its stage is run
+        warnings.simplefilter("ignore")  # a stage repeats its warnings when it is run
         job = checked_job(spec)
     return make_job(spec, download=True) if job.data.is_blank else job
 
@@ -45,7 +49,14 @@ def _make_stage(job: Job, spec: Spec, index: int) -> Stage:
 
 
 def run_stages(job: Job, spec: Spec, folder: Path, *, is_quiet: bool = False) -> History:
-    """Leave the finished model in the job. A checkpoint in `folder` is gone on from."""
+    """Run the stages that remain, and return the history. The final model is left in `job.model`.
+
+    If `folder` has a checkpoint, the run continues from it. A new one is written after each epoch
+    and each stage.
+
+    Args:
+        is_quiet: Print no progress, and write no TensorBoard files.
+    """
     checkpoints, leads = Checkpoints(folder / "checkpoint"), job.ranks.rank == 0
     history, stage_state, random_state = History(), None, None
     if is_resumed := job.ranks.first(leads and checkpoints.exist()):

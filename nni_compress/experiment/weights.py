@@ -1,4 +1,4 @@
-"""Giving a model the weights of its `checkpoint:`, in any of the usual forms."""
+"""Load the weights that an experiment's `model.checkpoint` names, in any of the usual formats."""
 
 from __future__ import annotations
 
@@ -15,11 +15,12 @@ from nni_compress.formats.load import load_file
 from nni_compress.formats.model_file import FORMAT, ModelFile, read_model_file
 from nni_compress.support.files import read_tensors
 
-_NESTED = ("state_dict", "model_state_dict", "model")
-_WRAPPERS = ("module", "_orig_mod")
+_NESTED = ("state_dict", "model_state_dict", "model")  # keys under which scripts save the weights
+_WRAPPERS = ("module", "_orig_mod")  # prefixes from (Distributed)DataParallel and torch.compile
 
 
 def load_weights(model: nn.Module, path: str) -> None:
+    """Load weights into `model` from a `torch.save` file, a safetensors file, or `save`'s file."""
     if not path.lower().endswith(".safetensors"):
         _load_state(model, read_tensors(path), path)
         return
@@ -29,13 +30,18 @@ def load_weights(model: nn.Module, path: str) -> None:
     except (OSError, safetensors.SafetensorError) as error:
         raise ConfigError(f"can't read {path!r}: {error}") from None
     if is_ours:
-        file = read_model_file(path)  # as dense layers, which later stages can train and cut
+        file = read_model_file(path)
+        # Load layers from `compile_sparse` as dense ones, which stages can train and prune.
         load_file(model, ModelFile(file.manifest | {"sparse": []}, file.parts), path)
     else:
         _load_state(model, safetensors.torch.load_file(path), path)
 
 
 def _load_state(model: nn.Module, state: Any, path: str) -> None:
+    """Load a `state_dict`, which may be nested under a key or have a wrapper's prefix on its names.
+
+    A missing or unexpected tensor raises a `ConfigError`.
+    """
     if isinstance(state, Mapping):
         state = next((state[key] for key in _NESTED if isinstance(state.get(key), Mapping)), state)
     if not isinstance(state, Mapping):

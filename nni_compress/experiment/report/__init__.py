@@ -1,1 +1,1 @@
-"""What a finished run shows to people: a table, and a page."""
+"""The reports of a finished run: a table for the terminal, and an HTML page."""

@@ -1,4 +1,4 @@
-"""Before and after, as the rows that the terminal and the page both show."""
+"""The table that compares the dense and the compressed model, in the terminal and in the report."""
 
 from __future__ import annotations
 
@@ -15,15 +15,24 @@ TITLES = {
 
 
 def show(key: str, value: float | None, result: Spec) -> str:
-    """One figure as text."""
+    """Format `value` with the unit and precision that suit `key`, which is `metric` or a cost."""
     if value is None:
         return "not a number"
     if key == "metric":
         return f"{value:.2%}" if result["metric"] == "accuracy" else f"{value:.5g}"
-    return f"{value:,.2f} ms" if key == "latency_ms" else f"{value:,.0f}{' B' * (key == 'bytes')}"
+    if key == "latency_ms":
+        return f"{value:,.2f} ms"
+    if key == "bytes":
+        return f"{value:,.0f} B"
+    return f"{value:,.0f}"
 
 
 def comparison_rows(result: Spec) -> list[list[str]]:
+    """Return a row of title, dense value, compressed value and gain for the metric and each cost.
+
+    A cost's gain is the ratio of dense to compressed. The metric's is the difference, which for
+    accuracy is in percentage points.
+    """
     rows = []
     for key, title in {"metric": f"test {result['metric']}", **TITLES}.items():
         before, after = result["dense"][key], result["compressed"][key]

@@ -1,4 +1,4 @@
-"""`report.html`: one file, with no scripts and nothing to fetch."""
+"""Write `report.html`, a self-contained page that has no scripts and needs no network."""
 
 from __future__ import annotations
 

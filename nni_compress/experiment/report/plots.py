@@ -1,4 +1,8 @@
-"""The page's pictures. Each is an image of its own, so nothing in it can act on the page."""
+"""The plots in `report.html`.
+
+Each is embedded as an SVG image in a data URL, not as inline SVG, so that no text in a plot can
+affect the page around it.
+"""
 
 from __future__ import annotations
 
@@ -26,11 +30,12 @@ _STYLE = {
 
 
 def _picture(draw: Callable[[Any], None]) -> str:
+    """Call `draw` with a new matplotlib figure, and return the figure as an SVG data URL."""
     matplotlib = require("matplotlib", extra="report", purpose="it")
     from matplotlib.figure import Figure
 
     with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # of letters that the font lacks
+        warnings.simplefilter("ignore")  # matplotlib warns of characters that the font lacks
         draw(figure := Figure((9, 3.2), layout="constrained"))
         figure.savefig(svg := io.BytesIO(), format="svg", metadata={"Date": None})
     return "data:image/svg+xml;base64," + base64.b64encode(svg.getvalue()).decode()
@@ -45,7 +50,7 @@ def _metric_axis(axis: Any, result: Spec) -> None:
 
 
 def over_time(result: Spec) -> str:
-    """The metric and the sparsity, by epoch; or by stage, if nothing was trained."""
+    """Plot the metric and the sparsity by epoch, or by stage if nothing was trained."""
 
     def draw(figure: Any) -> None:
         from matplotlib.ticker import MaxNLocator, PercentFormatter
@@ -70,7 +75,10 @@ def over_time(result: Spec) -> str:
 
 
 def trials(result: Spec) -> str:
-    """The metric against the cost, with the Pareto front; or against the trial's number."""
+    """Plot each trial's metric against its cost, with the Pareto front.
+
+    For a search without a cost, the metric is plotted against the trial's number.
+    """
 
     def draw(figure: Any) -> None:
         search, axes = result["search"], figure.subplots()
