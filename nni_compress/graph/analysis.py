@@ -1,4 +1,9 @@
-"""From the record of a trace to groups of channels."""
+"""Turn the record of a trace into groups of channels that are cut together.
+
+Identities that were merged form a unit. Units that one layer produces, or that are in one balance,
+form a *family*. Each family that has a producing layer becomes a `Group`. See `identities` and
+`groups` for the other terms.
+"""
 
 from __future__ import annotations
 
@@ -37,7 +42,7 @@ class Graph:
 
 
 def analyse(model: nn.Module, dummy_input: Any, tensors: Mapping[str, TensorRef]) -> Graph:
-    """Trace the model, and say which channels must be cut together."""
+    """Trace the model, and work out which channels must be cut together."""
     refuse_sharded(
         model,
         "tracing it with a dummy_input needs whole weights; make the pruner before fully_shard, "
@@ -51,6 +56,8 @@ def analyse(model: nn.Module, dummy_input: Any, tensors: Mapping[str, TensorRef]
     producers = [axis.ids for axis in record.axes.values() if Role.PRODUCES in axis.roles]
 
     _flatten_grids(ids)
+    # Split each family into parts that satisfy its balances. Where that is impossible, merge more
+    # identities and start again.
     while True:
         roots = ids.roots()
         families = _families(roots, producers + ids.balances)
@@ -62,7 +69,9 @@ def analyse(model: nn.Module, dummy_input: Any, tensors: Mapping[str, TensorRef]
         if not awkward:
             break
         for rows in awkward:
-            ids.tie(rows, 0)  # a stricter way of keeping parts equal, which always works
+            # Make every row lose the same positions. That is stricter than losing the same number,
+            # but always possible.
+            ids.tie(rows, 0)
 
     group_of, unit_of = np.full((2, ids.count), -1)
     groups: list[Group] = []
@@ -85,7 +94,10 @@ def analyse(model: nn.Module, dummy_input: Any, tensors: Mapping[str, TensorRef]
 
 
 def _flatten_grids(ids: Identities) -> None:
-    """Leave one free axis, the longest, in labels that still run along several."""
+    """Where labels could still shrink along several axes, tie all of those but the longest.
+
+    Cutting single elements out of such a grid wouldn't leave a rectangular tensor.
+    """
     roots = ids.roots()
     for grid in ids.grids:
         found = roots[grid]
@@ -97,19 +109,22 @@ def _flatten_grids(ids: Identities) -> None:
 
 
 def _is_balanced(grid: Labels, roots: Labels, balances: list[Labels]) -> bool:
-    """Whether a grid's rows stay equally long anyway, as those of an LSTM's final state do."""
+    """Return whether a balance keeps the grid's rows equally long, as in an LSTM's final state."""
     rows = grid.squeeze()
     return any(np.array_equal(roots[balance], rows) for balance in balances)
 
 
 def _families(roots: Labels, sets: list[Labels]) -> Labels:
-    """Units belong together if one layer produces them, or if they must stay in balance."""
+    """Return a family number for each identity. The identities in each of `sets` share one."""
     pairs = [(roots[ids.ravel()], np.full(ids.size, roots[ids.flat[0]])) for ids in sets]
     return components(len(roots), pairs)[roots]
 
 
 def _open_balances(ids: Identities, roots: Labels, families: Labels) -> dict[int, list[Labels]]:
-    """By family, the balances that don't hold of themselves."""
+    """Return the balances that still constrain the cut, keyed by family.
+
+    A balance whose rows all consist of the same units is satisfied by any cut, and is left out.
+    """
     found: dict[int, list[Labels]] = {}
     for balance in ids.balances:
         rows = roots[balance]
@@ -119,7 +134,14 @@ def _open_balances(ids: Identities, roots: Labels, families: Labels) -> dict[int
 
 
 def _parts(balances: list[Labels], units: Labels) -> Labels | None:
-    """Equal sets of units, such that an equal cut from each keeps every balance. None if none."""
+    """Split `units` into equal parts, such that cutting as many from each keeps every balance.
+
+    Two units are in the same part if they share a row in every balance.
+
+    Returns:
+        Indices into `units`, of shape `[parts, units in each]`. None if a balance doesn't have each
+        unit exactly once, or if the parts are unequal or have only one unit each.
+    """
     signatures = np.zeros((len(units), len(balances)), dtype=int)
     for column, rows in enumerate(balances):
         if rows.size != len(units) or len(np.unique(rows)) != len(units):
@@ -132,6 +154,7 @@ def _parts(balances: list[Labels], units: Labels) -> Labels | None:
 
 
 def _add_members(graph: Graph) -> None:
+    """Add each parameter's and buffer's axes to their groups, and name each group's unit."""
     for (ref, _), axis in graph.record.axes.items():
         owners = graph.group_of[axis.ids]
         roles = [role for role in Role if role in axis.roles - {Role.CARRIES}] or [Role.CARRIES]
@@ -144,6 +167,7 @@ def _add_members(graph: Graph) -> None:
 
 
 def _add_pins(graph: Graph) -> None:
+    """Copy the pins from identities to units, and also pin the units that no layer reads."""
     for reason, pinned in graph.record.ids.pins.items():
         ids = np.concatenate(pinned)
         owners = graph.group_of[ids]

@@ -1,4 +1,7 @@
-"""One operation in a traced run, and the words in which a rule describes it."""
+"""The interface through which a rule describes one operation of a traced run.
+
+See `identities` for the terms identity, labels, merge, pin and hold.
+"""
 
 from __future__ import annotations
 
@@ -19,13 +22,17 @@ from nni_compress.layers.adapter import Axis
 
 
 class Call:
-    """What a rule is given. Any tensor that the rule says nothing about keeps its channels.
+    """One call of an operation or a layer, as it is passed to a rule.
+
+    The rule uses the methods to say how channels get from the arguments to the output. Any argument
+    that the rule doesn't mention keeps all its channels.
 
     The public members are `args`, `kwargs`, `output`, `module`, and the methods `passes`,
-    `consumes`, `produces`, `follows` and `sized_by`.
+    `consumes`, `produces`, `follows` and `sized_by`. The rest are for the built-in rules.
 
     Attributes:
         module: The layer that was called; for a function, the module whose `forward` called it.
+        scope: The name of that module in the model.
     """
 
     def __init__(
@@ -40,17 +47,20 @@ class Call:
         self.args, self.kwargs, self.output = args, kwargs, output
         self.scope, self.module = scope
         self.record, self.ids, self.name = record, record.ids, name
-        self.state: list[Tensor] = []  # a layer's own tensors, which count as arguments
-        self._described: dict[int, set[int]] = {}  # tensors, and the axes that may change
+        self.state: list[Tensor] = []  # a layer's parameters and buffers, treated as arguments
+        # The tensors that the rule has mentioned, by `id`. For a parameter or buffer, the value
+        # is the set of axes that may shrink.
+        self._described: dict[int, set[int]] = {}
         self._results: dict[int, tuple[Tensor, Labels | None]] = {}
 
     # For users' rules
 
     def passes(self, tensor: Tensor, *, fixed: Sequence[int] = ()) -> None:
-        """Each channel of `tensor` goes to the same place in the output, and meets no other.
+        """Declare that each channel of `tensor` reaches the same place in the output, unmixed.
 
         Args:
-            fixed: The dimensions that the operation works along, such as an image's last two.
+            fixed: The dimensions that the operation works along, such as an image's last two. They
+                keep their size.
         """
         labels = self.held(tensor, fixed)
         if labels is not None and labels.ndim != self.output.ndim:
@@ -58,21 +68,30 @@ class Call:
         self.give(self.varying(labels))
 
     def consumes(self, tensor: Tensor, *, dim: int, weight: Tensor, axis: int) -> None:
-        """Channel `i` along `dim` of `tensor` is multiplied by index `i` of `weight`'s `axis`."""
+        """Declare that `weight` takes the channels of `tensor` as its inputs.
+
+        Channel `i` along `dim` of `tensor` is multiplied by index `i` along `axis` of `weight`.
+        """
         self.read(tensor, dim, self.parameter(weight), Axis(axis % weight.ndim))
 
     def produces(self, *, dim: int, weight: Tensor, axis: int, bias: Tensor | None = None) -> None:
-        """Index `i` of `weight`'s `axis` makes channel `i` along `dim` of the output."""
+        """Declare that `weight`, with an optional `bias`, produces the output's channels.
+
+        Index `i` along `axis` of `weight` produces channel `i` along `dim` of the output.
+        """
         ids = self.make(self.parameter(weight), Axis(axis % weight.ndim), bias)
         self.give(along(self.ids.with_state(ids, State.VARYING), dim, self.output.ndim))
 
     def follows(self, parameter: Tensor, *, axis: int, tensor: Tensor, dim: int) -> None:
-        """A parameter or buffer has a value along `axis` for each channel of `tensor`."""
+        """Declare that a parameter or buffer has one value for each channel of `tensor`.
+
+        Index `i` along `axis` of `parameter` is removed with channel `i` along `dim` of `tensor`.
+        """
         own = self.own_ids(self.parameter(parameter), Axis(axis % parameter.ndim), Role.CARRIES)
         self.couple(own, self.channels(tensor, dim))
 
     def sized_by(self, attribute: str, *, weight: Tensor, axis: int) -> None:
-        """The module's attribute holds the length of `weight`'s `axis`, and changes with it."""
+        """Declare that the module's `attribute` must stay equal to `weight.shape[axis]`."""
         ids = self.own_ids(self.parameter(weight), Axis(axis % weight.ndim), Role.CARRIES)
         size = Size.of(self.scope, attribute, getattr(self.module, attribute))
         self.record.note_size(size, Extent(ids))
@@ -80,39 +99,46 @@ class Call:
     # Arguments
 
     def arg(self, index: int, name: str, default: Any = None) -> Any:
+        """Return an argument that was passed by position or by name. `axis=` counts as `dim=`."""
         if index < len(self.args):
             return self.args[index]
         return self.kwargs.get(name, self.kwargs.get("axis", default) if name == "dim" else default)
 
     @property
     def input(self) -> Tensor:
+        """The first tensor among the arguments."""
         return next(tensors_in((self.args, self.kwargs)))
 
     @property
     def place(self) -> str:
+        """The operation and its module, for messages, such as `cat in 'encoder.block'`."""
         return f"{self.name} in {self.scope!r}" if self.scope else self.name
 
     def ref(self, tensor: Any) -> TensorRef | None:
-        """The parameter or buffer that a tensor is, if it is one."""
+        """Return the `TensorRef` of a parameter or buffer of the model, or None for all else."""
         return self.record.refs.get(id(tensor))
 
     def parameter(self, tensor: Tensor) -> TensorRef:
+        """Like `ref`, but raise if the tensor isn't a parameter or buffer of the model."""
         if (ref := self.ref(tensor)) is None:
             raise ConfigError(f"the rule for {self.name} names a tensor that isn't the model's")
         return ref
 
     def ignore(self, *tensors: Any) -> None:
-        """Only these tensors' dtype, device or shape is used."""
+        """Declare that only these tensors' dtype, device or shape is used, so they may shrink."""
         for tensor in tensors_in(tensors):
             self._described[id(tensor)] = set(range(tensor.ndim))
 
     # Labels
 
     def labels(self, tensor: Tensor, prefer: Iterable[int] = ()) -> Labels | None:
-        """A tensor's labels.
+        """Return a tensor's labels, or None if it has none.
 
-        A parameter or buffer that no layer's rule covers, such as a layer scale or a table of
-        positions, is labelled along one axis: a preferred one if it can be, or else its last.
+        This marks the tensor as handled by the rule, so `finish` won't pin its labels.
+
+        A parameter or buffer that is used directly, such as a layer scale or a table of position
+        embeddings, is labelled along one axis that is longer than 1: the first such axis in
+        `prefer`, or else its last.
         """
         self._described.setdefault(id(tensor), set())
         ref = self.ref(tensor)
@@ -127,23 +153,31 @@ class Call:
         return along(self.ids.with_state(ids, State.CONSTANT), dim, tensor.ndim)
 
     def hold(self, labels: Labels | None, axes: Iterable[int], why: str = "") -> Labels | None:
+        """Apply `Identities.hold`, with a default reason that names this call."""
         return self.ids.hold(labels, list(axes), why or f"{self.place} works across them")
 
     def held(self, tensor: Tensor, axes: Iterable[int], why: str = "") -> Labels | None:
-        """A tensor's labels, after making sure that some of its axes keep their size."""
+        """Return a tensor's labels after holding `axes`, so that those keep their size."""
         return self.hold(self.labels(tensor), axes, why)
 
     def channels(self, tensor: Tensor, dim: int) -> Labels | None:
-        """The identities along one axis of a tensor, with all its other axes held."""
+        """Hold every axis of `tensor` but `dim`, and return the identities along `dim`.
+
+        Return None if the tensor has no channels there that could be cut.
+        """
         dim %= tensor.ndim
         labels = self.hold(self.labels(tensor, [dim]), set(range(tensor.ndim)) - {dim})
         return None if labels is None else labels.ravel()
 
     def varying(self, labels: Labels | None) -> Labels | None:
+        """Return labels for the same channels, marked as depending on the model's input."""
         return None if labels is None else self.ids.with_state(labels, State.VARYING)
 
     def give(self, labels: Labels | None, output: Tensor | None = None) -> None:
-        """Label the output, or one of the outputs."""
+        """Set the labels of the output, or of `output` if there are several.
+
+        A single channel is pinned instead, since cutting it would leave nothing.
+        """
         if labels is not None and labels.size == 1:
             self.ids.pin(labels, "it has only one channel or head")
             labels = None
@@ -151,9 +185,11 @@ class Call:
         self._results[id(tensor)] = tensor, labels
 
     def is_elastic(self, tensor: Tensor, dim: int) -> bool:
-        """Whether a tensor without labels can be expected to fit any size along an axis.
+        """Return whether an unlabelled tensor can be expected to follow a cut along `dim`.
 
-        One that is the same all along it was expanded or filled to a size that the code gave.
+        If its values repeat along `dim`, it was presumably expanded or filled to a size that the
+        code computes, and will fit the new size too. That is never so for the model's inputs,
+        parameters and buffers.
         """
         if id(tensor) in self.record.given or self.ref(tensor) is not None:
             return False
@@ -162,12 +198,13 @@ class Call:
     # Layers
 
     def own_ids(self, ref: TensorRef, axis: Axis, role: Role) -> Labels:
+        """Return the identities along an axis of a parameter or buffer, and let it shrink."""
         self._described.setdefault(id(ref.tensor), set()).add(axis.dim)
         self.record.used.add(ref)
         return self.record.axis_ids(ref, axis, role)
 
     def couple(self, ids: Labels, others: Labels | None) -> None:
-        """Merge two vectors of identities, or pin the first if the second can't change."""
+        """Merge `ids` with `others`, or pin `ids` if `others` is None, meaning a fixed size."""
         if others is None:
             self.ids.pin(ids, f"{self.place} receives them from something of a fixed size")
         else:
@@ -176,7 +213,11 @@ class Call:
     def read(
         self, tensor: Tensor, dim: int, weight: TensorRef, inputs: Axis, outputs: Axis | None = None
     ) -> Reading:
-        """A layer multiplies the channels of `tensor` by its weight."""
+        """Record that a layer multiplies the channels along `dim` of `tensor` by `weight`.
+
+        If some channels are constant, the values are measured, so that shrinking can fold them into
+        a bias. `inputs` and `outputs` are the weight's axes; `outputs` defaults to the first.
+        """
         received = self.channels(tensor, dim)
         reading = self.read_ids(received, weight, inputs, outputs)
         if not reading.varies.all():
@@ -192,7 +233,10 @@ class Call:
     def read_ids(
         self, received: Labels | None, weight: TensorRef, inputs: Axis, outputs: Axis | None = None
     ) -> Reading:
-        """As `read`, for channels inside the operation, which are zero where they don't vary."""
+        """Like `read`, but for channels that exist only inside the operation.
+
+        There is no tensor to measure, so the constant ones among them must be zero.
+        """
         ids = self.own_ids(weight, inputs, Role.CONSUMES)
         self.couple(ids, received)
         everywhere = np.ones(len(ids), dtype=bool)
@@ -203,7 +247,10 @@ class Call:
         return reading
 
     def make(self, weight: TensorRef, outputs: Axis, bias: Tensor | None) -> Labels:
-        """The channels that a layer's filters make. Those of a zero filter are constant."""
+        """Return identities for the output channels of `weight`, and attach `bias` to them.
+
+        The channel of an all-zero filter is marked as constant.
+        """
         ids = self.own_ids(weight, outputs, Role.PRODUCES)
         if bias is not None:
             self.attach(bias, ids)
@@ -211,7 +258,10 @@ class Call:
         return self.ids.with_state(ids, np.where(is_live, State.VARYING, State.CONSTANT))
 
     def attach(self, vector: Tensor, ids: Labels, role: Role = Role.FOLLOWS) -> None:
-        """A vector, stored or computed, has one value for each of the channels."""
+        """Record that `vector`, stored or computed, has one value for each channel in `ids`.
+
+        A single value that is broadcast over the channels puts no constraint on them.
+        """
         ref = self.ref(vector)
         if vector.numel() == 1 and len(ids) > 1:
             self.ignore(vector)
@@ -220,15 +270,19 @@ class Call:
         else:
             self.couple(ids, self.channels(vector, -1))
 
-    # Closing
+    # For the tracer, after the rule has run
 
     def forget(self) -> None:
-        """Take back what the rule said, so that everything involved keeps its size."""
+        """Discard the rule's description, so that `finish` keeps the size of every argument."""
         self._described.clear()
         self._results.clear()
 
     def finish(self, why: str) -> None:
-        """Pin what the rule left out, and hand the outputs their labels."""
+        """Pin the arguments that the rule didn't mention, and store the outputs' labels.
+
+        Args:
+            why: The reason that is reported for those pins.
+        """
         record = self.record
         arguments = list(tensors_in((self.args, self.kwargs, self.state)))
         for tensor in {id(tensor): tensor for tensor in arguments}.values():

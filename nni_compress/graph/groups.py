@@ -1,4 +1,14 @@
-"""Groups of channels that are cut together."""
+"""Groups of channels that are cut together: the result of analysing a trace.
+
+A *unit* is the smallest thing that can be cut: a channel together with all those that must go with
+it, or a whole attention head. A *group* is a set of units that are ranked against each other. Its
+*members* are the axes of parameters and buffers along which its channels lie. A *pinned* unit can't
+be cut.
+
+In `Conv2d(3, 8, 3) -> BatchNorm2d(8) -> Conv2d(8, 4, 3)`, for example, the middle channels are a
+group of 8 units. Its members are axis 0 of the first convolution's weight and bias, the norm's four
+vectors, and axis 1 of the second convolution's weight.
+"""
 
 from __future__ import annotations
 
@@ -17,13 +27,13 @@ class Role(enum.Enum):
 
     PRODUCES = enum.auto()  # a layer's filters
     FOLLOWS = enum.auto()  # a bias, or a norm's scale or shift: masked with the channel
-    CARRIES = enum.auto()  # any other value for each channel: removed with it, but never masked
+    CARRIES = enum.auto()  # other per-channel values: removed with the channel, but never masked
     CONSUMES = enum.auto()  # a layer's inputs
 
 
 @dataclass(frozen=True, eq=False)
 class Member:
-    """One axis of one tensor in a group."""
+    """One axis of a parameter or buffer, along which a group's channels lie."""
 
     ref: TensorRef
     axis: Axis
@@ -31,11 +41,11 @@ class Member:
     units: Tensor  # the unit of each channel along the axis; -1 where it is in another group
 
     def per_channel(self, per_unit: Tensor, elsewhere: bool) -> Tensor:
-        """Expand a flag for each unit to a flag for each channel."""
+        """Expand per-unit flags to per-channel ones. Channels outside the group get `elsewhere`."""
         return torch.cat([per_unit, per_unit.new_tensor([elsewhere])])[self.units]
 
     def any_per_unit(self, per_channel: Tensor, size: int) -> Tensor:
-        """Whether any channel of each unit is flagged."""
+        """Return, for each of the group's `size` units, whether any of its channels is flagged."""
         flagged = torch.zeros(size + 1, dtype=torch.bool)
         flagged[self.units[per_channel.cpu()]] = True
         return flagged[:size]
@@ -43,14 +53,14 @@ class Member:
 
 @dataclass(eq=False)
 class Group:
-    """Units that are ranked against each other.
-
-    A unit is the least that can be cut: one channel of every member, or a whole attention head.
+    """A set of units that are ranked against each other.
 
     Attributes:
-        pins: For each reason why units must stay, which ones it holds.
-        parts: Unit indices, `[parts, units in each]`. Every part must lose equally many, as the
-            groups of a grouped convolution must.
+        size: The number of units.
+        parts: Unit indices, of shape `[parts, units in each]`. Every part must lose the same number
+            of units, as the groups of a grouped convolution must.
+        pins: For each reason why units can't be cut, a flag for each unit that says if it applies.
+        unit: What reports call the units, such as "filters" or "heads".
     """
 
     size: int
@@ -61,7 +71,7 @@ class Group:
 
     @property
     def pinned(self) -> Tensor:
-        """Which units must stay."""
+        """A flag for each unit: True if it can't be cut."""
         return torch.stack([torch.zeros(self.size, dtype=torch.bool), *self.pins.values()]).any(0)
 
     @property
@@ -71,7 +81,7 @@ class Group:
         return list(dict.fromkeys(place.module_name or place.name for place in places))
 
     def pin(self, units: Tensor, reason: str) -> None:
-        """Hold some units. Only the first reason for each is kept."""
+        """Pin the units with these indices. One that is already pinned keeps its first reason."""
         flags = torch.zeros(self.size, dtype=torch.bool)
         flags[units] = True
         if (new := flags & ~self.pinned).any():
@@ -79,7 +89,7 @@ class Group:
 
 
 def lone_group(ref: TensorRef, axis: Axis, bias: TensorRef | None, unit: str) -> Group:
-    """The channels of one layer by itself, for when the model wasn't traced."""
+    """Return a group of just one layer's channels, for when the model wasn't traced."""
     units = torch.arange(axis.size(ref.tensor.shape))
     members = [Member(ref, axis, Role.PRODUCES, units)]
     if bias is not None and bias.tensor.shape == units.shape:

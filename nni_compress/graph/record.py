@@ -1,4 +1,8 @@
-"""What a traced run leaves behind."""
+"""The data that a trace collects, for the analysis and for shrinking.
+
+Besides identities and their constraints, it holds *readings*, which say what one call of a layer
+received in each input channel, and *extents*, which say how a size depends on what is cut.
+"""
 
 from __future__ import annotations
 
@@ -17,11 +21,15 @@ from nni_compress.layers.adapter import Axis
 
 
 class Size(int):
-    """A module's integer attribute during a trace, so that its use as a size can be seen."""
+    """An `int` that remembers which attribute of which module it came from.
+
+    It replaces the attribute during a trace. When `self.num_heads` is passed to `view`, for
+    example, the rule can then tell which attribute has to change if that axis shrinks.
+    """
 
     module: str
     attribute: str
-    position: int | None  # if the attribute is a list of sizes
+    position: int | None  # its index, if the attribute is a list or tuple of sizes
 
     @classmethod
     def of(cls, module: str, attribute: str, value: int, position: int | None = None) -> Size:
@@ -42,20 +50,32 @@ class Extent:
         return int(self.labels.shape[self.axis])
 
     def left(self, kept: NDArray[np.bool_]) -> int:
-        """The size that remains, given which identities do."""
+        """Return the size after a cut. `kept` has a flag for each identity of the trace."""
         return int(np.moveaxis(kept[self.labels], self.axis, 0).reshape(self.size, -1).any(1).sum())
 
 
 @dataclass(eq=False)
 class Reading:
-    """One call of a layer: what it received in each input channel.
+    """What one call of a layer received in each of its input channels.
+
+    Shrinking uses this to remove constant input channels, by folding their effect into a bias.
 
     Attributes:
-        varies: Whether the channel depends on the model's input.
-        value: The channel's mean, where it doesn't vary.
-        is_uniform: Whether it has that value everywhere, so that the bias can stand in for it.
-        spread: How many outputs share the effect of each input: a transposed convolution's stride.
-        next_mean: The running mean of the BatchNorm that alone reads the layer's output.
+        inputs: The weight's axis of input channels.
+        outputs: The weight's axis of output channels.
+        ids: The identities of the input channels.
+        varies: For each channel, whether it depends on the model's input.
+        value: For each channel that doesn't, its mean.
+        is_uniform: For each such channel, whether it has that value at every position, so that a
+            bias can replace it.
+        can_fold: Whether the operation takes a bias, and that bias is either stored or absent.
+        is_padded: Whether the layer is a padded or transposed convolution, in which a constant
+            input doesn't have the same effect at every position.
+        spread: The product of a transposed convolution's strides: the number of output positions
+            over which the effect of each input position is shared.
+        readers: How many operations use the layer's output. Returning it from the model counts too.
+        next_mean: The running mean of a BatchNorm that reads the layer's output. It can absorb a
+            constant in place of a bias, provided that it is the only reader.
     """
 
     weight: TensorRef
@@ -75,7 +95,7 @@ class Reading:
 
 @dataclass(eq=False)
 class TensorAxis:
-    """One axis of a parameter or buffer, whose channels have identities."""
+    """One axis of a parameter or buffer, with its identities and the roles it was used in."""
 
     axis: Axis
     ids: Labels
@@ -86,31 +106,45 @@ class Record:
     """The state of a trace, which the rules fill in through `Call`.
 
     Attributes:
-        labels: The labels of each live tensor that has any.
+        refs: The model's parameters and buffers, keyed by the tensor's `id`.
+        labels: The labels of each intermediate tensor that has any, for as long as it exists.
+        given: The `id` of each of the model's input tensors.
+        axes: The axes of parameters and buffers that have identities, keyed by tensor and
+            dimension.
         fixed_axes: Axes of parameters and buffers that must keep their size, with the reason.
-        sizes: For each module's attribute that was used as a size, what it measured each time.
-            None stands for an axis without channels.
-        reshapes: For each module, the labels of what its own `forward` reshaped.
+        has_training_path: Whether the model's training-mode branches were traced too.
+        used: The parameters and buffers that some traced operation used.
+        produced_by: For a layer's output tensor, the `Reading` of the call that produced it.
+        summaries: For an unlabelled tensor that depends on some channels, such as attention weights
+            averaged over the heads, the identities to pin if the tensor is used, and the reason.
+        sizes: For each `(module, attribute)` that was used as a size, the extent that it stood for
+            at each use. None means that this use needs the value to stay as it is.
+        reshapes: For each module, the labels of the tensors that its own `forward` reshaped or
+            split.
     """
 
     def __init__(self, tensors: Mapping[str, TensorRef]) -> None:
         self.ids = Identities()
         self.refs = {id(ref.tensor): ref for ref in tensors.values()}
         self.labels = WeakIdKeyDictionary()
-        self.given: set[int] = set()  # the model's inputs
+        self.given: set[int] = set()
         self.axes: dict[tuple[TensorRef, int], TensorAxis] = {}
         self.fixed_axes: dict[tuple[TensorRef, int], str] = {}
         self.has_training_path = False
         self.used: set[TensorRef] = set()
         self.readings: list[Reading] = []
-        self.produced_by = WeakIdKeyDictionary()  # a layer's output, and its reading
-        self.summaries = WeakIdKeyDictionary()  # a tensor, and the channels that it averages over
+        self.produced_by = WeakIdKeyDictionary()
+        self.summaries = WeakIdKeyDictionary()
         self.sizes: dict[tuple[str, str], list[tuple[Size, Extent | None]]] = {}
         self.reshapes: dict[str, list[Labels]] = {}
         self._nonzero: dict[tuple[TensorRef, Axis], NDArray[np.bool_]] = {}
 
     def axis_ids(self, ref: TensorRef, axis: Axis, role: Role) -> Labels:
-        """The identities along a tensor's axis: the same ones at each use."""
+        """Return the identities along an axis of a parameter or buffer, the same at each use.
+
+        If the axis is used again with a different number of convolution groups, the tensor keeps
+        its shape, and new pinned identities are returned.
+        """
         if (ref, axis.dim) not in self.axes:
             self.axes[ref, axis.dim] = TensorAxis(axis, self.ids.new(axis.size(ref.tensor.shape)))
         known = self.axes[ref, axis.dim]
@@ -123,14 +157,15 @@ class Record:
         return other
 
     def fix(self, ref: TensorRef, reason: str, but: tuple[int, ...] = ()) -> None:
-        """Keep the size of a tensor's axes."""
+        """Record that every axis of a parameter or buffer, except `but`, must keep its size."""
         for dim in set(range(ref.tensor.ndim)).difference(but):
             self.fixed_axes.setdefault((ref, dim), reason)
 
     def nonzero(self, ref: TensorRef, axis: Axis) -> NDArray[np.bool_]:
-        """Which channels of a tensor hold anything but zeros.
+        """Return, for each channel along `axis`, whether it has any non-zero value.
 
-        A wholly zero tensor is an initialisation, not a cut, and counts as full.
+        A tensor that is all zeros is taken to be zero-initialised rather than pruned, so all its
+        channels count as non-zero.
         """
         if (ref, axis) not in self._nonzero:
             flags = any_nonzero(ref.tensor.detach(), axis)
@@ -138,17 +173,17 @@ class Record:
         return self._nonzero[ref, axis]
 
     def note_size(self, value: object, extent: Extent | None) -> None:
-        """If `value` is a module's attribute, remember what it is the size of."""
+        """Record that `value` is the size of `extent`, if `value` is a module's attribute."""
         if isinstance(value, Size):
             self.sizes.setdefault((value.module, value.attribute), []).append((value, extent))
 
 
 def any_nonzero(tensor: Tensor, axis: Axis) -> NDArray[np.bool_]:
-    """For each channel, whether it holds anything but zeros."""
+    """Return, for each channel along `axis`, whether it has any non-zero value."""
     if axis.groups > 1:
         tensor, axis = axis.first(tensor), Axis(0)
     others = [dim for dim in range(tensor.ndim) if dim != axis.dim]
     if not others:
         return (tensor != 0).cpu().numpy()
-    # Two vectorised reductions, with no temporary of the tensor's size.
+    # Unlike `(tensor != 0).any(...)`, these vectorised reductions need no full-size temporary.
     return ((tensor.amax(others) != 0) | (tensor.amin(others) != 0)).cpu().numpy()

@@ -1,4 +1,4 @@
-"""Running a model once, and applying a rule to each operation that it performs."""
+"""Run a model on an example input, and apply a rule to each operation that it performs."""
 
 from __future__ import annotations
 
@@ -25,16 +25,19 @@ from nni_compress.graph.record import Record, Size
 from nni_compress.graph.rules.registry import Rule, name_of, rule_for_function, rule_for_layer
 from nni_compress.layers import adapter as layers
 
-# These return no tensor, but do hand a tensor's values to code that a trace can't see.
+# Operations that return no tensor are normally ignored. These can't be, because they pass a
+# tensor's values on to where labels can't follow.
 _ESCAPES = {"numpy", "tolist", "__array__", "__dlpack__", "__setitem__"}
 
 
 class _Tracer(TorchFunctionMode):
+    """A mode that runs each torch operation as usual, and then applies its rule."""
+
     def __init__(self, record: Record, model: nn.Module) -> None:
         super().__init__()
         self._record = record
         self._scopes = [("", model)]
-        self._paused = 0  # inside a layer that has a rule of its own
+        self._paused = 0  # how many of the enclosing modules have a rule of their own
 
     def __torch_function__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
@@ -50,6 +53,11 @@ class _Tracer(TorchFunctionMode):
 
     @contextmanager
     def watching(self, name: str, module: nn.Module) -> Iterator[None]:
+        """Hook `module`, so that the tracer knows when its `forward` is running.
+
+        If the module's class has a rule, that rule is applied to the whole call, and the operations
+        inside aren't traced.
+        """
         rule = rule_for_layer(module)
 
         def enter(*_: Any) -> None:
@@ -74,6 +82,7 @@ class _Tracer(TorchFunctionMode):
 
 
 def _apply(rule: Rule | None, call: Call) -> None:
+    """Apply a rule to a call, and pin whatever it leaves out: everything, if there is no rule."""
     if rule is None:
         call.finish(f"there is no rule for {call.place}; see register_rule")
         return
@@ -82,13 +91,16 @@ def _apply(rule: Rule | None, call: Call) -> None:
     except (AttributeError, LookupError, TypeError, ValueError) as error:
         if not rule.__module__.startswith("nni_compress."):
             raise ConfigError(f"the rule for {call.place} failed: {error!r}") from error
-        call.forget()  # a form of the call that the rule doesn't know
+        call.forget()  # a built-in rule met arguments that it doesn't support, so pin them
     call.finish(f"{call.place} needs them all")
 
 
 @contextmanager
 def _sizes_marked(name: str, module: nn.Module) -> Iterator[None]:
-    """Swap the module's integers for `Size`s. Afterwards, undo that and whatever the run cached."""
+    """Temporarily replace the module's integer attributes by `Size`s.
+
+    Its plain attributes are all restored afterwards, which also drops any that the run cached.
+    """
     attributes = vars(module)
     before = dict(attributes)
     for attribute, value in before.items():
@@ -105,19 +117,19 @@ def _sizes_marked(name: str, module: nn.Module) -> Iterator[None]:
 
 
 def trace(model: nn.Module, dummy_input: Any, tensors: Mapping[str, TensorRef]) -> Record:
-    """Trace in eval mode, and again along the training path if the model has one of its own.
+    """Trace the model in eval mode, and then its training-mode branches if it may have any.
 
     The model's modes, buffers and gradients, and the random state, are left as they were.
     """
     record = Record(tensors)
-    # The constants that it notes may end up in biases, so they mustn't be rounded to TF32.
+    # Constants measured here may be folded into biases, so they mustn't be rounded to TF32.
     with evaluating(model), backend_disabled(torch.backends.cudnn), without_tf32():
         _run(model, dummy_input, record)
         if unreached(model, record) or any(map(_asks_for_mode, model.modules())):
             training_branches(model)
             try:
                 _run(model, dummy_input, record)
-            except Exception:  # in training it may need targets, or a larger batch
+            except Exception:  # training may need targets or a larger batch; use eval mode alone
                 model.eval()
                 record = Record(tensors)
                 _run(model, dummy_input, record)
@@ -127,7 +139,7 @@ def trace(model: nn.Module, dummy_input: Any, tensors: Mapping[str, TensorRef]) 
 
 
 def _asks_for_mode(module: nn.Module) -> bool:
-    """Whether a user's module with layers in it has code that looks at `self.training`."""
+    """Return whether a module has children, and non-torch methods that use `.training`."""
     if next(module.children(), None) is None:
         return False
     classes = (cls for cls in type(module).__mro__ if not cls.__module__.startswith("torch."))
@@ -140,7 +152,7 @@ def _asks_for_mode(module: nn.Module) -> bool:
 
 
 def unreached(model: nn.Module, record: Record) -> list[str]:
-    """The layers whose weights no traced operation used."""
+    """Return the names of the layers whose weights no traced operation used."""
     return [
         name
         for name, module in model.named_modules()
@@ -152,6 +164,7 @@ def unreached(model: nn.Module, record: Record) -> list[str]:
 
 
 def _run(model: nn.Module, dummy_input: Any, record: Record) -> None:
+    """Run the model once under the tracer, and pin the channels of its outputs."""
     tracer = _Tracer(record, model)
     example = fresh_example(model, dummy_input)
     record.given = set(map(id, tensors_in(example)))
