@@ -1,4 +1,4 @@
-"""Attention as one operation. Heads go whole."""
+"""Rules for attention that runs as a single operation. Only whole heads can be cut."""
 
 from __future__ import annotations
 
@@ -18,6 +18,10 @@ from nni_compress.layers.shrunk_attention import ShrunkMultiheadAttention
 
 @rule("scaled_dot_product_attention")
 def _scaled_dot_product(call: Call) -> None:
+    """Merge the heads of the query, key, value and mask, and give them to the output.
+
+    With grouped-query attention, a key head is merged with all the query heads that share it.
+    """
     query, key, value = (call.arg(i, name) for i, name in enumerate(["query", "key", "value"]))
     mask, ndim = call.arg(3, "attn_mask"), call.output.ndim
     why = f"{call.place} sums over them"
@@ -41,16 +45,17 @@ def _scaled_dot_product(call: Call) -> None:
     values = operand(value, [-2])
     labels = meet(call, [*parts, values])
     if labels is not None and values.labels is not None:
-        # The weights sum to one, so a constant value stays constant whatever they are.
+        # The attention weights sum to one, so a constant value channel gives a constant output.
         labels = call.ids.with_state(labels, call.ids.state(values.labels))
     call.give(labels)
 
 
 @rule("multi_head_attention_forward shrunk_attention")
 def _multihead(call: Call) -> None:
+    """Describe a whole `nn.MultiheadAttention`: its input projections, heads and `out_proj`."""
     layer, mask = call.module, call.kwargs.get("attn_mask")
     if type(layer) not in (nn.MultiheadAttention, ShrunkMultiheadAttention):
-        return  # a subclass can't be swapped for ours
+        return  # shrinking can't replace a subclass by a ShrunkMultiheadAttention
     assert isinstance(layer, nn.MultiheadAttention)
     separate = [layer.q_proj_weight, layer.k_proj_weight, layer.v_proj_weight]
     projections = separate if layer.in_proj_weight is None else [layer.in_proj_weight]
@@ -66,12 +71,17 @@ def _multihead(call: Call) -> None:
     if weights is not None and weights.ndim == 4 and call.name == "shrunk_attention":
         call.give(along(heads[:, 0], 1, 4), weights)
     elif weights is not None:
+        # The returned attention weights change if a head is cut, so any use of them pins the heads.
         why = f"the attention weights of {call.scope or 'the model'!r} are used"
         call.record.summaries[weights] = heads, why
 
 
 def _heads(call: Call, layer: nn.MultiheadAttention, projections: Sequence[Tensor]) -> Labels:
-    """The channels that the output projection receives, as `[heads, head_dim]`."""
+    """Describe the query, key and value projections, and merge the rows of each head.
+
+    Returns:
+        The identities of the channels that `out_proj` receives, as `[heads, head_dim]`.
+    """
     refs = [call.parameter(weight) for weight in projections]
     for tensor, ref in zip(call.args[:3], refs * (3 // len(refs)), strict=True):
         call.read(tensor, -1, ref, Axis(1))

@@ -1,4 +1,7 @@
-"""Where tensors meet position by position, their channels merge."""
+"""Helpers for operations that combine tensors element by element, with broadcasting.
+
+Channels that land on the same position of the output are merged, so they are cut together.
+"""
 
 from __future__ import annotations
 
@@ -16,11 +19,11 @@ from nni_compress.graph.identities import Labels, State, labelled_axes
 
 @dataclass
 class Operand:
-    """A tensor, lined up with the output.
+    """An argument of an operation, aligned with the axes of the output.
 
     Attributes:
-        dims: For each axis of the output, the tensor's dimension there, if it has one.
-        labels: Its labels, with the output's axes.
+        dims: For each axis of the output, the tensor's matching dimension, or None if it has none.
+        labels: The tensor's labels, rearranged to have the output's axes.
     """
 
     tensor: Tensor
@@ -28,12 +31,12 @@ class Operand:
     labels: Labels | None
 
     def spans(self, axis: int) -> bool:
-        """Whether it has values of its own along an axis, and isn't broadcast."""
+        """Return whether the tensor extends along an output axis, rather than being broadcast."""
         dim = self.dims[axis]
         return dim is not None and self.tensor.shape[dim] > 1
 
     def is_rigid(self, call: Call, axis: int) -> bool:
-        """Whether it spans an axis at a size that can't follow a cut."""
+        """Return whether the tensor extends along an output axis, and can't shrink along it."""
         if (dim := self.dims[axis]) is None or not self.spans(axis):
             return False
         if self.labels is None:
@@ -42,7 +45,10 @@ class Operand:
 
 
 def line_up(tensor: Tensor, labels: Labels | None, dims: Sequence[int | None]) -> Operand:
-    """Rearrange labels for the output. They must not run along a dimension that `dims` omits."""
+    """Return an `Operand` whose labels are rearranged to the output's axes.
+
+    Any dimension that `dims` omits must be unlabelled.
+    """
     if labels is not None:
         order = [dim for dim in dims if dim is not None]
         rest = [dim for dim in range(labels.ndim) if dim not in order]
@@ -52,12 +58,16 @@ def line_up(tensor: Tensor, labels: Labels | None, dims: Sequence[int | None]) -
 
 
 def trailing(ndim: int, out_ndim: int) -> list[int | None]:
-    """The `dims` of ordinary broadcasting."""
+    """Return the `dims` of ordinary broadcasting: `trailing(2, 4)` is `[None, None, 0, 1]`."""
     return [*[None] * (out_ndim - ndim), *range(ndim)]
 
 
 def operands(call: Call, tensors: Sequence[Tensor], ndim: int) -> list[Operand]:
-    """Line tensors up by broadcasting. A parameter is labelled where the others have channels."""
+    """Align tensors with an output of `ndim` dimensions, by ordinary broadcasting.
+
+    A parameter or buffer among them is labelled, if possible, along an axis on which the other
+    tensors have channels.
+    """
     seen = [call.labels(tensor) for tensor in tensors if call.ref(tensor) is None]
     from_end = [
         axis - found.ndim for found in seen if found is not None for axis in labelled_axes(found)
@@ -67,8 +77,9 @@ def operands(call: Call, tensors: Sequence[Tensor], ndim: int) -> list[Operand]:
         for t in tensors
     ]
     for first, second in itertools.permutations(parts, 2):
-        # Merging with a table along a head's width, such as rotary angles, would make all heads
-        # one. So that width stays.
+        # A table that all heads share, such as rotary angles, is labelled only along the head
+        # dimension. Merging with it would merge the heads with each other, so that none could be
+        # cut alone. Hold the head dimension instead.
         axes = labelled_axes(first.labels)
         is_table = len(axes) > 1 and labelled_axes(second.labels) == axes[-1:]
         if is_table and not any(second.spans(axis) for axis in axes[:-1]):
@@ -77,7 +88,11 @@ def operands(call: Call, tensors: Sequence[Tensor], ndim: int) -> list[Operand]:
 
 
 def find_zeros(call: Call, tensor: Tensor, labels: Labels | None) -> Labels | None:
-    """Mark the constant channels that are zero, unless all are: that is an initialisation."""
+    """Return the labels with each constant channel that is all zeros marked as `State.ZERO`.
+
+    Nothing is marked if the whole tensor is zero, which suggests zero-initialisation rather than
+    pruning, or if an in-place operation has overwritten it.
+    """
     if labels is None or tensor is call.output or (call.ids.state(labels) == State.VARYING).all():
         return labels
     others = tuple(axis for axis in range(tensor.ndim) if labels.shape[axis] == 1)
@@ -91,7 +106,11 @@ def find_zeros(call: Call, tensor: Tensor, labels: Labels | None) -> Labels | No
 
 
 def meet(call: Call, parts: Sequence[Operand], *, is_product: bool = False) -> Labels | None:
-    """Merge the operands' channels, and return the labels of the result."""
+    """Merge the operands' channels position by position, and return the labels of the result.
+
+    An axis is held first if any operand can't shrink along it. A channel of the result is constant
+    if it is constant in every operand or, with `is_product`, if it is zero in any.
+    """
     why = f"{call.place} combines them with a tensor of a fixed size"
     while rigid := [
         axis
@@ -107,6 +126,7 @@ def meet(call: Call, parts: Sequence[Operand], *, is_product: bool = False) -> L
     for labels in labelled[1:]:
         call.ids.merge(labelled[0], labels)
     states = [call.ids.state(labels) for labels in labelled]
+    # Nothing is known about an unlabelled activation, so assume that it depends on the input.
     has_unknown = any(part.labels is None and call.ref(part.tensor) is None for part in parts)
     least = State.VARYING if has_unknown else State.CONSTANT
     state = np.maximum(functools.reduce(np.maximum, states), least)

@@ -1,4 +1,4 @@
-"""Operations with weights: linear layers, convolutions, embeddings and norms."""
+"""Rules for operations with weights: linear layers, convolutions, embeddings and norms."""
 
 from __future__ import annotations
 
@@ -20,7 +20,12 @@ from nni_compress.layers.adapter import Axis
 def layer(
     call: Call, x: Tensor, dim: int, weight: TensorRef, axes: tuple[Axis, Axis], bias: Tensor | None
 ) -> Reading:
-    """A weight with (inputs, outputs) `axes` mixes the channels along the negative `dim`."""
+    """Describe a linear layer or convolution, which reads the channels of `x` and makes new ones.
+
+    Args:
+        dim: The channel dimension of both `x` and the output, as a negative index.
+        axes: The weight's axes of input channels and of output channels.
+    """
     reading = call.read(x, dim, weight, *axes)
     reading.bias = call.ref(bias)
     reading.can_fold = bias is None or reading.bias is not None
@@ -74,13 +79,14 @@ def _convolution(call: Call) -> None:
     if is_transposed:
         reading.spread = int(np.prod(np.broadcast_to(call.arg(3, "stride", 1), stored.ndim - 2)))
     if groups > 1:
+        # The number of groups stays, so each must lose as many inputs and outputs as the others.
         call.record.note_size(groups, None)
         made = call.own_ids(weight, outputs, Role.PRODUCES)
         call.ids.balances += [ids.reshape(groups, -1) for ids in (reading.ids, made)]
 
 
 def _depthwise(call: Call, weight: TensorRef, outputs: Axis, bias: Any, groups: int) -> None:
-    """Each input has filters of its own, which go with it."""
+    """Describe a depthwise convolution, in which each input channel is cut with its own filters."""
     dim = 1 - weight.tensor.ndim
     received = call.channels(call.input, dim)
     made = call.make(weight, outputs, bias).reshape(groups, -1)
@@ -100,7 +106,10 @@ def _embedding(call: Call) -> None:
 
 
 def _scale_and_shift(call: Call, ids: Labels | None, scale: Any, shift: Any) -> None:
-    """The end of a norm. Where the scale is zero, only the shift is left."""
+    """Attach a norm's weight and bias to its channels, and label the output.
+
+    A channel whose scale is zero outputs only its shift, so it is marked as constant.
+    """
     if ids is None:
         return
     for vector in (scale, shift):
@@ -114,7 +123,8 @@ def _scale_and_shift(call: Call, ids: Labels | None, scale: Any, shift: Any) -> 
 
 @rule("batch_norm instance_norm")
 def _batch_norm(call: Call) -> None:
-    # The functional takes the statistics first, and `torch.batch_norm` the affine parameters.
+    # `F.batch_norm` takes the running statistics first. `torch.batch_norm`, which has nine
+    # arguments, takes the weight and bias first.
     names = ["running_mean", "running_var", "weight", "bias"]
     if len(call.args) == 9:
         names = names[2:] + names[:2]
@@ -130,6 +140,7 @@ def _batch_norm(call: Call) -> None:
 
 @rule("group_norm")
 def _group_norm(call: Call) -> None:
+    """Let only whole normalisation groups be cut, since their channels share statistics."""
     ids, groups = call.channels(call.input, 1), call.arg(1, "num_groups")
     if ids is not None and groups == 1:
         call.ids.pin(ids, _spans(call))
@@ -142,15 +153,18 @@ def _group_norm(call: Call) -> None:
 
 @rule("layer_norm rms_norm")
 def _layer_norm(call: Call) -> None:
+    """Hold the normalised axes, since removing a channel would change the others' statistics."""
     shape = call.arg(1, "normalized_shape")
     spanned = 1 if isinstance(shape, int) else len(shape)
     labels = call.labels(call.input)
     held = call.hold(labels, range(-spanned, 0), _spans(call))
-    # Pinned labels go on too, so that what is added to them later is pinned for the same reason.
+    # The output gets the labels even if they were pinned, so that channels that are added to it
+    # later are reported as pinned for the same reason.
     call.give(call.varying(labels if held is None else held))
 
 
 def _spans(call: Call) -> str:
+    """Return the reason that is reported for channels that a norm pins."""
     kind = {"layer_norm": "LayerNorm", "rms_norm": "RMSNorm", "group_norm": "GroupNorm"}[call.name]
     return f"the {kind} {call.scope or 'in forward'!r} spans them"
 

@@ -1,4 +1,4 @@
-"""Operations on each element by itself."""
+"""Rules for element-wise operations, and for functions that create filled tensors."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ def _unary(call: Call) -> None:
 @rule("to type type_as")
 def _cast(call: Call) -> None:
     call.ignore(call.args, call.kwargs)
-    if call.ref(call.output) is None:  # a weight that needed no cast is still the weight
+    if call.ref(call.output) is None:  # a no-op cast of a parameter returns the parameter itself
         call.give(call.labels(call.input))
 
 
@@ -38,12 +38,14 @@ def _cast(call: Call) -> None:
     in_place=True,
 )
 def elementwise(call: Call) -> None:
+    """Merge the channels of all the tensor arguments, which broadcast against each other."""
     tensors = list(tensors_in((call.args, call.kwargs)))
     call.give(meet(call, operands(call, tensors, call.output.ndim)))
 
 
 @rule("mul multiply __mul__ __rmul__ __imul__", in_place=True)
 def _product(call: Call) -> None:
+    """Like `elementwise`, but a channel that is zero in any factor is constant in the result."""
     parts = operands(call, list(tensors_in((call.args, call.kwargs))), call.output.ndim)
     for part in parts:
         if part.labels is not None:
@@ -60,8 +62,12 @@ def _like(call: Call) -> None:
 
 @rule("zeros ones full empty new_zeros new_ones new_full new_empty")
 def _filled(call: Call) -> None:
-    """A tensor as wide as a module's attribute says, like an initial state, has channels."""
+    """Label a new tensor along the last axis whose size is a module's attribute, if it has one.
+
+    This lets an initial state such as `torch.zeros(batch, self.hidden_size)` shrink with its layer.
+    """
     call.ignore(call.args)
+    # The `new_*` methods have a tensor as their first argument, and the sizes after it.
     sizes = call.args[call.name.startswith("new_") :] or [call.kwargs.get("size", ())]
     shape = sizes[0] if isinstance(sizes[0], tuple | list) else sizes
     dims = [dim for dim, size in enumerate(shape) if isinstance(size, Size) and size > 1]

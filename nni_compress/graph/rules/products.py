@@ -1,4 +1,8 @@
-"""Matrix products. An axis that is summed over keeps its size, which leaves whole heads."""
+"""Rules for matrix products and `einsum`.
+
+An axis that is summed over is held, unless the product is really a linear layer. In hand-written
+attention, `q @ k.mT` sums over the head dimension, so only whole heads can be cut.
+"""
 
 from __future__ import annotations
 
@@ -18,7 +22,12 @@ from nni_compress.layers.adapter import Axis
 def contract(
     call: Call, tensors: Sequence[Tensor], terms: Sequence[str], out: str
 ) -> Labels | None:
-    """The labels of an Einstein sum, with each term spelt out in letters."""
+    """Return the labels of the result of an `einsum`.
+
+    Args:
+        terms: The subscripts of each tensor, one character for each dimension and no ellipsis.
+        out: The subscripts of the result.
+    """
     parts = []
     for tensor, term in zip(tensors, terms, strict=True):
         summed = [
@@ -26,6 +35,7 @@ def contract(
         ]
         labels = find_zeros(call, tensor, call.labels(tensor))
         labels = call.hold(labels, summed, f"{call.place} sums over them")
+        # A labelled axis that every operand has is a batch axis of the product: report it as heads.
         is_batched = [all(term[axis] in each for each in terms) for axis in labelled_axes(labels)]
         if labels is not None and summed and any(is_batched):
             call.ids.named.append((labels, "heads"))
@@ -34,12 +44,17 @@ def contract(
 
 
 def _batch_letters(count: int) -> str:
-    """Letters for leading axes, which line up from the right."""
+    """Return subscripts for `count` batch axes, numbered from the right: "210" for three.
+
+    Digits can't clash with an equation's letters, and this order aligns them as broadcasting does.
+    """
     return string.digits[:count][::-1]
 
 
 def _matrix_product(call: Call, left: Tensor, right: Tensor) -> Labels | None:
-    rows, columns = "m" * (left.ndim > 1), "n" * (right.ndim > 1)
+    """Return the labels of `left @ right`, by writing it as an `einsum`."""
+    rows = "m" if left.ndim > 1 else ""
+    columns = "n" if right.ndim > 1 else ""
     terms = [
         f"{_batch_letters(max(0, left.ndim - 2))}{rows}k",
         f"{_batch_letters(max(0, right.ndim - 2))}k{columns}",
@@ -53,6 +68,7 @@ def _matmul(call: Call) -> None:
     left, right = call.input, call.arg(1, "other", call.kwargs.get("mat2"))
     weight = call.ref(right)
     if weight is not None and right.ndim == 2:
+        # This is a linear layer, but it has no bias into which constants could be folded.
         layer(call, left, -1, weight, (Axis(0), Axis(1)), None).can_fold = False
     else:
         call.give(_matrix_product(call, left, right))

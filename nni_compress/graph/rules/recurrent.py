@@ -1,4 +1,8 @@
-"""Recurrent layers. A hidden unit goes with all its gates, and every layer stays equally wide."""
+"""Rules for recurrent layers.
+
+A hidden unit is cut together with its rows in all the gates. The layers and directions of one
+module share a `hidden_size`, so each must lose the same number of units.
+"""
 
 from __future__ import annotations
 
@@ -18,7 +22,14 @@ from nni_compress.layers.adapter import Axis
 def _cell(
     call: Call, source: Tensor | Labels, weights: Sequence[Tensor], starts_at_zero: bool
 ) -> Labels:
-    """One layer in one direction. Returns its hidden units."""
+    """Describe one layer in one direction, and return the identities of its hidden units.
+
+    Args:
+        source: The input tensor, or the identities of the previous layer's hidden units.
+        weights: `weight_ih`, `weight_hh`, and the biases if there are any.
+        starts_at_zero: Whether the initial state is zero. Only then does a unit whose weights and
+            biases are all zero count as constant.
+    """
     from_input, from_hidden = map(call.parameter, weights[:2])
     if isinstance(source, Tensor):
         call.read(source, -1, from_input, Axis(1))
@@ -42,6 +53,7 @@ def _cell(
 def _give_states(
     call: Call, units: Labels, initial: Sequence[Tensor], final: Sequence[Tensor]
 ) -> None:
+    """Merge the hidden units with the channels of the initial states, and label the final ones."""
     for before, after in zip(initial, final, strict=True):
         own = Operand(after, range(after.ndim), units)
         call.give(meet(call, [own, *operands(call, [before], after.ndim)]), after)
@@ -49,11 +61,11 @@ def _give_states(
 
 @rule("lstm gru rnn_tanh rnn_relu")
 def _stack_of_layers(call: Call) -> None:
-    is_packed = not isinstance(call.args[3], bool)  # then the batch sizes come second
+    is_packed = not isinstance(call.args[3], bool)  # a packed call has `batch_sizes` at index 1
     initial, weights, has_biases, depth, _, _, is_bidirectional = call.args[1 + is_packed :][:7]
     directions, per_cell = 1 + is_bidirectional, 4 if has_biases else 2
     if len(weights) != depth * directions * per_cell or not all(map(call.ref, weights)):
-        return  # it has projections, or computed weights
+        return  # an LSTM with `proj_size`, or weights that are computed, can't be cut
     initial = list(tensors_in(initial))
     starts_at_zero = not any(state.any() for state in initial)
 

@@ -1,4 +1,7 @@
-"""Operations that work along some axes. Those keep their size; the others pass through."""
+"""Rules for operations that work along some axes, such as sums, softmax, pooling and padding.
+
+Those axes are held, so they keep their size. Channels on the other axes pass through.
+"""
 
 from __future__ import annotations
 
@@ -22,6 +25,7 @@ _POOLS = " ".join(
 
 
 def _axes(dim: Any, tensor: Tensor) -> list[int]:
+    """Turn a `dim` argument into a list of non-negative axes: all of them, if it names none."""
     dims = [dim] if type(dim) is not bool and isinstance(dim, int) else dim
     if not isinstance(dims, tuple | list) or not dims:
         return list(range(tensor.ndim))
@@ -29,6 +33,7 @@ def _axes(dim: Any, tensor: Tensor) -> list[int]:
 
 
 def _give_all(call: Call, axes: list[int], why: str = "") -> None:
+    """Hold `axes` of the input, and give its remaining labels to every output."""
     labels = call.held(call.input, axes, why)
     for output in tensors_in(call.output):
         is_reduced = labels is not None and output.ndim < labels.ndim
@@ -46,6 +51,7 @@ def _reduce(call: Call) -> None:
 
 @rule("max min")
 def _extreme(call: Call) -> None:
+    """Treat `max(a, b)` as element-wise, and `max(a)` or `max(a, dim)` as a reduction."""
     (elementwise if isinstance(call.arg(1, "other"), Tensor) else _reduce)(call)
 
 

@@ -1,4 +1,4 @@
-"""The allow-list of operations. One that isn't on it keeps all its channels."""
+"""Register and look up rules. An operation without a rule keeps all its channels."""
 
 from __future__ import annotations
 
@@ -19,10 +19,11 @@ _BY_OPERATION: dict[Any, Rule] = {}
 
 
 def rule(names: str, *, in_place: bool = False) -> Callable[[_Rule], _Rule]:
-    """Register a rule for torch's operations of these names, as functions and as methods.
+    """Register a built-in rule for torch's functions and tensor methods of these names.
 
     Args:
-        in_place: Also for the forms that end in an underscore.
+        names: The names, separated by whitespace.
+        in_place: Also register the in-place forms, such as `relu_`.
     """
 
     def register(function: _Rule) -> _Rule:
@@ -36,11 +37,11 @@ def rule(names: str, *, in_place: bool = False) -> Callable[[_Rule], _Rule]:
 
 
 def register_rule(operation: Any) -> Callable[[_Rule], _Rule]:
-    """Decorator: teach tracing how channels go through an operation or a layer.
+    """Register the decorated function as the rule for how channels go through an operation.
 
     Args:
         operation: A torch function, a custom operator, or an `nn.Module` subclass. What happens
-            inside such a module isn't traced: the rule speaks for all of it.
+            inside such a module isn't traced: the rule must describe all of it.
 
     The rule takes one argument, the call, and describes it with its methods:
 
@@ -49,6 +50,7 @@ def register_rule(operation: Any) -> Callable[[_Rule], _Rule]:
             call.passes(call.args[0], fixed=[-2, -1])
     """
     is_layer = isinstance(operation, type) and issubclass(operation, nn.Module)
+    # A plain Python function doesn't dispatch to `__torch_function__`, so a trace never sees it.
     is_plain = inspect.isfunction(operation) and not (
         "handle_torch_function" in operation.__code__.co_names
         or operation.__module__.startswith("torch.")
@@ -69,7 +71,7 @@ def register_rule(operation: Any) -> Callable[[_Rule], _Rule]:
 
 
 def _canonical(operation: Any) -> Any:
-    """One key for a custom operator, its definition and its overloads."""
+    """Return the same key for a custom operator, its `custom_op` definition and its overloads."""
     operation = getattr(operation, "_opoverload", operation)
     return getattr(operation, "overloadpacket", operation)
 
@@ -80,6 +82,11 @@ def name_of(function: Any) -> str:
 
 
 def rule_for_function(function: Any) -> Rule | None:
+    """Return the rule registered for this very function, or else the built-in one for its name.
+
+    Functions from other libraries and operators in `torch.ops` aren't looked up by name, since one
+    could share a name with a torch function and do something else.
+    """
     key = _canonical(function)
     if key in _BY_OPERATION:
         return _BY_OPERATION[key]
@@ -89,4 +96,5 @@ def rule_for_function(function: Any) -> Rule | None:
 
 
 def rule_for_layer(module: nn.Module) -> Rule | None:
+    """Return the rule for the module's class or its nearest base class that has one, or None."""
     return next((_BY_OPERATION[cls] for cls in type(module).__mro__ if cls in _BY_OPERATION), None)

@@ -1,4 +1,7 @@
-"""Operations that only move data. The labels move with it."""
+"""Rules for operations that rearrange data, such as reshaping, joining, splitting and indexing.
+
+Each rule rearranges the labels in the same way as the operation rearranges the data.
+"""
 
 from __future__ import annotations
 
@@ -19,16 +22,18 @@ from nni_compress.graph.rules.registry import rule
 
 
 def _listed(call: Call, start: int, *names: str) -> Sequence[Any]:
-    """Sizes or dimensions, given one by one or as a sequence."""
+    """Return a call's sizes, whether it was written as `view(2, 3)` or as `view((2, 3))`."""
     given = call.args[start:] or [call.kwargs[name] for name in names if name in call.kwargs]
     return given[0] if given and isinstance(given[0], tuple | list) else given
 
 
 def reshaped(labels: Labels, old: Sequence[int], new: Sequence[int]) -> Labels:
-    """The labels of a tensor after a reshape.
+    """Return the labels of a tensor after it is reshaped from `old` to `new`.
 
-    Both shapes are cut into runs of axes with equal products. Only the runs that have channels
-    are written out in full.
+    The two shapes are split into matching runs of axes that have the same number of elements. The
+    labels are expanded to full size only in the runs that have a labelled axis. For example,
+    flattening `[N, C, H, W]` to `[N, C * H * W]` turns labels of shape `[1, C, 1, 1]` into `[1, C *
+    H * W]`, in which each identity is repeated `H * W` times.
     """
     spelt_out, result, i, j = list(labels.shape), [1] * len(new), 0, 0
     while i < len(old) and j < len(new):
@@ -57,6 +62,7 @@ def _reshape(call: Call) -> None:
         call.record.reshapes.setdefault(call.scope, []).append(labels)
     call.give(labels)
 
+    # Note the sizes that came from attributes, such as `self.num_heads`, so they can be updated.
     sizes: dict[int, Any] = {}
     if call.name in ("view", "reshape"):
         sizes = dict(enumerate(_listed(call, 1, "shape", "size")))
@@ -106,6 +112,7 @@ def _repeat_each(call: Call) -> None:
 
 @rule("cat concat concatenate")
 def _concatenate(call: Call) -> None:
+    """Join the labels if `dim` is labelled. Otherwise merge the tensors' channels, as for a sum."""
     ndim = call.output.ndim
     dim = call.arg(1, "dim", 0) % ndim
     call.ignore([tensor for tensor in call.arg(0, "tensors") if not tensor.numel()])
@@ -134,6 +141,11 @@ def _stack(call: Call) -> None:
 
 @rule("chunk split split_with_sizes")
 def _split(call: Call) -> None:
+    """Give each piece its share of the labels.
+
+    With a chunk count or a single split size, equal pieces are balanced so that they stay equal.
+    The axis is held if such pieces are unequal, or if any piece has size 1.
+    """
     sizes = call.arg(1, "split_size_or_sections", call.kwargs.get("split_size"))
     dim = call.arg(2, "dim", 0) % call.input.ndim
     widths = [output.shape[dim] for output in call.output]
@@ -158,6 +170,7 @@ def _split(call: Call) -> None:
 
 @rule("glu")
 def _glu(call: Call) -> None:
+    """Merge each channel in the first half with its gate in the second half."""
     labels, dim = call.labels(call.input), call.arg(1, "dim", -1)
     if labels is not None and labels.shape[dim] > 1:
         labels, gates = np.split(labels, 2, dim)
@@ -179,7 +192,7 @@ def _pick(call: Call) -> None:
 
 
 def _indexed(call: Call) -> Labels | None:
-    """The labels of `tensor[index]`. Each axis that isn't taken whole keeps its size."""
+    """Return the labels of `tensor[index]`, after holding each axis that isn't taken whole."""
     tensor, index = call.args[:2]
     given = index if isinstance(index, tuple) else (index,)
     items = [
@@ -187,7 +200,7 @@ def _indexed(call: Call) -> Labels | None:
     ]
     spans = [_span(item) for item in items]
     held: list[int] = []
-    same_on_labels: list[Any] = []
+    same_on_labels: list[Any] = []  # the same index, adapted to labels of size 1 on the held axes
     axis = 0
     for item, span in zip(items, spans, strict=True):
         if item is Ellipsis:
@@ -211,7 +224,7 @@ def _indexed(call: Call) -> Labels | None:
 
 
 def _span(item: Any) -> int:
-    """How many of the tensor's axes an item of an index takes up."""
+    """Return how many of the tensor's axes one item of an index applies to."""
     if isinstance(item, Tensor) and item.dtype == torch.bool:
         return item.ndim
     return 0 if item is None or item is Ellipsis or isinstance(item, bool) else 1
@@ -232,12 +245,14 @@ def _get_item(call: Call) -> None:
 
 @rule("__setitem__")
 def _set_item(call: Call) -> None:
+    """Hold the indexed axes if a scalar is assigned. Assigning a tensor pins both sides."""
     if not isinstance(call.args[2], Tensor):
         _indexed(call)
 
 
 @rule("pixel_shuffle")
 def _pixel_shuffle(call: Call) -> None:
+    """Merge the input channels that make up each output channel."""
     if (ids := call.channels(call.input, -3)) is not None:
         tied = call.ids.tie(ids.reshape(call.output.shape[-3], -1), 1)
         call.give(along(tied, -3, call.output.ndim))
@@ -251,6 +266,7 @@ def _pixel_unshuffle(call: Call) -> None:
 
 @rule("channel_shuffle")
 def _channel_shuffle(call: Call) -> None:
+    """Make every group lose the same positions, so that the shuffle keeps the rest in order."""
     if (ids := call.channels(call.input, 1)) is not None:
         grid = ids.reshape(call.arg(1, "groups"), -1)
         call.ids.tie(grid, 0)
