@@ -1,4 +1,8 @@
-"""The keys of a `config_list` entry, and the checks that need no model."""
+"""The keys of a `config_list` entry, and the checks that need no model.
+
+An *entry* is one dictionary of the list. Its *selectors*, such as `op_types`, say which tensors it
+applies to. Its other keys say how to prune them, or that they are excluded.
+"""
 
 from __future__ import annotations
 
@@ -14,7 +18,7 @@ ConfigList = Sequence[Mapping[str, Any]]
 
 
 def parse_pattern(pattern: str) -> tuple[int, int]:
-    """Turn `"2:4"` into `(2, 4)`: how many weights stay, and out of how many."""
+    """Turn `"2:4"` into `(2, 4)`: 2 weights are kept in every 4."""
     kept, width = pattern.split(":")
     return int(kept), int(width)
 
@@ -54,7 +58,7 @@ GRADUAL_KEYS = {
 }
 LOTTERY_KEYS = ONESHOT_KEYS | {"prune_iterations": values.integer(1)}
 
-# What to say about a key that is spelt right, but belongs to another pruner.
+# Hints for the error message when a key is spelt correctly, but belongs to another pruner.
 _ELSEWHERE = {
     "sparsity": "AGPPruner calls it 'final_sparsity'",
     "prune_iterations": "it belongs to LotteryTicketPruner",
@@ -68,7 +72,8 @@ def check_entries(
 
     Args:
         keys: The schemas of the pruner's and the masker's own keys.
-        complete: Checks a pruning entry as a whole, and fills in its defaults.
+        complete: A function that checks an entry as a whole, and returns it with its defaults
+            filled in. It isn't called for exclusions.
     """
     if not isinstance(config_list, list | tuple) or not config_list:
         raise ConfigError(
@@ -99,6 +104,7 @@ def _refuse_keys_of_other_pruners(entry: Mapping[str, Any], schemas: Mapping[str
 
 
 def _check_combination(entry: Entry) -> None:
+    """Check that an entry has a selector, and that its pattern and block keys fit together."""
     if SELECTORS.keys().isdisjoint(entry):
         raise ConfigError(
             f"{entry} selects nothing; add one of {listing(SELECTORS)}, "
@@ -122,7 +128,10 @@ def _check_combination(entry: Entry) -> None:
 
 
 def with_sparsity(entry: Entry, key: str) -> Entry:
-    """Return the entry with its sparsity under `key`. An N:M pattern implies the sparsity."""
+    """Return the entry, making sure that it has a sparsity under `key`.
+
+    An N:M pattern implies a sparsity, which is filled in; one that is also given must agree.
+    """
     if "pattern" not in entry:
         if key not in entry:
             raise ConfigError(

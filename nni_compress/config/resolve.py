@@ -1,4 +1,4 @@
-"""Which tensors a `config_list` selects in a model."""
+"""Work out which of a model's tensors a `config_list` selects, and which entry applies to each."""
 
 from __future__ import annotations
 
@@ -24,18 +24,24 @@ class SelectionError(ConfigError):
 
 @dataclass(frozen=True, eq=False)
 class Candidate:
-    """A tensor that an entry might select, under one of its names."""
+    """A tensor that an entry might select. A tied tensor has a candidate for each of its names."""
 
     place: Place
     layout: Weight
-    # The layers whose names and types select it. An attention layer answers for its `out_proj`
-    # too, and a bias has none: only `tensor_fqn` selects it.
+    # The layers whose name or type can select it, as (name, module). The weight of `out_proj` is
+    # also owned by its attention layer. A parameter that isn't a layer's weight, such as a bias,
+    # has no owners, so only `tensor_fqn` can select it for pruning.
     owners: tuple[tuple[str, nn.Module], ...]
 
 
 @dataclass(frozen=True)
 class Selection:
-    """The tensors to prune, in the model's order, each with its entry; and those excluded."""
+    """The tensors that a `config_list` selects.
+
+    Attributes:
+        pruned: The tensors to prune, in the model's order, each with the entry that applies to it.
+        excluded: The tensors whose last matching entry is an exclusion.
+    """
 
     pruned: list[tuple[Candidate, Entry]]
     excluded: set[TensorRef]
@@ -47,10 +53,10 @@ def resolve(
     entries: Sequence[Entry],
     default_kinds: Collection[Kind],
 ) -> Selection:
-    """Apply the entries in order; for each tensor the last that matches wins.
+    """Match the entries against the model. For each tensor, the last entry that matches wins.
 
     Args:
-        default_kinds: What `op_types: [default]` stands for.
+        default_kinds: The kinds of layer that `op_types: [default]` stands for.
     """
     modules = dict(model.named_modules(remove_duplicate=False))
     candidates = list(_candidates(modules))
@@ -86,6 +92,7 @@ def resolve(
 
 
 def _candidates(modules: Mapping[str, nn.Module]) -> Iterator[Candidate]:
+    """Yield a candidate for each layer's weights, and for each of its other parameters."""
     for name, module in modules.items():
         owners = [(name, module)]
         parent = name.rpartition(".")[0]
@@ -100,12 +107,18 @@ def _candidates(modules: Mapping[str, nn.Module]) -> Iterator[Candidate]:
 
 
 def _named(name: str, patterns: Iterable[str]) -> bool:
+    """Return whether `name` equals one of the patterns, or matches it as a glob."""
     return any(name == pattern or fnmatchcase(name, pattern) for pattern in patterns)
 
 
 def _matches(
     entry: Entry, candidates: Sequence[Candidate], default_kinds: Collection[Kind]
 ) -> list[Candidate]:
+    """Return the candidates that an entry selects.
+
+    A candidate must pass every selector that the entry has, except that either of `op_names` and
+    `op_partial_names` is enough.
+    """
     excluding = entry.get("exclude", False)
     names = entry.get("op_names", [])
     # Excluding a container excludes what is in it.
@@ -138,7 +151,9 @@ def _matches(
     matched = list(filter(selects, candidates))
     if excluding or "op_types" in entry or "tensor_fqn" in entry:
         return matched
-    # "encoder.*" means the encoder's layers, not its norms, unless it matches nothing else.
+    # The entry selects by name alone. A pattern such as "encoder.*" then leaves out the kinds of
+    # layer that aren't usually pruned, such as norms, unless it matches nothing else. A layer that
+    # is named exactly is always included.
     usual = {*default_kinds, Kind.RECURRENT} if Kind.FILTERS in default_kinds else default_kinds
     intended = [c for c in matched if c.layout.kind in usual or c.place.module_name in names]
     return intended or matched
@@ -147,7 +162,10 @@ def _matches(
 def _check_names(
     entry: Entry, modules: Mapping[str, nn.Module], candidates: Sequence[Candidate]
 ) -> None:
-    """Every name must exist, also in an exclusion, where a slip would otherwise go unnoticed."""
+    """Check that every name and type in the entry exists.
+
+    Exclusions are checked too, since a typo in one would otherwise go unnoticed.
+    """
     names = [name for name in modules if name]
     for pattern in entry.get("op_names", []):
         if any(candidate.place.name == pattern for candidate in candidates):
@@ -166,7 +184,8 @@ def _check_names(
         if not any(_named(name, [pattern]) for name in parameters):
             raise _unknown("tensor_fqn", pattern, "parameter", parameters)
     if "op_types" in entry:
-        # A type that torch has may be absent, so that one config serves several models.
+        # The model needn't contain a type from `torch.nn`, or transformers' Conv1D, so that one
+        # config can serve several models.
         types = ["default", *(name for m in modules.values() for name in layers.type_names(m))]
         for name in entry["op_types"]:
             if name not in types and name != "Conv1D" and not isinstance(vars(nn).get(name), type):
@@ -183,6 +202,7 @@ def _unknown(key: str, name: str, noun: str, known: Iterable[str]) -> ConfigErro
 def _check_matched(
     entry: Entry, matched: Sequence[Candidate], modules: Mapping[str, nn.Module]
 ) -> None:
+    """Check that a pruning entry matches something, and names no layer that lacks a weight."""
     if "tensor_fqn" not in entry:
         for name in entry.get("op_names", []):
             if name in modules and not layers.weights_of(modules[name]):
@@ -213,6 +233,7 @@ def _check_usable(place: Place, index: int) -> None:
 def _tie_error(
     pruned: Candidate, excluded: Candidate, winners: Mapping[Candidate, int]
 ) -> ConfigError:
+    """Return the error for a tied tensor that is pruned by one name and excluded by another."""
     return ConfigError(
         f"config_list[{winners[pruned]}] prunes {pruned.place.name!r} and "
         f"config_list[{winners[excluded]}] excludes {excluded.place.name!r}, but they are tied: "
@@ -222,6 +243,7 @@ def _tie_error(
 
 
 def _warn_of_adapters(modules: Mapping[str, nn.Module], selection: Selection) -> None:
+    """Warn if a pruned layer has an unmerged LoRA adapter, which would make it dense again."""
     pruned = {candidate.place.module for candidate, _ in selection.pruned}
     adapted = [
         name

@@ -1,4 +1,8 @@
-"""Validating single values and mappings, with errors that say what was expected."""
+"""Validate single values and mappings, with errors that say what was expected.
+
+A *schema* here is a `Value`, or anything else that the `schema` package accepts. To *clean* a value
+is to check it and return it in a standard form, such as `["fc"]` for the name `"fc"`.
+"""
 
 from __future__ import annotations
 
@@ -14,7 +18,7 @@ from nni_compress.errors import ConfigError, KeyPath, format_path, inside, sugge
 
 
 class _ExpectedError(SchemaError):
-    """A value is wrong. The message is the end of the sentence "... but must be"."""
+    """A value is wrong. The message completes the sentence "x is 5, but must be ..."."""
 
 
 class Value(Use):
@@ -26,6 +30,7 @@ class Value(Use):
 
 
 def expected(description: str) -> SchemaError:
+    """Return the error for a `Value` to raise. `description` follows the words "but must be"."""
     return _ExpectedError(description)
 
 
@@ -34,7 +39,7 @@ def check(value: Any, schema: Any, *path: str | int, name: str | None = None) ->
 
     Args:
         path: The name of the argument, or the keys that lead to the value.
-        name: What the message calls the value, if its path doesn't suit.
+        name: What the error message calls the value. The default is its path.
     """
     try:
         return schema.clean(value) if isinstance(schema, Value) else Schema(schema).validate(value)
@@ -97,6 +102,8 @@ def _share(value: Any) -> float:
 
 
 def integer(minimum: int, maximum: float = math.inf) -> Value:
+    """Return a schema for a whole number within inclusive limits. It turns `3.0` into `3`."""
+
     def clean(value: Any) -> int:
         if _is_number(value) and minimum <= value <= maximum and value % 1 == 0:
             return int(value)
@@ -126,6 +133,8 @@ def one_of(choices: Collection[str]) -> Value:
 
 
 def instance(kind: Any, description: str) -> Value:
+    """Return a schema for instances of `kind`, which error messages call `description`."""
+
     def clean(value: Any) -> Any:
         if isinstance(value, kind):
             return value

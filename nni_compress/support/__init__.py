@@ -1,1 +1,1 @@
-"""Plumbing that knows nothing of models: files, optional dependencies, logging and tables."""
+"""Utilities that know nothing of models: files, optional dependencies, progress bars and tables."""

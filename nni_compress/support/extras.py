@@ -13,7 +13,11 @@ class MissingExtraError(ConfigError, ImportError):  # type: ignore[misc]  # both
 
 
 def require(module: str, *, extra: str, purpose: str) -> ModuleType:
-    """Import `module`, or say which extra brings it."""
+    """Import `module`, or raise an error that says which pip extra installs it.
+
+    Args:
+        purpose: The feature that needs the module. The error message starts with it.
+    """
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:

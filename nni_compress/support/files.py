@@ -21,7 +21,7 @@ PathLike = str | os.PathLike[str]
 
 @contextmanager
 def replacing(path: PathLike) -> Iterator[Path]:
-    """Yield a temporary path, which becomes `path` only if the block succeeds."""
+    """Yield a temporary path to write to, which replaces `path` only if the block succeeds."""
     target = Path(path).resolve()
     if target.is_dir():
         raise ConfigError(f"can't write {str(path)!r}: it is a folder; name a file")
@@ -31,7 +31,7 @@ def replacing(path: PathLike) -> Iterator[Path]:
         temporary.touch()
     except OSError as error:
         if error.errno in (errno.ENOSPC, errno.EDQUOT):
-            raise  # which is no fault of the path
+            raise  # a full disk or quota isn't a mistake in the config
         raise ConfigError(f"can't write {str(path)!r}: {error.strerror}") from error
     try:
         yield temporary
@@ -53,7 +53,7 @@ def write_text(path: PathLike, text: str) -> None:
 
 
 def read_text(path: Path) -> str:
-    """A user's text file, in UTF-8 or UTF-16, with every kind of line ending as `\\n`."""
+    """Read a user's UTF-8 or UTF-16 text file, and convert every line ending to `\\n`."""
     try:
         data = path.read_bytes()
     except OSError as error:
@@ -61,7 +61,7 @@ def read_text(path: Path) -> str:
     encoding = "utf-8-sig"
     if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         encoding = "utf-16"
-    elif 0 in data[:2]:
+    elif 0 in data[:2]:  # UTF-16 without a byte order mark: an ASCII character has a zero byte
         encoding = "utf-16-be" if data[0] == 0 else "utf-16-le"
     try:
         return data.decode(encoding).replace("\r\n", "\n").replace("\r", "\n")

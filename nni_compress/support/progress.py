@@ -1,4 +1,7 @@
-"""Progress bars on a terminal, and nothing in a log, where callers print plain lines."""
+"""Progress bars for terminals and notebooks.
+
+They are hidden when the output goes to a log, where callers print plain lines instead.
+"""
 
 from __future__ import annotations
 

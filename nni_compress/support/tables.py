@@ -1,4 +1,4 @@
-"""What reports share: rows, and plain-text tables."""
+"""Helpers for reports: iteration over their rows, and plain-text tables."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ _Row = TypeVar("_Row")
 
 
 class Rows(Generic[_Row]):
-    """A report that can be iterated over: a dataclass whose first field holds its rows."""
+    """A base class that makes a report iterable. The report's first field must hold its rows."""
 
     def _rows(self) -> Sequence[_Row]:
         rows: Sequence[_Row] = next(iter(vars(self).values()))
@@ -23,7 +23,7 @@ class Rows(Generic[_Row]):
 
 
 def format_table(header: Sequence[str], rows: Iterable[Sequence[str]], align: str) -> str:
-    """Lay out `rows` in columns. `align` has a `<` or a `>` for each."""
+    """Lay out `rows` under `header`. `align` has a `<` (left) or `>` (right) for each column."""
     lines = [header, *rows]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     lines.insert(1, ["-" * width for width in widths])
