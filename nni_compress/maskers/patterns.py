@@ -1,4 +1,8 @@
-"""The units in which weights are cut: one by one, N of every M, or in blocks."""
+"""The patterns in which weights are cut: one by one, N:M semi-structured, or in blocks.
+
+A *unit* is what gets one score and is chosen as a whole: a single weight, or a block. Each class
+here turns the scores of weights into those of units, and the chosen units back into a mask.
+"""
 
 from __future__ import annotations
 
@@ -16,12 +20,12 @@ from nni_compress.maskers.selection import Candidates, count_true, select_in_row
 
 
 class Weights:
-    """A tensor's weights as candidates for cutting. Subclasses regroup them into other units.
+    """Unstructured pruning, in which each weight is a unit. It is the base of the other patterns.
 
-    All tensors here are laid out like `wrapper.weight`.
+    Scores and masks of weights are laid out like `wrapper.weight`, with the outputs first.
 
     Args:
-        score: Computes the score of every weight.
+        score: A function that computes the score of every weight.
     """
 
     unit = "weights"
@@ -36,24 +40,25 @@ class Weights:
         return math.prod(self.shape)
 
     def count_cut(self, mask: Tensor | None) -> int:
-        """How many units a mask cuts."""
+        """Return how many units a mask cuts."""
         return 0 if mask is None else self.size - count_true(mask)
 
     def candidates(self) -> Candidates:
-        """A score for each unit, and whether it can still be cut."""
+        """Return a score for each unit, and whether it can still be cut."""
         kept = self.wrapper.kept
         return Candidates(self.score().flatten(), None if kept is None else kept.flatten())
 
     def mask(self, survivors: Tensor) -> Tensor:
-        """Turn the selection's answer for each unit into a mask that includes earlier cuts."""
+        """Turn flags for the units that stay into a mask of weights that includes earlier cuts."""
         mask, kept = survivors.view(self.shape), self.wrapper.kept
         return mask if kept is None else mask.logical_and_(kept)
 
 
 class SemiStructured(Weights):
-    """N of every M consecutive inputs stay.
+    """N:M sparsity, which keeps N of every M consecutive weights along the input dimension.
 
-    Below the pattern's full sparsity, the lowest of the weights that it would cut go first.
+    For a target below the pattern's full sparsity, only the weights that the full pattern would cut
+    are candidates, and those with the lowest scores are cut first.
     """
 
     def candidates(self) -> Candidates:
@@ -63,10 +68,12 @@ class SemiStructured(Weights):
         return Candidates(scores.flatten(), eligible.flatten())
 
     def is_complete_at(self, sparsity: float) -> bool:
+        """Return whether `sparsity` reaches that of the full pattern, such as 0.5 for 2:4."""
         stay, width = parse_pattern(self.config["pattern"])
         return sparsity >= (width - stay) / width
 
     def full_mask(self, scores: Tensor) -> Tensor:
+        """Return the mask of the full N:M pattern. It includes earlier cuts."""
         stay, width = parse_pattern(self.config["pattern"])
         inputs_last, kept = scores.movedim(1, -1), self.wrapper.kept
         kept = None if kept is None else kept.movedim(1, -1).reshape(-1, width)
@@ -75,7 +82,11 @@ class SemiStructured(Weights):
 
 
 class Blocks(Weights):
-    """Tiles of `[outputs, inputs]`, at each position of a convolution's kernel."""
+    """Block sparsity, in which each unit is a tile of `[outputs, inputs]` weights.
+
+    A convolution has separate blocks at each position of its kernel. With `zeros_per_block`, a
+    chosen block loses only that many weights, those with the lowest scores.
+    """
 
     unit = "blocks"
 
@@ -100,7 +111,8 @@ class Blocks(Weights):
         if norm == math.inf:
             norms = self._tiles(scores, -math.inf).amax(1)
         else:
-            # The root is left out, since it doesn't change the order. A negative score stays so.
+            # The p-norm's root is left out, since it doesn't change the order. Each power keeps
+            # the sign of its score, so that negative scores still rank lowest.
             powers = scores if norm == 1 else scores.abs().pow_(norm).copysign_(scores)
             norms = self._tiles(powers, 0) @ scores.new_ones(self.height * self.width)
         return Candidates(norms, None if kept is None else self._uncut(kept))
@@ -119,7 +131,7 @@ class Blocks(Weights):
         return super().mask(padded[: self.shape[0], : self.shape[1]].flatten())
 
     def _tiles(self, tensor: Tensor, padding: float) -> Tensor:
-        """One row for each block. Edge blocks are filled up with `padding`."""
+        """Rearrange a tensor to have one row for each block, filling edge blocks with `padding`."""
         rows, columns = self.grid
         cube = tensor.reshape(*self.shape[:2], -1)
         missing = rows * self.height - self.shape[0], columns * self.width - self.shape[1]
@@ -129,7 +141,7 @@ class Blocks(Weights):
         return tiles.reshape(-1, self.height * self.width)
 
     def _uncut(self, mask: Tensor) -> Tensor:
-        """The blocks that have weights left, and fewer than their share of zeros."""
+        """Return which blocks have weights left, and fewer than `zeros_per_block` cut ones."""
         uncut = self._tiles(mask, False).any(1)
         if self.is_partial:
             uncut &= self._tiles(~mask, False).sum(1, dtype=torch.int32) < self.zeros
@@ -137,14 +149,14 @@ class Blocks(Weights):
 
 
 def units_of(wrapper: Wrapper, score: Callable[[], Tensor]) -> Weights:
-    """The units that the wrapper's config asks for."""
+    """Return the `Weights`, `SemiStructured` or `Blocks` that the wrapper's config asks for."""
     config = wrapper.config
     kind = SemiStructured if "pattern" in config else Blocks if "block_shape" in config else Weights
     return kind(wrapper, score)
 
 
 def check_fit(wrappers: list[Wrapper]) -> None:
-    """Raise if a tensor doesn't fit its pattern, naming all such at once."""
+    """Raise if any tensor's shape doesn't fit its pattern. One error covers all such tensors."""
     misfits = {}
     for wrapper in wrappers:
         config, shape = wrapper.config, wrapper.shape
@@ -161,7 +173,7 @@ def check_fit(wrappers: list[Wrapper]) -> None:
 
 
 def exclusion(wrappers: list[Wrapper]) -> str:
-    """The remedy for tensors that can't be pruned as asked."""
+    """Return advice for an error message: the `config_list` entry that excludes these tensors."""
     if all(wrapper.label == wrapper.name for wrapper in wrappers):
         entry = {"op_names": [wrapper.name for wrapper in wrappers], "exclude": True}
     else:

@@ -1,7 +1,8 @@
-"""Choosing the lowest scores: an exact count, with ties broken by position.
+"""Choose an exact number of the lowest scores, with ties broken by position.
 
-Every masker that scores ends up here. `select` ranks over one or many tensors, and
-`select_in_rows` within each row of one.
+Every masker that computes scores uses this module to decide what to cut. `select` ranks the scores
+of one or more tensors together, and `select_in_rows` ranks within each row of a matrix. The masks
+that they return are False for what is chosen, and True for what is kept.
 """
 
 from __future__ import annotations
@@ -19,12 +20,12 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 _CHUNK = 1 << 19  # elements handled at a time, so that temporaries stay in the cache
-_SAMPLE_ABOVE = 1 << 14  # fewer candidates than this are ranked outright
+_SAMPLE_ABOVE = 1 << 14  # up to this many candidates are all ranked, without sampling
 _PAIRWISE_UP_TO = 16  # rows this short are ranked by comparing every pair
 
 
 class Scores(Protocol):
-    """Flat float scores: a tensor, or something that computes just the ones asked for."""
+    """A flat sequence of float scores: a tensor, or an object that computes them when indexed."""
 
     @property
     def device(self) -> torch.device: ...
@@ -35,7 +36,7 @@ class Scores(Protocol):
 
 
 class Candidates(NamedTuple):
-    """Scores, and which of them may be chosen (None: all)."""
+    """Scores, and a flag for each that says whether it may be chosen. None means that all may."""
 
     scores: Scores
     eligible: Tensor | None = None
@@ -43,14 +44,17 @@ class Candidates(NamedTuple):
 
 @dataclass(frozen=True)
 class Source:
-    """Candidates that are computed when needed, so that one layer's are in memory at a time."""
+    """A layer's candidates, computed on demand so that only one layer's are in memory at a time."""
 
     size: int
     compute: Callable[[], Candidates]
 
 
 class _Pivot(NamedTuple):
-    """A point in the order by score and then by position, in which there are no ties."""
+    """A bound on the cut-off. Candidates are ordered by score and then position, so none tie.
+
+    Positions count through all the sources, as if they were concatenated.
+    """
 
     score: float
     position: float
@@ -62,12 +66,13 @@ _BOTTOM, _TOP = _Pivot(-math.inf, -1), _Pivot(math.inf, math.inf)
 def select(sources: Sequence[Source], count: int, *, frugal: bool = False) -> Iterator[Tensor]:
     """Choose the `count` lowest eligible scores over all sources, or all if there are fewer.
 
-    A sample brackets the threshold, one pass settles everything outside the bracket, and only the
-    few scores inside it are ranked (after Floyd and Rivest, 1975). The result doesn't depend on
-    the sample: if the bracket misses, a wider one is tried.
+    The cut-off score is first estimated from a random sample, as a lower and an upper bound. One
+    pass then chooses everything below the lower bound and keeps everything above the upper one, so
+    only the few scores in between have to be ranked (after Floyd and Rivest, 1975). The result
+    doesn't depend on the sample: if the cut-off isn't between the bounds, wider ones are tried.
 
     Args:
-        frugal: Hold only one source's mask at a time, for the price of another pass.
+        frugal: Keep only one source's mask in memory at a time, at the cost of another pass.
 
     Returns:
         For each source, a flat mask that is False where chosen.
@@ -97,7 +102,7 @@ def select(sources: Sequence[Source], count: int, *, frugal: bool = False) -> It
 
 
 def _sample(sources: Sequence[Source], stride: int) -> tuple[NDArray[Any], NDArray[Any]]:
-    """The scores and positions of about one in `stride` eligible candidates, in order."""
+    """Return the scores and positions of about one in `stride` eligible candidates, by score."""
     generator = np.random.default_rng(0)
     all_scores, all_positions, offset = [], [], 0
     for source in sources:
@@ -119,7 +124,7 @@ def _sample(sources: Sequence[Source], stride: int) -> tuple[NDArray[Any], NDArr
 def _select_between(
     sources: Sequence[Source], count: int, low: _Pivot, high: _Pivot, frugal: bool
 ) -> Iterator[Tensor] | None:
-    """`select`, given that the threshold lies between two pivots. None if it doesn't."""
+    """Do the work of `select` if the cut-off lies between the two pivots, or else return None."""
     offsets = [0, *itertools.accumulate(source.size for source in sources)]
     masks, bands, band_scores = {}, [], []
 
@@ -150,7 +155,15 @@ def _select_between(
 def _split(
     candidates: Candidates, offset: int, low: _Pivot, high: _Pivot
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """A mask that is False up to `low`, and the positions and scores from there to `high`."""
+    """Divide one source's eligible candidates at the two pivots.
+
+    Args:
+        offset: The position of the source's first score among those of all sources.
+
+    Returns:
+        A mask that is False for the candidates up to and including `low`. Then the indices and the
+        scores of the undecided ones, which come after `low` but not after `high`.
+    """
     scores, eligible = candidates
     mask = torch.empty(len(scores), dtype=torch.bool, device=scores.device)
     band = [mask.new_empty(0, dtype=torch.long)]
@@ -171,7 +184,7 @@ def _split(
 
 
 def _after(scores: Tensor, offset: int, pivot: _Pivot) -> Any:
-    """Which of the scores, the first of them at position `offset`, come after the pivot."""
+    """Return which scores come after the pivot. `offset` is the position of the first score."""
     values = _array(scores)
     ties_from = pivot.position + 1 - offset
     if ties_from <= 0:
@@ -183,6 +196,7 @@ def _after(scores: Tensor, offset: int, pivot: _Pivot) -> Any:
 
 
 def _lowest(scores: NDArray[Any], count: int) -> NDArray[np.bool_]:
+    """Return flags that are True for the `count` lowest scores, taking equal ones in order."""
     if count == 0 or count >= len(scores):
         return np.full(len(scores), count > 0)
     threshold = np.partition(scores, count - 1)[count - 1]
@@ -192,10 +206,13 @@ def _lowest(scores: NDArray[Any], count: int) -> NDArray[np.bool_]:
 
 
 def select_in_rows(scores: Tensor, count: int, kept: Tensor | None = None) -> Tensor:
-    """Choose the `count` lowest in each row of a matrix, what `kept` has already cut first.
+    """Choose the `count` lowest scores in each row of a matrix.
+
+    Args:
+        kept: An existing mask. The positions that it has already cut are chosen first.
 
     Returns:
-        A mask that is False where chosen, and wherever `kept` is.
+        A mask that is False where chosen, and wherever `kept` is False.
     """
     width = scores.shape[1]
     mask = torch.ones_like(scores, dtype=torch.bool, memory_format=torch.contiguous_format)
@@ -213,9 +230,10 @@ def select_in_rows(scores: Tensor, count: int, kept: Tensor | None = None) -> Te
 
 
 def _by_pairs(scores: Tensor, count: int, mask: Tensor) -> None:
+    """Fill in `mask` for short rows, ranking each row by comparing every pair of columns."""
     width = scores.shape[1]
     columns = [_array(column.contiguous()) for column in scores.unbind(1)]
-    # Start from the rank that each would have if it beat all earlier ones and no later one.
+    # Start from the ranks of an ascending row, then correct them for each pair out of order.
     order = torch.arange(width, dtype=torch.uint8, device=scores.device)
     ranks = list(_array(order[:, None].repeat(1, len(scores))))
     for earlier, later in itertools.combinations(range(width), 2):
@@ -227,6 +245,7 @@ def _by_pairs(scores: Tensor, count: int, mask: Tensor) -> None:
 
 
 def _by_threshold(scores: Tensor, count: int, mask: Tensor) -> None:
+    """Fill in `mask` for long rows, by comparing each row with its `count`-th lowest score."""
     threshold = scores.kthvalue(count, dim=1, keepdim=True).values
     tied = scores == threshold
     ties_to_cut = count - (scores < threshold).sum(1, keepdim=True)
@@ -238,7 +257,7 @@ def count_true(mask: Tensor) -> int:
 
 
 def _array(tensor: Tensor) -> Any:
-    """The same memory, as a NumPy array where that is possible.
+    """Return a NumPy view of a CPU tensor, or the tensor itself if it is on another device.
 
     NumPy's comparisons are vectorised, and about four times as fast as torch's on the CPU. The
     code above uses only operators that the two share.

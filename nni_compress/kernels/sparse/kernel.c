@@ -1,8 +1,11 @@
-/* y = x W' + b, for a sparse float32 W in the layout that packing.py describes.
+/* Compute y = x W^T + b, for a sparse float32 W in the layout that packing.py describes.
  *
- * No contents of the index arrays can lead outside the buffers: each block's start and each
+ * packing.py defines the terms block, band, run and slice. A token is one input vector of x, and a
+ * tile is a few tokens that are copied to scratch space and multiplied together (see tile.h).
+ *
+ * Corrupt index arrays can't cause an access outside the buffers: each block's start and each
  * slice's length are checked, and the scratch space has room for any row or column that fits in a
- * byte. The caller vouches for the addresses and sizes.
+ * byte. The caller must make sure that the addresses and sizes are right.
  */
 
 #define Py_LIMITED_API 0x030A0000
@@ -27,6 +30,7 @@
 typedef struct { uint8_t row, length; } Run;
 typedef struct { const Run *runs; const float *values; const uint8_t *columns; } Slice;
 
+/* The functions for one instruction set, with its floats per vector and most tokens per tile. */
 typedef struct {
     size_t lanes, widest;
     void (*transpose)(const float *, size_t, float *, size_t, size_t, size_t);
@@ -56,7 +60,8 @@ static size_t ceiling(size_t a, size_t b) { return (a + b - 1) / b; }
 #include "tile.h"
 #endif
 
-/* The widest instruction set that the CPU has, that the tokens fill, and that `lanes` allows. */
+/* Return the kernel for the widest instruction set that the CPU has and `lanes` allows. AVX-512 is
+ * skipped for 2 to 8 tokens, which would leave at least half of each vector empty. */
 static const Kernel *choose_kernel(size_t tokens, size_t lanes) {
 #ifdef __x86_64__
     bool is_filled = tokens == 1 || tokens > 8;
@@ -67,7 +72,8 @@ static const Kernel *choose_kernel(size_t tokens, size_t lanes) {
     return &kernel_baseline;
 }
 
-/* x and y are [batches, tokens, channels], or if `channels_first` [batches, channels, tokens]. */
+/* One multiplication, which is divided into `parts` for the threads to share. x and y are
+ * [batches, tokens, channels], or with `channels_first` [batches, channels, tokens]. */
 typedef struct {
     const float *x, *bias, *values;
     float *y;
@@ -86,7 +92,8 @@ static void copy_rows(const float *from, size_t from_stride, float *to, size_t t
         memcpy(to + r * to_stride, from + r * from_stride, columns * sizeof(float));
 }
 
-/* One band of the weight's rows, times one tile. */
+/* Set `sums` to the bias plus the product of one band of W with one tile. `stride` is the tile's
+ * width in tokens, with padding. Return false if the indices are corrupt. */
 static bool multiply_band(const Job *job, size_t band, const float *tile, float *sums,
                           size_t stride) {
     size_t first = band * BLOCK_ROWS, blocks = ceiling(job->inputs, BLOCK_COLUMNS);
@@ -105,7 +112,8 @@ static bool multiply_band(const Job *job, size_t band, const float *tile, float 
     return true;
 }
 
-/* Each part is a stretch of all pairs of a tile and a band, so that it seldom changes its tile. */
+/* Compute one part of the job. The work is the list of all (tile, band) pairs, ordered by tile.
+ * Each part takes a contiguous range of that list, so that it seldom has to load a new tile. */
 static void do_part(Job *job, size_t part) {
     const Kernel *kernel = job->kernel;
     const size_t tokens = job->tokens, inputs = job->inputs, outputs = job->outputs;
@@ -153,8 +161,8 @@ static void work(void *argument) {
     for (size_t part; (part = job->next_part++) < job->parts;) do_part(job, part);
 }
 
-/* GOMP_parallel from the OpenMP that torch has loaded. A pool of our own would compete with the
- * threads of that one, which spin between operations. */
+/* The type of GOMP_parallel, from the OpenMP runtime that torch has loaded. A separate thread pool
+ * would compete with torch's threads, which busy-wait between operations. */
 typedef void (*Parallel)(void (*)(void *), void *, unsigned threads, unsigned flags);
 
 static PyObject *multiply(PyObject *module, PyObject *const *arguments, Py_ssize_t count) {

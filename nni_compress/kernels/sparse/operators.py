@@ -1,4 +1,4 @@
-"""Sparse products as torch operators, which `torch.compile` keeps whole.
+"""Sparse linear layers as custom torch operators, which `torch.compile` doesn't trace into.
 
 Each takes `x` as `[..., inputs]`, or with `channels_first` as `[batch, inputs, positions]`.
 """
@@ -17,8 +17,10 @@ from torch import Tensor
 
 from nni_compress.kernels.sparse import packing
 
-_LANES = {"DEFAULT": 4, "AVX2": 8}  # so that ATEN_CPU_CAPABILITY limits our kernel as well
-_WORK_FOR_A_THREAD = 1 << 16  # multiply-adds; for fewer, waking it costs more than it saves
+# Floats in a SIMD vector, by torch's CPU capability, so ATEN_CPU_CAPABILITY limits our kernel too.
+_LANES = {"DEFAULT": 4, "AVX2": 8}
+# The multiply-adds that justify another thread. For fewer, waking it costs more than it saves.
+_WORK_FOR_A_THREAD = 1 << 16
 
 try:
     KERNEL: ModuleType | None = importlib.import_module("nni_compress.kernels.sparse._kernel")
@@ -28,7 +30,7 @@ except ImportError:  # the package was installed without a compiler
 
 @functools.cache
 def thread_pool() -> int:
-    """The address of the function that runs work on torch's own threads; 0 if there is none."""
+    """Return the address of `GOMP_parallel`, which runs work on torch's threads, or 0 if absent."""
     try:
         function = ctypes.CDLL(torch._C.__file__).GOMP_parallel
     except (OSError, AttributeError):
@@ -38,6 +40,7 @@ def thread_pool() -> int:
 
 @functools.cache
 def lanes() -> int:
+    """Return the widest SIMD vector that the kernel may use, in floats."""
     return _LANES.get(torch.backends.cpu.get_cpu_capability(), 16)
 
 
@@ -57,9 +60,10 @@ def _packed_linear(
     outputs: int,
     channels_first: bool,
 ) -> Tensor:
+    """Compute `x @ W.T + bias` with the C kernel, for a `W` given as the fields of a `Packed`."""
     inputs = x.shape[1 if channels_first else -1]
     down, across = packing.grid(outputs, inputs)
-    # The kernel checks the indices. It can't check the types and sizes behind the addresses.
+    # The kernel checks the indices, but it gets raw pointers, so dtypes and sizes are checked here.
     is_sound = (
         x.dtype == values.dtype == torch.float32
         and columns.dtype == runs.dtype == torch.uint8
@@ -94,10 +98,13 @@ def _csr_linear(
     outputs: int,
     channels_first: bool,
 ) -> Tensor:
-    """By torch's own product, which is fast only with the sparse matrix on the left."""
+    """Compute `x @ W.T + bias` with torch's own product, for a `W` in CSR format.
+
+    That product is fast only with the sparse matrix on the left, so `x` is transposed for it.
+    """
     rows = x.movedim(1 if channels_first else -1, 0)
     with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # that the layout is in beta
+        warnings.simplefilter("ignore")  # torch warns that CSR support is in beta
         shape = outputs, len(rows)
         matrix = torch.sparse_csr_tensor(starts, columns, values, shape, check_invariants=True)
     product = matrix @ rows.contiguous().view(len(rows), -1)
@@ -107,10 +114,12 @@ def _csr_linear(
 
 
 def _shape_only(x: Tensor, *others: Any) -> Tensor:
+    """Return an empty output of the right shape: the meta implementation of both operators."""
     return _empty_output(x, *others[-2:])
 
 
-# `torch.library.custom_op` would add noticeably to the time of a call on one token.
+# The operators are registered by hand, because the overhead of `torch.library.custom_op` is
+# noticeable in a call on a single token.
 _library = torch.library.Library("nni_compress", "DEF")
 for _function in (_packed_linear, _csr_linear):
     _name = _function.__name__.lstrip("_")

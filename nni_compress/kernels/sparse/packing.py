@@ -1,9 +1,12 @@
-"""The layout in which the kernel reads a sparse matrix, at about six bytes a non-zero.
+"""The layout in which the C kernel reads a sparse matrix, at about six bytes per non-zero.
 
-The matrix is cut into blocks, stored band by band. A block is narrow enough for its inputs to stay
-in the L1 cache. In it, each row's non-zeros form a *run*. The runs are sorted, longest first, so
-that the CPU can predict where each ends. Every 16 runs form a *slice*: they are padded to one
-length and interleaved, so that for a single token they can fill the lanes of a vector.
+The matrix is divided into *blocks* of `BLOCK_ROWS` by `BLOCK_COLUMNS`, which are narrow enough for
+their inputs to stay in the L1 cache. A row of blocks is a *band*, and they are stored band by band.
+
+Within a block, the non-zeros of one row form a *run*. The runs are sorted, longest first, so that
+the CPU's branch predictor can tell where each ends. Every 16 runs form a *slice*. Its runs are
+padded with zeros to the same length and interleaved: the first value of each, then the second of
+each, and so on. That way they can fill the lanes of a SIMD vector even for a single token.
 """
 
 from __future__ import annotations
@@ -18,12 +21,12 @@ BLOCK_ROWS, BLOCK_COLUMNS, SLICE_ROWS = 256, 96, 16  # as in kernel.c
 
 
 class Packed(NamedTuple):
-    """Rows and columns count from the corner of their block.
+    """A matrix in the packed layout. Row and column indices are relative to their block.
 
     Attributes:
         values: The non-zeros and the padding, slice by slice.
-        columns: The column of each, as a byte.
-        runs: `[blocks, BLOCK_ROWS, 2]` bytes: each run's row and length.
+        columns: The column of each value, as a byte.
+        runs: The row and the length of each run, as bytes of shape `[blocks, BLOCK_ROWS, 2]`.
         starts: The index of each block's first value.
     """
 
@@ -34,17 +37,21 @@ class Packed(NamedTuple):
 
 
 def grid(outputs: int, inputs: int) -> tuple[int, int]:
-    """How many blocks there are down and across."""
+    """Return how many blocks a matrix of this shape has, down and across."""
     return -(-outputs // BLOCK_ROWS), -(-inputs // BLOCK_COLUMNS)
 
 
 def _is_stored(runs: Tensor) -> Tensor:
-    """`[slices, BLOCK_COLUMNS]`: which steps each slice takes."""
+    """Return flags of shape `[slices, BLOCK_COLUMNS]` for the places in a run that are stored.
+
+    A slice stores as many places as its first run has, since that is its longest.
+    """
     steps = torch.arange(BLOCK_COLUMNS, device=runs.device)
     return steps < runs[:, ::SLICE_ROWS, 1].reshape(-1, 1)
 
 
 def pack(matrix: Tensor) -> Packed:
+    """Convert a dense `[outputs, inputs]` matrix to the packed layout."""
     down, across = grid(*matrix.shape)
     missing = across * BLOCK_COLUMNS - matrix.shape[1], down * BLOCK_ROWS - len(matrix)
     padded = F.pad(matrix.detach(), (0, missing[0], 0, missing[1]))
@@ -67,11 +74,13 @@ def pack(matrix: Tensor) -> Packed:
 
 
 def unpack(packed: Packed, outputs: int, inputs: int) -> Tensor:
+    """Rebuild the dense `[outputs, inputs]` matrix from the packed layout."""
     down, across = grid(outputs, inputs)
     slices = _is_stored(packed.runs).nonzero()[:, :1]
     block = slices // (BLOCK_ROWS // SLICE_ROWS)
     rows = block // across * BLOCK_ROWS + packed.runs[..., 0].reshape(-1, SLICE_ROWS)[slices[:, 0]]
     columns = block % across * BLOCK_COLUMNS + packed.columns.view(-1, SLICE_ROWS)
     matrix = packed.values.new_zeros(down * BLOCK_ROWS, inputs)
+    # Accumulate, so that the padding (zeros in a block's first column) can't overwrite a weight.
     matrix.index_put_((rows.flatten(), columns.flatten()), packed.values, accumulate=True)
     return matrix[:outputs].clone()

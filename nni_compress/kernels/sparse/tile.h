@@ -3,8 +3,9 @@
  *   NAME(f)   f with the set's suffix       LANES    floats in a vector
  *   TARGET    the function attribute        VECTORS  vectors in the widest tile
  *
- * A tile is up to LANES * VECTORS tokens, stored input by input. So each non-zero weight is one
- * broadcast and a few multiply-adds, whose other operands come from the L1 cache.
+ * A tile holds up to LANES * VECTORS tokens, transposed to [inputs, tokens] so that the values of
+ * one input are contiguous. Each non-zero weight then costs one broadcast and a few vector
+ * multiply-adds, whose other operands come from the L1 cache.
  */
 
 typedef float NAME(vector) __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
@@ -25,7 +26,7 @@ typedef int32_t NAME(indices) __attribute__((vector_size(4 * LANES)));
 #define INTERLEAVE(a, b, n) __builtin_shuffle(a, b, (NAME(indices)){ZIP(n)})
 #endif
 
-/* Interleaving the two halves of a square, log2(LANES) times over, transposes it. */
+/* Transpose a LANES x LANES square, by interleaving its top and bottom halves log2(LANES) times. */
 TARGET INLINE void NAME(transpose_square)(const float *from, size_t from_stride, float *to,
                                           size_t to_stride) {
     vector rows[LANES], mixed[LANES];
@@ -40,7 +41,7 @@ TARGET INLINE void NAME(transpose_square)(const float *from, size_t from_stride,
     UNROLL for (int i = 0; i < LANES; i++) *(vector *)(to + i * to_stride) = rows[i];
 }
 
-/* to[c][r] = from[r][c] */
+/* Transpose a matrix of any size: to[c][r] = from[r][c]. */
 TARGET static void NAME(transpose)(const float *from, size_t from_stride, float *to,
                                    size_t to_stride, size_t rows, size_t columns) {
     size_t whole_rows = rows - rows % LANES, whole_columns = columns - columns % LANES;
@@ -53,7 +54,8 @@ TARGET static void NAME(transpose)(const float *from, size_t from_stride, float 
             to[c * to_stride + r] = from[r * from_stride + c];
 }
 
-/* Add a slice's products to `sums`. `width`, in vectors, is a constant in each inlined copy. */
+/* Add the product of one slice with a tile of several tokens to `sums`. `width` is the tile's width
+ * in vectors. It is a constant in each inlined copy, so the loops over it can be unrolled. */
 TARGET INLINE void NAME(add_for_many)(Slice slice, const float *tile, float *sums,
                                       const int width) {
     for (int r = 0; r < SLICE_ROWS; r++) {
@@ -62,14 +64,16 @@ TARGET INLINE void NAME(add_for_many)(Slice slice, const float *tile, float *sum
         UNROLL for (int v = 0; v < width; v++) part[v] = sum[v];
         for (size_t i = r; i < end; i += SLICE_ROWS) {
             const vector *input = (const vector *)tile + slice.columns[i] * (size_t)width;
-            __asm__("" : "+r"(input)); /* or the compiler indexes in every load, which is slower */
+            /* Force the address into a register, or the compiler uses slower indexed loads. */
+            __asm__("" : "+r"(input));
             UNROLL for (int v = 0; v < width; v++) part[v] += slice.values[i] * input[v];
         }
         UNROLL for (int v = 0; v < width; v++) sum[v] = part[v];
     }
 }
 
-/* inputs[columns[0]], inputs[columns[1]] and so on. Gather instructions are slower than either. */
+/* Return the vector {inputs[columns[0]], inputs[columns[1]], ...}. This uses permutes on AVX-512
+ * and scalar loads elsewhere, since both are faster than gather instructions. */
 TARGET INLINE vector NAME(pick)(const float *inputs, const uint8_t *columns) {
 #if LANES == 16 /* a block's inputs fit in registers */
     __m512i wanted = _mm512_cvtepu8_epi32(_mm_loadu_si128((const __m128i *)columns));
@@ -93,7 +97,8 @@ TARGET INLINE vector NAME(pick)(const float *inputs, const uint8_t *columns) {
 #endif
 }
 
-/* A single token can't fill a vector, so the slice's rows do. */
+/* Add the product of one slice with a single token to `sums`. One token can't fill a vector, so
+ * each lane computes a different row of the slice. */
 TARGET INLINE void NAME(add_for_one)(Slice slice, const float *inputs, float *sums) {
     vector part[SLICE_ROWS / LANES] = {0};
     for (size_t i = 0; i < slice.runs[0].length * (size_t)SLICE_ROWS; i += SLICE_ROWS)
@@ -102,11 +107,13 @@ TARGET INLINE void NAME(add_for_one)(Slice slice, const float *inputs, float *su
                        NAME(pick)(inputs, slice.columns + i + v * LANES);
     float totals[SLICE_ROWS];
     memcpy(totals, part, sizeof totals);
-    __asm__("" : "+m"(totals)); /* loading them is faster than extracting them */
+    /* Force the totals into memory: loading them is faster than extracting them from vectors. */
+    __asm__("" : "+m"(totals));
     UNROLL for (int r = 0; r < SLICE_ROWS; r++) sums[slice.runs[r].row] += totals[r];
 }
 
-/* Add the products of the block that begins with `slice`. False if it exceeds `room` values. */
+/* Add the product of one block with a tile to `sums`. `slice` is the block's first slice. Return
+ * false if the block claims more than the `room` values that are left in the arrays. */
 TARGET static bool NAME(add_block)(Slice slice, size_t room, const float *tile, float *sums,
                                    size_t stride) {
     for (int row = 0; row < BLOCK_ROWS && slice.runs[0].length; row += SLICE_ROWS) {
