@@ -22,7 +22,7 @@ from nni_compress.execution.ranks import OtherRankError
 from nni_compress.experiment.commands import check_experiment, load_experiment, run_experiment
 from nni_compress.experiment.inspection import describe_file, describe_model
 from nni_compress.experiment.job import make_job
-from nni_compress.experiment.yaml_file import naming_lines
+from nni_compress.experiment.yaml_file import with_line_numbers
 from nni_compress.support.files import write_text
 from nni_compress.training.loop import DivergedError
 
@@ -32,7 +32,7 @@ _DISK_IS_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 def _run(args: argparse.Namespace) -> None:
     spec = load_experiment(args.file, args.overrides)
-    with naming_lines(args.file):
+    with with_line_numbers(args.file):
         run_experiment(spec, args.out, name=args.file.stem, resume=args.resume)
 
 
@@ -47,7 +47,7 @@ def _demo(args: argparse.Namespace) -> None:
 
 def _check(args: argparse.Namespace) -> None:
     spec = load_experiment(args.file, args.overrides)
-    with naming_lines(args.file):
+    with with_line_numbers(args.file):
         check_experiment(spec)
     print(f"{args.file} is valid")
 

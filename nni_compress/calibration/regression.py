@@ -12,7 +12,7 @@ from nni_compress.layers.weight import Wrapper
 # Some patches, their targets, and how far each output is from switching its ReLU on (0 if it is).
 Samples = list[tuple[Tensor, Tensor, Tensor]]
 _BAND = 384
-_MOST_HELD = 1 << 27  # values of such patches, for the one layer that is being pruned
+_MAX_HELD = 1 << 27  # values of such patches, for the one layer that is being pruned
 
 
 def group_count(wrapper: Wrapper) -> int:
@@ -68,7 +68,7 @@ class Regression(Statistic):
     def update(
         self, patches: Tensor, targets: Tensor | None = None, room: Tensor | None = None
     ) -> None:
-        is_full = sum(held.numel() for held, _, _ in self.samples) >= _MOST_HELD
+        is_full = sum(held.numel() for held, _, _ in self.samples) >= _MAX_HELD
         if targets is not None and room is not None and not is_full:
             self.samples.append((patches, targets, room))
         x = _by_group(self.wrapper, patches)

@@ -23,7 +23,7 @@ from nni_compress.formats.load import load_file
 from nni_compress.formats.model_file import ModelFile
 from nni_compress.formats.save import to_file
 from nni_compress.pruners.mask_set import held_masks, hold
-from nni_compress.support.files import read_tensors, replacing
+from nni_compress.support.files import atomic_write, read_tensors
 
 FORMAT = "nni_compress.checkpoint"
 VERSION = 1
@@ -80,7 +80,7 @@ class Checkpoints:
     def _write(self, name: str, contents: Mapping[str, Any]) -> None:
         # Through memory, since torch's own writer hides what the system says of a full disk.
         torch.save({"format": FORMAT, "version": VERSION, **contents}, buffer := io.BytesIO())
-        with replacing(self.folder / name) as temporary:
+        with atomic_write(self.folder / name) as temporary:
             temporary.write_bytes(buffer.getbuffer())
 
     def _read(self, name: str, job: Job) -> Any:

@@ -40,7 +40,7 @@ def load_experiment(path: Path, overrides: Sequence[str] = ()) -> Spec:
         )
     for override in overrides:
         document = apply_override(document, override)
-    with yaml_file.naming_lines(path, always=True):
+    with yaml_file.with_line_numbers(path, always=True):
         check = check_spec if document.get("search") is None else space.check_search
         return check(document, path.resolve().parent)
 

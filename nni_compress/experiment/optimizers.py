@@ -30,7 +30,7 @@ def make_optimizer(model: nn.Module, spec: Mapping[str, Any]) -> Optimizer:
     return optimizer
 
 
-def goes_by_step(spec: Mapping[str, Any]) -> bool:
+def steps_per_batch(spec: Mapping[str, Any]) -> bool:
     """Return whether the scheduler advances after each optimizer step, rather than each epoch."""
     interval = spec.get("interval", "step" if spec["name"].lower() in _BY_STEP else "epoch")
     return bool(

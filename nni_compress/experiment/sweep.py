@@ -23,7 +23,7 @@ from nni_compress.profiling.profile import profile
 from nni_compress.support.extras import require
 
 _GRACE = 3  # heartbeats that a trial may miss before it counts as killed
-_OPENINGS = 5  # attempts to open the storage
+_OPEN_ATTEMPTS = 5  # attempts to open the storage
 
 
 def require_optuna() -> Any:
@@ -51,7 +51,7 @@ class Sweep:
         beat, mark = self._search["heartbeat"], space.fingerprint(self._spec)
         goal = "maximize" if self._spec["higher_is_better"] else "minimize"
         # Workers that start together race to create the database's tables, so the losers retry.
-        for attempt in range(_OPENINGS):
+        for attempt in range(_OPEN_ATTEMPTS):
             try:
                 storage = self._optuna.storages.RDBStorage(
                     url, heartbeat_interval=beat, grace_period=_GRACE * beat
@@ -64,7 +64,7 @@ class Sweep:
                 )
                 break
             except (SQLAlchemyError, ImportError, RuntimeError, AssertionError) as error:
-                if attempt == _OPENINGS - 1:
+                if attempt == _OPEN_ATTEMPTS - 1:
                     reason = str(error.__cause__ or error).strip().partition("\n")[0]
                     raise ConfigError(
                         f"search: can't open 'storage': {reason}", path=("search", "storage")
@@ -163,11 +163,15 @@ class Sweep:
             raise ConfigError(
                 f"search: every trial failed, the last with {next(errors)}", path=("search",)
             )
-        summary = {"keys": list(self._search["space"]), "trials": rows, "best": self._knee(front)}
+        summary = {
+            "keys": list(self._search["space"]),
+            "trials": rows,
+            "best": self._best_trade_off(front),
+        }
         summary["front"] = [trial.number for trial in front]
         return summary | ({"cost": names[1]} if len(names) > 1 else {})
 
-    def _knee(self, front: list[Any]) -> int:
+    def _best_trade_off(self, front: list[Any]) -> int:
         """Return the number of the trial on the front that best balances the objectives.
 
         Each objective is scaled so that its best value on the front is 0 and its worst is 1, and

@@ -21,7 +21,7 @@ from nni_compress.config.entries import SELECTORS
 from nni_compress.errors import ConfigError, KeyPath
 from nni_compress.support.files import read_text
 
-MOST_BYTES, MOST_DEPTH, MOST_VALUES = 1 << 20, 32, 100_000
+MAX_BYTES, MAX_DEPTH, MAX_VALUES = 1 << 20, 32, 100_000
 
 # The values of these keys are names or paths, and are text even if they look like numbers.
 _TEXT_KEYS = {*SELECTORS, "root", "checkpoint", "hf", "name", "classes", "input", "label"}
@@ -37,7 +37,7 @@ _SCALARS = {
     "merge": r"<<",
 }
 # Patterns for common typing and pasting mistakes, each with its error message.
-_SLIPS = {
+_COMMON_MISTAKES = {
     r"^[ ]*\xa0|[:-]\xa0": "this is a no-break space, as a web page gives; type a plain one",
     r"^```": "this is a Markdown fence; remove it",
     r"^[ ]*\t[ \t]*[^ \t#\n]": "YAML doesn't allow a tab here; use spaces",
@@ -56,8 +56,8 @@ class _Loader(yaml.SafeLoader):
 
     def compose_node(self, parent: Any, index: Any) -> Any:
         self._depth += 1
-        if self._depth > MOST_DEPTH:
-            raise _problem(f"it is nested over {MOST_DEPTH} deep", self.get_mark())
+        if self._depth > MAX_DEPTH:
+            raise _problem(f"it is nested over {MAX_DEPTH} deep", self.get_mark())
         node = super().compose_node(parent, index)
         self._depth -= 1
         return node
@@ -76,8 +76,8 @@ class _Loader(yaml.SafeLoader):
             is_verbatim: Whether `node` is inside one of `_VERBATIM_KEYS`.
         """
         self._values += 1
-        if self._values > MOST_VALUES or depth > MOST_DEPTH:
-            limits = f"{MOST_VALUES:,} values or a depth of {MOST_DEPTH}"
+        if self._values > MAX_VALUES or depth > MAX_DEPTH:
+            limits = f"{MAX_VALUES:,} values or a depth of {MAX_DEPTH}"
             raise _problem(f"with its aliases written out, it has over {limits}", node.start_mark)
         if isinstance(node, yaml.ScalarNode):
             return _typed(node, key, is_verbatim=is_verbatim)
@@ -136,7 +136,7 @@ def parse(text: str, source: str) -> Any:
 
     Invalid input raises a `ConfigError` that names `source`, and the line if that is known.
     """
-    for pattern, problem in _SLIPS.items():
+    for pattern, problem in _COMMON_MISTAKES.items():
         for slip in re.finditer(pattern, text, re.MULTILINE):
             if "#" not in text[: slip.start()].rpartition("\n")[2]:
                 raise ConfigError(
@@ -170,9 +170,9 @@ def _without_tabs(text: str) -> str:
 
 
 def read(path: Path) -> Any:
-    if path.is_file() and path.stat().st_size > MOST_BYTES:
+    if path.is_file() and path.stat().st_size > MAX_BYTES:
         raise ConfigError(
-            f"{path} has over {MOST_BYTES:,} bytes, which is too large for an experiment"
+            f"{path} has over {MAX_BYTES:,} bytes, which is too large for an experiment"
         )
     return parse(read_text(path), str(path))
 
@@ -184,7 +184,7 @@ def dump(document: Any) -> str:
 
 
 @contextmanager
-def naming_lines(path: Path, *, always: bool = False) -> Iterator[None]:
+def with_line_numbers(path: Path, *, always: bool = False) -> Iterator[None]:
     """Prefix the message of a `ConfigError` in the block with the file, and the line of its key.
 
     Args:

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from nni_compress.errors import ConfigError
 from nni_compress.formats import coding
-from nni_compress.support.files import PathLike, replacing
+from nni_compress.support.files import PathLike, atomic_write
 
 FORMAT = "nni_compress.model"
 VERSION = 1
@@ -51,7 +51,7 @@ class ModelFile:
     parts: dict[str, Tensor]
 
     def write(self, path: PathLike) -> None:
-        with replacing(path) as temporary:
+        with atomic_write(path) as temporary:
             temporary.write_bytes(self.to_bytes())
 
     def to_bytes(self) -> bytes:

@@ -24,7 +24,7 @@ from nni_compress.execution.models import clean_copy, unwrap
 from nni_compress.execution.outputs import output_tensors
 from nni_compress.kernels.sparse.layers import as_dense
 from nni_compress.support.extras import require
-from nni_compress.support.files import PathLike, replacing
+from nni_compress.support.files import PathLike, atomic_write
 from nni_compress.surgery import check
 
 
@@ -69,7 +69,10 @@ def export_onnx(model: nn.Module, dummy_input: Any, path: PathLike) -> None:
         return [t[torch.arange(size) % len(t)] if batched else t for t, batched in pairs]
 
     size = max(2, batch or 0)  # torch takes a size of 1 for a constant
-    with replacing(target) as temporary, tempfile.TemporaryDirectory(dir=target.parent) as folder:
+    with (
+        atomic_write(target) as temporary,
+        tempfile.TemporaryDirectory(dir=target.parent) as folder,
+    ):
         with _quiet():
             program = torch.onnx.export(
                 flat,

@@ -65,7 +65,7 @@ class Call:
         labels = self.held(tensor, fixed)
         if labels is not None and labels.ndim != self.output.ndim:
             raise ConfigError(f"in the rule for {self.name}, the output has other dimensions")
-        self.give(self.varying(labels))
+        self.label_output(self.varying(labels))
 
     def consumes(self, tensor: Tensor, *, dim: int, weight: Tensor, axis: int) -> None:
         """Declare that `weight` takes the channels of `tensor` as its inputs.
@@ -79,8 +79,8 @@ class Call:
 
         Index `i` along `axis` of `weight` produces channel `i` along `dim` of the output.
         """
-        ids = self.make(self.parameter(weight), Axis(axis % weight.ndim), bias)
-        self.give(along(self.ids.with_state(ids, State.VARYING), dim, self.output.ndim))
+        ids = self.new_channels(self.parameter(weight), Axis(axis % weight.ndim), bias)
+        self.label_output(along(self.ids.with_state(ids, State.VARYING), dim, self.output.ndim))
 
     def follows(self, parameter: Tensor, *, axis: int, tensor: Tensor, dim: int) -> None:
         """Declare that a parameter or buffer has one value for each channel of `tensor`.
@@ -173,7 +173,7 @@ class Call:
         """Return labels for the same channels, marked as depending on the model's input."""
         return None if labels is None else self.ids.with_state(labels, State.VARYING)
 
-    def give(self, labels: Labels | None, output: Tensor | None = None) -> None:
+    def label_output(self, labels: Labels | None, output: Tensor | None = None) -> None:
         """Set the labels of the output, or of `output` if there are several.
 
         A single channel is pinned instead, since cutting it would leave nothing.
@@ -184,7 +184,7 @@ class Call:
         tensor = self.output if output is None else output
         self._results[id(tensor)] = tensor, labels
 
-    def is_elastic(self, tensor: Tensor, dim: int) -> bool:
+    def is_resizable(self, tensor: Tensor, dim: int) -> bool:
         """Return whether an unlabelled tensor can be expected to follow a cut along `dim`.
 
         If its values repeat along `dim`, it was presumably expanded or filled to a size that the
@@ -246,7 +246,7 @@ class Call:
         self.record.readings.append(reading)
         return reading
 
-    def make(self, weight: TensorRef, outputs: Axis, bias: Tensor | None) -> Labels:
+    def new_channels(self, weight: TensorRef, outputs: Axis, bias: Tensor | None) -> Labels:
         """Return identities for the output channels of `weight`, and attach `bias` to them.
 
         The channel of an all-zero filter is marked as constant.

@@ -88,7 +88,7 @@ class Group:
             self.pins[reason] = new | self.pins.get(reason, False)
 
 
-def lone_group(ref: TensorRef, axis: Axis, bias: TensorRef | None, unit: str) -> Group:
+def single_layer_group(ref: TensorRef, axis: Axis, bias: TensorRef | None, unit: str) -> Group:
     """Return a group of just one layer's channels, for when the model wasn't traced."""
     units = torch.arange(axis.size(ref.tensor.shape))
     members = [Member(ref, axis, Role.PRODUCES, units)]

@@ -125,7 +125,7 @@ def trace(model: nn.Module, dummy_input: Any, tensors: Mapping[str, TensorRef]) 
     # Constants measured here may be folded into biases, so they mustn't be rounded to TF32.
     with evaluating(model), backend_disabled(torch.backends.cudnn), without_tf32():
         _run(model, dummy_input, record)
-        if unreached(model, record) or any(map(_asks_for_mode, model.modules())):
+        if unreached(model, record) or any(map(_reads_training_flag, model.modules())):
             training_branches(model)
             try:
                 _run(model, dummy_input, record)
@@ -138,7 +138,7 @@ def trace(model: nn.Module, dummy_input: Any, tensors: Mapping[str, TensorRef]) 
     return record
 
 
-def _asks_for_mode(module: nn.Module) -> bool:
+def _reads_training_flag(module: nn.Module) -> bool:
     """Return whether a module has children, and non-torch methods that use `.training`."""
     if next(module.children(), None) is None:
         return False

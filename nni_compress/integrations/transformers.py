@@ -11,7 +11,7 @@ import torch
 from nni_compress.errors import ConfigError
 from nni_compress.integrations.driver import PrunerDriver
 from nni_compress.support.extras import require
-from nni_compress.support.files import read_tensors, replacing
+from nni_compress.support.files import atomic_write, read_tensors
 
 __all__ = ["PruningCallback"]
 
@@ -53,7 +53,7 @@ class PruningCallback(PrunerDriver, TrainerCallback):
         stored = self._state()  # a sharded model needs every rank for this
         if args.should_save:
             run = Path(self._trainer._get_output_dir(self._trainer._trial))
-            with replacing(run / f"checkpoint-{state.global_step}" / self._file) as temporary:
+            with atomic_write(run / f"checkpoint-{state.global_step}" / self._file) as temporary:
                 torch.save(stored, temporary)
 
     def on_train_end(self, args: Any, state: Any, control: Any, **parts: Any) -> None:

@@ -14,7 +14,7 @@ from nni_compress.calibration.statistic import StatisticKinds
 from nni_compress.config import values
 from nni_compress.execution.sharding import full_tensor
 from nni_compress.execution.tensors import TensorRef
-from nni_compress.graph.groups import lone_group
+from nni_compress.graph.groups import single_layer_group
 from nni_compress.layers.adapter import Axis, Kind
 from nni_compress.layers.weight import Wrapper
 from nni_compress.maskers.filter_scope import FilterScope, SelectedGroup
@@ -136,9 +136,9 @@ class StructuredWeightMasker(WeightMasker):
     def _group_alone(self, wrapper: Wrapper) -> SelectedGroup:
         axis = self._axis(wrapper)
         if axis == wrapper.layout.outputs:
-            group = lone_group(wrapper.ref, axis, wrapper.bias_ref, "filters")
+            group = single_layer_group(wrapper.ref, axis, wrapper.bias_ref, "filters")
         else:
-            group = lone_group(wrapper.ref, axis, None, "inputs")
+            group = single_layer_group(wrapper.ref, axis, None, "inputs")
         return SelectedGroup(group, [(wrapper, group.members[0])])
 
     def _filter_scope(self, groups: list[SelectedGroup]) -> FilterScope:

@@ -169,10 +169,12 @@ def check_fit(wrappers: list[Wrapper]) -> None:
                 f"{pattern!r} needs a multiple of {width}"
             )
     if misfits:
-        raise ConfigError(f"{'; '.join(list(misfits.values())[:3])}; {exclusion(list(misfits))}")
+        raise ConfigError(
+            f"{'; '.join(list(misfits.values())[:3])}; {exclusion_hint(list(misfits))}"
+        )
 
 
-def exclusion(wrappers: list[Wrapper]) -> str:
+def exclusion_hint(wrappers: list[Wrapper]) -> str:
     """Return advice for an error message: the `config_list` entry that excludes these tensors."""
     if all(wrapper.label == wrapper.name for wrapper in wrappers):
         entry = {"op_names": [wrapper.name for wrapper in wrappers], "exclude": True}

@@ -50,7 +50,7 @@ class Source:
     compute: Callable[[], Candidates]
 
 
-class _Pivot(NamedTuple):
+class _Bound(NamedTuple):
     """A bound on the cut-off. Candidates are ordered by score and then position, so none tie.
 
     Positions count through all the sources, as if they were concatenated.
@@ -60,10 +60,10 @@ class _Pivot(NamedTuple):
     position: float
 
 
-_BOTTOM, _TOP = _Pivot(-math.inf, -1), _Pivot(math.inf, math.inf)
+_BOTTOM, _TOP = _Bound(-math.inf, -1), _Bound(math.inf, math.inf)
 
 
-def select(sources: Sequence[Source], count: int, *, frugal: bool = False) -> Iterator[Tensor]:
+def select(sources: Sequence[Source], count: int, *, low_memory: bool = False) -> Iterator[Tensor]:
     """Choose the `count` lowest eligible scores over all sources, or all if there are fewer.
 
     The cut-off score is first estimated from a random sample, as a lower and an upper bound. One
@@ -72,7 +72,7 @@ def select(sources: Sequence[Source], count: int, *, frugal: bool = False) -> It
     doesn't depend on the sample: if the cut-off isn't between the bounds, wider ones are tried.
 
     Args:
-        frugal: Keep only one source's mask in memory at a time, at the cost of another pass.
+        low_memory: Keep only one source's mask in memory at a time, at the cost of another pass.
 
     Returns:
         For each source, a flat mask that is False where chosen.
@@ -92,9 +92,9 @@ def select(sources: Sequence[Source], count: int, *, frugal: bool = False) -> It
         masks = _select_between(
             sources,
             count,
-            _Pivot(float(scores[low]), int(positions[low])) if low >= 0 else _BOTTOM,
-            _Pivot(float(scores[high]), int(positions[high])) if high < len(scores) else _TOP,
-            frugal,
+            _Bound(float(scores[low]), int(positions[low])) if low >= 0 else _BOTTOM,
+            _Bound(float(scores[high]), int(positions[high])) if high < len(scores) else _TOP,
+            low_memory,
         )
         if masks is not None:
             return masks
@@ -122,7 +122,7 @@ def _sample(sources: Sequence[Source], stride: int) -> tuple[NDArray[Any], NDArr
 
 
 def _select_between(
-    sources: Sequence[Source], count: int, low: _Pivot, high: _Pivot, frugal: bool
+    sources: Sequence[Source], count: int, low: _Bound, high: _Bound, low_memory: bool
 ) -> Iterator[Tensor] | None:
     """Do the work of `select` if the cut-off lies between the two pivots, or else return None."""
     offsets = [0, *itertools.accumulate(source.size for source in sources)]
@@ -134,7 +134,7 @@ def _select_between(
     for index in range(len(sources)):
         mask, band, scores = split(index)
         count -= len(mask) - count_true(mask)
-        if not frugal:
+        if not low_memory:
             masks[index] = mask
         bands.append(band)
         band_scores.append(scores.cpu().numpy())
@@ -145,7 +145,7 @@ def _select_between(
     chosen = torch.from_numpy(_lowest(undecided, count)).split([len(band) for band in bands])
 
     def finish(index: int) -> Tensor:
-        mask, band = split(index)[0] if frugal else masks.pop(index), bands[index]
+        mask, band = split(index)[0] if low_memory else masks.pop(index), bands[index]
         mask[band[chosen[index].to(band.device)]] = False
         return mask
 
@@ -153,7 +153,7 @@ def _select_between(
 
 
 def _split(
-    candidates: Candidates, offset: int, low: _Pivot, high: _Pivot
+    candidates: Candidates, offset: int, low: _Bound, high: _Bound
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Divide one source's eligible candidates at the two pivots.
 
@@ -183,7 +183,7 @@ def _split(
     return mask, positions, scores[positions]
 
 
-def _after(scores: Tensor, offset: int, pivot: _Pivot) -> Any:
+def _after(scores: Tensor, offset: int, pivot: _Bound) -> Any:
     """Return which scores come after the pivot. `offset` is the position of the first score."""
     values = _array(scores)
     ties_from = pivot.position + 1 - offset

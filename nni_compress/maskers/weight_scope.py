@@ -65,8 +65,8 @@ class WeightScope:
         wanted = cut_count(sum(units.size for units in layers), sparsity)
         already = sum(units.count_cut(units.wrapper.kept) for units in layers)
         sources = list(map(self._source, self.wrappers, layers))
-        frugal = len(layers) > 1 and is_sharded(self.wrappers[0].ref.tensor)
-        survivors = select(sources, max(0, wanted - already), frugal=frugal)
+        low_memory = len(layers) > 1 and is_sharded(self.wrappers[0].ref.tensor)
+        survivors = select(sources, max(0, wanted - already), low_memory=low_memory)
         return (units.mask(next(survivors)) for units in layers)
 
     def _source(self, wrapper: Wrapper, units: Weights) -> Source:

@@ -15,7 +15,7 @@ from torch import nn
 from nni_compress.execution.batches import device_of, fresh_example, run_example
 from nni_compress.execution.modes import evaluating
 
-_LEAST_ROUNDS = 5
+_MIN_ROUNDS = 5
 
 
 def clock(device: torch.device) -> float:
@@ -37,7 +37,7 @@ def median_seconds(
 
     for _ in range(2):
         one_round = sum(map(timed, calls))
-    rounds = [list(map(timed, calls)) for _ in range(max(_LEAST_ROUNDS, int(seconds / one_round)))]
+    rounds = [list(map(timed, calls)) for _ in range(max(_MIN_ROUNDS, int(seconds / one_round)))]
     return [statistics.median(times) for times in zip(*rounds, strict=True)]
 
 

@@ -17,7 +17,7 @@ from nni_compress.execution.sharding import refuse_sharded
 from nni_compress.layers.adapter import Kind, type_names, weights_of
 from nni_compress.layers.weight import Wrapper
 from nni_compress.maskers.base import StructuredWeightMasker, WeightMasker, makes_own_masks
-from nni_compress.maskers.patterns import check_fit, exclusion
+from nni_compress.maskers.patterns import check_fit, exclusion_hint
 
 
 def check_combination(
@@ -104,7 +104,7 @@ def check_layers(masker: WeightMasker, wrappers: list[Wrapper]) -> None:
         first, why = next(iter(misfits.items()))
         raise ConfigError(
             f"{type(masker).__name__} can't prune {first.label!r} ({first.type}), which {why}; "
-            f"change the entry, or {exclusion(list(misfits))}"
+            f"change the entry, or {exclusion_hint(list(misfits))}"
         )
     check_fit(wrappers)
 
@@ -124,7 +124,7 @@ def warn_of_last_layer(masker: WeightMasker, wrappers: Sequence[Wrapper]) -> Non
         if [wrapper.module] == layers[-1:] and cuts_outputs and not by_name:
             warn(
                 f"{wrapper.label!r} is the model's last layer, so cutting its filters probably "
-                f"silences outputs; pass dummy_input=..., or {exclusion([wrapper])}"
+                f"silences outputs; pass dummy_input=..., or {exclusion_hint([wrapper])}"
             )
 
 

@@ -28,8 +28,8 @@ from nni_compress.support.tables import Rows, format_table
 from nni_compress.surgery.report import Result
 
 _Model = TypeVar("_Model", bound=nn.Module)
-_LEAST_ZEROS = 0.4  # below this the kernel never wins, and isn't timed
-_LEAST_GAIN = 1.1  # so that noise doesn't decide
+_MIN_ZEROS = 0.4  # below this the kernel never wins, and isn't timed
+_MIN_GAIN = 1.1  # so that noise doesn't decide
 _LAYER_SECONDS, _MODEL_SECONDS = 0.05, 1.0
 
 
@@ -143,7 +143,7 @@ def _inputs_of(
 @torch.no_grad()
 def _try_layer(module: nn.Module, inputs: list[Tensor], choice: LayerChoice) -> SparseLayer | None:
     """Fill in the choice, and return the sparse layer if that is chosen."""
-    if choice.sparsity < _LEAST_ZEROS:
+    if choice.sparsity < _MIN_ZEROS:
         choice.note = "too few zeros"
     elif not inputs:
         choice.note = "dummy_input doesn't call it"
@@ -154,7 +154,7 @@ def _try_layer(module: nn.Module, inputs: list[Tensor], choice: LayerChoice) -> 
         calls = [partial(lambda each: list(map(each, inputs)), each) for each in (module, layer)]
         seconds = median_seconds(calls, _LAYER_SECONDS, torch.device("cpu"))
         choice.dense_ms, choice.sparse_ms = (1000 * each for each in seconds)
-        if seconds[0] >= _LEAST_GAIN * seconds[1]:
+        if seconds[0] >= _MIN_GAIN * seconds[1]:
             return layer
         choice.note = "sparse isn't clearly faster"
     return None

@@ -34,7 +34,7 @@ Floats = NDArray[np.float64]
 Problems = Mapping[Wrapper, Problem]
 
 _FINEST = 1000  # the most choices for one layer's weights
-_MOST_WEIGHTS = 0.99
+_MAX_WEIGHTS = 0.99
 
 
 class SearchDimension(ABC):
@@ -126,7 +126,7 @@ class WeightDimension(SearchDimension):
     def __init__(self, wrapper: Wrapper) -> None:
         self.wrappers = self.readers = [wrapper]
         self.size = wrapper.shape.numel()
-        self.most = cut_count(self.size, min(_ceiling(self.wrappers), _MOST_WEIGHTS))
+        self.most = cut_count(self.size, min(_ceiling(self.wrappers), _MAX_WEIGHTS))
 
     def choices(self, round_to: int | None, preferred: int) -> Counts:
         return np.unique(np.linspace(0, self.most, _FINEST).round().astype(np.int64))

@@ -16,7 +16,7 @@ from nni_compress.execution.models import clean_copy, unwrap
 from nni_compress.search.curves import measure_curves
 from nni_compress.search.dimensions import find_search_space
 from nni_compress.support.extras import require
-from nni_compress.support.files import PathLike, replacing
+from nni_compress.support.files import PathLike, atomic_write
 from nni_compress.support.tables import Rows, format_table
 
 _POINTS = 41
@@ -74,7 +74,7 @@ class Sensitivity(Rows[Curve]):
         for text in legend.get_texts():
             text.set_parse_math(False)
         if path is not None:
-            with replacing(path) as temporary:
+            with atomic_write(path) as temporary:
                 figure.savefig(temporary, format=temporary.suffix[1:] or "png")
         return figure
 

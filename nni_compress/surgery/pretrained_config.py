@@ -16,7 +16,7 @@ from nni_compress.surgery.edits import DENSE
 CONFIG = "_shrunk_config"  # on the model: the config's changed keys
 _HEADS = re.compile(r"heads?$")
 _FEED_FORWARD = re.compile(r"intermediate_size$|ffn_dim$|^d_ff$|^n_inner$|^hidden_dim$|^mlp_dim$")
-_MOST_TRIES = 16
+_MAX_TRIES = 16
 
 
 def is_pretrained(model: nn.Module) -> bool:
@@ -48,7 +48,7 @@ def find_config(model: nn.Module, head_counts: Mapping[int, set[int]]) -> dict[s
             # A width that is left out is derived from another, and is the largest by convention.
             old = max(widths, default=0) if value is None and known is widths else value
             options[key] = [*sorted(known.get(old or 0, set()) - {old}), value]
-    for choice in itertools.islice(itertools.product(*options.values()), _MOST_TRIES):
+    for choice in itertools.islice(itertools.product(*options.values()), _MAX_TRIES):
         changes = {k: v for k, v in zip(options, choice, strict=True) if v != getattr(config, k)}
         if _builds(model, changes):
             return changes

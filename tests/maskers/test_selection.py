@@ -48,7 +48,7 @@ def test_select_equals_a_stable_sort(sizes, draw, share, eligible_share, with_nu
         if not with_numpy:  # as on any other device
             patch.setattr(selection, "_array", lambda tensor: tensor)
         given = sources(scores, [None if eligible_share is None else f for f in flags])
-        masks = list(select(given, count, frugal=count % 2 == 1))
+        masks = list(select(given, count, low_memory=count % 2 == 1))
     assert torch.equal(torch.cat(masks), by_sorting(torch.cat(scores), torch.cat(flags), count))
 
 

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from nni_compress.errors import ConfigError
-from nni_compress.support.files import replacing
+from nni_compress.support.files import atomic_write
 
 FILES = (
     "train-images-idx3-ubyte",
@@ -117,6 +117,6 @@ def _download(url: str, root: Path, checksum: str) -> Path:
         raise ConfigError(f"can't download {url}: {error}; {remedy}") from None
     if hashlib.sha256(content).hexdigest() != checksum:
         raise ConfigError(f"{url} has the wrong checksum, and wasn't kept; {remedy}")
-    with replacing(target) as temporary:
+    with atomic_write(target) as temporary:
         temporary.write_bytes(packed)
     return target

@@ -14,7 +14,7 @@ from nni_compress.execution.batches import split_labels
 from nni_compress.execution.outputs import LOGITS
 from nni_compress.experiment.job import Job
 from nni_compress.experiment.log import RunLog
-from nni_compress.experiment.optimizers import goes_by_step, make_optimizer, make_scheduler
+from nni_compress.experiment.optimizers import make_optimizer, make_scheduler, steps_per_batch
 from nni_compress.experiment.sections import Spec
 from nni_compress.experiment.stages.base import Stage
 from nni_compress.pruners.base import Pruner
@@ -42,7 +42,7 @@ class TrainStage(Stage):
         )
         if "scheduler" in settings:
             with inside("scheduler"):
-                by_step, length = goes_by_step(settings["scheduler"]), None
+                by_step, length = steps_per_batch(settings["scheduler"]), None
                 with suppress(TypeError):  # data without a length
                     steps = len(self._batches) if by_step else 1  # type: ignore[arg-type]
                     length = max(1, self.epochs) * steps

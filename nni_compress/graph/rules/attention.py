@@ -47,7 +47,7 @@ def _scaled_dot_product(call: Call) -> None:
     if labels is not None and values.labels is not None:
         # The attention weights sum to one, so a constant value channel gives a constant output.
         labels = call.ids.with_state(labels, call.ids.state(values.labels))
-    call.give(labels)
+    call.label_output(labels)
 
 
 @rule("multi_head_attention_forward shrunk_attention")
@@ -67,9 +67,11 @@ def _multihead(call: Call) -> None:
     out_proj = call.parameter(layer.out_proj.weight)
     call.read_ids(heads.ravel(), out_proj, Axis(1))
     output, weights = call.output
-    call.give(along(call.make(out_proj, Axis(0), layer.out_proj.bias), -1, output.ndim), output)
+    call.label_output(
+        along(call.new_channels(out_proj, Axis(0), layer.out_proj.bias), -1, output.ndim), output
+    )
     if weights is not None and weights.ndim == 4 and call.name == "shrunk_attention":
-        call.give(along(heads[:, 0], 1, 4), weights)
+        call.label_output(along(heads[:, 0], 1, 4), weights)
     elif weights is not None:
         # The returned attention weights change if a head is cut, so any use of them pins the heads.
         why = f"the attention weights of {call.scope or 'the model'!r} are used"
@@ -85,7 +87,7 @@ def _heads(call: Call, layer: nn.MultiheadAttention, projections: Sequence[Tenso
     refs = [call.parameter(weight) for weight in projections]
     for tensor, ref in zip(call.args[:3], refs * (3 // len(refs)), strict=True):
         call.read(tensor, -1, ref, Axis(1))
-    rows = np.concatenate([call.make(ref, Axis(0), None) for ref in refs])
+    rows = np.concatenate([call.new_channels(ref, Axis(0), None) for ref in refs])
     is_live = call.ids.state(rows) == State.VARYING
     if layer.in_proj_bias is not None:
         call.attach(layer.in_proj_bias, rows)

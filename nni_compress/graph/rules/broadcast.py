@@ -40,7 +40,7 @@ class Operand:
         if (dim := self.dims[axis]) is None or not self.spans(axis):
             return False
         if self.labels is None:
-            return not call.is_elastic(self.tensor, dim)
+            return not call.is_resizable(self.tensor, dim)
         return bool(self.labels.shape[axis] == 1)
 
 

@@ -30,7 +30,7 @@ def layer(
     reading.bias = call.ref(bias)
     reading.can_fold = bias is None or reading.bias is not None
     call.record.produced_by[call.output] = reading
-    call.give(along(call.make(weight, axes[1], bias), dim, call.output.ndim))
+    call.label_output(along(call.new_channels(weight, axes[1], bias), dim, call.output.ndim))
     return reading
 
 
@@ -53,7 +53,9 @@ def _bilinear(call: Call) -> None:
     if (weight := call.ref(call.arg(2, "weight"))) is not None:
         call.read(call.arg(0, "input1"), -1, weight, Axis(1))
         call.read(call.arg(1, "input2"), -1, weight, Axis(2))
-        call.give(along(call.make(weight, Axis(0), call.arg(3, "bias")), -1, call.output.ndim))
+        call.label_output(
+            along(call.new_channels(weight, Axis(0), call.arg(3, "bias")), -1, call.output.ndim)
+        )
 
 
 @rule("conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d")
@@ -89,20 +91,20 @@ def _depthwise(call: Call, weight: TensorRef, outputs: Axis, bias: Any, groups: 
     """Describe a depthwise convolution, in which each input channel is cut with its own filters."""
     dim = 1 - weight.tensor.ndim
     received = call.channels(call.input, dim)
-    made = call.make(weight, outputs, bias).reshape(groups, -1)
+    made = call.new_channels(weight, outputs, bias).reshape(groups, -1)
     call.couple(made, None if received is None else received[:, None])
     call.record.note_size(groups, Extent(made))
     if received is not None:
         state = np.minimum(call.ids.state(made), call.ids.state(received)[:, None])
         made = call.ids.with_state(made, state)
-    call.give(along(made.ravel(), dim, call.output.ndim))
+    call.label_output(along(made.ravel(), dim, call.output.ndim))
 
 
 @rule("embedding embedding_bag")
 def _embedding(call: Call) -> None:
     weight = call.ref(call.arg(1, "weight"))
     if weight is not None and call.kwargs.get("max_norm") is None:
-        call.give(along(call.make(weight, Axis(1), None), -1, call.output.ndim))
+        call.label_output(along(call.new_channels(weight, Axis(1), None), -1, call.output.ndim))
 
 
 def _scale_and_shift(call: Call, ids: Labels | None, scale: Any, shift: Any) -> None:
@@ -118,7 +120,7 @@ def _scale_and_shift(call: Call, ids: Labels | None, scale: Any, shift: Any) -> 
     if (ref := call.ref(scale)) is not None:
         is_live = call.record.nonzero(ref, Axis(0))
         ids = call.ids.with_state(ids, np.where(is_live, call.ids.state(ids), State.CONSTANT))
-    call.give(along(ids, 1, call.output.ndim))
+    call.label_output(along(ids, 1, call.output.ndim))
 
 
 @rule("batch_norm instance_norm")
@@ -160,7 +162,7 @@ def _layer_norm(call: Call) -> None:
     held = call.hold(labels, range(-spanned, 0), _spans(call))
     # The output gets the labels even if they were pinned, so that channels that are added to it
     # later are reported as pinned for the same reason.
-    call.give(call.varying(labels if held is None else held))
+    call.label_output(call.varying(labels if held is None else held))
 
 
 def _spans(call: Call) -> str:
@@ -173,7 +175,7 @@ def _spans(call: Call) -> str:
 def _prelu(call: Call) -> None:
     slopes = call.arg(1, "weight")
     if slopes.numel() == 1:
-        call.give(call.labels(call.input))
+        call.label_output(call.labels(call.input))
     elif (ids := call.channels(call.input, 1)) is not None:
         call.attach(slopes, ids, Role.CARRIES)
-        call.give(along(ids, 1, call.output.ndim))
+        call.label_output(along(ids, 1, call.output.ndim))

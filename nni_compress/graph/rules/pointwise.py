@@ -20,14 +20,14 @@ from nni_compress.graph.rules.registry import rule
     in_place=True,
 )
 def _unary(call: Call) -> None:
-    call.give(call.labels(call.input))
+    call.label_output(call.labels(call.input))
 
 
 @rule("to type type_as")
 def _cast(call: Call) -> None:
     call.ignore(call.args, call.kwargs)
     if call.ref(call.output) is None:  # a no-op cast of a parameter returns the parameter itself
-        call.give(call.labels(call.input))
+        call.label_output(call.labels(call.input))
 
 
 @rule(
@@ -40,7 +40,7 @@ def _cast(call: Call) -> None:
 def elementwise(call: Call) -> None:
     """Merge the channels of all the tensor arguments, which broadcast against each other."""
     tensors = list(tensors_in((call.args, call.kwargs)))
-    call.give(meet(call, operands(call, tensors, call.output.ndim)))
+    call.label_output(meet(call, operands(call, tensors, call.output.ndim)))
 
 
 @rule("mul multiply __mul__ __rmul__ __imul__", in_place=True)
@@ -52,12 +52,12 @@ def _product(call: Call) -> None:
             own = part.labels.reshape(part.labels.shape[part.labels.ndim - part.tensor.ndim :])
             marked = find_zeros(call, part.tensor, own)
             part.labels = None if marked is None else marked.reshape(part.labels.shape)
-    call.give(meet(call, parts, is_product=True))
+    call.label_output(meet(call, parts, is_product=True))
 
 
 @rule("zeros_like ones_like full_like empty_like rand_like randn_like")
 def _like(call: Call) -> None:
-    call.give(call.varying(call.labels(call.input)))
+    call.label_output(call.varying(call.labels(call.input)))
 
 
 @rule("zeros ones full empty new_zeros new_ones new_full new_empty")
@@ -74,4 +74,4 @@ def _filled(call: Call) -> None:
     if dims:
         ids = call.ids.new(int(shape[dims[-1]]), State.VARYING)
         call.record.note_size(shape[dims[-1]], Extent(ids))
-        call.give(along(ids, dims[-1], len(shape)))
+        call.label_output(along(ids, dims[-1], len(shape)))

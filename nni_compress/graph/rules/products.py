@@ -71,7 +71,7 @@ def _matmul(call: Call) -> None:
         # This is a linear layer, but it has no bias into which constants could be folded.
         layer(call, left, -1, weight, (Axis(0), Axis(1)), None).can_fold = False
     else:
-        call.give(_matrix_product(call, left, right))
+        call.label_output(_matrix_product(call, left, right))
 
 
 @rule("baddbmm")
@@ -82,7 +82,7 @@ def _baddbmm(call: Call) -> None:
         call.ignore(call.input)
     else:
         parts += operands(call, [call.input], 3)
-    call.give(meet(call, parts))
+    call.label_output(meet(call, parts))
 
 
 @rule("einsum")
@@ -97,4 +97,4 @@ def _einsum(call: Call) -> None:
         term.replace("...", _batch_letters(max(0, tensor.ndim - len(term) + 3)))
         for term, tensor in zip([*left.split(","), out], [*tensors, call.output], strict=True)
     ]
-    call.give(contract(call, tensors, terms[:-1], terms[-1]))
+    call.label_output(contract(call, tensors, terms[:-1], terms[-1]))

@@ -36,7 +36,7 @@ def _cell(
     else:
         call.read_ids(source, from_input, Axis(1))
 
-    rows = [call.make(weight, Axis(0), None) for weight in (from_input, from_hidden)]
+    rows = [call.new_channels(weight, Axis(0), None) for weight in (from_input, from_hidden)]
     is_live = np.any([call.ids.state(ids) == State.VARYING for ids in rows], axis=0)
     for bias in weights[2:]:
         call.attach(bias, rows[0])
@@ -56,7 +56,7 @@ def _give_states(
     """Merge the hidden units with the channels of the initial states, and label the final ones."""
     for before, after in zip(initial, final, strict=True):
         own = Operand(after, range(after.ndim), units)
-        call.give(meet(call, [own, *operands(call, [before], after.ndim)]), after)
+        call.label_output(meet(call, [own, *operands(call, [before], after.ndim)]), after)
 
 
 @rule("lstm gru rnn_tanh rnn_relu")
@@ -76,7 +76,7 @@ def _stack_of_layers(call: Call) -> None:
             source = np.concatenate(cells[-directions:])  # type: ignore[assignment]
     call.ids.balances.append(np.stack(cells))
     output, *final = call.output
-    call.give(along(np.concatenate(cells[-directions:]), -1, output.ndim), output)
+    call.label_output(along(np.concatenate(cells[-directions:]), -1, output.ndim), output)
     _give_states(call, np.stack(cells)[:, None], initial, final)
 
 
@@ -92,4 +92,4 @@ def _single_step(call: Call) -> None:
 @rule("_pack_padded_sequence _pad_packed_sequence")
 def _pack(call: Call) -> None:
     if (ids := call.channels(call.input, -1)) is not None:
-        call.give(along(ids, -1, call.output[0].ndim), call.output[0])
+        call.label_output(along(ids, -1, call.output[0].ndim), call.output[0])

@@ -37,7 +37,7 @@ def _give_all(call: Call, axes: list[int], why: str = "") -> None:
     labels = call.held(call.input, axes, why)
     for output in tensors_in(call.output):
         is_reduced = labels is not None and output.ndim < labels.ndim
-        call.give(labels.squeeze(tuple(axes)) if is_reduced else labels, output)  # type: ignore[union-attr]
+        call.label_output(labels.squeeze(tuple(axes)) if is_reduced else labels, output)  # type: ignore[union-attr]
 
 
 @rule(
@@ -70,7 +70,9 @@ def _scatter_sum(call: Call) -> None:
     dim, ndim = call.arg(1, "dim") % call.output.ndim, call.output.ndim
     tensors = call.input, call.arg(3, "source")
     dims = [None if axis == dim else axis for axis in range(ndim)]
-    call.give(meet(call, [line_up(tensor, call.held(tensor, [dim]), dims) for tensor in tensors]))
+    call.label_output(
+        meet(call, [line_up(tensor, call.held(tensor, [dim]), dims) for tensor in tensors])
+    )
 
 
 @rule("flip")

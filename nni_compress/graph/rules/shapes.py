@@ -60,7 +60,7 @@ def _reshape(call: Call) -> None:
     if labels is not None:
         labels = reshaped(labels, source.shape, output.shape)
         call.record.reshapes.setdefault(call.scope, []).append(labels)
-    call.give(labels)
+    call.label_output(labels)
 
     # Note the sizes that came from attributes, such as `self.num_heads`, so they can be updated.
     sizes: dict[int, Any] = {}
@@ -79,16 +79,16 @@ def _permute(call: Call) -> None:
     moved = getattr(torch.tensor(labels, device="cpu"), call.name)
     if call.name not in ("T", "mT"):
         moved = moved(*call.args[1:], **{k: v for k, v in call.kwargs.items() if k != "input"})
-    call.give(moved.numpy())
+    call.label_output(moved.numpy())
 
 
 @rule("expand expand_as broadcast_to")
 def _expand(call: Call) -> None:
     source, target = call.input, call.arg(1, "other")
     if isinstance(target, Tensor):
-        call.give(meet(call, operands(call, [source, target], target.ndim)))
+        call.label_output(meet(call, operands(call, [source, target], target.ndim)))
     elif (labels := call.labels(source)) is not None:
-        call.give(labels.reshape((1,) * (call.output.ndim - labels.ndim) + labels.shape))
+        call.label_output(labels.reshape((1,) * (call.output.ndim - labels.ndim) + labels.shape))
 
 
 @rule("repeat tile")
@@ -96,7 +96,7 @@ def _repeat(call: Call) -> None:
     if (labels := call.labels(call.input)) is not None:
         labels = labels.reshape((1,) * (call.output.ndim - labels.ndim) + labels.shape)
         sizes = zip(labels.shape, call.output.shape, strict=True)
-        call.give(
+        call.label_output(
             np.tile(labels, [after // before if before > 1 else 1 for before, after in sizes])
         )
 
@@ -107,7 +107,7 @@ def _repeat_each(call: Call) -> None:
     if isinstance(repeats, int) and dim is not None:
         labels = call.labels(call.input)
         is_labelled = labels is not None and labels.shape[dim] > 1
-        call.give(labels.repeat(repeats, dim) if is_labelled else labels)  # type: ignore[union-attr]
+        call.label_output(labels.repeat(repeats, dim) if is_labelled else labels)  # type: ignore[union-attr]
 
 
 @rule("cat concat concatenate")
@@ -118,7 +118,7 @@ def _concatenate(call: Call) -> None:
     call.ignore([tensor for tensor in call.arg(0, "tensors") if not tensor.numel()])
     parts = operands(call, [tensor for tensor in call.arg(0, "tensors") if tensor.numel()], ndim)
     if not any(dim in labelled_axes(part.labels) for part in parts):
-        call.give(meet(call, parts))
+        call.label_output(meet(call, parts))
         return
 
     shared = set.intersection(*(set(labelled_axes(part.labels)) for part in parts)) | {dim}
@@ -130,13 +130,13 @@ def _concatenate(call: Call) -> None:
             labels = call.ids.new(shape)
             call.ids.pin(labels, f"{call.place} joins them to channels of a fixed number")
         pieces.append(np.broadcast_to(labels, shape))
-    call.give(np.concatenate(pieces, dim))
+    call.label_output(np.concatenate(pieces, dim))
 
 
 @rule("stack")
 def _stack(call: Call) -> None:
     labels = meet(call, operands(call, call.arg(0, "tensors"), call.output.ndim - 1))
-    call.give(None if labels is None else np.expand_dims(labels, call.arg(1, "dim", 0)))
+    call.label_output(None if labels is None else np.expand_dims(labels, call.arg(1, "dim", 0)))
 
 
 @rule("chunk split split_with_sizes")
@@ -154,7 +154,7 @@ def _split(call: Call) -> None:
     labels = call.held(call.input, [dim] if is_ragged or 1 in widths else [])
     if labels is None or labels.shape[dim] == 1:
         for output in call.output:
-            call.give(labels, output)
+            call.label_output(labels, output)
         return
 
     call.record.reshapes.setdefault(call.scope, []).append(labels)
@@ -162,7 +162,7 @@ def _split(call: Call) -> None:
     if len(set(widths)) == 1 and not is_listed:
         call.ids.balances.append(np.stack([piece.ravel() for piece in pieces]))
     for index, (piece, output) in enumerate(zip(pieces, call.output, strict=True)):
-        call.give(piece, output)
+        call.label_output(piece, output)
         call.record.reshapes.setdefault(call.scope, []).append(piece)
         if call.name != "chunk":
             call.record.note_size(sizes[index] if is_listed else sizes, Extent(piece, dim))
@@ -175,7 +175,7 @@ def _glu(call: Call) -> None:
     if labels is not None and labels.shape[dim] > 1:
         labels, gates = np.split(labels, 2, dim)
         call.ids.merge(labels, gates)
-    call.give(call.varying(labels))
+    call.label_output(call.varying(labels))
 
 
 @rule("unbind select")
@@ -183,12 +183,14 @@ def _remove_axis(call: Call) -> None:
     dim = call.arg(1, "dim", 0)
     labels = call.held(call.input, [dim], f"{call.place} picks them by position")
     for output in tensors_in(call.output):
-        call.give(None if labels is None else labels.squeeze(dim), output)
+        call.label_output(None if labels is None else labels.squeeze(dim), output)
 
 
 @rule("narrow index_select")
 def _pick(call: Call) -> None:
-    call.give(call.held(call.input, [call.arg(1, "dim")], f"{call.place} picks them by position"))
+    call.label_output(
+        call.held(call.input, [call.arg(1, "dim")], f"{call.place} picks them by position")
+    )
 
 
 def _indexed(call: Call) -> Labels | None:
@@ -240,7 +242,7 @@ def _get_item(call: Call) -> None:
     if labels is not None and labels.ndim != call.output.ndim:
         call.ids.pin(labels, f"{call.place} picks them by position")
     elif labels is not None:
-        call.give(labels)
+        call.label_output(labels)
 
 
 @rule("__setitem__")
@@ -255,13 +257,15 @@ def _pixel_shuffle(call: Call) -> None:
     """Merge the input channels that make up each output channel."""
     if (ids := call.channels(call.input, -3)) is not None:
         tied = call.ids.tie(ids.reshape(call.output.shape[-3], -1), 1)
-        call.give(along(tied, -3, call.output.ndim))
+        call.label_output(along(tied, -3, call.output.ndim))
 
 
 @rule("pixel_unshuffle")
 def _pixel_unshuffle(call: Call) -> None:
     if (ids := call.channels(call.input, -3)) is not None:
-        call.give(along(ids.repeat(call.output.shape[-3] // len(ids)), -3, call.output.ndim))
+        call.label_output(
+            along(ids.repeat(call.output.shape[-3] // len(ids)), -3, call.output.ndim)
+        )
 
 
 @rule("channel_shuffle")
@@ -270,4 +274,4 @@ def _channel_shuffle(call: Call) -> None:
     if (ids := call.channels(call.input, 1)) is not None:
         grid = ids.reshape(call.arg(1, "groups"), -1)
         call.ids.tie(grid, 0)
-        call.give(along(grid.T.ravel(), 1, call.output.ndim))
+        call.label_output(along(grid.T.ravel(), 1, call.output.ndim))

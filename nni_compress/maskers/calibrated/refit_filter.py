@@ -27,7 +27,7 @@ from nni_compress.maskers.norm import filter_norms
 from nni_compress.maskers.plan import Plan, Scope, scored
 from nni_compress.maskers.registry import register_masker
 
-_LEAST_RIDGE = 2e-4  # keeps the inverse accurate through many rounds of elimination
+_MIN_RIDGE = 2e-4  # keeps the inverse accurate through many rounds of elimination
 _MASKED_STEPS = 30  # of conjugate gradients, for a layer that also has single weights cut
 
 
@@ -131,7 +131,7 @@ def unit_costs(problem: Problem, selected: SelectedGroup, member: Member) -> Ten
     units = (
         units.repeat_interleave(positions).view(group_count(wrapper), -1).to(problem.gram.device)
     )
-    ridge = _LEAST_RIDGE + problem.ridge(problem.error(problem.weight), problem.gram.shape[1])
+    ridge = _MIN_RIDGE + problem.ridge(problem.error(problem.weight), problem.gram.shape[1])
     inverses = damped_inverse(problem.gram, ridge)
     weights = (problem.cross + ridge * problem.weight) @ inverses * problem.importance[..., None]
     total = float((problem.variance * problem.importance.square()).sum().clamp(min=1e-30))
