@@ -20,7 +20,10 @@ from nni_compress.execution.eager import hold_eager_mode
 from nni_compress.execution.models import LocalHook
 from nni_compress.execution.modes import evaluating, gradients_in_eval_mode, unfused_attention
 from nni_compress.execution.ranks import ALONE, Ranks, portable
-from nni_compress.layers import adapter as layers
+from nni_compress.layers.adapter import (
+    kind_of,
+)
+from nni_compress.layers.layout import Kind
 from nni_compress.layers.weight import Wrapper
 
 
@@ -92,7 +95,7 @@ class Collector:
             self._hooks += [
                 module.register_forward_hook(LocalHook(self._on_norm))
                 for module in self._model.modules()
-                if layers.kind_of(module) is layers.Kind.SCALE
+                if kind_of(module) is Kind.SCALE
             ]
 
     def _on_pass(self) -> None:

@@ -17,9 +17,11 @@ from nni_compress.execution.torch_private import (
     is_in_backward,
     version_of,
 )
-from nni_compress.layers import adapter as layers
-from nni_compress.layers.attention import projection_activation
-from nni_compress.layers.calls import product_of
+from nni_compress.layers.adapter import (
+    adapter_for,
+    host_of,
+)
+from nni_compress.layers.calls import ModuleCall
 from nni_compress.layers.weight import Wrapper
 
 
@@ -59,8 +61,7 @@ class LayerHook:
         """Hook the layer, if any statistic needs its activations."""
         if self.sources <= {"gradient"}:
             return None
-        parent = self._model.get_submodule(self.wrapper.name.rpartition(".")[0])
-        host = parent if isinstance(parent, nn.MultiheadAttention) else self.wrapper.module
+        host = host_of(self._model, self.wrapper.name)
         return host.register_forward_hook(LocalHook(self._on_forward), with_kwargs=True)
 
     def observe_gradient(self, gradient: Tensor) -> None:
@@ -78,7 +79,7 @@ class LayerHook:
             self._has_norm = True
             for name in self._names("normalized_outputs"):
                 self._staged.pop(name, None)  # what was taken before the norm was known
-        self._stage("normalized_outputs", layers.channels_last(norm, output.detach()))
+        self._stage("normalized_outputs", adapter_for(norm).channels_last(output.detach()))
 
     def take_staged(self) -> dict[str, Statistic]:
         staged = {name: by_mode[max(by_mode)] for name, by_mode in self._staged.items()}
@@ -129,22 +130,21 @@ class LayerHook:
         if not self._counts():
             return
 
+        adapter, call = adapter_for(host), ModuleCall(args, kwargs, result)
+        attribute = self.wrapper.place.attribute
+
         @torch.no_grad()
         def activation(side: str) -> Tensor:
-            if isinstance(host, nn.MultiheadAttention):
-                attribute = self.wrapper.place.attribute
-                value = projection_activation(host, attribute, side, (args, kwargs, result))
-            else:
-                value = result if side == "outputs" else (*args, *kwargs.values())[0]
-            return layers.channels_last(host, value.detach())
+            if side == "outputs":
+                return adapter.channels_last(adapter.output_of(attribute, call))
+            if side == "inputs":
+                return adapter.channels_last(adapter.input_of(attribute, call).tensor)
+            view, leading = adapter.input_of(attribute, call).patches()
+            return view.flatten(leading).flatten(0, leading - 1)
 
-        if "inputs" in self.sources:
-            self._stage("inputs", activation("inputs"))
-        if "patches" in self.sources:
-            if layers.is_convolution(host):
-                self._stage("patches", product_of(host, args[0].detach()).all_patches())
-            else:
-                self._stage("patches", activation("inputs"))
+        for source in ("inputs", "patches"):
+            if source in self.sources:
+                self._stage(source, activation(source))
         if "outputs" in self.sources:
             self._stage("outputs", activation("outputs"))
         if "normalized_outputs" in self.sources:

@@ -23,7 +23,9 @@ from nni_compress.execution.torch_private import (
     is_any_autocast_enabled,
 )
 from nni_compress.layers import shrunk_attention as attention
-from nni_compress.layers.calls import LayerCall, LayerInput, operation_of
+from nni_compress.layers.adapter import parse_call
+from nni_compress.layers.attention import packed_input
+from nni_compress.layers.calls import LayerCall, LayerInput
 
 _LARGE = 1 << 14  # elements from which torch may spread an operation over several threads
 _local = threading.local()
@@ -62,12 +64,9 @@ class LayerMode(TorchFunctionMode):
         return self.on_call(F.linear, (heads, weight, bias), {}), weights
 
     def _announce_projections(self, inputs: tuple[Tensor, ...], weights: list[Any]) -> None:
-        if len(weights) == 1 and not all(
-            x.shape == inputs[0].shape and x.equal(inputs[0]) for x in inputs
-        ):
-            inputs = (torch.cat([x.flatten(0, -2) for x in inputs]),)
-        for x, weight in zip(inputs, weights, strict=False):
-            self.on_fused(LayerCall(LayerInput(x), weight, None))
+        received = [packed_input(inputs)] if len(weights) == 1 else map(LayerInput, inputs)
+        for x, weight in zip(received, weights, strict=True):
+            self.on_fused(LayerCall(x, weight))
 
 
 @dataclass(frozen=True)
@@ -160,7 +159,7 @@ class Pass(LayerMode):
 
     def on_call(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         name = getattr(func, "__name__", "")
-        operation = operation_of(name, args, kwargs)
+        operation = parse_call(name, args, kwargs)
         if operation is not None and id(operation.weight) in self._stops:
             run = _Once(partial(func, *args, **kwargs))
             self._ask(Pause(operation, run))

@@ -157,10 +157,10 @@ def _samples(
 ) -> Iterator[tuple[Tensor, ...]]:
     """Rows of one batch's inputs, with the outputs that they should give if those are known."""
     assert pruned.pause is not None
-    product = pruned.pause.operation.product
+    product = pruned.pause.operation.input
     view, leading = product.patches()
     if source == "inputs" and product.window is not None:
-        view, leading = product.channels_last(product.input), 1
+        view, leading = product.channels_last(product.tensor), 1
     shape = view.shape[:leading]
     rows = torch.arange(math.prod(shape), device=view.device)
     if product.window is None:
@@ -184,8 +184,8 @@ def _targets(site: Site, pruned: Pass, dense: Pass) -> tuple[Tensor, ...]:
     ours, theirs = pruned.pause, dense.pause
     if ours is None or theirs is None or theirs.run is None or site.is_routed:
         return ()
-    product, other = ours.operation.product, theirs.operation
-    if _stop_of(pruned) != _stop_of(dense) or product.input.shape != other.product.input.shape:
+    product, other = ours.operation.input, theirs.operation
+    if _stop_of(pruned) != _stop_of(dense) or product.tensor.shape != other.input.tensor.shape:
         return ()
     output = theirs.run()
 

@@ -15,7 +15,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 from nni_compress.calibration.lockstep import LayerMode
 from nni_compress.execution.batches import tensors_in
 from nni_compress.execution.tensors import TensorRef
-from nni_compress.layers.calls import LayerCall, operation_of
+from nni_compress.layers.adapter import parse_call
+from nni_compress.layers.calls import LayerCall
 
 _KEEP_ORDER = {"view", "reshape", "contiguous", "clone", "dropout", "to"}
 _ADDITIONS = {"add", "add_", "__add__", "__iadd__"}
@@ -114,7 +115,7 @@ class _Surveyor(LayerMode):
                     self._outputs[output] = key, time, False
             elif name in ("relu", "relu_"):
                 site.is_rectified = self.readers[key] == 1
-        if (operation := operation_of(name, args, kwargs)) is not None:
+        if (operation := parse_call(name, args, kwargs)) is not None:
             self.on_fused(operation)
             self._outputs[output] = id(operation.weight), self._clock, True
         return output

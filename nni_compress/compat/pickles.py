@@ -10,7 +10,7 @@ import sys
 from types import ModuleType
 
 from nni_compress.kernels.sparse.layers import SparseLayer
-from nni_compress.layers.adapter import Axis, Kind, Weight
+from nni_compress.layers.layout import Axis, Kind, WeightLayout
 from nni_compress.layers.shrunk_attention import ShrunkMultiheadAttention
 from nni_compress.profiling.profile import LayerProfile, Profile
 from nni_compress.pruners.compile_sparse import LayerChoice, SparseReport
@@ -28,7 +28,7 @@ _MOVED: dict[str, type] = {
     "deploy.sparse.layers.SparseLayer": SparseLayer,
     "layers.Axis": Axis,
     "layers.Kind": Kind,
-    "layers.Weight": Weight,
+    "layers.Weight": WeightLayout,
 }
 
 

@@ -14,8 +14,14 @@ from nni_compress.execution.tensors import Place, TensorRef
 from nni_compress.execution.torch_private import (
     parameter_slots,
 )
-from nni_compress.layers import adapter as layers
-from nni_compress.layers.adapter import Kind, Weight
+from nni_compress.layers.adapter import (
+    adapter_for,
+    kind_of,
+    type_names,
+    weights_of,
+)
+from nni_compress.layers.layout import Kind, WeightLayout
+from nni_compress.layers.obstacles import has_unmerged_lora, obstacle
 
 
 class SelectionError(ConfigError):
@@ -27,7 +33,7 @@ class Candidate:
     """A tensor that an entry might select. A tied tensor has a candidate for each of its names."""
 
     place: Place
-    layout: Weight
+    layout: WeightLayout
     # The layers whose name or type can select it, as (name, module). The weight of `out_proj` is
     # also owned by its attention layer. A parameter that isn't a layer's weight, such as a bias,
     # has no owners, so only `tensor_fqn` can select it for pruning.
@@ -96,14 +102,14 @@ def _candidates(modules: Mapping[str, nn.Module]) -> Iterator[Candidate]:
     for name, module in modules.items():
         owners = [(name, module)]
         parent = name.rpartition(".")[0]
-        if name and isinstance(modules[parent], nn.MultiheadAttention):
+        if name and adapter_for(modules[parent]).runs_children:
             owners.append((parent, modules[parent]))
-        weights = {weight.attribute: weight for weight in layers.weights_of(module)}
+        weights = {weight.attribute: weight for weight in weights_of(module)}
         for attribute, weight in weights.items():
             yield Candidate(Place(module, name, attribute), weight, tuple(owners))
         for attribute, parameter in parameter_slots(module).items():
             if parameter is not None and attribute not in weights:
-                yield Candidate(Place(module, name, attribute), Weight(attribute), ())
+                yield Candidate(Place(module, name, attribute), WeightLayout(attribute), ())
 
 
 def _named(name: str, patterns: Iterable[str]) -> bool:
@@ -126,8 +132,8 @@ def _matches(
 
     def has_type(module: nn.Module) -> bool:
         wanted = entry["op_types"]
-        is_default = "default" in wanted and layers.kind_of(module) in default_kinds
-        return is_default or not set(wanted).isdisjoint(layers.type_names(module))
+        is_default = "default" in wanted and kind_of(module) in default_kinds
+        return is_default or not set(wanted).isdisjoint(type_names(module))
 
     def has_name(name: str) -> bool:
         partial = entry.get("op_partial_names", [])
@@ -186,7 +192,7 @@ def _check_names(
     if "op_types" in entry:
         # The model needn't contain a type from `torch.nn`, or transformers' Conv1D, so that one
         # config can serve several models.
-        types = ["default", *(name for m in modules.values() for name in layers.type_names(m))]
+        types = ["default", *(name for m in modules.values() for name in type_names(m))]
         for name in entry["op_types"]:
             if name not in types and name != "Conv1D" and not isinstance(vars(nn).get(name), type):
                 raise _unknown("op_types", name, "type", [*types, *nn.modules.__all__])
@@ -205,7 +211,7 @@ def _check_matched(
     """Check that a pruning entry matches something, and names no layer that lacks a weight."""
     if "tensor_fqn" not in entry:
         for name in entry.get("op_names", []):
-            if name in modules and not layers.weights_of(modules[name]):
+            if name in modules and not weights_of(modules[name]):
                 is_container = next(modules[name].parameters(), None) is not None
                 remedy = f"write '{name}.*' for the layers in it" if is_container else "remove it"
                 raise SelectionError(
@@ -215,7 +221,7 @@ def _check_matched(
                 )
     if not matched:
         selectors = {key: entry[key] for key in SELECTORS if key in entry}
-        present = (type(m).__name__ for m in modules.values() if layers.weights_of(m))
+        present = (type(m).__name__ for m in modules.values() if weights_of(m))
         raise SelectionError(
             f"{selectors} matches no weight; the model's layers with weights are of the types "
             f"{listing(present, limit=12) or '(none)'}"
@@ -223,9 +229,9 @@ def _check_matched(
 
 
 def _check_usable(place: Place, index: int) -> None:
-    if obstacle := layers.obstacle(place.module, place.attribute):
+    if reason := obstacle(place.module, place.attribute):
         raise ConfigError(
-            f"config_list[{index}] selects {place.name!r}, which {obstacle}, or exclude it",
+            f"config_list[{index}] selects {place.name!r}, which {reason}, or exclude it",
             path=("config_list", index),
         )
 
@@ -248,7 +254,7 @@ def _warn_of_adapters(modules: Mapping[str, nn.Module], selection: Selection) ->
     adapted = [
         name
         for name, module in modules.items()
-        if layers.has_unmerged_adapter(module) and not pruned.isdisjoint(module.modules())
+        if has_unmerged_lora(module) and not pruned.isdisjoint(module.modules())
     ]
     if adapted:
         warn(

@@ -91,3 +91,13 @@ def gradients_in_eval_mode(model: nn.Module) -> AbstractContextManager[None]:
     """Keep recurrent layers off cuDNN, which differentiates them only in training mode."""
     is_recurrent = any(isinstance(module, nn.RNNBase) for module in model.modules())
     return backend_disabled(torch.backends.cudnn) if is_recurrent else nullcontext()
+
+
+def disable_fused_paths(model: nn.Module, modules: Iterable[nn.Module]) -> None:
+    """Make torch's transformer layers call these submodules, instead of reading their weights."""
+    modules = set(modules)
+    for outer in model.modules():
+        if isinstance(outer, nn.TransformerEncoderLayer) and modules & set(outer.modules()):
+            outer.activation_relu_or_gelu = 0
+        elif isinstance(outer, nn.TransformerEncoder) and modules & set(outer.modules()):
+            outer.use_nested_tensor = False

@@ -20,7 +20,10 @@ from nni_compress.execution.torch_private import (
 from nni_compress.formats import coding
 from nni_compress.formats.model_file import ModelFile, read_model_file
 from nni_compress.kernels.sparse import layers as sparse
-from nni_compress.layers import adapter as layers
+from nni_compress.layers.adapter import (
+    type_names,
+    weights_of,
+)
 from nni_compress.support.files import PathLike
 from nni_compress.surgery import pretrained_config
 from nni_compress.surgery.edits import Surgery, locate, remember
@@ -107,7 +110,7 @@ def _check_layers(model: nn.Module, manifest: Mapping[str, Any]) -> None:
     for name, kind in manifest["layers"].items():
         if name not in modules:
             raise _MisfitError(f"it has the layer {name!r}, which the model lacks")
-        if layers.standard_type(modules[name]) != kind:
+        if kind not in type_names(modules[name]):
             found = type(modules[name]).__name__
             raise _MisfitError(f"its {name!r} is a {kind}, and the model's is a {found}")
 
@@ -144,7 +147,7 @@ def _room_for_bias(model: nn.Module, name: str) -> list[int] | None:
     module = dict(model.named_modules(remove_duplicate=False)).get(path)
     if module is None or attribute != "bias" or parameter_slots(module).get("bias", 0) is not None:
         return None
-    weights = [weight for weight in layers.weights_of(module) if weight.attribute == "weight"]
+    weights = [weight for weight in weights_of(module) if weight.attribute == "weight"]
     return [weights[0].outputs.size(module.get_parameter("weight").shape)] if weights else None
 
 

@@ -17,7 +17,9 @@ from nni_compress.execution.torch_private import (
 from nni_compress.formats import coding
 from nni_compress.formats.model_file import ModelFile
 from nni_compress.kernels.sparse.layers import as_dense, sparse_names
-from nni_compress.layers import adapter as layers
+from nni_compress.layers.adapter import (
+    standard_type,
+)
 from nni_compress.support.files import PathLike
 from nni_compress.surgery.edits import DENSE
 from nni_compress.surgery.pretrained_config import CONFIG
@@ -59,7 +61,7 @@ def to_file(model: nn.Module) -> ModelFile:
     }
     manifest = {
         "tensors": entries,
-        "layers": {name: kind for name, m in modules.items() if (kind := layers.standard_type(m))},
+        "layers": {name: kind for name, m in modules.items() if (kind := standard_type(m))},
         "sizes": sizes,
         "config": vars(model).get(CONFIG, {}),
     }

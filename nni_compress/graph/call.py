@@ -18,7 +18,7 @@ from nni_compress.execution.tensors import TensorRef
 from nni_compress.graph.groups import Role
 from nni_compress.graph.identities import Labels, State, along, labelled_axes
 from nni_compress.graph.record import Extent, Reading, Record, Size
-from nni_compress.layers.adapter import Axis
+from nni_compress.layers.layout import Axis
 
 
 class Call:

@@ -19,7 +19,7 @@ import torch
 from torch import Tensor
 
 from nni_compress.execution.tensors import TensorRef
-from nni_compress.layers.adapter import Axis
+from nni_compress.layers.layout import Axis
 
 
 class Role(enum.Enum):

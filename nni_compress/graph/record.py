@@ -17,7 +17,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from nni_compress.execution.tensors import TensorRef
 from nni_compress.graph.groups import Role
 from nni_compress.graph.identities import Identities, Labels
-from nni_compress.layers.adapter import Axis
+from nni_compress.layers.layout import Axis
 
 
 class Size(int):

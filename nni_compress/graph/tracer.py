@@ -22,8 +22,13 @@ from nni_compress.execution.torch_private import (
 )
 from nni_compress.graph.call import Call
 from nni_compress.graph.record import Record, Size
+from nni_compress.graph.rules.layers import weighted_sum
 from nni_compress.graph.rules.registry import Rule, name_of, rule_for_function, rule_for_layer
-from nni_compress.layers import adapter as layers
+from nni_compress.layers.adapter import (
+    applies_weight,
+    weights_of,
+)
+from nni_compress.layers.layout import Kind
 
 # Operations that return no tensor are normally ignored. These can't be, because they pass a
 # tensor's values on to where labels can't follow.
@@ -48,7 +53,8 @@ class _Tracer(TorchFunctionMode):
             name = name_of(func)
             if name in _ESCAPES or next(tensors_in(output), None) is not None:
                 call = Call(self._record, name, self._scopes[-1], args, kwargs, output)
-                _apply(rule_for_function(func), call)
+                fallback = weighted_sum if applies_weight(name) else None
+                _apply(rule_for_function(func) or fallback, call)
         return output
 
     @contextmanager
@@ -156,8 +162,8 @@ def unreached(model: nn.Module, record: Record) -> list[str]:
     return [
         name
         for name, module in model.named_modules()
-        for weight in layers.weights_of(module)
-        if weight.kind in (layers.Kind.FILTERS, layers.Kind.RECURRENT)
+        for weight in weights_of(module)
+        if weight.kind in (Kind.FILTERS, Kind.RECURRENT)
         and (ref := record.refs.get(id(parameter_slots(module).get(weight.attribute)))) is not None
         and ref not in record.used
     ]

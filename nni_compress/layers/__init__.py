@@ -1,1 +1,4 @@
-"""What each type of layer is. One adapter holds all that is known about a type."""
+"""What each type of layer is. One `LayerAdapter` subclass holds all that is known about a type."""
+
+# Importing an adapter's module registers it.
+from nni_compress.layers import attention, convolution, linear, per_channel, recurrent  # noqa: F401

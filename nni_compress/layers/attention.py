@@ -1,8 +1,13 @@
-"""What the projections of `nn.MultiheadAttention` see. They fire no hooks of their own."""
+"""The adapter for `nn.MultiheadAttention`.
+
+This layer applies its projections through one function, so they fire no hooks of their own. What
+they receive and produce is worked out here from the call of the whole layer.
+"""
 
 from __future__ import annotations
 
 import inspect
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -10,39 +15,75 @@ from torch import Tensor, nn
 from torch.func import functional_call
 from torch.nn import functional as F
 
-from nni_compress.layers.shrunk_attention import input_projections
+from nni_compress.execution.modes import disable_fused_paths
+from nni_compress.execution.torch_private import disable_fused_attention
+from nni_compress.layers.adapter import LayerAdapter
+from nni_compress.layers.calls import LayerInput, ModuleCall
+from nni_compress.layers.layout import Kind, WeightLayout
+from nni_compress.layers.shrunk_attention import ShrunkMultiheadAttention, input_projections
+
+_PACKED = "in_proj_weight"  # the projections of the queries, keys and values, stacked
+_OUTPUT = "weight"  # that of the child `out_proj`
 
 
-def projection_activation(
-    attention: nn.MultiheadAttention,
-    attribute: str,
-    side: str,
-    call: tuple[tuple[Any, ...], dict[str, Any], Any],
-) -> Tensor:
-    """The `"inputs"` or `"outputs"` of one projection, from a call of its attention layer.
+class AttentionAdapter(LayerAdapter):
+    type_names = ("MultiheadAttention",)
+    kind = Kind.FILTERS
+    is_matrix = True
+    runs_children = True
 
-    Args:
-        attribute: The projection's weight; `out_proj`'s is plain `"weight"`.
-        call: The arguments, keyword arguments and result of the layer's `forward`.
-    """
-    args, kwargs, result = call
-    if attribute == "weight":
-        return result[0] if side == "outputs" else _mixed_heads(attention, args, kwargs)
+    def fits(self) -> bool:
+        return isinstance(self.module, nn.MultiheadAttention)
 
-    given = inspect.signature(attention.forward).bind(*args, **kwargs).arguments
-    inputs = [given[name].flatten(0, -2) for name in ("query", "key", "value")]
-    projections = input_projections(attention)
-    if attribute != "in_proj_weight":
-        index = "qkv".index(attribute[0])
-        if side == "inputs":
-            return inputs[index]  # type: ignore[no-any-return]
-        return F.linear(inputs[index], *projections[index])
-    if side == "inputs":
-        return torch.cat(inputs)
-    # In cross-attention there are more or fewer queries than keys: repeat the shorter to fit.
-    samples = torch.arange(max(map(len, inputs)), device=inputs[0].device)
-    outputs = (F.linear(x, *pair) for x, pair in zip(inputs, projections, strict=True))
-    return torch.cat([part[samples % len(part)] for part in outputs], dim=1)
+    def weights(self) -> list[WeightLayout]:
+        if self.module.in_proj_weight is not None:
+            return [WeightLayout(_PACKED, self.kind, self.present("in_proj_bias"))]
+        return [WeightLayout(f"{part}_proj_weight", self.kind) for part in "qkv"]
+
+    def sizes(self) -> dict[str, int]:
+        widths = [weight.shape[1] for weight, _ in input_projections(self.module)]
+        return dict(zip(["embed_dim", "kdim", "vdim"], widths, strict=True))
+
+    def after_edit(self, model: nn.Module, *, is_resized: bool) -> None:
+        """Switch to our subclass, since torch's class must be as wide inside as outside."""
+        if is_resized and type(self.module) is nn.MultiheadAttention:
+            self.module.__class__ = ShrunkMultiheadAttention
+            disable_fused_attention(self.module)
+            disable_fused_paths(model, [self.module])
+
+    def input_of(self, attribute: str, call: ModuleCall) -> LayerInput:
+        if attribute == _OUTPUT:
+            return LayerInput(_mixed_heads(self.module, call))
+        inputs = self._inputs(call)
+        if attribute == _PACKED:
+            return packed_input(inputs)
+        return LayerInput(inputs["qkv".index(attribute[0])])
+
+    def output_of(self, attribute: str, call: ModuleCall) -> Tensor:
+        if attribute == _OUTPUT:
+            return call.result[0]  # type: ignore[no-any-return]
+        inputs, projections = self._inputs(call), input_projections(self.module)
+        if attribute != _PACKED:
+            index = "qkv".index(attribute[0])
+            return F.linear(inputs[index], *projections[index])
+        outputs = [F.linear(x, *pair) for x, pair in zip(inputs, projections, strict=True)]
+        if all(each.shape == outputs[0].shape for each in outputs):
+            return torch.cat(outputs, dim=-1)
+        # Cross-attention has more or fewer queries than keys, so the shorter side is repeated.
+        rows = [each.flatten(0, -2) for each in outputs]
+        samples = torch.arange(max(map(len, rows)), device=rows[0].device)
+        return torch.cat([each[samples % len(each)] for each in rows], dim=1)
+
+    def _inputs(self, call: ModuleCall) -> list[Tensor]:
+        given = inspect.signature(self.module.forward).bind(*call.args, **call.kwargs).arguments
+        return [given["query"], given["key"], given["value"]]
+
+
+def packed_input(inputs: Sequence[Tensor]) -> LayerInput:
+    """Return the samples that the stacked projection sees, given the queries, keys and values."""
+    if all(x.shape == inputs[0].shape and x.equal(inputs[0]) for x in inputs):
+        return LayerInput(inputs[0])
+    return LayerInput(torch.cat([x.flatten(0, -2) for x in inputs]))
 
 
 class _Forward(nn.Module):
@@ -56,10 +97,11 @@ class _Forward(nn.Module):
         return self.layer.forward(*args, **kwargs)
 
 
-def _mixed_heads(
-    attention: nn.MultiheadAttention, args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> Tensor:
-    """Run the layer again, without dropout, and with the identity as its output projection."""
+def _mixed_heads(attention: nn.MultiheadAttention, call: ModuleCall) -> Tensor:
+    """Return the concatenated heads, which are the input of the output projection.
+
+    We get them by running the layer again, without dropout, with the identity as that projection.
+    """
     weight = attention.out_proj.weight
     identity = {
         "layer.out_proj.weight": torch.eye(weight.shape[1]).to(weight),
@@ -67,7 +109,9 @@ def _mixed_heads(
     }
     training, attention.training = attention.training, False
     try:
-        heads: Tensor = functional_call(_Forward(attention), identity, args, kwargs)[0]
+        heads: Tensor = functional_call(
+            _Forward(attention), identity, call.args, dict(call.kwargs)
+        )[0]
     finally:
         attention.training = training
     return heads

@@ -1,19 +1,22 @@
-"""A call of a linear layer or a convolution, seen as a product of patches with a matrix."""
+"""One call of a layer, seen as a matrix product.
+
+A *patch* is the vector of inputs from which one output position is computed. For a linear layer it
+is one token, and for a convolution it is what lies under the kernel. A layer multiplies each patch
+by its weight, flattened to a matrix.
+"""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from torch import Tensor, nn
+import torch
+from torch import Tensor
 from torch.nn import functional as F
 
-from nni_compress.execution.torch_private import (
-    explicit_padding,
-)
-from nni_compress.layers import adapter as layers
+from nni_compress.layers.layout import Axis
 
 
 @dataclass(frozen=True)
@@ -26,8 +29,15 @@ class Window:
     padding: Sequence[int] | str
     output_padding: Sequence[int] | None = None  # None unless it is transposed
 
+    @property
+    def reads_padding(self) -> bool:
+        """Whether some outputs see zeros from beyond the input's border, or between its pixels."""
+        if isinstance(self.padding, str):
+            return self.padding == "same" and math.prod(self.kernel) > 1
+        return self.output_padding is not None or any(self.padding)
+
     def patches(self, x: Tensor) -> Tensor:
-        """A view of `[batch, *positions, channels, *kernel]`."""
+        """Return a view of the patches, shaped `[batch, *positions, channels, *kernel]`."""
         count = len(self.kernel)
         x = x if x.ndim == count + 2 else x[None]
         spans = [d * (k - 1) for k, d in zip(self.kernel, self.dilation, strict=True)]
@@ -37,7 +47,8 @@ class Window:
             sides = [(amount, amount) for amount in self.padding]
         strides = self.stride
         if self.output_padding is not None:
-            # Transposed, it is a plain convolution over the spread-out input, kernel reversed.
+            # A transposed convolution is a plain one with the kernel reversed, over an input that
+            # has zeros inserted between its pixels.
             sizes = [(n - 1) * s + 1 for n, s in zip(x.shape[2:], self.stride, strict=True)]
             spread = x.new_zeros(*x.shape[:2], *sizes)
             every = (slice(None, None, step) for step in (1, 1, *self.stride))
@@ -55,72 +66,59 @@ class Window:
 
 @dataclass(frozen=True)
 class LayerInput:
-    """What a layer was called on. Each output position, or token, is one sample."""
+    """The tensor that a weight is applied to. Each output position, or token, is one sample."""
 
-    input: Tensor
+    tensor: Tensor
     window: Window | None = None
 
+    @property
+    def channel_dim(self) -> int:
+        """The dimension of the channels in the input and in the output, counted from the end."""
+        return -1 if self.window is None else -len(self.window.kernel) - 1
+
     def patches(self) -> tuple[Tensor, int]:
-        """The samples along the leading dimensions of a view, and how many dimensions those are."""
+        """Return a view of the patches, and how many of its leading dimensions run over samples."""
         if self.window is None:
-            tokens = self.input if self.input.ndim > 1 else self.input[None]
+            tokens = torch.atleast_2d(self.tensor)
             return tokens, tokens.ndim - 1
-        return self.window.patches(self.input), len(self.window.kernel) + 1
+        return self.window.patches(self.tensor), len(self.window.kernel) + 1
 
     def channels_last(self, activation: Tensor) -> Tensor:
-        """The layer's input or output as `[samples, channels]`."""
-        if self.window is not None:
-            activation = activation.movedim(-len(self.window.kernel) - 1, -1)
+        """Reshape the layer's input or output to `[samples, channels]`."""
+        activation = activation.movedim(self.channel_dim, -1)
         return activation.reshape(-1, activation.shape[-1])
-
-    def all_patches(self) -> Tensor:
-        view, leading = self.patches()
-        return view.reshape(math.prod(view.shape[:leading]), -1)
 
 
 @dataclass(frozen=True)
 class LayerCall:
-    """The arguments of a function that applies a weight."""
+    """The arguments of a torch function that applies a weight, such as `F.linear`.
 
-    product: LayerInput
+    Attributes:
+        inputs: The weight's axis of input channels.
+        outputs: Its axis of output channels.
+    """
+
+    input: LayerInput
     weight: Tensor
-    bias: Tensor | None
+    bias: Tensor | None = None
+    inputs: Axis = Axis(1)
+    outputs: Axis = Axis(0)
+    groups: int = 1
 
 
-def operation_of(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> LayerCall | None:
-    """Read a call of the torch function `name`, if it is a linear layer or a convolution."""
-    if name == "addmm" and len(args) == 3 and args[0].ndim == 1:
-        return LayerCall(LayerInput(args[1]), args[2], args[0])
-    is_convolution = name[:-2] in ("conv", "conv_transpose")
-    if name != "linear" and not is_convolution:
-        return None
-    last = ["output_padding", "groups", "dilation"] if "transpose" in name else ["dilation"]
-    given = dict(zip(["input", "weight", "bias", "stride", "padding", *last], args, strict=False))
-    given |= kwargs
-    weight, window = given["weight"], None
-    if is_convolution:
+@dataclass(frozen=True)
+class ModuleCall:
+    """The arguments and the result of a module's `forward`, as a forward hook receives them."""
 
-        def each(key: str, default: int) -> Any:
-            value = given.get(key, default)
-            if isinstance(value, str):
-                return value
-            listed = [value] if isinstance(value, int) else list(value)
-            return listed * ((weight.ndim - 2) // len(listed))
+    args: tuple[Any, ...]
+    kwargs: Mapping[str, Any]
+    result: Any
 
-        extra = each("output_padding", 0) if "transpose" in name else None
-        window = Window(
-            weight.shape[2:], each("stride", 1), each("dilation", 1), each("padding", 0), extra
-        )
-    return LayerCall(LayerInput(given["input"], window), weight, given.get("bias"))
+    @property
+    def first_argument(self) -> Any:
+        return (*self.args, *self.kwargs.values())[0]
 
 
-def product_of(module: nn.Module, x: Tensor) -> LayerInput:
-    """The same, from a layer's own settings."""
-    if not layers.is_convolution(module):
-        return LayerInput(x)
-    conv: Any = module
-    padding = conv.padding
-    if conv.padding_mode != "zeros":
-        x, padding = F.pad(x, explicit_padding(conv), conv.padding_mode), "valid"
-    extra = conv.output_padding if conv.transposed else None
-    return LayerInput(x, Window(conv.kernel_size, conv.stride, conv.dilation, padding, extra))
+def by_name(names: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """Name the arguments of a function whose parameters are `names`, separated by spaces."""
+    return {**dict(zip(names.split(), args, strict=False)), **kwargs}

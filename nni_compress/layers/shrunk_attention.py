@@ -1,4 +1,4 @@
-"""`nn.MultiheadAttention` with fewer heads. Torch's own must be as wide inside as outside."""
+"""A subclass of `nn.MultiheadAttention` that can have fewer heads than fill its width."""
 
 from __future__ import annotations
 
@@ -9,10 +9,6 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.overrides import handle_torch_function, has_torch_function
-
-from nni_compress.execution.torch_private import (
-    disable_fused_attention,
-)
 
 
 class ShrunkMultiheadAttention(nn.MultiheadAttention):
@@ -52,7 +48,7 @@ class ShrunkMultiheadAttention(nn.MultiheadAttention):
 
 
 def input_projections(layer: nn.MultiheadAttention) -> list[tuple[Tensor, Tensor | None]]:
-    """The weights and biases that make the queries, the keys and the values."""
+    """Return the weight and the bias that make the queries, the keys and the values."""
     separate = layer.q_proj_weight, layer.k_proj_weight, layer.v_proj_weight
     weights = separate if layer.in_proj_weight is None else layer.in_proj_weight.chunk(3)
     biases = [None] * 3 if layer.in_proj_bias is None else layer.in_proj_bias.chunk(3)
@@ -60,7 +56,7 @@ def input_projections(layer: nn.MultiheadAttention) -> list[tuple[Tensor, Tensor
 
 
 def shrunk_attention(*inputs: Tensor, **settings: Any) -> tuple[Tensor, Tensor | None]:
-    """`attend` as one operation: a trace sees it whole, as it does torch's own attention."""
+    """Call `attend` as one operation, so that a trace sees it as it sees torch's attention."""
     if has_torch_function(inputs) and not torch.compiler.is_compiling():
         return handle_torch_function(shrunk_attention, inputs, *inputs, **settings)
     return attend(*inputs, **settings)
@@ -74,7 +70,7 @@ def attend(
     need_weights: bool,
     is_causal: bool,
 ) -> tuple[Tensor, Tensor | None]:
-    """Attention over queries, keys and values of `[batch, sequence, width]`."""
+    """Compute attention over queries, keys and values of `[batch, sequence, width]`."""
     query, key, value = (
         F.linear(x, *projection).unflatten(-1, (-1, layer.head_dim)).transpose(1, 2)
         for x, projection in zip(inputs, input_projections(layer), strict=True)
@@ -103,12 +99,3 @@ def _additive(mask: Tensor, like: Tensor) -> Tensor:
     if mask.is_floating_point():
         return mask.to(like.dtype)
     return torch.zeros_like(mask, dtype=like.dtype).masked_fill(mask, -math.inf)
-
-
-def convert(model: nn.Module, layer: nn.MultiheadAttention) -> None:
-    """Change a layer's class, and turn off the fused paths that would go around its `forward`."""
-    layer.__class__ = ShrunkMultiheadAttention
-    disable_fused_attention(layer)
-    for module in model.modules():
-        if isinstance(module, nn.TransformerEncoder) and layer in set(module.modules()):
-            module.use_nested_tensor = False

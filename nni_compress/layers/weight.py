@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from nni_compress.execution.sharding import full_tensor
 from nni_compress.execution.tensors import Place, TensorRef
-from nni_compress.layers.adapter import Weight
+from nni_compress.layers.layout import WeightLayout
 
 
 @dataclass(eq=False, repr=False)
@@ -26,7 +26,7 @@ class Wrapper:
     """
 
     place: Place
-    layout: Weight
+    layout: WeightLayout
     ref: TensorRef
     bias_ref: TensorRef | None
     config: dict[str, Any]

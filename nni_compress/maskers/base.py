@@ -15,7 +15,7 @@ from nni_compress.config import values
 from nni_compress.execution.sharding import full_tensor
 from nni_compress.execution.tensors import TensorRef
 from nni_compress.graph.groups import single_layer_group
-from nni_compress.layers.adapter import Axis, Kind
+from nni_compress.layers.layout import Axis, Kind
 from nni_compress.layers.weight import Wrapper
 from nni_compress.maskers.filter_scope import FilterScope, SelectedGroup
 from nni_compress.maskers.plan import Plan, Scope, scored

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 import torch
 
 from nni_compress.config import values
-from nni_compress.layers.adapter import Kind
+from nni_compress.layers.layout import Kind
 from nni_compress.layers.weight import Wrapper
 from nni_compress.maskers.base import WeightMasker
 from nni_compress.maskers.registry import register_masker

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from nni_compress.config import values
 from nni_compress.execution.precision import at_least_float32
-from nni_compress.layers.adapter import Axis
+from nni_compress.layers.layout import Axis
 from nni_compress.layers.weight import Wrapper
 from nni_compress.maskers.base import StructuredWeightMasker
 from nni_compress.maskers.registry import register_masker

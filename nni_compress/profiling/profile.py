@@ -17,6 +17,7 @@ from nni_compress.execution.models import unwrap
 from nni_compress.execution.modes import backend_disabled, evaluating, unfused_attention
 from nni_compress.formats.save import to_file
 from nni_compress.kernels.sparse.layers import as_dense
+from nni_compress.layers.adapter import adapter_for, weights_of
 from nni_compress.profiling.timing import latencies_ms
 from nni_compress.support.tables import Rows, format_table
 
@@ -91,7 +92,7 @@ def count_macs(model: nn.Module, dummy_input: Any) -> Counter[str]:
 
         return hook
 
-    with ExitStack() as stack, evaluating(model), counting_macs() as total:
+    with ExitStack() as stack, evaluating(model), counting_macs(model) as total:
         for name, module in model.named_modules():
             enter = switch(lambda name=name: scopes.append(name))  # type: ignore[misc]
             stack.enter_context(module.register_forward_pre_hook(enter))
@@ -101,18 +102,29 @@ def count_macs(model: nn.Module, dummy_input: Any) -> Counter[str]:
 
 
 @contextmanager
-def counting_macs() -> Iterator[Callable[[], int]]:
-    """Yield a function that tells the MACs so far.
+def counting_macs(*models: nn.Module) -> Iterator[Callable[[], int]]:
+    """Count the models' MACs inside the block, and yield a function that returns the total so far.
 
-    Attention and recurrent layers run as the matrix products that torch's counter knows.
+    Fused kernels are turned off, so that attention and recurrent layers run as the matrix products
+    that torch's counter knows. What it still misses is added by the layers' adapters.
     """
     from torch.utils.flop_counter import FlopCounterMode
 
+    uncounted = 0
+
+    def add_uncounted(module: nn.Module, _: Any, output: Any) -> None:
+        nonlocal uncounted
+        uncounted += adapter_for(module).uncounted_macs(output)
+
     with (
+        ExitStack() as stack,
         backend_disabled(torch.backends.mkldnn),
         backend_disabled(torch.backends.cudnn),
         unfused_attention(),
         sdpa_kernel(SDPBackend.MATH),
         FlopCounterMode(display=False) as counter,
     ):
-        yield lambda: counter.get_total_flops() // 2
+        for module in {module for model in models for module in model.modules()}:
+            if weights_of(module) and not isinstance(module, torch.jit.ScriptModule):
+                stack.enter_context(module.register_forward_hook(add_uncounted))
+        yield lambda: counter.get_total_flops() // 2 + uncounted

@@ -14,7 +14,8 @@ from nni_compress.errors import ConfigError, warn
 from nni_compress.execution import steps
 from nni_compress.execution.ranks import Ranks
 from nni_compress.execution.sharding import refuse_sharded
-from nni_compress.layers.adapter import Kind, type_names, weights_of
+from nni_compress.layers.adapter import type_names, weights_of
+from nni_compress.layers.layout import Kind
 from nni_compress.layers.weight import Wrapper
 from nni_compress.maskers.base import StructuredWeightMasker, WeightMasker, makes_own_masks
 from nni_compress.maskers.patterns import check_fit, exclusion_hint

@@ -15,7 +15,8 @@ from nni_compress.calibration.data import Calibration
 from nni_compress.errors import ConfigError, listing
 from nni_compress.execution.batches import device_of
 from nni_compress.execution.models import clean_copy
-from nni_compress.layers.adapter import Kind, kind_of
+from nni_compress.layers.adapter import kind_of
+from nni_compress.layers.layout import Kind
 from nni_compress.pruners.oneshot import OneshotPruner
 from nni_compress.search.allocation import Options, allocate
 from nni_compress.search.costs import CostMeter, CostModel, cost_model

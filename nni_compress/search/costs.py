@@ -16,7 +16,10 @@ from torch import nn
 from nni_compress.execution.batches import device_of, fresh_example, run_example
 from nni_compress.execution.modes import evaluating, unfused_attention
 from nni_compress.execution.tensors import TensorRef, join
-from nni_compress.layers import adapter as layers
+from nni_compress.layers.adapter import (
+    kind_of,
+)
+from nni_compress.layers.layout import Kind
 from nni_compress.profiling.profile import count_macs, counting_macs
 from nni_compress.profiling.timing import clock, latencies_ms
 from nni_compress.search.dimensions import Floats, SearchSpace
@@ -121,7 +124,7 @@ def _size(model: nn.Module, name: str) -> int:
 def _matrices(model: nn.Module, name: str) -> list[str]:
     """The weights of a layer that multiplies, with those of its own projections."""
     module = model.get_submodule(name)
-    if layers.kind_of(module) not in (layers.Kind.FILTERS, layers.Kind.RECURRENT):
+    if kind_of(module) not in (Kind.FILTERS, Kind.RECURRENT):
         return []
     return [join(name, own) for own, parameter in module.named_parameters() if parameter.ndim > 1]
 
@@ -148,7 +151,7 @@ def _by_layer(model: nn.Module, dummy_input: Any, reading: Callable[[], float]) 
 
 
 def _macs_by_layer(models: Sequence[nn.Module], dummy_input: Any) -> list[_Spent]:
-    with counting_macs() as macs:
+    with counting_macs(*models) as macs:
         return [_by_layer(model, dummy_input, macs) for model in models]
 
 

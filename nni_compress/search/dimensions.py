@@ -19,7 +19,7 @@ from nni_compress.config.schedules import cut_count
 from nni_compress.errors import ConfigError
 from nni_compress.execution.tensors import TensorRef
 from nni_compress.graph.groups import Role
-from nni_compress.layers.adapter import Axis
+from nni_compress.layers.layout import Axis
 from nni_compress.layers.weight import Wrapper
 from nni_compress.maskers.calibrated.base import is_tied
 from nni_compress.maskers.calibrated.least_squares import Problem

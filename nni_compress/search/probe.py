@@ -37,7 +37,7 @@ class Probe:
         self._pairs: list[tuple[Any, list[Tensor]]] = []
         # Steps of the golden ratio make any number of leading batches cover the data evenly.
         spread = sorted(range(len(batches)), key=lambda index: (0.5 + index * 0.618) % 1)
-        with evaluating(model), torch.no_grad(), counting_macs() as macs:
+        with evaluating(model), torch.no_grad(), counting_macs(model) as macs:
             while not self._pairs or (
                 macs() < _ENOUGH_MACS and len(spread) > 3 * len(self._pairs) + 3
             ):

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from nni_compress.execution.tensors import TensorRef, index_tensors
 from nni_compress.graph.analysis import Graph
 from nni_compress.graph.groups import Role
-from nni_compress.layers.adapter import Axis
+from nni_compress.layers.layout import Axis
 from nni_compress.surgery.dead_units import Cut, Fold
 from nni_compress.surgery.edits import Surgery
 from nni_compress.surgery.sizes import guessed_sizes, head_counts, used_sizes

@@ -27,7 +27,11 @@ from nni_compress.execution.modes import (
 )
 from nni_compress.execution.outputs import output_tensors
 from nni_compress.execution.precision import without_tf32
-from nni_compress.layers import adapter as layers
+from nni_compress.layers.adapter import (
+    adapter_for,
+    kind_of,
+)
+from nni_compress.layers.layout import Kind
 
 
 @dataclass(frozen=True)
@@ -54,7 +58,7 @@ def observe(model: nn.Module, probe: Any, *, training_path: bool) -> Run:
     def recorder(name: str) -> Callable[..., None]:
         def record(module: nn.Module, _: Any, output: Any) -> None:
             if isinstance(output, Tensor):
-                run.layers.append((name, layers.channels_last(module, output).clone()))
+                run.layers.append((name, adapter_for(module).channels_last(output).clone()))
 
         return record
 
@@ -67,7 +71,7 @@ def observe(model: nn.Module, probe: Any, *, training_path: bool) -> Run:
         without_tf32(),
     ):
         for name, module in model.named_modules():
-            if layers.kind_of(module) in (layers.Kind.FILTERS, layers.Kind.SCALE):
+            if kind_of(module) in (Kind.FILTERS, Kind.SCALE):
                 stack.enter_context(module.register_forward_hook(recorder(name)))
         run.outputs.update(output_tensors(run_example(model, fresh_example(model, probe))))
         if training_path:

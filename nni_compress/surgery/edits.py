@@ -10,11 +10,10 @@ from torch import Tensor, nn
 from nni_compress.execution import steps
 from nni_compress.execution.models import clean_copy
 from nni_compress.execution.tensors import index_tensors
-from nni_compress.execution.torch_private import (
-    refresh_recurrent_weights,
+from nni_compress.layers.adapter import (
+    adapter_for,
+    size_attributes,
 )
-from nni_compress.layers import adapter as layers
-from nni_compress.layers import shrunk_attention as attention
 
 # On each changed module: what every changed attribute was in the dense model. For a tensor that
 # is its shape, or None if there was none. `save` stores it, so that `load` can tell a shrunk model
@@ -72,18 +71,12 @@ class Surgery:
 
         for name, size in self.attributes.items():
             resize(*locate(model, name), size)
-        for module in model.modules():
-            is_attention = type(module) is nn.MultiheadAttention
-            if is_attention and not changed.keys().isdisjoint(module.modules()):
-                attention.convert(model, module)  # type: ignore[arg-type]
         for module in changed:
-            for attribute, size in layers.size_attributes(module).items():
+            for attribute, size in size_attributes(module).items():
                 resize(module, attribute, size)
         for module in model.modules():
-            if isinstance(module, nn.RNNBase):
-                refresh_recurrent_weights(
-                    module
-                )  # last, since cuDNN lays them out by the new sizes
+            is_resized = not changed.keys().isdisjoint(module.modules())
+            adapter_for(module).after_edit(model, is_resized=is_resized)
 
 
 def locate(model: nn.Module, name: str) -> tuple[nn.Module, str]:

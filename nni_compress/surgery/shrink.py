@@ -16,7 +16,10 @@ from nni_compress.execution.torch_private import (
 )
 from nni_compress.graph.analysis import analyse
 from nni_compress.graph.groups import Group, Role
-from nni_compress.layers import adapter as layers
+from nni_compress.layers.adapter import (
+    weights_of,
+)
+from nni_compress.layers.obstacles import obstacle
 from nni_compress.surgery import check, pretrained_config
 from nni_compress.surgery.blueprint import Blueprint
 from nni_compress.surgery.dead_units import find_cuts, folds_of
@@ -124,7 +127,7 @@ class Shrinker(Generic[_Model]):
 
     def _kept(self, blueprint: Blueprint, name: str) -> Tensor | None:
         """Which outputs a layer keeps. None if its constants went into the norm after it."""
-        for weight in layers.weights_of(self._model.get_submodule(name))[:1]:
+        for weight in weights_of(self._model.get_submodule(name))[:1]:
             ref = self._tensors.get(join(name, weight.attribute))
             if ref is not None and (ref not in self._folds or self._folds[ref].sign > 0):
                 return blueprint.kept_along(ref, weight.outputs)
@@ -163,7 +166,7 @@ class Shrinker(Generic[_Model]):
             )
         for name, module in self._model.named_modules():
             if "weight_orig" in parameter_slots(module) and "weight_mask" in buffer_slots(module):
-                notes.append(f"{name!r} {layers.obstacle(module, 'weight')}, and likewise others.")
+                notes.append(f"{name!r} {obstacle(module, 'weight')}, and likewise others.")
                 break
         if self.config_changes is None:
             notes.append("The config can't express the new widths: use save and load.")

@@ -16,7 +16,9 @@ from torch import nn
 from nni_compress.execution.tensors import join
 from nni_compress.graph.identities import Labels, labelled_axes
 from nni_compress.graph.record import Extent, Record
-from nni_compress.layers import adapter as layers
+from nni_compress.layers.adapter import (
+    size_attributes,
+)
 from nni_compress.surgery.edits import Sizes
 
 _COUNTS_HEADS = re.compile(r"(^|_|n|num)heads?($|_(q|k|v|kv)$)")
@@ -44,7 +46,7 @@ def guessed_sizes(model: nn.Module, record: Record, kept: NDArray[np.bool_]) -> 
     """New values for the attributes that seem to describe what a module's layers have lost."""
     sizes = {}
     for name, module in model.named_modules():
-        if layers.size_attributes(module):
+        if size_attributes(module):
             continue
         widths: dict[int, set[int]] = {}
         heads = head_counts(record.reshapes.get(name, []), kept)

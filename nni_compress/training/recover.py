@@ -22,7 +22,10 @@ from nni_compress.execution.batches import (
 from nni_compress.execution.models import clean_copy, unwrap
 from nni_compress.execution.modes import evaluating, gradients_in_eval_mode, keeping_random_state
 from nni_compress.execution.tensors import index_tensors
-from nni_compress.layers import adapter as layers
+from nni_compress.layers.adapter import (
+    kind_of,
+)
+from nni_compress.layers.layout import Kind
 from nni_compress.pruners.mask_set import finalize, hold_zeros
 from nni_compress.support.interrupts import uninterrupted
 from nni_compress.training.distillation import distillation_loss, distilled_output
@@ -108,7 +111,7 @@ def _estimate_norms(model: nn.Module, batches: Sequence[Any], run: Forward) -> N
             seen[norm] = seen.get(norm, 0) + count
             norm.momentum = count / seen[norm]  # type: ignore[assignment]
 
-    norms = [m for m in model.modules() if layers.kind_of(m) is layers.Kind.SCALE]
+    norms = [m for m in model.modules() if kind_of(m) is Kind.SCALE]
     hooks = [norm.register_forward_pre_hook(weigh) for norm in norms]
     for batch in batches if norms else ():
         run(model, batch)

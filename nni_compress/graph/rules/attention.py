@@ -12,7 +12,7 @@ from nni_compress.graph.identities import Labels, State, along
 from nni_compress.graph.record import Extent
 from nni_compress.graph.rules.broadcast import Operand, line_up, meet, trailing
 from nni_compress.graph.rules.registry import rule
-from nni_compress.layers.adapter import Axis
+from nni_compress.layers.layout import Axis
 from nni_compress.layers.shrunk_attention import ShrunkMultiheadAttention
 
 

@@ -14,10 +14,11 @@ from nni_compress.graph.groups import Role
 from nni_compress.graph.identities import Labels, State, along
 from nni_compress.graph.record import Extent, Reading
 from nni_compress.graph.rules.registry import rule
-from nni_compress.layers.adapter import Axis
+from nni_compress.layers.adapter import parse_call
+from nni_compress.layers.layout import Axis
 
 
-def layer(
+def describe_layer(
     call: Call, x: Tensor, dim: int, weight: TensorRef, axes: tuple[Axis, Axis], bias: Tensor | None
 ) -> Reading:
     """Describe a linear layer or convolution, which reads the channels of `x` and makes new ones.
@@ -34,18 +35,26 @@ def layer(
     return reading
 
 
-@rule("linear")
-def _linear(call: Call) -> None:
-    weight = call.ref(call.arg(1, "weight"))
-    if weight is not None and weight.tensor.ndim == 2:
-        layer(call, call.input, -1, weight, (Axis(1), Axis(0)), call.arg(2, "bias"))
+def weighted_sum(call: Call) -> None:
+    """The rule for any function that a layer adapter can parse, such as `linear` or `conv2d`."""
+    applied = parse_call(call.name, call.args, call.kwargs)
+    if applied is None or (weight := call.ref(applied.weight)) is None:
+        return
+    x, dim, groups = applied.input.tensor, applied.input.channel_dim, applied.groups
+    if 1 < groups == x.shape[dim]:
+        _depthwise(call, weight, applied.outputs, applied.bias, groups)
+        return
 
-
-@rule("addmm")
-def _addmm(call: Call) -> None:
-    weight = call.ref(call.arg(2, "mat2"))
-    if weight is not None and call.input.ndim == 1 and not call.kwargs.keys() & {"alpha", "beta"}:
-        layer(call, call.arg(1, "mat1"), -1, weight, (Axis(0), Axis(1)), call.input)
+    reading = describe_layer(call, x, dim, weight, (applied.inputs, applied.outputs), applied.bias)
+    if (window := applied.input.window) is not None:
+        reading.is_padded = window.reads_padding
+        if window.output_padding is not None:
+            reading.spread = math.prod(map(int, window.stride))
+    if groups > 1:
+        # The number of groups stays, so each must lose as many inputs and outputs as the others.
+        call.record.note_size(groups, None)
+        made = call.own_ids(weight, applied.outputs, Role.PRODUCES)
+        call.ids.balances += [ids.reshape(groups, -1) for ids in (reading.ids, made)]
 
 
 @rule("bilinear")
@@ -56,35 +65,6 @@ def _bilinear(call: Call) -> None:
         call.label_output(
             along(call.new_channels(weight, Axis(0), call.arg(3, "bias")), -1, call.output.ndim)
         )
-
-
-@rule("conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d")
-def _convolution(call: Call) -> None:
-    stored, bias, groups = call.arg(1, "weight"), call.arg(2, "bias"), call.arg(6, "groups", 1)
-    is_transposed, weight, dim = "transpose" in call.name, call.ref(stored), 1 - stored.ndim
-    is_depthwise = 1 < groups == call.input.shape[dim]
-    if weight is None:
-        return
-    inputs, outputs = Axis(1, int(groups)), Axis(0)
-    if is_transposed:
-        inputs, outputs = outputs, inputs
-    if is_depthwise:
-        _depthwise(call, weight, outputs, bias, groups)
-        return
-
-    reading = layer(call, call.input, dim, weight, (inputs, outputs), bias)
-    padding = call.arg(4, "padding", 0)
-    if isinstance(padding, str):
-        reading.is_padded = padding == "same" and math.prod(stored.shape[2:]) > 1
-    else:
-        reading.is_padded = is_transposed or bool(np.any(padding))
-    if is_transposed:
-        reading.spread = int(np.prod(np.broadcast_to(call.arg(3, "stride", 1), stored.ndim - 2)))
-    if groups > 1:
-        # The number of groups stays, so each must lose as many inputs and outputs as the others.
-        call.record.note_size(groups, None)
-        made = call.own_ids(weight, outputs, Role.PRODUCES)
-        call.ids.balances += [ids.reshape(groups, -1) for ids in (reading.ids, made)]
 
 
 def _depthwise(call: Call, weight: TensorRef, outputs: Axis, bias: Any, groups: int) -> None:

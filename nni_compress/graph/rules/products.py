@@ -14,9 +14,9 @@ from torch import Tensor
 from nni_compress.graph.call import Call
 from nni_compress.graph.identities import Labels, labelled_axes
 from nni_compress.graph.rules.broadcast import Operand, find_zeros, line_up, meet, operands
-from nni_compress.graph.rules.layers import layer
+from nni_compress.graph.rules.layers import describe_layer
 from nni_compress.graph.rules.registry import rule
-from nni_compress.layers.adapter import Axis
+from nni_compress.layers.layout import Axis
 
 
 def contract(
@@ -69,7 +69,7 @@ def _matmul(call: Call) -> None:
     weight = call.ref(right)
     if weight is not None and right.ndim == 2:
         # This is a linear layer, but it has no bias into which constants could be folded.
-        layer(call, left, -1, weight, (Axis(0), Axis(1)), None).can_fold = False
+        describe_layer(call, left, -1, weight, (Axis(0), Axis(1)), None).can_fold = False
     else:
         call.label_output(_matrix_product(call, left, right))
 

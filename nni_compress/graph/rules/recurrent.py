@@ -16,7 +16,7 @@ from nni_compress.graph.call import Call
 from nni_compress.graph.identities import Labels, State, along
 from nni_compress.graph.rules.broadcast import Operand, meet, operands
 from nni_compress.graph.rules.registry import rule
-from nni_compress.layers.adapter import Axis
+from nni_compress.layers.layout import Axis
 
 
 def _cell(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any, TypeVar
 
 import torch
@@ -11,9 +11,14 @@ from torch import Tensor, nn
 
 from nni_compress.errors import warn
 from nni_compress.execution.models import clean_copy
+from nni_compress.execution.modes import disable_fused_paths
 from nni_compress.execution.sharding import is_sharded
 from nni_compress.kernels.sparse import operators, packing
-from nni_compress.layers import adapter as layers
+from nni_compress.layers import obstacles
+from nni_compress.layers.adapter import (
+    standard_type,
+    weights_of,
+)
 
 _Model = TypeVar("_Model", bound=nn.Module)
 _CSR = ("values", "columns", "starts")
@@ -25,18 +30,18 @@ def is_candidate(module: nn.Module) -> bool:
     if isinstance(module, _CONVOLUTIONS):
         is_unpadded = isinstance(module.padding, str) or not any(module.padding)
         return set(module.kernel_size) == {1} and module.groups == 1 and is_unpadded
-    return isinstance(module, nn.Linear) or layers.standard_type(module) == "Conv1D"
+    return isinstance(module, nn.Linear) or standard_type(module) == "Conv1D"
 
 
 def obstacle(module: nn.Module) -> str | None:
     """Why a candidate can't be replaced. None if it can."""
-    base: Any = next(c for c in type(module).__mro__ if c.__name__ == layers.standard_type(module))
+    base: Any = next(c for c in type(module).__mro__ if c.__name__ == standard_type(module))
     methods = [name for name in ("forward", "_conv_forward") if hasattr(base, name)]
     if any(getattr(type(module), n) is not getattr(base, n) or n in vars(module) for n in methods):
         return "it has a forward of its own"
     if module._forward_hooks or module._forward_pre_hooks:
         return "it has hooks"
-    if layers.obstacle(module, "weight") or not module.state_dict().keys() <= {"weight", "bias"}:
+    if obstacles.obstacle(module, "weight") or not module.state_dict().keys() <= {"weight", "bias"}:
         return "it holds more than a plain weight and a bias"
     weight = module.get_parameter("weight")
     if weight.dtype != torch.float32 or not weight.is_cpu or is_sharded(weight):
@@ -57,7 +62,7 @@ class SparseLayer(nn.Module):
     def __init__(self, dense: nn.Module) -> None:
         super().__init__()
         weight, bias = dense.get_parameter("weight"), dense._parameters.get("bias")
-        (self._layout,), self._shape = layers.weights_of(dense), weight.shape
+        (self._layout,), self._shape = weights_of(dense), weight.shape
         self._outputs = self._layout.outputs.size(weight.shape)
         self._stride = dense.stride if isinstance(dense, _CONVOLUTIONS) else None
         self._is_packed = operators.KERNEL is not None
@@ -170,19 +175,9 @@ def _replace(model: _Model, replacements: Mapping[nn.Module, nn.Module]) -> _Mod
     return replacements.get(model, model)  # type: ignore[return-value]
 
 
-def _avoid_fused_paths(model: nn.Module, changed: Iterable[nn.Module]) -> None:
-    """Make torch's transformer layers call these submodules, and not just read their weights."""
-    changed = set(changed)
-    for module in model.modules():
-        if isinstance(module, nn.TransformerEncoderLayer) and changed & set(module.modules()):
-            module.activation_relu_or_gelu = 0
-        elif isinstance(module, nn.TransformerEncoder) and changed & set(module.modules()):
-            module.use_nested_tensor = False
-
-
 def make_sparse(model: _Model, replacements: Mapping[nn.Module, nn.Module]) -> _Model:
     """Put sparse layers in, and ready the model for inference."""
-    _avoid_fused_paths(model, replacements)
+    disable_fused_paths(model, replacements)
     return _replace(model, replacements).requires_grad_(False).eval()
 
 

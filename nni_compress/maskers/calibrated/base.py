@@ -11,7 +11,8 @@ from torch import Tensor
 from nni_compress.calibration.statistic import Statistic
 from nni_compress.errors import ConfigError
 from nni_compress.execution.tensors import TensorRef
-from nni_compress.layers.adapter import Kind, is_matrix_layer
+from nni_compress.layers.adapter import adapter_for
+from nni_compress.layers.layout import Kind
 from nni_compress.layers.weight import Wrapper
 from nni_compress.maskers.base import WeightMasker
 from nni_compress.maskers.plan import Plan, Scope
@@ -55,7 +56,7 @@ class RefittingMasker(CalibratedMasker):
 
 def is_matrix(wrapper: Wrapper) -> bool:
     """Whether the tensor is the weight of a linear layer or a convolution."""
-    return wrapper.layout.kind is Kind.FILTERS and is_matrix_layer(wrapper.module)
+    return wrapper.layout.kind is Kind.FILTERS and adapter_for(wrapper.module).is_matrix
 
 
 def is_tied(ref: TensorRef) -> bool:

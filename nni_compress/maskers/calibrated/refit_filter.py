@@ -11,7 +11,9 @@ from torch import Tensor
 from nni_compress.calibration.regression import Regression, group_count, matrices
 from nni_compress.execution.tensors import TensorRef, join
 from nni_compress.graph.groups import Member, Role
-from nni_compress.layers import adapter as layers
+from nni_compress.layers.adapter import (
+    weights_of,
+)
 from nni_compress.layers.weight import Wrapper
 from nni_compress.maskers.base import Replay, StructuredWeightMasker
 from nni_compress.maskers.calibrated.base import is_matrix, is_tied
@@ -76,9 +78,7 @@ class RefitFilterMasker(StructuredWeightMasker):
     def _reader(self, member: Member, sibling: Wrapper) -> Wrapper | None:
         """A wrapper for a layer that reads a group: the pruner's own, if it is selected too."""
         ref, place = member.ref, member.ref.places[0]
-        layout = next(
-            (w for w in layers.weights_of(place.module) if w.attribute == place.attribute), None
-        )
+        layout = next((w for w in weights_of(place.module) if w.attribute == place.attribute), None)
         if layout is None:
             return None
         if ref not in self._readers:
