@@ -1,153 +1,156 @@
-"""Collecting statistics for many layers at once."""
+"""Turning what a layer sees into updates of its statistics.
+
+Both streams, hooks and lockstep, feed this one class. So a statistic gets the same rows from
+either: without padding, detached, and in float32 or better.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+import math
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.utils.hooks import RemovableHandle
+from torch import Tensor
 
-from nni_compress.calibration.data import Calibration, require_batches
-from nni_compress.calibration.dropped_steps import LatestGradients
-from nni_compress.calibration.layer_hook import LayerHook
-from nni_compress.calibration.statistic import Statistic, StatisticKinds
+from nni_compress.calibration.regression import Regression
+from nni_compress.calibration.statistic import Source, Statistic, StatisticKinds
 from nni_compress.errors import ConfigError, listing
-from nni_compress.execution.batches import device_of, to_device
-from nni_compress.execution.eager import hold_eager_mode
-from nni_compress.execution.models import LocalHook
-from nni_compress.execution.modes import evaluating, gradients_in_eval_mode, unfused_attention
-from nni_compress.execution.ranks import ALONE, Ranks, portable
-from nni_compress.layers.adapter import (
-    kind_of,
-)
-from nni_compress.layers.layout import Kind
-from nni_compress.layers.weight import Wrapper
+from nni_compress.execution.padding import real_tokens
+from nni_compress.execution.precision import at_least_float32, full_precision
+from nni_compress.layers.calls import LayerInput
+from nni_compress.layers.weight import LayerWeight
+
+Rows = tuple[Tensor, ...]  # some samples, and then whatever goes with them, such as their targets
 
 
 class Collector:
-    """The observers of the layers that are waiting for data, and their hooks."""
+    """A fresh set of one layer's statistics, and the means to fill it.
 
-    def __init__(self, model: nn.Module, kinds: StatisticKinds, *, training: bool) -> None:
-        self.observers: dict[Wrapper, LayerHook] = {}
-        self._model, self._kinds, self._training = model, kinds, training
-        self._hooks: list[RemovableHandle] = []
-        self._gradients = LatestGradients()
-        self._end_eager_mode: Callable[[], object] | None = None
+    Methods that take `arguments` look in those of the model's call for a padding mask.
 
-    def start(self, wrappers: Iterable[Wrapper]) -> None:
-        """Begin afresh for each of the wrappers that isn't being observed already."""
-        new = [wrapper for wrapper in dict.fromkeys(wrappers) if wrapper not in self.observers]
-        for wrapper in new:
-            observer = LayerHook(
-                self._model, wrapper, self._kinds, training=self._training, on_pass=self._on_pass
-            )
-            self.observers[wrapper] = observer
-            wrapper.statistics = dict(observer.totals)
-        if new:
-            self._rehook()
-
-    def stop(self, wrappers: Iterable[Wrapper]) -> None:
-        """Remove the wrappers' hooks. Their statistics stay readable."""
-        if [self.observers.pop(wrapper) for wrapper in list(wrappers) if wrapper in self.observers]:
-            self._rehook()
-
-    def observing(self, source: str) -> list[LayerHook]:
-        return [observer for observer in self.observers.values() if source in observer.sources]
-
-    def commit(self, ranks: Ranks = ALONE) -> bool:
-        """Close a batch, made up of all ranks' parts. Returns whether any layer saw anything."""
-        self._gradients.forget()
-        batches = self.merge_ranks([o.take_staged() for o in self.observers.values()], ranks)
-        for observer, batch in zip(self.observers.values(), batches, strict=True):
-            observer.commit(batch)
-        return any(batches)
-
-    def merge_ranks(
-        self, own: list[dict[str, Statistic]], ranks: Ranks
-    ) -> list[dict[str, Statistic]]:
-        """For each observer, some statistics summed over the ranks, the same on all of them."""
-        if ranks.size == 1 or not own:
-            return own
-        states = [{name: s.state_dict() for name, s in by_name.items()} for by_name in own]
-        by_observer = zip(*ranks.gather(portable(states)), strict=True)
-        return list(map(LayerHook.merged, self.observers.values(), by_observer))
-
-    def discard(self) -> None:
-        self._gradients.forget()
-        for observer in self.observers.values():
-            observer.discard()
-
-    def _rehook(self) -> None:
-        for hook in self._hooks:
-            hook.remove()
-        self._hooks = list(filter(None, map(LayerHook.attach, self.observers.values())))
-        is_hooked_in_training = self._training and self._hooks
-        previous = self._end_eager_mode
-        self._end_eager_mode = hold_eager_mode(self) if is_hooked_in_training else None
-        if previous is not None:
-            previous()
-        if is_hooked_in_training:
-            self._hooks += self._gradients.attach(self._model)
-        if self.observing("normalized_outputs"):
-            self._hooks += [
-                module.register_forward_hook(LocalHook(self._on_norm))
-                for module in self._model.modules()
-                if kind_of(module) is Kind.SCALE
-            ]
-
-    def _on_pass(self) -> None:
-        if self._gradients.were_dropped():
-            self.discard()
-
-    def _on_norm(self, norm: nn.Module, args: tuple[Any, ...], output: Tensor) -> None:
-        if args:
-            for observer in self.observers.values():
-                observer.observe_norm(norm, args[0], output)
-
-
-def calibrate(
-    model: nn.Module,
-    wrappers: Sequence[Wrapper],
-    kinds: StatisticKinds,
-    calibration: Calibration,
-    ranks: Ranks = ALONE,
-) -> None:
-    """Fill each `wrapper.statistics` from all the batches of all the ranks, in eval mode.
-
-    The model's modes, buffers and gradients are left as they were.
+    Args:
+        chunk_rows: About how many samples to pass to `update` at a time. Then `flush` must be
+            called at the end. With None, each call of the layer is one update.
+        max_positions: The most positions to take from one call of a convolution.
     """
-    collector = Collector(model, kinds, training=False)
-    collector.start(wrappers)
-    by_gradient = collector.observing("gradient")
-    weights = [observer.wrapper.ref.tensor for observer in by_gradient]
-    device, count = device_of(model), 0
-    try:
-        with evaluating(model), unfused_attention(), _differentiating(model, weights):
-            for given in calibration.batches:
-                batch = to_device(given, device)
-                outputs = calibration.run(model, batch)
-                if weights:
-                    loss = calibration.loss_of(outputs, batch)
-                    gradients = torch.autograd.grad(loss, weights, allow_unused=True)
-                    for observer, gradient in zip(by_gradient, gradients, strict=True):
-                        if gradient is not None:
-                            observer.observe_gradient(gradient)
-                collector.commit()
-                count += 1
-        totals = collector.merge_ranks([o.totals for o in collector.observers.values()], ranks)
-        unreached = []
-        for wrapper, statistics in zip(collector.observers, totals, strict=True):
-            wrapper.statistics = statistics
-            if not all(name in statistics and statistics[name].state_dict() for name in kinds):
-                unreached.append(wrapper.label)
-    finally:
-        collector.stop(wrappers)
-    require_batches(sum(ranks.gather(count)))
-    if unreached:
-        raise unreached_error(unreached)
+
+    def __init__(
+        self,
+        layer: LayerWeight,
+        kinds: StatisticKinds,
+        *,
+        chunk_rows: int | None = None,
+        max_positions: int | None = None,
+    ) -> None:
+        self.statistics = {name: kind(layer) for name, kind in kinds.items()}
+        self.sources = {statistic.observes for statistic in self.statistics.values()}
+        self.updated: set[str] = set()  # the names of the statistics that have seen something
+        self._layer, self._kinds = layer, kinds
+        self._chunk_rows, self._max_positions = chunk_rows, max_positions
+        self._pending: dict[Source, list[Rows]] = {}
+
+    def add_input(
+        self, received: LayerInput, arguments: Mapping[str, Any], targets: Sequence[Tensor] = ()
+    ) -> None:
+        """Take in the input of one call of the layer.
+
+        Args:
+            targets: Further arguments for `Regression.update`, with a row for each patch.
+        """
+        for source in self.sources & {"inputs", "patches"}:
+            view, leading = received.patches()
+            if source == "inputs" and received.window is not None:
+                view, leading = received.channels_last(received.tensor), 1
+            shape = view.shape[:leading]
+            if received.window is None:
+                chosen = self._real_samples(shape, arguments)
+            else:
+                chosen = self._some_positions(math.prod(shape))
+            for rows in self._chunks(view, shape, chosen, targets if source == "patches" else ()):
+                self._add(source, rows)
+
+    def add_output(self, source: Source, output: Tensor, arguments: Mapping[str, Any]) -> None:
+        """Take in the output of one call, with its channels last."""
+        if source in self.sources:
+            view = torch.atleast_2d(output)
+            shape = view.shape[:-1]
+            for rows in self._chunks(view, shape, self._real_samples(shape, arguments), ()):
+                self._add(source, rows)
+
+    def add_gradient(self, gradient: Tensor) -> None:
+        """Take in the unscaled gradient of the weight, in the layout in which that is stored."""
+        self._update("gradient", (self._layer.outputs_first(gradient.to_dense()),))
+
+    def reset(self, source: Source) -> None:
+        """Start the statistics that observe `source` afresh."""
+        for name, statistic in self.statistics.items():
+            if statistic.observes == source:
+                self.statistics[name] = self._kinds[name](self._layer)
+                self.updated.discard(name)
+
+    def flush(self) -> None:
+        """Pass on the samples that are still waiting for their chunk to fill."""
+        for source in list(self._pending):
+            self._flush(source)
+
+    def _real_samples(self, shape: torch.Size, arguments: Mapping[str, Any]) -> Tensor | None:
+        is_real = real_tokens(arguments, self._layer.name, shape)
+        return None if is_real is None else is_real.nonzero().flatten()
+
+    def _some_positions(self, count: int) -> Tensor | None:
+        if self._max_positions is None or count <= self._max_positions:
+            return None
+        order = torch.randperm(count, generator=torch.Generator().manual_seed(0))
+        return order[: self._max_positions].sort().values
+
+    def _chunks(
+        self, view: Tensor, shape: torch.Size, chosen: Tensor | None, targets: Sequence[Tensor]
+    ) -> Iterator[Rows]:
+        """Copy samples out of a view whose leading dimensions, `shape`, run over the samples.
+
+        Args:
+            chosen: The flat indices of the samples to take, or None for all.
+        """
+        view = view.detach()
+        if chosen is None and self._chunk_rows is None:
+            yield view.flatten(len(shape)).flatten(0, -2), *targets
+            return
+        chosen = (torch.arange(shape.numel()) if chosen is None else chosen).to(view.device)
+        if len(chosen):
+            for part in chosen.split(self._chunk_rows or len(chosen)):
+                yield view[torch.unravel_index(part, shape)].flatten(1), *(t[part] for t in targets)
+
+    def _add(self, source: Source, rows: Rows) -> None:
+        if self._chunk_rows is None:
+            self._update(source, rows)
+            return
+        # Small chunks are joined, since one large product is much faster than many small ones.
+        if pending := self._pending.get(source):
+            is_full = sum(len(each[0]) for each in pending) >= self._chunk_rows // 2
+            if is_full or len(rows) != len(pending[0]):
+                self._flush(source)
+        self._pending.setdefault(source, []).append(rows)
+
+    def _flush(self, source: Source) -> None:
+        self._update(source, tuple(map(torch.cat, zip(*self._pending.pop(source), strict=True))))
+
+    def _update(self, source: Source, rows: Rows) -> None:
+        samples, *targets = (at_least_float32(tensor.detach()) for tensor in rows)
+        with torch.no_grad(), full_precision(samples.device):
+            for name, statistic in self.statistics.items():
+                if statistic.observes == source:
+                    statistic.update(samples, *(targets if takes_targets(statistic) else ()))
+                    self.updated.add(name)
+
+
+def takes_targets(statistic: Statistic) -> bool:
+    return isinstance(statistic, Regression)
+
+
+def has_data(statistics: Mapping[str, Statistic], kinds: StatisticKinds) -> bool:
+    """Tell whether each of the statistics that were asked for has seen something."""
+    return all(name in statistics and statistics[name].state_dict() for name in kinds)
 
 
 def unreached_error(names: Sequence[str]) -> ConfigError:
@@ -155,21 +158,3 @@ def unreached_error(names: Sequence[str]) -> ConfigError:
         f"the calibration data never reached {listing(names)}; pass batches that do, or add "
         f"{{'op_names': {list(names)}, 'exclude': True}} to the config_list"
     )
-
-
-@contextmanager
-def _differentiating(model: nn.Module, weights: Sequence[Tensor]) -> Iterator[None]:
-    """Record a graph only if there are weights to differentiate, be they frozen or not."""
-    frozen = [weight for weight in weights if not weight.requires_grad]
-    try:
-        for weight in frozen:
-            weight.requires_grad_(True)
-        with (
-            torch.inference_mode(False),
-            torch.set_grad_enabled(bool(weights)),
-            gradients_in_eval_mode(model),
-        ):
-            yield
-    finally:
-        for weight in frozen:
-            weight.requires_grad_(False)

@@ -1,7 +1,7 @@
-"""Noticing an optimizer step that never came.
+"""Noticing that an optimizer step was skipped.
 
-`GradScaler` doesn't call an ordinary optimizer at all after an overflow, so no hook tells of it.
-The gradients do: when the next pass begins they aren't finite, or were set to zero.
+After an overflow, `GradScaler` doesn't call an ordinary optimizer at all, so no hook tells us. But
+the gradients do: when the next pass begins, they aren't finite or have been set to zero.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ from nni_compress.execution.torch_private import (
 
 
 class LatestGradients:
-    """The gradients of the latest backward pass, held on to through `zero_grad`."""
+    """Holds on to the gradients of the latest backward pass, even through `zero_grad`."""
 
     def __init__(self) -> None:
         self._held: dict[int, Tensor] = {}
@@ -38,7 +38,7 @@ class LatestGradients:
         self._held = {}
 
     def were_dropped(self) -> bool:
-        """Whether the passes so far can't reach the optimizer. DDP has averaged them by now."""
+        """Tell whether the latest gradients can no longer lead to a step. All ranks agree on it."""
         parts = [local_shard(stored_values(g)) for g in self._held.values()]
         self.forget()
         peaks = [part.abs().max().float().cpu() for part in parts if part.numel()]

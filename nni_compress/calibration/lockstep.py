@@ -1,17 +1,18 @@
-"""Forward passes that can be paused at a layer, and resumed with other weights.
+"""Forward passes that can be paused before a layer, and resumed with other weights.
 
-Python can't pause a function from outside, so each pass has a thread. Only one ever runs at a time.
+Python can't pause a function from outside, so each pass has its own thread. Only one of them runs
+at any time.
 """
 
 from __future__ import annotations
 
 import inspect
 import threading
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Callable, Container
 from dataclasses import dataclass
 from functools import partial
 from queue import SimpleQueue
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -27,18 +28,26 @@ from nni_compress.layers.adapter import parse_call
 from nni_compress.layers.attention import packed_input
 from nni_compress.layers.calls import LayerCall, LayerInput
 
-_LARGE = 1 << 14  # elements from which torch may spread an operation over several threads
+_LARGE = 1 << 14  # from this many elements, torch may spread an operation over several threads
 _local = threading.local()
 
 
+class Substitutes(Protocol):
+    """New values for some of the model's tensors, by the `id` of the tensor. A dict will do."""
+
+    def __contains__(self, key: int, /) -> bool: ...
+
+    def get(self, key: int, default: Tensor, /) -> Tensor: ...
+
+
 class LayerMode(TorchFunctionMode):
-    """Sees every operation, with attention layers opened up into their projections."""
+    """A mode that sees every torch function, and also the projections inside attention layers."""
 
     def on_call(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         raise NotImplementedError
 
-    def on_fused(self, operation: LayerCall) -> None:
-        """Told of a product that is about to happen inside a larger operation."""
+    def on_fused(self, call: LayerCall) -> None:
+        """Called before a weight is applied inside a larger operation, which can't be split."""
         raise NotImplementedError
 
     def __torch_function__(
@@ -71,34 +80,35 @@ class LayerMode(TorchFunctionMode):
 
 @dataclass(frozen=True)
 class Pause:
-    """A pass waits at a layer.
+    """The call of a layer before which a pass is waiting.
 
     Attributes:
-        run: Computes the layer's output with the model's own weights. None inside attention.
+        run: Computes the layer's output with the model's own weights. It is None for the input
+            projections of `nn.MultiheadAttention`.
     """
 
-    operation: LayerCall
+    call: LayerCall
     run: Callable[[], Tensor] | None
 
 
 class _AbandonedError(BaseException):
-    """Unwinds a pass that won't be resumed."""
+    """Unwinds the thread of a pass that won't be resumed."""
 
 
 class Pass(LayerMode):
     """One forward pass, without gradients.
 
     Args:
-        stops: The ids of the weights to pause before. It may change between pauses.
-        substitutes: What to use in place of some tensors, by their id. It may change too.
+        stops: The ids of the weights to pause before. The caller may change it between pauses.
+        substitutes: What to use in place of some tensors. The caller may change this too.
 
     Attributes:
-        pause: Where it waits. None before it starts, and once it has ended.
-        notes: For hooks, which reach it through `current_pass`.
+        pause: Where the pass is waiting. It is None before the pass starts and after it ends.
+        notes: A place for hooks to store things, which they reach through `current_pass`.
     """
 
     def __init__(
-        self, run: Callable[[], Any], stops: Container[int], substitutes: Mapping[int, Tensor]
+        self, run: Callable[[], Any], stops: Container[int], substitutes: Substitutes
     ) -> None:
         super().__init__()
         self.pause: Pause | None = None
@@ -110,14 +120,20 @@ class Pass(LayerMode):
         self._is_abandoned = False
         self._stream = torch.cuda.current_stream() if torch.cuda.is_initialized() else None
 
+    @property
+    def paused_at(self) -> int | None:
+        """The id of the weight before which the pass is waiting."""
+        return None if self.pause is None else id(self.pause.call.weight)
+
     def advance(self) -> None:
-        """Run to the next pause, or to the end. The pass's errors are raised here."""
+        """Run to the next pause, or to the end. An error in the pass is raised here."""
         self.pause = None
         if self._thread.ident is None:
             self._thread.start()
         else:
             self._to_thread.put(None)
-        # Large operations are run here, so that all passes share one pool of threads and memory.
+        # The pass hands its large operations to us. Run on its own thread, each pass would have
+        # its own pool of worker threads and of memory.
         while callable(message := self._from_thread.get()):
             self._to_thread.put(message())
         if isinstance(message, BaseException):
@@ -125,6 +141,7 @@ class Pass(LayerMode):
         self.pause = message
 
     def abandon(self) -> None:
+        """End the pass wherever it is, and free its activations."""
         self._is_abandoned, self.pause = True, None
         self._to_thread.put(None)
         if self._thread.ident is not None:
@@ -146,6 +163,7 @@ class Pass(LayerMode):
             self._from_thread.put(None)
 
     def _ask(self, message: Pause | Callable[[], Any]) -> Any:
+        """Hand a pause or a function to the main thread, and wait for its answer."""
         if not self._is_abandoned:
             self._from_thread.put(message)
             answer = self._to_thread.get()
@@ -153,17 +171,17 @@ class Pass(LayerMode):
             raise _AbandonedError
         return answer
 
-    def on_fused(self, operation: LayerCall) -> None:
-        if id(operation.weight) in self._stops:
-            self._ask(Pause(operation, None))
+    def on_fused(self, call: LayerCall) -> None:
+        if id(call.weight) in self._stops:
+            self._ask(Pause(call, None))
 
     def on_call(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         name = getattr(func, "__name__", "")
-        operation = parse_call(name, args, kwargs)
-        if operation is not None and id(operation.weight) in self._stops:
+        call = parse_call(name, args, kwargs)
+        if call is not None and id(call.weight) in self._stops:
             run = _Once(partial(func, *args, **kwargs))
-            self._ask(Pause(operation, run))
-            if run.result is not None and id(operation.weight) not in self._substitutes:
+            self._ask(Pause(call, run))
+            if run.result is not None and id(call.weight) not in self._substitutes:
                 return run.result
 
         sizes = [0]
@@ -180,6 +198,8 @@ class Pass(LayerMode):
 
 
 class _Once:
+    """Calls a function at most once, so that an output computed at a pause is reused."""
+
     def __init__(self, function: Callable[[], Tensor]) -> None:
         self._function = function
         self.result: Tensor | None = None
@@ -191,5 +211,5 @@ class _Once:
 
 
 def current_pass() -> Pass | None:
-    """The pass whose thread this is."""
+    """Return the pass that runs on this thread, if any."""
     return getattr(_local, "current", None)

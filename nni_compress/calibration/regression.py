@@ -1,37 +1,43 @@
-"""The sums from which a layer's least-squares problem is built."""
+"""The statistics from which a layer's least-squares problem is built.
+
+`X` has a row for each patch that the layer sees, and `Y` the outputs that it should give for them.
+The names of the sums, such as `gram`, are stored in pruners' states and must not change.
+"""
 
 from __future__ import annotations
+
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from nni_compress.calibration.statistic import Statistic
 from nni_compress.calibration.survey import Site
-from nni_compress.layers.weight import Wrapper
+from nni_compress.layers.weight import LayerWeight
 
-# Some patches, their targets, and how far each output is from switching its ReLU on (0 if it is).
-Samples = list[tuple[Tensor, Tensor, Tensor]]
-_BAND = 384
-_MAX_HELD = 1 << 27  # values of such patches, for the one layer that is being pruned
+_BAND = 384  # columns of `X` for each product in `_symmetric_square`
+_MAX_HELD = 1 << 27  # elements of the patches that `Regression` keeps for one layer
 
 
-def group_count(wrapper: Wrapper) -> int:
-    """Into how many independent problems a layer falls: a convolution's `groups`."""
-    return max(wrapper.layout.inputs.groups, wrapper.layout.outputs.groups)
+class Samples(NamedTuple):
+    """Some rows of a layer's regression, kept because the layer is followed by a ReLU.
+
+    Attributes:
+        slack: How far each output may move before it switches its ReLU on; 0 where that is on.
+    """
+
+    patches: Tensor
+    targets: Tensor
+    slack: Tensor
 
 
-def matrices(wrapper: Wrapper, like_weight: Tensor) -> Tensor:
-    """A tensor laid out like `wrapper.weight`, as `[groups, outputs, inputs]`."""
-    groups = group_count(wrapper)
-    return like_weight.reshape(groups, len(like_weight) // groups, -1)
-
-
-def _by_group(wrapper: Wrapper, rows: Tensor) -> Tensor:
-    return rows.view(len(rows), group_count(wrapper), -1).transpose(0, 1)
+def _by_group(wrapper: LayerWeight, rows: Tensor) -> Tensor:
+    """Reshape `[samples, groups * columns]` to `[groups, samples, columns]`."""
+    return rows.view(len(rows), wrapper.groups, -1).transpose(0, 1)
 
 
 def _symmetric_square(x: Tensor) -> Tensor:
-    """`X'X` from the blocks on and above the diagonal, which is little more than half the work."""
+    """Compute `X'X` from its blocks on and above the diagonal, which nearly halves the work."""
     square = x.new_empty(len(x), x.shape[2], x.shape[2])
     for start in range(0, x.shape[2], _BAND):
         band = x[..., start : start + _BAND].mT @ x[..., start:]
@@ -41,7 +47,7 @@ def _symmetric_square(x: Tensor) -> Tensor:
 
 
 class Hessian(Statistic):
-    """`X'X` for each group, and the number of samples."""
+    """`X'X` for each group, which is half the Hessian of the layer's squared error."""
 
     observes = "patches"
 
@@ -53,27 +59,30 @@ class Hessian(Statistic):
 class Regression(Statistic):
     """The means and centred second moments of a layer's patches `X` and its targets `Y`.
 
-    The targets are what it should give without its bias. Where there are none, as in training, that
-    is what it gives now. Each batch is centred by itself and then merged (Chan et al., 1979), since
-    subtracting the means afterwards would lose most of float32's digits.
+    The targets are what the layer should output, without its bias. If the stream gives none, as in
+    training, they are what it outputs now. Each batch is centred by itself and then merged (Chan et
+    al., 1979), because subtracting the means at the end would lose most of float32's digits.
+
+    Attributes:
+        site: What follows the layer in the model, if the stream knows.
     """
 
     observes = "patches"
     site = Site()
 
-    def __init__(self, wrapper: Wrapper) -> None:
+    def __init__(self, wrapper: LayerWeight) -> None:
         super().__init__(wrapper)
-        self.samples: Samples = []
+        self.samples: list[Samples] = []
 
     def update(
-        self, patches: Tensor, targets: Tensor | None = None, room: Tensor | None = None
+        self, patches: Tensor, targets: Tensor | None = None, slack: Tensor | None = None
     ) -> None:
-        is_full = sum(held.numel() for held, _, _ in self.samples) >= _MAX_HELD
-        if targets is not None and room is not None and not is_full:
-            self.samples.append((patches, targets, room))
+        is_full = sum(held.patches.numel() for held in self.samples) >= _MAX_HELD
+        if targets is not None and slack is not None and not is_full:
+            self.samples.append(Samples(patches, targets, slack))
         x = _by_group(self.wrapper, patches)
         if targets is None:
-            y = x @ matrices(self.wrapper, self.wrapper.weight).to(x).mT
+            y = x @ self.wrapper.as_matrices(self.wrapper.weight).to(x).mT
         else:
             y = _by_group(self.wrapper, targets.to(x))
         batch = Regression(self.wrapper)

@@ -9,7 +9,8 @@ from typing import ClassVar, Literal
 import torch
 from torch import Tensor
 
-from nni_compress.layers.weight import Wrapper
+from nni_compress.errors import ConfigError
+from nni_compress.layers.weight import LayerWeight
 
 Source = Literal["inputs", "outputs", "normalized_outputs", "patches", "gradient"]
 
@@ -39,7 +40,7 @@ class Statistic(ABC):
 
     observes: ClassVar[Source]
 
-    def __init__(self, wrapper: Wrapper) -> None:
+    def __init__(self, wrapper: LayerWeight) -> None:
         self.wrapper = wrapper
         self.sums: dict[str, Tensor] = {}
 
@@ -71,4 +72,15 @@ class Statistic(ABC):
         self.sums = {name: value.to(device, copy=True) for name, value in state.items()}
 
 
-StatisticKinds = Mapping[str, Callable[[Wrapper], Statistic]]
+StatisticKinds = Mapping[str, Callable[[LayerWeight], Statistic]]
+
+
+def finite_statistic(layer: LayerWeight, name: str) -> Statistic:
+    """Return one of a layer's statistics, or raise if the data made it NaN or infinite."""
+    statistic: Statistic = layer.statistics[name]
+    if not all(total.sum().isfinite() for total in statistic.sums.values()):
+        raise ConfigError(
+            f"the inputs of {layer.label!r} contain NaN or infinity; look for them in the "
+            "calibration data and in the weights, or use a wider dtype"
+        )
+    return statistic

@@ -1,11 +1,11 @@
-"""What becomes of each layer's output, as seen in one forward pass."""
+"""Finding out, from one forward pass, what happens to each layer's output."""
 
 from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -25,17 +25,18 @@ _ROUTING = {"topk", "sort", "argsort"}
 
 @dataclass
 class Site:
-    """The surroundings of a layer.
+    """What surrounds a layer in the model.
 
     Attributes:
-        is_routed: Whether it comes after a choice of tokens, as in a mixture of experts. Then the
-            pruned model may give it other tokens than the dense one does.
-        running_mean: That of the BatchNorm that alone reads its output. It can act as a bias.
+        calls: How often the layer runs in one pass.
+        is_routed: Whether it runs after tokens have been chosen, as in a mixture of experts. A
+            changed model may then send it other tokens than the dense model does.
+        running_mean: The running mean of the BatchNorm that follows, if it can act as a bias.
         gain: What that norm multiplies each output by.
-        shift: What it then adds.
-        shortcut: The module whose input is added to its output, as a residual connection.
-        projection: The module that this input goes through first, if any.
-        is_rectified: Whether a ReLU comes next, after nothing but that norm and that shortcut.
+        shift: What that norm then adds.
+        shortcut: The module whose input is added to the layer's output by a residual connection.
+        projection: The module that this input goes through on the way, if any.
+        is_rectified: Whether a ReLU follows, with at most that norm and that shortcut in between.
     """
 
     calls: int = 0
@@ -47,20 +48,32 @@ class Site:
     projection: nn.Module | None = None
     is_rectified: bool = False
 
+    def without_shortcut(self) -> Site:
+        """Return a copy for which only the layer's own output is to be matched."""
+        return replace(self, shortcut=None, is_rectified=False)
+
 
 def first_tensor(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Tensor | None:
     return next(tensors_in((args, kwargs)), None)
 
 
 class _Surveyor(LayerMode):
+    """Follows layers' outputs through a pass. Time is counted in layers that have run."""
+
     def __init__(self, tensors: Mapping[str, TensorRef]) -> None:
         super().__init__()
         self._refs = {id(ref.tensor): ref for ref in tensors.values()}
         self.sites: defaultdict[int, Site] = defaultdict(Site)
+        # By a weight's id: how many operations read the layer's output directly.
         self.readers: defaultdict[int, int] = defaultdict(int)
-        self._received_by = WeakIdKeyDictionary()  # a tensor; the first module to get it, and when
-        self._outputs = WeakIdKeyDictionary()  # a layer's output, or a reshaped or normalised one
-        self._made_by = WeakIdKeyDictionary()  # a tensor; the module that made it, when, from what
+        # By tensor: the first module that received it, and the time at which it did.
+        self._received_by = WeakIdKeyDictionary()
+        # By tensor: the id of the weight whose output it is, the time at which that was applied,
+        # and whether it is the output itself and not a reshaped, normalised or summed form of it.
+        self._outputs = WeakIdKeyDictionary()
+        # By tensor: the module that returned it, the time at which that module was entered, and
+        # the entry in `_received_by` of the module's input.
+        self._made_by = WeakIdKeyDictionary()
         self._entered: dict[nn.Module, int] = {}
         self._clock, self._is_routed = 0, False
 
@@ -98,20 +111,11 @@ class _Surveyor(LayerMode):
             if name in _KEEP_ORDER and tensor is tensors[0]:
                 self._outputs[output] = key, time, False
             elif name == "batch_norm" and is_raw and not kwargs.get("training", True):
-                scale = 1 if kwargs["weight"] is None else kwargs["weight"]
-                site.running_mean = self._refs.get(id(args[1]))
-                site.gain = scale * (args[2].float() + kwargs["eps"]).rsqrt()
-                site.shift = (0 if kwargs["bias"] is None else kwargs["bias"]) - site.gain * args[1]
+                self._note_norm(site, args[1], args[2], kwargs)
                 self._outputs[output] = key, time, False
             elif name in _ADDITIONS and len(tensors) == 2 and not kwargs:
-                other = tensors[tensors[0] is tensor]
-                module, received = self._received_by.get(other, (None, time))
-                projection = None
-                if received >= time and other in self._made_by:
-                    projection, entered, (module, received) = self._made_by[other]
-                    received = received if entered >= time else time  # it must come after the layer
-                if received < time and other.shape == tensor.shape and site.shortcut is None:
-                    site.shortcut, site.projection = module, projection
+                other = tensors[1] if tensors[0] is tensor else tensors[0]
+                if other.shape == tensor.shape and self._note_shortcut(site, other, time):
                     self._outputs[output] = key, time, False
             elif name in ("relu", "relu_"):
                 site.is_rectified = self.readers[key] == 1
@@ -120,11 +124,30 @@ class _Surveyor(LayerMode):
             self._outputs[output] = id(operation.weight), self._clock, True
         return output
 
+    def _note_norm(self, site: Site, mean: Tensor, variance: Tensor, given: dict[str, Any]) -> None:
+        scale = 1 if given["weight"] is None else given["weight"]
+        site.running_mean = self._refs.get(id(mean))
+        site.gain = scale * (variance.float() + given["eps"]).rsqrt()
+        site.shift = (0 if given["bias"] is None else given["bias"]) - site.gain * mean
+
+    def _note_shortcut(self, site: Site, added: Tensor, time: int) -> bool:
+        """Note `added` as the shortcut, if it stems from before the layer ran at `time`."""
+        module, received = self._received_by.get(added, (None, time))
+        projection = None
+        if received >= time and added in self._made_by:
+            projection, entered, (module, received) = self._made_by[added]
+            if entered < time:  # we can only redo a projection that runs after the layer
+                return False
+        if received >= time or site.shortcut is not None:
+            return False
+        site.shortcut, site.projection = module, projection
+        return True
+
 
 def survey(
     model: nn.Module, tensors: Mapping[str, TensorRef], run: Callable[[], Any]
-) -> dict[int, Site]:
-    """The site of each weight that `run` applies, by the weight's id."""
+) -> defaultdict[int, Site]:
+    """Return the site of each weight, by the weight's id. One that isn't used has an empty site."""
     surveyor = _Surveyor(tensors)
     with ExitStack() as stack, torch.no_grad():
         for module in model.modules():
@@ -136,10 +159,11 @@ def survey(
             )
         with surveyor:
             run()
+    # A running mean can stand in for a bias only if the norm and the layer have just each other.
     means = [id(site.running_mean) for site in surveyor.sites.values()]
     for key, site in surveyor.sites.items():
         if site.running_mean is not None and (
             surveyor.readers[key] > 1 or means.count(id(site.running_mean)) > 1
         ):
             site.running_mean = None
-    return dict(surveyor.sites)
+    return surveyor.sites

@@ -53,6 +53,11 @@ class TensorRef:
     def tensor(self) -> Tensor:
         return self.places[0].tensor
 
+    @property
+    def is_tied(self) -> bool:
+        """Whether several modules hold it, as an embedding and a language model's head may."""
+        return len({place.module for place in self.places}) > 1
+
     def __repr__(self) -> str:
         return f"TensorRef({self.name!r})"
 

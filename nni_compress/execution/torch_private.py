@@ -38,10 +38,12 @@ def is_persistent(module: nn.Module, attribute: str) -> bool:
 
 
 def remove_hooks(module: nn.Module, condition: Callable[[Any], bool]) -> None:
-    """Remove the forward hooks and the hooks after `load_state_dict` that meet a condition."""
-    for hooks in (module._forward_hooks, module._load_state_dict_post_hooks):
+    """Remove the hooks around `forward` and after `load_state_dict` that meet a condition."""
+    tables = module._forward_pre_hooks, module._forward_hooks, module._load_state_dict_post_hooks
+    for hooks in tables:
         for key in [key for key, hook in hooks.items() if condition(hook)]:
             del hooks[key]
+            module._forward_pre_hooks_with_kwargs.pop(key, None)
             module._forward_hooks_with_kwargs.pop(key, None)
 
 

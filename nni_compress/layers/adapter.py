@@ -91,12 +91,12 @@ class LayerAdapter:
         """Repair the module after tensors in it were replaced, and its sizes were updated."""
 
     def channels_last(self, activation: Tensor) -> Tensor:
-        """Reshape the layer's input or output to `[samples, channels]`; a position is a sample."""
-        return activation.reshape(-1, activation.shape[-1])
+        """Move the channels of the layer's input or output to the last dimension."""
+        return activation
 
     def input_of(self, attribute: str, call: ModuleCall) -> LayerInput:
         """Return what the weight called `attribute` was applied to, in one call of the module."""
-        return LayerInput(call.first_argument)
+        return LayerInput(self.channels_last(call.first_argument))
 
     def output_of(self, attribute: str, call: ModuleCall) -> Tensor:
         """Return what that weight produced, bias included."""

@@ -27,7 +27,7 @@ class ConvolutionAdapter(LayerAdapter):
         return [WeightLayout("weight", self.kind, self.present("bias"), inputs=inputs)]
 
     def channels_last(self, activation: Tensor) -> Tensor:
-        return super().channels_last(activation.movedim(-len(self.module.kernel_size) - 1, -1))
+        return activation.movedim(-len(self.module.kernel_size) - 1, -1)
 
     def input_of(self, attribute: str, call: ModuleCall) -> LayerInput:
         conv, x, padding = self.module, call.first_argument, self.module.padding

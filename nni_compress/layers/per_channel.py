@@ -39,7 +39,7 @@ class BatchNormAdapter(NormAdapter):
     kind = Kind.SCALE
 
     def channels_last(self, activation: Tensor) -> Tensor:
-        return super().channels_last(activation.movedim(1, -1))
+        return activation.movedim(1, -1)
 
 
 class PReLUAdapter(NormAdapter):

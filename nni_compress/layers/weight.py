@@ -1,8 +1,7 @@
-"""The handle through which maskers and users see one pruned tensor."""
+"""One weight of one layer, as calibration and the compression methods see it."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,18 +10,19 @@ from torch import Tensor, nn
 
 from nni_compress.execution.sharding import full_tensor
 from nni_compress.execution.tensors import Place, TensorRef
-from nni_compress.layers.layout import WeightLayout
+from nni_compress.layers.adapter import adapter_for
+from nni_compress.layers.layout import Kind, WeightLayout
 
 
 @dataclass(eq=False, repr=False)
-class Wrapper:
-    """One pruned tensor. It lives outside the module tree, so the model stays as it was.
+class LayerWeight:
+    """A handle on one weight. It lives outside the module tree, so the model stays as it was.
 
-    Its weights and masks are whole: under FSDP2, each reading gathers them from all ranks.
+    The tensors that it returns are never shards: under FSDP2 each read gathers from all ranks.
 
     Attributes:
         config: The `config_list` entry that selected it, with defaults filled in.
-        statistics: What the masker declared, as collected for the latest mask update.
+        statistics: The statistics that were last collected for it, by name.
     """
 
     place: Place
@@ -30,8 +30,7 @@ class Wrapper:
     ref: TensorRef
     bias_ref: TensorRef | None
     config: dict[str, Any]
-    mask_of: Callable[[TensorRef], Tensor | None]
-    statistics: dict[str, Any] = field(default_factory=dict)
+    statistics: dict[str, Any] = field(default_factory=dict, init=False)
 
     @property
     def module(self) -> nn.Module:
@@ -49,7 +48,7 @@ class Wrapper:
 
     @property
     def label(self) -> str:
-        """What reports and messages call it: the shortest name that is unambiguous."""
+        """What reports and messages call it: the module's name, unless that would be ambiguous."""
         return self.name if self.name and self.place.attribute == "weight" else self.tensor_fqn
 
     @property
@@ -59,7 +58,7 @@ class Wrapper:
 
     @property
     def weight(self) -> Tensor:
-        """The tensor, detached, and with outputs first whatever the layer's own layout."""
+        """The tensor, detached, and with the outputs first whatever the layer's own layout."""
         return self.outputs_first(self.stored)
 
     @property
@@ -69,37 +68,41 @@ class Wrapper:
 
     @property
     def shape(self) -> torch.Size:
-        """That of `weight`."""
+        """The shape of `weight`."""
         return self.outputs_first(torch.empty(self.ref.tensor.shape, device="meta")).shape
 
     @property
-    def weight_mask(self) -> Tensor:
-        """True where a weight is kept, shaped as the tensor is stored."""
-        return self._mask(self.ref)
+    def groups(self) -> int:
+        """The number of independent matrices in the weight, which is a convolution's `groups`."""
+        return max(self.layout.inputs.groups, self.layout.outputs.groups)
 
     @property
-    def bias_mask(self) -> Tensor | None:
-        """True where a bias is kept. None if the layer has no bias."""
-        return None if self.bias_ref is None else self._mask(self.bias_ref)
-
-    @property
-    def kept(self) -> Tensor | None:
-        """`weight_mask` laid out like `weight`. None while the tensor has no mask."""
-        mask = self.mask_of(self.ref)
-        return None if mask is None else self.outputs_first(full_tensor(mask))
+    def is_matrix(self) -> bool:
+        """Whether it is the weight of a linear layer or a convolution, and so can be refitted."""
+        return self.layout.kind is Kind.FILTERS and adapter_for(self.module).is_matrix
 
     def outputs_first(self, stored: Tensor) -> Tensor:
-        """Lay out a tensor that is shaped like the parameter as `weight` is."""
+        """Rearrange a tensor from the layer's own layout to that of `weight`."""
         return self.layout.outputs.first(torch.atleast_1d(stored))
 
     def as_stored(self, outputs_first: Tensor) -> Tensor:
-        """The inverse of `outputs_first`."""
+        """Rearrange a tensor from the layout of `weight` to the layer's own."""
         return self.layout.outputs.restore(outputs_first).reshape(self.ref.tensor.shape)
 
-    def _mask(self, ref: TensorRef) -> Tensor:
-        if (mask := self.mask_of(ref)) is None:
-            return torch.ones(ref.tensor.shape, dtype=torch.bool, device=ref.tensor.device)
-        return full_tensor(mask)
+    def as_matrices(self, outputs_first: Tensor) -> Tensor:
+        """Reshape a tensor from the layout of `weight` to `[groups, outputs, inputs]`."""
+        return outputs_first.reshape(self.groups, len(outputs_first) // self.groups, -1)
+
+    def as_parameter(self, matrices: Tensor) -> Tensor:
+        """Turn a solver's result into a new value for the parameter, in its layout and dtype."""
+        dtype = self.ref.tensor.dtype
+        value = self.as_stored(matrices.reshape(self.shape)).to(dtype)
+        if not value.isfinite().all():
+            raise ValueError(
+                f"the refitted weights of {self.label!r} would contain NaN or overflow {dtype}; "
+                "look for NaN in its weights, or use a wider dtype"
+            )
+        return value
 
     def __repr__(self) -> str:
-        return f"Wrapper({self.tensor_fqn!r}, {self.type}, {self.config})"
+        return f"{self.__class__.__name__}({self.tensor_fqn!r}, {self.type}, {self.config})"

@@ -10,9 +10,9 @@ from torch.nn import functional as F
 
 from nni_compress.calibration.statistic import Statistic
 from nni_compress.config import values
-from nni_compress.layers.weight import Wrapper
 from nni_compress.maskers.base import StructuredWeightMasker
 from nni_compress.maskers.registry import register_masker
+from nni_compress.maskers.wrapper import Wrapper
 
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {"relu": F.relu, "relu6": F.relu6}
 

@@ -16,10 +16,10 @@ from nni_compress.execution.sharding import full_tensor
 from nni_compress.execution.tensors import TensorRef
 from nni_compress.graph.groups import single_layer_group
 from nni_compress.layers.layout import Axis, Kind
-from nni_compress.layers.weight import Wrapper
 from nni_compress.maskers.filter_scope import FilterScope, SelectedGroup
 from nni_compress.maskers.plan import Plan, Scope, scored
 from nni_compress.maskers.weight_scope import WeightScope
+from nni_compress.maskers.wrapper import Wrapper
 
 # Yields the wrappers, each while it has its statistics, from a model that follows the plan so far.
 Replay = Callable[[Sequence[Wrapper], Plan | None], Iterator[Wrapper]]

@@ -13,9 +13,9 @@ from nni_compress.config.schedules import cut_count
 from nni_compress.errors import suggest
 from nni_compress.execution.sharding import full_tensor
 from nni_compress.execution.tensors import TensorRef, join
-from nni_compress.layers.weight import Wrapper
 from nni_compress.maskers.plan import Outcome, Plan
 from nni_compress.maskers.selection import count_true
+from nni_compress.maskers.wrapper import Wrapper
 
 _KEYS = ("weight_mask", "bias_mask", "values")
 

@@ -11,9 +11,9 @@ from torch import Tensor, nn
 from nni_compress.config.schedules import cut_count
 from nni_compress.execution.sharding import full_tensor
 from nni_compress.graph.groups import Group, Member, Role
-from nni_compress.layers.weight import Wrapper
 from nni_compress.maskers.plan import Outcome, Plan, Score, checked_scores
 from nni_compress.maskers.selection import Candidates, Source, select
+from nni_compress.maskers.wrapper import Wrapper
 
 
 @dataclass(eq=False)

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from nni_compress.execution.precision import at_least_float32
-from nni_compress.layers.weight import Wrapper
 from nni_compress.maskers.base import StructuredWeightMasker
 from nni_compress.maskers.registry import register_masker
+from nni_compress.maskers.wrapper import Wrapper
 
 _ROWS_AT_A_TIME = 256
 

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from torch import Tensor
 
-from nni_compress.layers.weight import Wrapper
 from nni_compress.maskers.base import WeightMasker
 from nni_compress.maskers.registry import register_masker
 from nni_compress.maskers.weight_scope import WeightScope
+from nni_compress.maskers.wrapper import Wrapper
 
 
 @register_masker("level")

@@ -8,9 +8,9 @@ import torch
 
 from nni_compress.config import values
 from nni_compress.layers.layout import Kind
-from nni_compress.layers.weight import Wrapper
 from nni_compress.maskers.base import WeightMasker
 from nni_compress.maskers.registry import register_masker
+from nni_compress.maskers.wrapper import Wrapper
 
 
 def _width(value: Any) -> int:

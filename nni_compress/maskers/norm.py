@@ -11,9 +11,9 @@ from torch import Tensor
 from nni_compress.config import values
 from nni_compress.execution.precision import at_least_float32
 from nni_compress.layers.layout import Axis
-from nni_compress.layers.weight import Wrapper
 from nni_compress.maskers.base import StructuredWeightMasker
 from nni_compress.maskers.registry import register_masker
+from nni_compress.maskers.wrapper import Wrapper
 
 _NAMED_NORMS = {"fro": 2.0, "inf": math.inf, "-inf": -math.inf}
 

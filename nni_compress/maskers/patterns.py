@@ -15,8 +15,8 @@ from torch.nn import functional as F
 
 from nni_compress.config.entries import parse_pattern
 from nni_compress.errors import ConfigError
-from nni_compress.layers.weight import Wrapper
 from nni_compress.maskers.selection import Candidates, count_true, select_in_rows
+from nni_compress.maskers.wrapper import Wrapper
 
 
 class Weights:

@@ -15,7 +15,7 @@ from nni_compress.execution.tensors import TensorRef
 from nni_compress.execution.torch_private import (
     version_of,
 )
-from nni_compress.layers.weight import Wrapper
+from nni_compress.maskers.wrapper import Wrapper
 
 Score = Callable[[Wrapper], Tensor]
 

@@ -7,9 +7,9 @@ from typing import ClassVar
 from torch import Tensor
 
 from nni_compress.layers.layout import Kind
-from nni_compress.layers.weight import Wrapper
 from nni_compress.maskers.base import StructuredWeightMasker
 from nni_compress.maskers.registry import register_masker
+from nni_compress.maskers.wrapper import Wrapper
 
 
 @register_masker("slim")

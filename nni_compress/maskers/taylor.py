@@ -5,9 +5,9 @@ from __future__ import annotations
 from torch import Tensor
 
 from nni_compress.calibration.statistic import Statistic
-from nni_compress.layers.weight import Wrapper
 from nni_compress.maskers.base import StructuredWeightMasker
 from nni_compress.maskers.registry import register_masker
+from nni_compress.maskers.wrapper import Wrapper
 
 
 class TaylorContribution(Statistic):

@@ -12,8 +12,8 @@ from nni_compress.config.schedules import cut_count
 from nni_compress.errors import ConfigError
 from nni_compress.execution.modes import generators_of, keeping_random_state
 from nni_compress.execution.torch_private import pruning_container
-from nni_compress.layers.weight import Wrapper
 from nni_compress.maskers.base import PrunerView, WeightMasker, seed_for
+from nni_compress.maskers.wrapper import Wrapper
 
 
 class TorchMethodMasker(WeightMasker):

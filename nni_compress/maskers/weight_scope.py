@@ -10,10 +10,10 @@ from torch import Tensor
 
 from nni_compress.config.schedules import cut_count
 from nni_compress.execution.sharding import is_sharded
-from nni_compress.layers.weight import Wrapper
 from nni_compress.maskers.patterns import SemiStructured, Weights, units_of
 from nni_compress.maskers.plan import Outcome, Plan, Score, checked_scores, without_nan
 from nni_compress.maskers.selection import Candidates, Source, select, select_in_rows
+from nni_compress.maskers.wrapper import Wrapper
 
 
 @dataclass(eq=False)

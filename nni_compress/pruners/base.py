@@ -28,9 +28,9 @@ from nni_compress.execution.precision import full_precision
 from nni_compress.execution.ranks import Ranks
 from nni_compress.execution.sharding import reshard
 from nni_compress.execution.tensors import index_tensors
-from nni_compress.layers.weight import Wrapper
 from nni_compress.maskers.base import WeightMasker
 from nni_compress.maskers.plan import Plan, Scope, scored
+from nni_compress.maskers.wrapper import Wrapper
 from nni_compress.pruners import binding, checks, export
 from nni_compress.pruners.coupling import coupled_groups
 from nni_compress.pruners.mask_set import MaskSet
@@ -254,7 +254,7 @@ class Pruner:
         due = self._due_scopes()
         needy = scored(due) if self._masker.statistics else []
         if needy and self._calibration is not None:
-            self._watcher.collector.stop(needy)
+            self._watcher.stream.stop(needy)
         elif needy:
             due = [scope for scope in due if self._has_statistics(scope)]
         updates = {scope: self._update_of(scope) for scope in due}
@@ -266,7 +266,7 @@ class Pruner:
                 self._write(plan)
             for scope, update in updates.items():
                 if scope.wrappers[0] in plan.outcomes:
-                    self._watcher.collector.stop(scope.scored)
+                    self._watcher.stream.stop(scope.scored)
                     for wrapper in scope.wrappers:
                         self._progress[wrapper] = Progress(update, plan.outcomes[wrapper])
         if needy and self._calibration is None:
@@ -476,14 +476,14 @@ class Pruner:
 
     def _stop(self) -> None:
         self._is_finalized, self._calibration = True, None
-        self._watcher.collector.stop(self._progress)
+        self._watcher.stream.stop(self._progress)
         steps.unlisten(self._watcher)
 
     def _forget_lost_layers(self) -> None:
         """Stop updating the tensors that another pruner took over, or that were finalized."""
         lost = [wrapper for wrapper in self._wrappers if not self._masks.owns(wrapper.ref)]
         self._scopes = self._make_scopes([w for w in self._wrappers if w not in lost])
-        self._watcher.collector.stop(self._progress.keys() - scored(self._scopes))
+        self._watcher.stream.stop(self._progress.keys() - scored(self._scopes))
         if not self._scopes:
             steps.unlisten(self._watcher)
 

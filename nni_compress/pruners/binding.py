@@ -15,7 +15,6 @@ from nni_compress.errors import ConfigError, listing, suggest
 from nni_compress.execution.tensors import TensorRef, join
 from nni_compress.graph.groups import Group
 from nni_compress.graph.identities import components
-from nni_compress.layers.weight import Wrapper
 from nni_compress.maskers.base import (
     PrunerView,
     StructuredWeightMasker,
@@ -26,6 +25,7 @@ from nni_compress.maskers.custom_scope import CustomScope
 from nni_compress.maskers.filter_scope import SelectedGroup
 from nni_compress.maskers.plan import Scope
 from nni_compress.maskers.registry import find_masker
+from nni_compress.maskers.wrapper import Wrapper
 from nni_compress.pruners.coupling import select_groups
 
 _Item = TypeVar("_Item")

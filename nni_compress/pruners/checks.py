@@ -16,9 +16,9 @@ from nni_compress.execution.ranks import Ranks
 from nni_compress.execution.sharding import refuse_sharded
 from nni_compress.layers.adapter import type_names, weights_of
 from nni_compress.layers.layout import Kind
-from nni_compress.layers.weight import Wrapper
 from nni_compress.maskers.base import StructuredWeightMasker, WeightMasker, makes_own_masks
 from nni_compress.maskers.patterns import check_fit, exclusion_hint
+from nni_compress.maskers.wrapper import Wrapper
 
 
 def check_combination(

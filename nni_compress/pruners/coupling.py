@@ -10,9 +10,9 @@ import torch
 from nni_compress.execution.tensors import TensorRef
 from nni_compress.graph.analysis import analyse
 from nni_compress.graph.groups import Group, Role
-from nni_compress.layers.weight import Wrapper
 from nni_compress.maskers.base import StructuredWeightMasker, WeightMasker, makes_own_masks
 from nni_compress.maskers.filter_scope import SelectedGroup
+from nni_compress.maskers.wrapper import Wrapper
 
 _OWN_OUTPUTS = (Role.PRODUCES, Role.FOLLOWS)
 

@@ -22,8 +22,8 @@ from nni_compress.execution.sharding import (
 )
 from nni_compress.execution.tensors import TensorRef, index_tensors, join
 from nni_compress.formats.onnx import export_onnx
-from nni_compress.layers.weight import Wrapper
 from nni_compress.maskers.plan import Plan
+from nni_compress.maskers.wrapper import Wrapper
 from nni_compress.pruners.binding import find_wrapper
 from nni_compress.pruners.guard import zero_cut
 from nni_compress.pruners.state import check_mask

@@ -8,18 +8,18 @@ from contextlib import ExitStack, closing
 import torch
 from torch import Tensor
 
-from nni_compress.calibration.collector import calibrate
 from nni_compress.calibration.data import Calibration
-from nni_compress.calibration.replay import replay
+from nni_compress.calibration.hook_stream import calibrate
+from nni_compress.calibration.sequential import calibrate_in_order
 from nni_compress.errors import ConfigError
 from nni_compress.execution.batches import device_of, private_copy, to_device
 from nni_compress.execution.precision import full_precision
 from nni_compress.execution.ranks import Ranks
 from nni_compress.execution.sharding import fsdp_modules, reshard
 from nni_compress.execution.tensors import TensorRef
-from nni_compress.layers.weight import Wrapper
 from nni_compress.maskers.base import WeightMasker
 from nni_compress.maskers.plan import Plan, Scope, scored
+from nni_compress.maskers.wrapper import Wrapper
 
 
 def agreed_plan(
@@ -111,7 +111,7 @@ def _plan(
         if wrappers:
             # A layer that only reads a cut, like an auxiliary head, needn't be reached.
             unselected = set(wrappers) - set(masker.pruner.get_modules_wrapper())
-            layers = replay(
+            layers = calibrate_in_order(
                 masker.model, tensors, masker.statistics, calibration, wrappers, preview, unselected
             )
             for wrapper in stack.enter_context(closing(layers)):

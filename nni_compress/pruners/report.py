@@ -10,8 +10,8 @@ from torch import nn
 from nni_compress.errors import listing
 from nni_compress.layers.adapter import kind_of
 from nni_compress.layers.layout import Kind
-from nni_compress.layers.weight import Wrapper
 from nni_compress.maskers.plan import Outcome
+from nni_compress.maskers.wrapper import Wrapper
 from nni_compress.support.tables import Rows, format_table
 
 

@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from nni_compress.config import values
 from nni_compress.config.entries import ConfigList
 from nni_compress.execution import steps
-from nni_compress.layers.weight import Wrapper
+from nni_compress.maskers.wrapper import Wrapper
 from nni_compress.pruners.oneshot import Preset
 
 

@@ -12,8 +12,8 @@ from torch import Tensor
 from nni_compress.errors import ConfigError, listing
 from nni_compress.execution.sharding import full_tensor, is_sharded
 from nni_compress.execution.tensors import TensorRef
-from nni_compress.layers.weight import Wrapper
 from nni_compress.maskers.plan import Outcome
+from nni_compress.maskers.wrapper import Wrapper
 from nni_compress.pruners.mask_set import MaskSet
 from nni_compress.pruners.watcher import TrainingWatcher
 

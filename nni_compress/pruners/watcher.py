@@ -8,14 +8,14 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
-from nni_compress.calibration.collector import Collector
+from nni_compress.calibration.hook_stream import HookStream
 from nni_compress.calibration.statistic import StatisticKinds
 from nni_compress.errors import listing
 from nni_compress.execution.precision import at_least_float32
 from nni_compress.execution.ranks import Ranks
 from nni_compress.execution.sharding import full_tensor
 from nni_compress.execution.steps import Step, StepListener, parameter_ids
-from nni_compress.layers.weight import Wrapper
+from nni_compress.maskers.wrapper import Wrapper
 
 
 class TrainingWatcher(StepListener):
@@ -40,49 +40,49 @@ class TrainingWatcher(StepListener):
         ranks: Ranks,
         on_step: Callable[[], None],
     ) -> None:
-        self.collector = Collector(model, kinds, training=True)
+        self.stream = HookStream(model, kinds, training=True)
         self.ranks = ranks
         self.has_seen_data = self.is_following = False
         self._wrappers, self._optimizer, self._on_step = wrappers, optimizer, on_step
 
     def start(self, wrappers: Sequence[Wrapper]) -> None:
         """Collect fresh statistics for these wrappers from the coming steps."""
-        if any(wrapper not in self.collector.observers for wrapper in wrappers):
+        if any(wrapper not in self.stream.hooks for wrapper in wrappers):
             self.has_seen_data = False
-            self.collector.start(wrappers)
+            self.stream.start(wrappers)
 
     def batches(self, wrapper: Wrapper) -> int | None:
         """From how many steps a wrapper has statistics. None if none are being collected."""
-        observer = self.collector.observers.get(wrapper)
-        return None if observer is None else observer.batches
+        hook = self.stream.hooks.get(wrapper)
+        return None if hook is None else hook.batches
 
     def restore(self, layers: Mapping[Wrapper, Mapping[str, Any]], has_seen_data: bool) -> None:
         """Load each layer's stored statistics, and go on collecting those that were unfinished."""
-        self.collector.stop(self.collector.observers)
-        self.collector.start(layers)
+        self.stream.stop(self.stream.hooks)
+        self.stream.start(layers)
         for wrapper, stored in layers.items():
-            self.collector.observers[wrapper].batches = stored["batches"] or 0
+            self.stream.hooks[wrapper].batches = stored["batches"] or 0
             for name, statistic in wrapper.statistics.items():
                 if stored["statistics"].get(name):
                     statistic.load_state_dict(stored["statistics"][name])
-        self.collector.stop(w for w, stored in layers.items() if stored["batches"] is None)
+        self.stream.stop(w for w, stored in layers.items() if stored["batches"] is None)
         self.has_seen_data = has_seen_data
 
     def before_update(self, step: Step) -> None:
-        for observer in self.collector.observing("gradient"):
-            parameter = observer.wrapper.ref.tensor
+        for hook in self.stream.observing("gradient"):
+            parameter = hook.layer.ref.tensor
             if parameter.grad is not None and step.owns(parameter) and not step.overflowed:
                 gradient = at_least_float32(full_tensor(parameter.grad))
-                observer.observe_gradient(gradient / step.gradient_scale)
+                hook.observe_gradient(gradient / step.gradient_scale)
 
     def after_update(self, step: Step) -> None:
         if not self._sets_pace(step):
             # Its gradients count at once, or a checkpoint before the next step would lack them.
-            for observer in self.collector.observers.values():
-                if observer.sources == {"gradient"} and step.owns(observer.wrapper.ref.tensor):
-                    observer.commit(observer.take_staged())
+            for hook in self.stream.hooks.values():
+                if hook.sources == {"gradient"} and step.owns(hook.layer.ref.tensor):
+                    hook.commit(hook.take_staged())
         elif step.overflowed:
-            self.collector.discard()
+            self.stream.discard()
         else:
             self._count_step()
 
@@ -95,10 +95,10 @@ class TrainingWatcher(StepListener):
             self.is_following = False
 
     def _count_step(self) -> None:
-        self.has_seen_data |= self.collector.commit(self.ranks)
-        waiting = [o for o in self.collector.observers.values() if o.sources != {"gradient"}]
+        self.has_seen_data |= self.stream.commit(self.ranks)
+        waiting = [hook for hook in self.stream.hooks.values() if hook.sources != {"gradient"}]
         if waiting and not self.has_seen_data:
-            names = listing(observer.wrapper.label for observer in waiting)
+            names = listing(hook.layer.label for hook in waiting)
             raise RuntimeError(
                 f"an optimizer step saw no activation of {names}. Call the layers themselves, with "
                 "gradients enabled, between steps, or give compress() calibration batches"

@@ -16,12 +16,11 @@ import numpy as np
 from torch import nn
 
 from nni_compress.calibration.data import Calibration
-from nni_compress.calibration.regression import Regression
-from nni_compress.calibration.replay import replay
+from nni_compress.calibration.problem import STATISTICS, LayerProblem, build_problem
+from nni_compress.calibration.sequential import calibrate_in_order
 from nni_compress.execution.batches import device_of
 from nni_compress.execution.precision import full_precision
-from nni_compress.layers.weight import Wrapper
-from nni_compress.maskers.calibrated.least_squares import Problem, pose
+from nni_compress.maskers.wrapper import Wrapper
 from nni_compress.search.dimensions import Counts, Floats, Problems, SearchDimension, SearchSpace
 from nni_compress.search.probe import Probe
 
@@ -53,7 +52,7 @@ def _measure_curves(
     readers = list(
         dict.fromkeys(reader for dimension in space.free for reader in dimension.readers)
     )
-    problems: dict[Wrapper, Problem] = {}  # each only until its space are done
+    problems: dict[Wrapper, LayerProblem] = {}  # each only until its space are done
     curves: dict[SearchDimension, ErrorCurve] = {}
 
     def finish(ready: Sequence[SearchDimension]) -> None:
@@ -63,13 +62,14 @@ def _measure_curves(
         }:
             del problems[reader]
 
-    kinds = {"regression": Regression}
-    layers = replay(model, space.tensors, kinds, probe.remaining, readers, None, optional=readers)
+    layers = calibrate_in_order(
+        model, space.tensors, STATISTICS, probe.remaining, readers, None, optional=readers
+    )
     with closing(layers):
         for layer in layers:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")  # of too few samples; the real refit tells
-                problems[layer] = pose(layer)
+                problems[layer] = build_problem(layer)
             waiting = (dimension for dimension in space.free if dimension not in curves)
             finish(
                 [dimension for dimension in waiting if problems.keys() >= set(dimension.readers)]

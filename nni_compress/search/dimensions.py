@@ -13,6 +13,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from nni_compress.calibration.problem import LayerProblem
 from nni_compress.config import values
 from nni_compress.config.entries import PATTERN_KEYS, ConfigList, Entry
 from nni_compress.config.schedules import cut_count
@@ -20,18 +21,16 @@ from nni_compress.errors import ConfigError
 from nni_compress.execution.tensors import TensorRef
 from nni_compress.graph.groups import Role
 from nni_compress.layers.layout import Axis
-from nni_compress.layers.weight import Wrapper
-from nni_compress.maskers.calibrated.base import is_tied
-from nni_compress.maskers.calibrated.least_squares import Problem
-from nni_compress.maskers.calibrated.refit import solve
+from nni_compress.maskers.calibrated.refit import refit_sparse
 from nni_compress.maskers.calibrated.refit_filter import ReadScope, RefitFilterMasker, refit_reader
 from nni_compress.maskers.plan import Plan
 from nni_compress.maskers.weight_scope import WeightScope
+from nni_compress.maskers.wrapper import Wrapper
 from nni_compress.pruners.oneshot import OneshotPruner
 
 Counts = NDArray[np.int64]
 Floats = NDArray[np.float64]
-Problems = Mapping[Wrapper, Problem]
+Problems = Mapping[Wrapper, LayerProblem]
 
 _FINEST = 1000  # the most choices for one layer's weights
 _MAX_WEIGHTS = 0.99
@@ -114,7 +113,7 @@ class FilterDimension(SearchDimension):
     def rehearse(self, problems: Problems, cut: int) -> Plan:
         plan = self._scope.plan(cut / self.size)
         for reader in filter(problems.__contains__, self.readers):
-            refit_reader(problems[reader], plan)
+            refit_reader(reader, problems[reader], plan)
         return plan
 
 
@@ -136,13 +135,13 @@ class WeightDimension(SearchDimension):
 
     def local_errors(self, problems: Problems, cuts: Counts) -> Floats:
         problem = problems[self.wrappers[0]]
-        return _running_sums((problem.weight * problem.importance[..., None]).square(), cuts)
+        return _running_sums((problem.prior * problem.importance[..., None]).square(), cuts)
 
     def rehearse(self, problems: Problems, cut: int) -> Plan:
         (wrapper,), share = self.wrappers, cut / self.size
-        if not is_tied(wrapper.ref):
-            return solve(problems[wrapper], share)
-        scores = problems[wrapper].weight.abs().reshape(wrapper.shape)
+        if not wrapper.ref.is_tied:
+            return refit_sparse(wrapper, problems[wrapper], share)
+        scores = problems[wrapper].prior.abs().reshape(wrapper.shape)
         return WeightScope([wrapper], lambda _: scores).plan(share)
 
 

@@ -58,7 +58,8 @@ def observe(model: nn.Module, probe: Any, *, training_path: bool) -> Run:
     def recorder(name: str) -> Callable[..., None]:
         def record(module: nn.Module, _: Any, output: Any) -> None:
             if isinstance(output, Tensor):
-                run.layers.append((name, adapter_for(module).channels_last(output).clone()))
+                rows = torch.atleast_2d(adapter_for(module).channels_last(output)).flatten(0, -2)
+                run.layers.append((name, rows.clone()))
 
         return record
 

@@ -200,3 +200,34 @@ def test_attention_projections_are_observed_through_their_parent(layers):
         bias = dense.get_parameter(wrapper.tensor_fqn.replace("weight", "bias"))
         seen = {name: statistic["mean"] for name, statistic in wrapper.statistics.items()}
         torch.testing.assert_close(seen["outputs"], weight @ seen["inputs"] + bias)
+
+
+@pytest.mark.parametrize("stream", ["hooks", "sequential", "training"])
+def test_every_stream_gives_a_statistic_the_same_rows_without_padding(stream):
+    seen = []
+
+    class Rows(nc.Statistic):
+        observes = "inputs"
+
+        def update(self, rows):
+            seen.append(rows)
+            self.add(samples=len(rows))
+
+    class Masker(nc.WeightMasker):
+        statistics, sequential = {"rows": Rows}, stream == "sequential"
+
+        def score(self, wrapper):
+            return wrapper.weight
+
+    class Encoder(nn.Linear):
+        def forward(self, x, attention_mask):
+            return super().forward(x)
+
+    model, x = Encoder(4, 2), torch.randn(2, 3, 4)
+    mask = torch.tensor([[1, 1, 0], [1, 0, 0]])
+    pruner = nc.OneshotPruner(model, [{"op_types": ["Linear"], "sparsity": 0.5}], Masker)
+    pruner.compress(None if stream == "training" else [{"x": x, "attention_mask": mask}])
+    if stream == "training":
+        model(x, mask).sum().backward()
+        sgd(model).step()
+    assert torch.cat(seen).equal(x[mask == 1])

@@ -258,7 +258,7 @@ def test_a_convolution_before_a_relu_is_fitted_where_that_is_on(projected, monke
     dense.norm.weight.detach()[::2] *= -1
     config = [{"op_names": ["a"], "sparsity": 0.75}]
     refined = pruned(dense, config, "refit_filter", [x])
-    monkeypatch.setattr("nni_compress.maskers.calibrated.rectified._STEPS", 0)
+    monkeypatch.setattr("nni_compress.solvers.rectified._STEPS", 0)
     assert error(refined, dense, fresh) < 0.9 * error(
         pruned(dense, config, "refit_filter", [x]), dense, fresh
     )

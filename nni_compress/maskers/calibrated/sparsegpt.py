@@ -2,54 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-
 import torch
 from torch import Tensor
 
-from nni_compress.calibration.regression import Hessian, matrices
+from nni_compress.calibration.regression import Hessian
+from nni_compress.calibration.statistic import finite_statistic
 from nni_compress.config.entries import parse_pattern
 from nni_compress.config.schedules import cut_count
-from nni_compress.layers.weight import Wrapper
-from nni_compress.maskers.calibrated.base import RefittingMasker, cut_lowest, finite_sums, stored
-from nni_compress.maskers.calibrated.least_squares import damped_inverse
+from nni_compress.maskers.calibrated.base import RefittingMasker, cut_lowest
 from nni_compress.maskers.plan import Plan
 from nni_compress.maskers.registry import register_masker
 from nni_compress.maskers.selection import Candidates, Source, select, select_in_rows
+from nni_compress.maskers.wrapper import Wrapper
+from nni_compress.solvers.linalg import damped_inverse
+from nni_compress.solvers.obs import BLOCK_COLUMNS, ChooseMask, obs_update
 
-_BLOCK = 128  # columns whose mask is chosen, and whose updates are applied, together
 _DAMPING = 0.01  # of the mean diagonal
-
-# From the saliencies of some columns, and the index of the first, to their mask.
-Choose = Callable[[Tensor, int], Tensor]
-
-
-def sweep(weight: Tensor, factor: Tensor, choose: Choose, every: int) -> tuple[Tensor, Tensor]:
-    """The updated weights and their mask, both `[groups, outputs, inputs]`.
-
-    Args:
-        factor: The upper Cholesky factor of the inverse Hessian.
-        every: For how many columns at a time `choose` is asked.
-    """
-    columns = weight.mT.contiguous()  # so that each column is a contiguous row
-    keep = torch.ones_like(columns, dtype=torch.bool)
-    pivots = factor.diagonal(dim1=1, dim2=2)[..., None]
-    size, block = columns.shape[1], max(1, _BLOCK // every) * every
-    for start in range(0, size, block):
-        stop = min(start + block, size)
-        errors = torch.zeros_like(columns[:, start:stop])
-        for index in range(start, stop):
-            if index % every == 0:
-                span = slice(index, index + every)
-                keep[:, span] = choose((columns[:, span] / pivots[:, span]).square().mT, index).mT
-            error = errors[:, index - start] = (
-                columns[:, index] * ~keep[:, index] / pivots[:, index]
-            )
-            columns[:, index:stop].addcmul_(
-                factor[:, index, index:stop, None], error[:, None], value=-1
-            )
-        columns[:, stop:] -= factor[:, start:stop, stop:].mT @ errors
-    return (columns * keep).mT, keep.mT
 
 
 @register_masker("sparsegpt")
@@ -67,11 +35,11 @@ class SparseGPTMasker(RefittingMasker):
         return (weight.square() / inverse.diagonal(dim1=1, dim2=2)[:, None]).view(wrapper.shape)
 
     def _problem(self, wrapper: Wrapper) -> tuple[Tensor, Tensor]:
-        gram = finite_sums(wrapper, "inputs")["gram"]
-        diagonal = gram.diagonal(dim1=1, dim2=2)
-        scale = diagonal.mean(1).clamp(min=torch.finfo(gram.dtype).tiny)
-        inverse = damped_inverse(gram / scale[:, None, None], _DAMPING)
-        return matrices(wrapper, wrapper.weight).to(gram).contiguous(), inverse
+        hessian = finite_statistic(wrapper, "inputs")["gram"]
+        diagonal = hessian.diagonal(dim1=1, dim2=2)
+        scale = diagonal.mean(1).clamp(min=torch.finfo(hessian.dtype).tiny)
+        inverse = damped_inverse(hessian / scale[:, None, None], _DAMPING)
+        return wrapper.as_matrices(wrapper.weight).to(hessian).contiguous(), inverse
 
     def _solve(self, wrapper: Wrapper, sparsity: float) -> Plan:
         weight, inverse = self._problem(wrapper)
@@ -81,13 +49,15 @@ class SparseGPTMasker(RefittingMasker):
             order = order.view(wrapper.shape[1], -1).T.flatten()
             inverse = inverse[:, order][:, :, order]
         factor = torch.linalg.cholesky(inverse, upper=True)
-        values, keep = sweep(weight[..., order], factor, *self._chooser(wrapper, sparsity, order))
+        values, keep = obs_update(
+            weight[..., order], factor, *self._chooser(wrapper, sparsity, order)
+        )
         back = order.argsort()
         plan, _ = cut_lowest(wrapper, keep[..., back].float(), sparsity)
-        plan.values[wrapper.ref] = stored(wrapper, values[..., back])
+        plan.values[wrapper.ref] = wrapper.as_parameter(values[..., back])
         return plan
 
-    def _chooser(self, wrapper: Wrapper, sparsity: float, order: Tensor) -> tuple[Choose, int]:
+    def _chooser(self, wrapper: Wrapper, sparsity: float, order: Tensor) -> tuple[ChooseMask, int]:
         config, is_fresh = wrapper.config, wrapper.kept is None
         if is_fresh and "pattern" in config:
             stay, width = parse_pattern(config["pattern"])
@@ -103,6 +73,8 @@ class SparseGPTMasker(RefittingMasker):
                 source = Source(saliency.numel(), lambda: Candidates(saliency.flatten()))
                 return next(select([source], count)).view(saliency.shape)
 
-            return lowest, _BLOCK
-        fixed = cut_lowest(wrapper, matrices(wrapper, self.score(wrapper)), sparsity)[1][..., order]
-        return lambda _, start: fixed[..., start : start + _BLOCK], _BLOCK
+            return lowest, BLOCK_COLUMNS
+        fixed = cut_lowest(wrapper, wrapper.as_matrices(self.score(wrapper)), sparsity)[1][
+            ..., order
+        ]
+        return lambda _, start: fixed[..., start : start + BLOCK_COLUMNS], BLOCK_COLUMNS

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 from torch import Tensor
 
-from nni_compress.calibration.regression import group_count, matrices
-from nni_compress.calibration.statistic import Statistic
-from nni_compress.layers.weight import Wrapper
-from nni_compress.maskers.calibrated.base import CalibratedMasker, finite_sums
+from nni_compress.calibration.statistic import Statistic, finite_statistic
+from nni_compress.maskers.calibrated.base import CalibratedMasker
 from nni_compress.maskers.registry import register_masker
+from nni_compress.maskers.wrapper import Wrapper
 
 
 class InputSquares(Statistic):
@@ -26,5 +25,5 @@ class WandaMasker(CalibratedMasker):
     compare = "row"
 
     def score(self, wrapper: Wrapper) -> Tensor:
-        norms = finite_sums(wrapper, "inputs")["squares"].sqrt().view(group_count(wrapper), 1, -1)
-        return (matrices(wrapper, wrapper.weight).abs() * norms).reshape(wrapper.shape)
+        norms = finite_statistic(wrapper, "inputs")["squares"].sqrt().view(wrapper.groups, 1, -1)
+        return (wrapper.as_matrices(wrapper.weight).abs() * norms).reshape(wrapper.shape)

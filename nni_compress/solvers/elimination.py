@@ -1,23 +1,25 @@
-"""What each unit costs when a layer's inputs are given up, the cheapest first."""
+"""Greedy backward elimination: what it costs to give up a layer's inputs, the cheapest first."""
 
 from __future__ import annotations
 
 import torch
 from torch import Tensor
 
-_ROUNDS = 24
+_ROUNDS = 24  # several units go in each round, so that wide layers stay fast
 
 
 def elimination_costs(inverse: Tensor, weight: Tensor, units: Tensor) -> dict[int, float]:
-    """The squared error that each unit adds at its turn, with the others refitted each time.
+    """Return the squared error that each unit adds when it is removed, in greedy order.
 
-    A unit with the columns `c` costs `trace(W_c [H^-1]_cc^-1 W_c')` (Hassibi and Stork, 1993).
-    Costs never fall from one turn to the next, so the lowest few are those that went first.
+    A *unit* is a set of inputs that go together, such as a channel or a head. Removing the one
+    with the columns `c`, and refitting the rest, costs `trace(W_c [H^-1]_cc^-1 W_c')` (Hassibi and
+    Stork, 1993). We never let the cost fall from one removal to the next, so the `k` lowest
+    costs belong to the units that went first.
 
     Args:
-        inverse: Of the inputs' second moments `H`.
-        weight: `[outputs, inputs]`, the best fit with all inputs.
-        units: The unit of each input; -1 for those that stay.
+        inverse: `H^-1`, for one group.
+        weight: `[outputs, inputs]`, the best fit that uses all inputs.
+        units: The unit of each input, or -1 for an input that must stay.
     """
     costs: dict[int, float] = {}
     per_round, highest = max(1, len(units[units >= 0].unique()) // _ROUNDS), 0.0
@@ -40,7 +42,7 @@ def elimination_costs(inverse: Tensor, weight: Tensor, units: Tensor) -> dict[in
 
 
 def _prices(inverse: Tensor, weight: Tensor, units: Tensor) -> tuple[Tensor, Tensor]:
-    """The units that are left, and what each would cost if it alone went now."""
+    """Return the units that are left, and what it would cost to remove each by itself."""
     columns = (units >= 0).nonzero().flatten()
     columns = columns[units[columns].argsort(stable=True)]
     names, sizes = units[columns].unique_consecutive(return_counts=True)
@@ -55,7 +57,10 @@ def _prices(inverse: Tensor, weight: Tensor, units: Tensor) -> tuple[Tensor, Ten
 
 
 def _cheapest(inverse: Tensor, units: Tensor, ranked: Tensor, count: int) -> set[int]:
-    """The first few ranked units, but not two that are cheap as stand-ins for each other."""
+    """Return up to `count` of the first units in `ranked`, to be removed in one round.
+
+    Two correlated units are each cheap only while the other stays, so the second waits.
+    """
     candidates = ranked[:count]
     first = (units[None] == candidates[:, None]).int().argmax(1)
     block = inverse[first][:, first]

@@ -1,0 +1,156 @@
+"""Collecting statistics layer by layer, each from a model whose earlier layers are changed already.
+
+All batches go through the model in lockstep, and wait at each layer until the caller has dealt with
+it. So each batch is run once however deep the model is, and only one layer's statistics are in
+memory at a time. The model itself isn't changed: the passes are given the new tensors as
+*substitutes* for the old. A second set of passes, without substitutes, gives the dense targets.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Container, Generator, Iterable, Mapping, Sequence
+from contextlib import ExitStack
+from functools import partial
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+
+from nni_compress.calibration.collector import Collector, has_data, takes_targets, unreached_error
+from nni_compress.calibration.data import Calibration
+from nni_compress.calibration.hook_stream import calibrate
+from nni_compress.calibration.lockstep import Pass, Substitutes, current_pass
+from nni_compress.calibration.regression import Regression
+from nni_compress.calibration.statistic import StatisticKinds
+from nni_compress.calibration.survey import Site, first_tensor, survey
+from nni_compress.calibration.targets import find_targets
+from nni_compress.execution.batches import device_of
+from nni_compress.execution.modes import evaluating, unfused_attention
+from nni_compress.execution.padding import named_arguments
+from nni_compress.execution.tensors import TensorRef
+from nni_compress.layers.weight import LayerWeight
+from nni_compress.support.progress import progress
+
+_Layer = TypeVar("_Layer", bound=LayerWeight)
+_CHUNK_ROWS = 4096  # samples in one update: enough for fast products, and few enough for memory
+# An early convolution has millions of positions, and a sample of this size says as much.
+_ENOUGH_ROWS, _ENOUGH_ROWS_PER_INPUT = 1 << 16, 32
+_ARGUMENTS = "arguments"  # the key in a pass's notes for the arguments of the model
+
+
+def calibrate_in_order(
+    model: nn.Module,
+    tensors: Mapping[str, TensorRef],
+    kinds: StatisticKinds,
+    calibration: Calibration,
+    layers: Sequence[_Layer],
+    substitutes: Substitutes | None,
+    optional: Container[_Layer] = (),
+) -> Generator[_Layer, None, None]:
+    """Yield the layers in the order in which they run, each while its `statistics` are filled in.
+
+    Close the generator if it isn't run to its end, so that the paused passes are ended.
+
+    Args:
+        substitutes: New values of tensors, to which the caller adds after each layer. None says
+            that nothing will change, so that the dense passes are the only ones needed.
+        optional: Layers that are skipped, without an error, if the data doesn't reach them.
+    """
+    batches = calibration.batches_on(device_of(model))
+    runs = [partial(calibration.run, model, batch) for batch in batches]
+    with evaluating(model), unfused_attention(), ExitStack() as stack:
+        sites = survey(model, tensors, runs[0])
+        # If batches take different branches, we serve their layers in the model's own order.
+        by_ref = {layer.ref: layer for layer in layers}
+        waiting = {id(ref.tensor): by_ref[ref] for ref in tensors.values() if ref in by_ref}
+        bar = stack.enter_context(progress(range(len(waiting)), "calibrating", unit="layer"))
+
+        # A layer that runs several times needs the data of all its calls, so it can't wait at the
+        # first. Such layers go first, with statistics from the unchanged model.
+        repeated = [waiting.pop(key) for key in list(waiting) if sites[key].calls > 1]
+        if repeated:
+            calibrate(model, repeated, kinds, calibration.with_batches(batches))
+        for layer in repeated:
+            yield layer
+            layer.statistics = {}
+            bar.update()
+
+        needs_targets = any(takes_targets(kind(w)) for kind in kinds.values() for w in layers[:1])
+        changed = [Pass(run, waiting, {} if substitutes is None else substitutes) for run in runs]
+        dense: Sequence[Pass | None] = [None] * len(runs)
+        if substitutes is None:
+            dense = changed
+        elif needs_targets:
+            dense = [Pass(run, waiting, {}) for run in runs]
+        if substitutes is None or not needs_targets:
+            sites.update({key: site.without_shortcut() for key, site in sites.items()})
+        passes = list(dict.fromkeys(filter(None, [*changed, *dense])))
+        _take_notes(stack, model, (sites[key] for key in waiting))
+        for each, batch in zip(changed, batches, strict=True):
+            each.notes[_ARGUMENTS] = dict(batch) if isinstance(batch, Mapping) else {}
+        for each in passes:
+            stack.callback(each.abandon)
+
+        ready = passes
+        while waiting:
+            with torch.no_grad():
+                for each in ready:
+                    each.advance()
+            reached = {each.paused_at for each in changed}
+            key = next((key for key in waiting if key in reached), None)
+            if key is None:
+                if missing := [each.label for each in waiting.values() if each not in optional]:
+                    raise unreached_error(missing)
+                return
+            layer, site = waiting.pop(key), sites[key]
+            projection = () if site.projection is None else site.projection.parameters()
+            if any(id(parameter) in waiting for parameter in projection):
+                site = site.without_shortcut()  # the shortcut's own layer has yet to be changed
+            bar.set_postfix_str(layer.label)
+            pairs = [pair for pair in zip(changed, dense, strict=True) if pair[0].paused_at == key]
+            _collect(layer, site, kinds, pairs)
+            yield layer
+            layer.statistics = {}
+            bar.update()
+            ready = [each for each in passes if each.paused_at == key]
+            if not any(sites[other].shortcut is site.shortcut for other in waiting):
+                for each in ready:
+                    each.notes.pop(site.shortcut, None)
+
+
+def _take_notes(stack: ExitStack, model: nn.Module, sites: Iterable[Site]) -> None:
+    """Make each pass note the model's arguments, and the tensors that shortcuts start from."""
+
+    def note_arguments(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if (each := current_pass()) is not None:
+            each.notes.setdefault(_ARGUMENTS, {}).update(named_arguments(model, args, kwargs))
+
+    def note_input(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if (each := current_pass()) is not None:
+            each.notes[module] = first_tensor(args, kwargs)
+
+    stack.enter_context(model.register_forward_pre_hook(note_arguments, with_kwargs=True))
+    for module in {site.shortcut for site in sites if site.shortcut is not None}:
+        stack.enter_context(module.register_forward_pre_hook(note_input, with_kwargs=True))
+
+
+@torch.no_grad()
+def _collect(
+    layer: LayerWeight, site: Site, kinds: StatisticKinds, pairs: Sequence[tuple[Pass, Pass | None]]
+) -> None:
+    """Fill a layer's statistics from the passes that wait at it, each with its dense twin."""
+    enough = max(_ENOUGH_ROWS, _ENOUGH_ROWS_PER_INPUT * layer.shape[1:].numel())
+    collector = Collector(
+        layer, kinds, chunk_rows=_CHUNK_ROWS, max_positions=enough // len(pairs) + 1
+    )
+    for statistic in collector.statistics.values():
+        if isinstance(statistic, Regression):
+            statistic.site = site
+    for changed, dense in pairs:
+        assert changed.pause is not None
+        targets = () if dense is None else find_targets(site, changed, dense)
+        collector.add_input(changed.pause.call.input, changed.notes[_ARGUMENTS], targets)
+    collector.flush()
+    layer.statistics = collector.statistics
+    if not has_data(layer.statistics, kinds):
+        raise unreached_error([layer.label])

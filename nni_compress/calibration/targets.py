@@ -1,0 +1,56 @@
+"""What a layer should output, for the changed model to compute what the dense one does."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from nni_compress.calibration.lockstep import Pass
+from nni_compress.calibration.survey import Site
+from nni_compress.execution.precision import at_least_float32
+
+
+def find_targets(site: Site, changed: Pass, dense: Pass) -> tuple[Tensor, ...]:
+    """Return the targets and the slack for `Regression.update`, as far as they can be known.
+
+    The targets are the dense layer's outputs without its bias. If a shortcut is added to those
+    outputs, the layer must also cancel the error that the shortcut has picked up from earlier
+    changes, so that error is subtracted.
+
+    Args:
+        changed: A pass of the model with its earlier layers changed, paused at the layer.
+        dense: A pass of the dense model on the same batch.
+    """
+    ours, theirs = changed.pause, dense.pause
+    if ours is None or theirs is None or theirs.run is None or site.is_routed:
+        return ()
+    received = ours.call.input
+    if (
+        changed.paused_at != dense.paused_at
+        or received.tensor.shape != theirs.call.input.tensor.shape
+    ):
+        return ()
+    output = theirs.run()
+
+    def rows(tensor: Tensor) -> Tensor:
+        return received.channels_last(at_least_float32(tensor).reshape(output.shape))
+
+    targets = rows(output) - (0 if theirs.call.bias is None else theirs.call.bias)
+    gain = torch.ones_like(targets[0]) if site.gain is None else site.gain
+    shortcut: Tensor | int = 0
+    if site.shortcut is not None:
+        drifted, exact = changed.notes.get(site.shortcut), dense.notes.get(site.shortcut)
+        if drifted is None or exact is None:
+            return (targets,)
+        if site.projection is not None:
+            drifted, exact = site.projection(drifted), site.projection(exact)
+        if not drifted.numel() == exact.numel() == output.numel():
+            return (targets,)
+        # The correction is divided by the norm's gain, which needs damping where that is near 0.
+        damping = 0 if site.gain is None else 0.1 * gain.square().mean() + 1e-30
+        shortcut = rows(exact)
+        targets += (shortcut - rows(drifted)) * (gain / (gain.square() + damping))
+    if not site.is_rectified or received.window is None:
+        return (targets,)
+    before_relu = rows(output) * gain + (0 if site.shift is None else site.shift) + shortcut
+    return targets, (-before_relu).clamp_(min=0) * (gain / (gain.square() + 1e-30))

@@ -1,0 +1,58 @@
+"""The handle through which maskers and users see one pruned tensor."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nni_compress.execution.sharding import full_tensor
+from nni_compress.execution.tensors import Place, TensorRef, join
+from nni_compress.layers.layout import WeightLayout
+from nni_compress.layers.weight import LayerWeight
+
+# Returns a tensor's present mask, or None if it has none.
+MaskLookup = Callable[[TensorRef], Tensor | None]
+
+
+@dataclass(eq=False, repr=False)
+class Wrapper(LayerWeight):
+    """A weight together with its masks."""
+
+    mask_of: MaskLookup
+
+    @property
+    def weight_mask(self) -> Tensor:
+        """True where a weight is kept, shaped as the tensor is stored."""
+        return self._mask(self.ref)
+
+    @property
+    def bias_mask(self) -> Tensor | None:
+        """True where a bias is kept. None if the layer has no bias."""
+        return None if self.bias_ref is None else self._mask(self.bias_ref)
+
+    @property
+    def kept(self) -> Tensor | None:
+        """`weight_mask` in the layout of `weight`, or None while the tensor has no mask."""
+        mask = self.mask_of(self.ref)
+        return None if mask is None else self.outputs_first(full_tensor(mask))
+
+    def _mask(self, ref: TensorRef) -> Tensor:
+        if (mask := self.mask_of(ref)) is None:
+            return torch.ones(ref.tensor.shape, dtype=torch.bool, device=ref.tensor.device)
+        return full_tensor(mask)
+
+
+def wrap(
+    place: Place,
+    layout: WeightLayout,
+    tensors: Mapping[str, TensorRef],
+    config: dict[str, Any],
+    mask_of: MaskLookup,
+) -> Wrapper:
+    """Make the wrapper for the weight at `place`, given the index of the model's tensors."""
+    bias_ref = tensors[join(place.module_name, layout.bias)] if layout.bias else None
+    return Wrapper(place, layout, tensors[place.name], bias_ref, config, mask_of)

@@ -1,0 +1,66 @@
+"""Ridge regression for a layer whose outputs go through a ReLU.
+
+Where the dense model's ReLU is off, any output that leaves it off is as good as the target, and
+least squares wastes the layer's capacity on matching those (Zhang et al., 2015). So such an output
+costs nothing until it has used up its *slack*, the distance to the point where the ReLU comes on.
+The loss is then piecewise quadratic, and still convex.
+"""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from nni_compress.solvers.linalg import damped_cholesky
+
+_STEPS = 6
+
+
+def rectified_ridge(
+    x: Tensor,
+    targets: Tensor,
+    slack: Tensor,
+    hessian: Tensor,
+    prior: Tensor,
+    ridge: float,
+    *,
+    start: Tensor,
+    has_intercept: bool,
+) -> tuple[Tensor, Tensor]:
+    """Improve a least-squares solution by conjugate gradients, preconditioned with the Hessian.
+
+    The tensors here are matrices, for a layer with one group.
+
+    Args:
+        x: `[samples, inputs]`.
+        targets: `[samples, outputs]`.
+        slack: For each target, the signed error that would switch its ReLU on, or 0 if it is on.
+
+    Returns:
+        The weight, and a constant to add to each output, which is 0 without an intercept.
+    """
+    is_off, low, high = slack != 0, slack.clamp(max=0), slack.clamp(min=0)
+
+    # The intercept is one more input, which is always 1 and has no ridge.
+    ridges = F.pad(x.new_full(x.shape[1:], ridge), (0, 1))
+    x = F.pad(x, (0, 1), value=float(has_intercept))
+    factor = damped_cholesky(torch.block_diag(hessian, x.new_ones(1, 1)), ridge)
+    prior, weight = F.pad(prior, (0, 1)), F.pad(start, (0, 1))
+
+    errors = x @ weight.T - targets
+    direction, previous = torch.zeros_like(weight), torch.ones_like(weight[:, :1])
+    for _ in range(_STEPS):
+        excess = torch.where(slack > 0, (errors - high).clamp(min=0), (errors - low).clamp(max=0))
+        counted = torch.where(is_off, excess, errors)
+        gradient = counted.T @ x / len(x) + ridges * (weight - prior)
+        scaled = torch.cholesky_solve(gradient.T, factor).T
+        size = (gradient * scaled).sum(1, keepdim=True)
+        direction, previous = size / previous * direction - scaled, size.clamp(min=1e-30)
+        change = x @ direction.T
+        # An output that is off now may come on during the step, so it adds a little curvature.
+        share = torch.where(is_off & (excess == 0), 0.05, 1.0)
+        curvature = (share * change.square()).mean(0) + (ridges * direction.square()).sum(1)
+        step = -(gradient * direction).sum(1) / curvature.clamp(min=1e-30)
+        weight, errors = weight + step[:, None] * direction, errors.addcmul_(change, step)
+    return weight[:, :-1], weight[:, -1]
