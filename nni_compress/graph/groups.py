@@ -31,6 +31,9 @@ class Role(enum.Enum):
     CONSUMES = enum.auto()  # a layer's inputs
 
 
+OWN_OUTPUTS = (Role.PRODUCES, Role.FOLLOWS)  # the roles in which channels are a layer's outputs
+
+
 @dataclass(frozen=True, eq=False)
 class Member:
     """One axis of a parameter or buffer, along which a group's channels lie."""

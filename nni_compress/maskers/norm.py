@@ -12,6 +12,7 @@ from nni_compress.config import values
 from nni_compress.execution.precision import at_least_float32
 from nni_compress.layers.layout import Axis
 from nni_compress.maskers.base import StructuredWeightMasker
+from nni_compress.maskers.planner import FilterPlanner
 from nni_compress.maskers.registry import register_masker
 from nni_compress.maskers.wrapper import Wrapper
 
@@ -51,6 +52,15 @@ def _norm_order(value: Any) -> float:
     raise values.expected("a number, 'inf', '-inf' or 'fro'")
 
 
+def _ranked_axis(wrapper: Wrapper) -> Axis:
+    return wrapper.layout.inputs if wrapper.config["dim"] else wrapper.layout.outputs
+
+
+class _AxisPlanner(FilterPlanner):
+    def axis(self, wrapper: Wrapper) -> Axis:
+        return _ranked_axis(wrapper)
+
+
 @register_masker("ln")
 class LnMasker(StructuredWeightMasker):
     """Keeps the outputs (`dim=0`) or the inputs (`dim=1`) with the largest norm of order `norm`."""
@@ -58,10 +68,8 @@ class LnMasker(StructuredWeightMasker):
     config_keys: ClassVar = {"norm": values.Value(_norm_order), "dim": values.integer(0, 1)}
     norm = 2.0
     dim = 0
+    planner_class = _AxisPlanner
 
     def score(self, wrapper: Wrapper) -> Tensor:
-        channels = self._axis(wrapper).first(wrapper.stored)
+        channels = _ranked_axis(wrapper).first(wrapper.stored)
         return filter_norms(channels, wrapper.config["norm"])
-
-    def _axis(self, wrapper: Wrapper) -> Axis:
-        return wrapper.layout.inputs if wrapper.config["dim"] else wrapper.layout.outputs

@@ -1,8 +1,8 @@
-"""A decision about what to cut, before anything is changed."""
+"""A plan: the decision about what to cut, made in full before anything is changed."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, MutableMapping
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -16,6 +16,7 @@ from nni_compress.execution.torch_private import (
     version_of,
 )
 from nni_compress.maskers.wrapper import Wrapper
+from nni_compress.support.tensor_store import TensorStore
 
 Score = Callable[[Wrapper], Tensor]
 
@@ -30,7 +31,7 @@ class Outcome:
     notes: list[str]
 
     def plus(self, other: Outcome | None) -> Outcome:
-        """For a layer with channels in several groups, like a norm after a concatenation."""
+        """Add another outcome, for a layer whose channels lie in several groups."""
         if other is None:
             return self
         notes = list(dict.fromkeys(other.notes + self.notes))
@@ -39,22 +40,27 @@ class Outcome:
 
 @dataclass
 class Plan:
-    """Masks that broadcast to their tensors as stored, and new values for refitted tensors.
+    """New masks and new values for a model's tensors, and what to report about them.
 
-    For a sharded tensor it keeps only this rank's part.
+    For a sharded tensor, it holds only this rank's shard.
+
+    Attributes:
+        masks: True where a weight is kept. A mask broadcasts to its tensor as that is stored.
+        values: The contents of refitted tensors. They spill to disk, so that a large model's
+            weights needn't be in memory twice.
     """
 
     masks: dict[TensorRef, Tensor] = field(default_factory=dict)
-    values: dict[TensorRef, Tensor] = field(default_factory=dict)
+    values: MutableMapping[TensorRef, Tensor] = field(default_factory=TensorStore)
     outcomes: dict[Wrapper, Outcome] = field(default_factory=dict)
 
     def result(self, ref: TensorRef) -> Tensor:
-        """What a tensor will be."""
+        """Return what a tensor will be once the plan is written."""
         value = self.values.get(ref, ref.tensor.detach())
         return value.masked_fill(~self.masks[ref], 0) if ref in self.masks else value
 
     def kept(self, ref: TensorRef) -> Tensor:
-        """The whole of what the plan leaves of a tensor, in a shape that broadcasts to it."""
+        """Return the plan's full mask for a tensor, in a shape that broadcasts to it."""
         if ref in self.masks:
             return full_tensor(self.masks[ref])
         return torch.tensor(True, device=ref.tensor.device)
@@ -67,33 +73,35 @@ class Plan:
     def include(self, other: Plan) -> None:
         for ref, mask in other.masks.items():
             self.cut(ref, mask)
-        self.values |= {ref: sharded_like(v, ref.tensor) for ref, v in other.values.items()}
+        for ref, value in other.values.items():
+            self.values[ref] = sharded_like(value, ref.tensor)
         for wrapper, outcome in other.outcomes.items():
             self.outcomes[wrapper] = outcome.plus(self.outcomes.get(wrapper))
 
 
 class Scope(Protocol):
-    """Tensors that are ranked together, and so are cut at one moment to one sparsity."""
+    """A set of tensors that are ranked together, and so are cut at one moment to one sparsity."""
 
     @property
     def wrappers(self) -> list[Wrapper]: ...
 
     @property
     def scored(self) -> list[Wrapper]:
-        """The wrappers that the masker will be asked about, and so needs statistics for."""
+        """The wrappers that need statistics before the scope can be planned."""
 
     def plan(self, sparsity: float) -> Plan | None:
-        """What to cut. None if the masker isn't ready."""
+        """Return what to cut, or None if the masker isn't ready."""
 
 
 def scored(scopes: Iterable[Scope]) -> list[Wrapper]:
+    """Return the wrappers that need statistics for any of the scopes, each once."""
     return list(dict.fromkeys(wrapper for scope in scopes for wrapper in scope.scored))
 
 
 def checked_scores(
     score: Score, wrapper: Wrapper, shape: tuple[int, ...], kept: Tensor | None
 ) -> Tensor:
-    """A masker's scores, checked for their shape and for NaN."""
+    """Call a masker's `score`, and check that it returned a usable tensor and changed nothing."""
     version = version_of(wrapper.ref.tensor)
     with torch.no_grad():
         scores = score(wrapper)
@@ -113,7 +121,7 @@ def checked_scores(
 
 
 def without_nan(scores: Tensor, wrapper: Wrapper, kept: Tensor | None) -> Tensor:
-    """The scores in float32 or better. NaN is tolerated only for what is already cut."""
+    """Return the scores in float32 or better. Raise for a NaN, unless its weight is cut already."""
     scores = at_least_float32(scores) if scores.is_floating_point() else scores.double()
     if scores.sum().isnan():  # cheap, and also true if the scores hold both infinities
         invalid = scores.isnan()

@@ -8,8 +8,17 @@ from torch import Tensor
 
 from nni_compress.layers.layout import Kind
 from nni_compress.maskers.base import StructuredWeightMasker
+from nni_compress.maskers.planner import FilterPlanner
 from nni_compress.maskers.registry import register_masker
 from nni_compress.maskers.wrapper import Wrapper
+
+
+class _ScalePlanner(FilterPlanner):
+    default_kinds: ClassVar = {Kind.SCALE}
+    normalizes = False
+
+    def misfit(self, wrapper: Wrapper) -> str | None:
+        return None if wrapper.layout.kind is Kind.SCALE else "is no BatchNorm's scale"
 
 
 @register_masker("slim")
@@ -19,11 +28,7 @@ class SlimMasker(StructuredWeightMasker):
     The config selects the BatchNorms themselves. Their scales compare across layers as they are.
     """
 
-    _default_kinds: ClassVar = {Kind.SCALE}
-    _normalizes = False
+    planner_class = _ScalePlanner
 
     def score(self, wrapper: Wrapper) -> Tensor:
         return wrapper.weight.abs()
-
-    def _misfit(self, wrapper: Wrapper) -> str | None:
-        return None if wrapper.layout.kind is Kind.SCALE else "is no BatchNorm's scale"

@@ -12,7 +12,8 @@ from nni_compress.config.schedules import cut_count
 from nni_compress.errors import ConfigError
 from nni_compress.execution.modes import generators_of, keeping_random_state
 from nni_compress.execution.torch_private import pruning_container
-from nni_compress.maskers.base import PrunerView, WeightMasker, seed_for
+from nni_compress.maskers.base import WeightMasker, seed_for
+from nni_compress.maskers.planner import RankingSettings
 from nni_compress.maskers.wrapper import Wrapper
 
 
@@ -21,10 +22,10 @@ class TorchMethodMasker(WeightMasker):
 
     method: ClassVar[type[prune.BasePruningMethod]]
 
-    def __init__(self, model: nn.Module, pruner: PrunerView, **kwargs: Any) -> None:
+    def __init__(self, model: nn.Module, pruner: RankingSettings, **kwargs: Any) -> None:
         super().__init__(model, pruner)
         self._arguments = kwargs
-        self._takes_sparsity = "amount" in inspect.signature(self.method).parameters
+        self.planner.takes_sparsity = "amount" in inspect.signature(self.method).parameters
         if "amount" in kwargs:
             raise ConfigError("'amount' comes from each entry's 'sparsity'; leave it out")
         try:
@@ -46,7 +47,7 @@ class TorchMethodMasker(WeightMasker):
         return {"weight_mask": mask}
 
     def _instance(self, amount: int) -> prune.BasePruningMethod:
-        arguments = self._arguments | ({"amount": amount} if self._takes_sparsity else {})
+        arguments = self._arguments | ({"amount": amount} if self.planner.takes_sparsity else {})
         return self.method(**arguments)
 
     def _uncut_units(self, kept: Tensor) -> Tensor:

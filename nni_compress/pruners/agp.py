@@ -13,8 +13,9 @@ from nni_compress.config import schedules, values
 from nni_compress.config.entries import GRADUAL_KEYS, ConfigList, Entry, with_sparsity
 from nni_compress.errors import ConfigError
 from nni_compress.maskers.base import WeightMasker
-from nni_compress.maskers.plan import Plan, Scope
 from nni_compress.pruners.base import Pruner
+from nni_compress.pruners.regrowth import RegrowingUpdater
+from nni_compress.pruners.updater import MaskUpdater
 
 
 class AGPPruner(Pruner):
@@ -57,7 +58,7 @@ class AGPPruner(Pruner):
         )
 
     def compute_target_sparsity(self, config: Mapping[str, Any]) -> float:
-        """The target now, for a config entry."""
+        """Return the sparsity that an entry's layers should have at this epoch or step."""
         return self._sparsity_at(self._now(config), config)
 
     def _sparsity_at(self, time: int, config: Mapping[str, Any]) -> float:
@@ -110,47 +111,19 @@ class AGPPruner(Pruner):
             )
         return {"initial_sparsity": 0.0, f"start_{unit}": start, "frequency": frequency} | entry
 
-    # With `regrow`, every update ranks all weights anew, even if the target is the same.
+    def _make_updater(self, *args: Any, **kwargs: Any) -> MaskUpdater:
+        if not self.regrow:
+            return super()._make_updater(*args, **kwargs)
+        return RegrowingUpdater(
+            *args, update_time=self._update_time, is_growing=self._is_growing, **kwargs
+        )
 
     def _update_time(self, config: Mapping[str, Any]) -> int:
-        if not self.regrow:
-            return 0
         start, _, frequency = _timing(config)
         return min(schedules.latest_update(self._now(config), start, frequency), _last(config))
 
-    def _due_scopes(self) -> list[Scope]:
-        due = super()._due_scopes()
-        if due and self.regrow and self._are_coupled():
-            return [scope for scope in self._scopes if self._update_of(scope)[0]]
-        return due
-
-    def _has_statistics(self, scope: Scope) -> bool:
-        scopes = self._due_scopes() if self.regrow and self._are_coupled() else [scope]
-        return all(Pruner._has_statistics(self, each) for each in scopes)
-
-    def _plan(self, updates: Mapping[Scope, tuple[float, int]]) -> Plan:
-        if not self.regrow:
-            return super()._plan(updates)
-        with self._masks.hidden():
-            return super()._plan(updates)
-
-    def _write(self, plan: Plan) -> None:
-        if not self.regrow:
-            super()._write(plan)
-            return
-        growing = [w for w in self._wrappers if self._now(w.config) < _last(w.config)]
-        if self._are_coupled():
-            renewed = set(self._masks.guards)
-            unenforced = set(plan.masks) if growing else set()
-        else:
-            renewed = {ref for w in plan.outcomes for ref in (w.ref, w.bias_ref) if ref}
-            unenforced = {ref for w in growing for ref in (w.ref, w.bias_ref) if ref}
-        self._masks.clear(renewed)
-        self._masks.write(plan, unenforced)
-
-    def _are_coupled(self) -> bool:
-        """Whether scopes share tensors, so that one's masks can't be renewed without the rest."""
-        return self._groups is not None
+    def _is_growing(self, config: Mapping[str, Any]) -> bool:
+        return self._now(config) < _last(config)
 
 
 def _unit(config: Mapping[str, Any]) -> str:
@@ -158,11 +131,13 @@ def _unit(config: Mapping[str, Any]) -> str:
 
 
 def _timing(config: Mapping[str, Any]) -> tuple[int, int | None, int]:
+    """Return an entry's start, end and frequency, in its own unit."""
     unit = _unit(config)
     return config.get(f"start_{unit}", 0), config.get(f"end_{unit}"), config.get("frequency", 1)
 
 
 def _last(config: Mapping[str, Any]) -> int:
+    """Return the epoch or step of an entry's last update."""
     start, end, frequency = _timing(config)
     return schedules.final_update(start, end or 0, frequency)
 

@@ -1,34 +1,28 @@
-"""Binding a masker and a config to a model: the wrappers, and what is ranked with what."""
+"""Binding a masker and a config to a model: what is pruned, and what is ranked together."""
 
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
-import numpy as np
-from torch import Tensor, nn
+from torch import nn
 
-from nni_compress.config.resolve import Selection
+from nni_compress.config.entries import Entry
+from nni_compress.config.resolve import resolve
 from nni_compress.errors import ConfigError, listing, suggest
-from nni_compress.execution.tensors import TensorRef, join
-from nni_compress.graph.groups import Group
-from nni_compress.graph.identities import components
-from nni_compress.maskers.base import (
-    PrunerView,
-    StructuredWeightMasker,
-    WeightMasker,
-    makes_own_masks,
-)
+from nni_compress.execution.tensors import TensorRef, index_tensors
+from nni_compress.graph.analysis import analyse
+from nni_compress.graph.groups import OWN_OUTPUTS, Group
+from nni_compress.maskers.base import StructuredWeightMasker, WeightMasker, makes_own_masks
 from nni_compress.maskers.custom_scope import CustomScope
-from nni_compress.maskers.filter_scope import SelectedGroup
 from nni_compress.maskers.plan import Scope
+from nni_compress.maskers.planner import RankingSettings
 from nni_compress.maskers.registry import find_masker
-from nni_compress.maskers.wrapper import Wrapper
-from nni_compress.pruners.coupling import select_groups
+from nni_compress.maskers.wrapper import MaskLookup, Wrapper, wrap
+from nni_compress.pruners import checks
 
-_Item = TypeVar("_Item")
 _PRUNER_KEYWORDS = (
     "dummy_input",
     "global_sort",
@@ -39,107 +33,97 @@ _PRUNER_KEYWORDS = (
 )
 
 
+class Binding:
+    """A masker and validated config entries, resolved against a model. It changes nothing.
+
+    Attributes:
+        tensors: The index of the model's parameters and buffers.
+        wrappers: One for each selected tensor, in the model's order.
+        excluded: The tensors that an entry excludes.
+        groups: The model's coupled channels. It is None unless a filter masker had an example.
+        scopes: The sets of wrappers that are ranked together.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        masker: WeightMasker,
+        entries: Sequence[Entry],
+        dummy_input: Any,
+        mask_of: MaskLookup,
+    ) -> None:
+        self.model, self.masker, self.tensors = model, masker, index_tensors(model)
+        selection = resolve(model, self.tensors, entries, masker.planner.default_kinds)
+        self.excluded = selection.excluded
+        self.wrappers = [
+            wrap(candidate.place, candidate.layout, self.tensors, entry, mask_of)
+            for candidate, entry in selection.pruned
+        ]
+        checks.check_layers(masker, self.wrappers)
+        self.groups: list[Group] | None = None
+        if dummy_input is None:
+            checks.warn_of_last_layer(masker, self.wrappers)
+        elif isinstance(masker, StructuredWeightMasker) and not makes_own_masks(masker):
+            self.groups = analyse(model, dummy_input, self.tensors).groups
+            _pin_excluded(self.groups, self.excluded)
+        self.scopes = self.scopes_of(self.wrappers)
+
+    def scopes_of(self, wrappers: Sequence[Wrapper]) -> list[Scope]:
+        if not makes_own_masks(self.masker):
+            return self.masker.planner.scopes(wrappers, self.groups, self.tensors)
+        return [CustomScope(w, partial(self.ask_masker, w), self.tensors) for w in wrappers]
+
+    def ask_masker(self, wrapper: Wrapper, sparsity: float) -> Any:
+        """Call the masker's `calc_mask`, which a user may have written without `wrapper_idx`."""
+        if len(inspect.signature(self.masker.calc_mask).parameters) == 2:
+            return self.masker.calc_mask(sparsity, wrapper)
+        return self.masker.calc_mask(sparsity, wrapper, wrapper_idx=self.wrappers.index(wrapper))
+
+    def find_wrapper(self, name: str) -> Wrapper:
+        """Return the wrapper for the name of a module or of a tensor."""
+        ref = self.tensors.get(name) or self.tensors.get(f"{name}.weight")
+        found = [wrapper for wrapper in self.wrappers if wrapper.ref is ref]
+        found = found or [wrapper for wrapper in self.wrappers if wrapper.name == name]
+        if len(found) == 1:
+            return found[0]
+        if found:
+            names = listing(wrapper.tensor_fqn for wrapper in found)
+            raise ConfigError(f"{name!r} has several pruned tensors; ask for one of {names}")
+        labels = [wrapper.label for wrapper in self.wrappers]
+        raise ConfigError(f"this pruner doesn't prune {name!r}; {suggest(name, labels)}")
+
+
+def _pin_excluded(groups: Sequence[Group], excluded: Collection[TensorRef]) -> None:
+    """Keep the outputs of excluded layers from being cut along with the layers coupled to them."""
+    for group in groups:
+        for member in group.members:
+            if member.ref in excluded and member.role in OWN_OUTPUTS:
+                name = member.ref.places[0].module_name
+                group.pin(member.units[member.units >= 0], f"coupled to the excluded {name!r}")
+
+
 def make_masker(
-    algorithm: Any, model: nn.Module, pruner: PrunerView, arguments: Mapping[str, Any]
+    algorithm: Any, model: nn.Module, pruner: RankingSettings, arguments: Mapping[str, Any]
 ) -> WeightMasker:
     """Build a masker from the keywords that its pruner didn't know, which may be misspelt."""
     kind = find_masker(algorithm)
     parameters = inspect.signature(kind).parameters
     known = [*list(parameters)[2:], *kind.config_keys]
     is_open = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
-    if kind.__init__ is WeightMasker.__init__ or not is_open:
-        for key in arguments.keys() - known:
-            raise ConfigError(
-                f"neither the pruner nor {kind.__name__} takes {key!r}; "
-                f"{suggest(key, [*known, *_PRUNER_KEYWORDS])}",
-                path=(key,),
-            )
+    unknown = [key for key in arguments if key not in known]
+    if unknown and (kind.__init__ is WeightMasker.__init__ or not is_open):
+        raise ConfigError(
+            f"neither the pruner nor {kind.__name__} takes {unknown[0]!r}; "
+            f"{suggest(unknown[0], [*known, *_PRUNER_KEYWORDS])}",
+            path=(unknown[0],),
+        )
     return kind(model, pruner, **arguments)
 
 
-def make_wrappers(
-    selection: Selection,
-    tensors: Mapping[str, TensorRef],
-    mask_of: Callable[[TensorRef], Tensor | None],
-) -> list[Wrapper]:
-    wrappers = []
-    for candidate, entry in selection.pruned:
-        place, bias = candidate.place, candidate.layout.bias
-        bias_ref = tensors[join(place.module_name, bias)] if bias else None
-        wrappers.append(
-            Wrapper(place, candidate.layout, tensors[place.name], bias_ref, entry, mask_of)
-        )
-    return wrappers
-
-
 def masker_defaults(masker: WeightMasker, arguments: Mapping[str, Any]) -> dict[str, Any]:
-    """The value of each of the masker's config keys in an entry that doesn't set it."""
+    """Return the value of each of the masker's config keys, for entries that don't set it."""
     parameters = inspect.signature(type(masker)).parameters.values()
     declared = {p.name: p.default for p in parameters if p.default is not p.empty}
     stored = {key: getattr(masker, key) for key in masker.config_keys if hasattr(masker, key)}
     known = declared | dict(arguments) | stored
     return {key: known[key] for key in masker.config_keys if key in known}
-
-
-def make_scopes(
-    masker: WeightMasker,
-    wrappers: Sequence[Wrapper],
-    tensors: Mapping[str, TensorRef],
-    groups: Sequence[Group] | None,
-    *,
-    global_sort: bool,
-) -> list[Scope]:
-    """Divide the wrappers into the sets that are ranked together.
-
-    Args:
-        groups: The model's coupled channels, if it was traced.
-    """
-    if makes_own_masks(masker):
-        return [
-            CustomScope(wrapper, partial(ask_masker, masker, wrapper, index), tensors)
-            for index, wrapper in enumerate(wrappers)
-        ]
-    if isinstance(masker, StructuredWeightMasker):
-        selected = select_groups(masker, wrappers, groups)
-        pools = _pools(selected, lambda group: [*group.wrappers, *_entries_of(group) * global_sort])
-        return [masker._filter_scope(pool) for pool in pools]
-    return [
-        masker._weight_scope(pool)
-        for pool in _pools(wrappers, lambda wrapper: [id(wrapper.config)] * global_sort)
-    ]
-
-
-def ask_masker(masker: WeightMasker, wrapper: Wrapper, index: int, sparsity: float) -> Any:
-    """Call `calc_mask`, which a user may have written without `wrapper_idx`."""
-    if len(inspect.signature(masker.calc_mask).parameters) == 2:
-        return masker.calc_mask(sparsity, wrapper)
-    return masker.calc_mask(sparsity, wrapper, wrapper_idx=index)
-
-
-def _entries_of(group: SelectedGroup) -> list[frozenset[int]]:
-    return [frozenset(id(wrapper.config) for wrapper in group.wrappers)]
-
-
-def _pools(items: Sequence[_Item], keys: Callable[[_Item], Iterable[Any]]) -> list[list[_Item]]:
-    """Put items together that have a key in common, directly or through others."""
-    first: dict[Any, int] = {}
-    pairs = [(i, first.setdefault(key, i)) for i, item in enumerate(items) for key in keys(item)]
-    links = np.array(pairs, dtype=int).reshape(-1, 2)
-    pools: dict[int, list[_Item]] = {}
-    for item, root in zip(items, components(len(items), [(links[:, 0], links[:, 1])]), strict=True):
-        pools.setdefault(root, []).append(item)
-    return list(pools.values())
-
-
-def find_wrapper(
-    name: str, wrappers: Sequence[Wrapper], tensors: Mapping[str, TensorRef]
-) -> Wrapper:
-    ref = tensors.get(name) or tensors.get(f"{name}.weight")
-    found = [w for w in wrappers if w.ref is ref] or [w for w in wrappers if w.name == name]
-    if len(found) == 1:
-        return found[0]
-    if found:
-        names = listing(wrapper.tensor_fqn for wrapper in found)
-        raise ConfigError(f"{name!r} has several pruned tensors; ask for one of {names}")
-    labels = [wrapper.label for wrapper in wrappers]
-    raise ConfigError(f"this pruner doesn't prune {name!r}; {suggest(name, labels)}")

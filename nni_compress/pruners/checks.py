@@ -1,4 +1,4 @@
-"""Whether a masker, a config and the other arguments can work together."""
+"""Checking that a masker, a config and a pruner's other arguments can work together."""
 
 from __future__ import annotations
 
@@ -18,6 +18,7 @@ from nni_compress.layers.adapter import type_names, weights_of
 from nni_compress.layers.layout import Kind
 from nni_compress.maskers.base import StructuredWeightMasker, WeightMasker, makes_own_masks
 from nni_compress.maskers.patterns import check_fit, exclusion_hint
+from nni_compress.maskers.planner import FilterPlanner
 from nni_compress.maskers.wrapper import Wrapper
 
 
@@ -66,16 +67,16 @@ def check_combination(
             "ranks within rows, so it can't rank across layers; leave global_sort out",
         ),
         (
-            global_sort and not masker._compares_layers,
+            global_sort and not masker.planner.ranks_across_layers,
             "refits one layer at a time, so it can't rank across layers; leave global_sort out",
         ),
         (
-            masker._needs_groups and not has_example,
+            masker.planner.needs_groups and not has_example,
             "must know which layers read each filter; pass dummy_input",
         ),
         (
             masker.sequential
-            and not masker._needs_groups
+            and not masker.planner.needs_groups
             and (global_sort or (is_structured and not own_masks)),
             "is sequential, so it must cut single weights, and can't rank across layers",
         ),
@@ -84,7 +85,7 @@ def check_combination(
             f"doesn't cut filters, so round_to={round_to} means nothing; leave that out",
         ),
         (
-            is_gradual and not masker._takes_sparsity,
+            is_gradual and not masker.planner.takes_sparsity,
             "takes no sparsity, so it can't follow a schedule; use OneshotPruner",
         ),
     ]
@@ -100,7 +101,7 @@ def check_layers(masker: WeightMasker, wrappers: list[Wrapper]) -> None:
             f"{type(masker).__name__} is sequential, so its statistics must observe 'inputs' or "
             "'patches'"
         )
-    misfits = {wrapper: why for wrapper in wrappers if (why := masker._misfit(wrapper))}
+    misfits = {wrapper: why for wrapper in wrappers if (why := masker.planner.misfit(wrapper))}
     if misfits:
         first, why = next(iter(misfits.items()))
         raise ConfigError(
@@ -111,8 +112,8 @@ def check_layers(masker: WeightMasker, wrappers: list[Wrapper]) -> None:
 
 
 def warn_of_last_layer(masker: WeightMasker, wrappers: Sequence[Wrapper]) -> None:
-    """Without a trace nothing shows which layer gives the outputs, but the last one often does."""
-    if not isinstance(masker, StructuredWeightMasker):
+    """Warn if an entry's types select the last layer, whose filters are probably the outputs."""
+    if not isinstance(planner := masker.planner, FilterPlanner):
         return
     layers = [
         module
@@ -121,7 +122,7 @@ def warn_of_last_layer(masker: WeightMasker, wrappers: Sequence[Wrapper]) -> Non
     ]
     for wrapper in wrappers:
         by_name = wrapper.config.keys() & {"op_names", "op_partial_names", "tensor_fqn"}
-        cuts_outputs = masker._axis(wrapper) == wrapper.layout.outputs
+        cuts_outputs = planner.axis(wrapper) == wrapper.layout.outputs
         if [wrapper.module] == layers[-1:] and cuts_outputs and not by_name:
             warn(
                 f"{wrapper.label!r} is the model's last layer, so cutting its filters probably "
@@ -139,7 +140,7 @@ def check_training_gives_statistics(masker: WeightMasker, wrappers: Iterable[Wra
 
 
 def check_sharding(model: nn.Module, ranks: Ranks) -> None:
-    """Raise unless the model's parameters are whole, or are sharded in the one way that works."""
+    """Raise if the model is sharded in any way but by FSDP2 over ranks that work together."""
     is_flat = any("FullyShardedDataParallel" in type_names(module) for module in model.modules())
     if is_flat or any(hasattr(parameter, "ds_id") for parameter in model.parameters()):
         raise ConfigError(
@@ -159,6 +160,7 @@ def check_sharded_calibration(masker: WeightMasker, wrappers: Sequence[Wrapper])
 
 
 def _sources(masker: WeightMasker, wrappers: Sequence[Wrapper]) -> set[str]:
+    """Return what the masker's statistics observe."""
     return {kind(w).observes for kind in masker.statistics.values() for w in wrappers}
 
 

@@ -1,8 +1,8 @@
-"""Plain checkpoints, and NNI's mask files."""
+"""Writing plain checkpoints, and writing and reading NNI's mask files."""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -24,7 +24,7 @@ from nni_compress.execution.tensors import TensorRef, index_tensors, join
 from nni_compress.formats.onnx import export_onnx
 from nni_compress.maskers.plan import Plan
 from nni_compress.maskers.wrapper import Wrapper
-from nni_compress.pruners.binding import find_wrapper
+from nni_compress.pruners.binding import Binding
 from nni_compress.pruners.guard import zero_cut
 from nni_compress.pruners.state import check_mask
 from nni_compress.support.files import PathLike, atomic_write, read_tensors
@@ -38,7 +38,7 @@ def write_files(
     dummy_input: Any,
     ranks: Ranks,
 ) -> None:
-    """On rank 0, write the weights, the masks and ONNX, to the paths given: all, or none."""
+    """On rank 0, write the weights, the masks and the ONNX file. If one fails, none is kept."""
     model_path, mask_path, onnx_path = paths
     targets = [Path(path).resolve() for path in paths if path is not None]
     if len(set(targets)) < len(targets):
@@ -65,7 +65,7 @@ def write_files(
 def _gathered(
     model: nn.Module, masks: Mapping[str, Tensor], *, is_wanted: bool
 ) -> tuple[dict[str, Any], dict[str, Tensor]]:
-    """A sharded model's whole state and masks, moved to the CPU a tensor at a time."""
+    """Gather a sharded model's state and masks onto the CPU, one tensor at a time."""
     state, tensors, whole_masks = model.state_dict(), index_tensors(model), {}
     mask_names = {tensors[name]: name for name in masks}
     for ref in dict.fromkeys(tensors[name] for name in state if name in tensors):
@@ -80,7 +80,7 @@ def _gathered(
 
 
 def with_zeros(model: nn.Module, masks: Mapping[str, Tensor]) -> nn.Module:
-    """The model if it has the masks' zeros, or else a copy that does."""
+    """Return the model if it is zero wherever the masks say, or else a copy that is."""
     tensors = index_tensors(model)
     masked = {
         name: tensors[name].tensor.detach().masked_fill(~mask, 0)
@@ -99,7 +99,7 @@ def _to_nni(masks: Mapping[str, Tensor]) -> dict[str, dict[str, Tensor | None]]:
 
 
 def read_masks(model: nn.Module, masks_file: Any, map_location: Any = None) -> Plan:
-    """Check a mask file, or its contents, against a model."""
+    """Read a mask file, or its contents, and return it as a plan that fits the model."""
     is_loaded = isinstance(masks_file, Mapping)
     stored = masks_file if is_loaded else read_tensors(masks_file, map_location or "cpu")
     if not isinstance(stored, Mapping) or not all(isinstance(m, Mapping) for m in stored.values()):
@@ -120,6 +120,7 @@ def read_masks(model: nn.Module, masks_file: Any, map_location: Any = None) -> P
 
 
 def zero_once(masks: Mapping[TensorRef, Tensor]) -> None:
+    """Zero the cut weights, without keeping them at zero."""
     for ref, mask in masks.items():
         mask = sharded_like(mask, ref.tensor) if is_sharded(ref.tensor) else full_tensor(mask)
         zero_cut(ref.tensor, mask.to(ref.tensor.device))
@@ -127,6 +128,7 @@ def zero_once(masks: Mapping[TensorRef, Tensor]) -> None:
 
 
 def zero_in_copy(model: nn.Module, masks: Mapping[str, Tensor]) -> None:
+    """Zero the cut weights in a copy of the pruned model, such as a moving average."""
     is_averaged = isinstance(model, torch.optim.swa_utils.AveragedModel)
     tensors = index_tensors(unwrap(model.get_submodule("module") if is_averaged else model))
     for name, mask in masks.items():
@@ -135,15 +137,12 @@ def zero_in_copy(model: nn.Module, masks: Mapping[str, Tensor]) -> None:
 
 
 def config_values(
-    wrappers: Sequence[Wrapper],
-    tensors: Mapping[str, TensorRef],
-    everywhere: Collection[str],
-    by_layer: Mapping[str, Collection[str]],
+    binding: Binding, everywhere: Collection[str], by_layer: Mapping[str, Collection[str]]
 ) -> dict[Wrapper, dict[str, Any]]:
-    """The config values that `finalize` was asked to leave on each layer."""
-    wishes = [(wrapper, everywhere or ()) for wrapper in wrappers]
+    """Return the config values that `finalize` was asked to leave on each layer."""
+    wishes = [(wrapper, everywhere or ()) for wrapper in binding.wrappers]
     for name, keys in by_layer.items():
-        named = [w for w in wrappers if w.name == name] or [find_wrapper(name, wrappers, tensors)]
+        named = [w for w in binding.wrappers if w.name == name] or [binding.find_wrapper(name)]
         wishes += [(wrapper, keys) for wrapper in named]
     kept: dict[Wrapper, dict[str, Any]] = {}
     for wrapper, keys in wishes:

@@ -61,7 +61,7 @@ class LotteryTicketPruner(Pruner):
         }
 
     def get_prune_iterations(self) -> range:
-        """The rounds that haven't begun: at first, 0 to `prune_iterations` inclusive."""
+        """Return the rounds that haven't begun. At first they are 0 to `prune_iterations`."""
         return range(self._round + 1, self._rounds + 1)
 
     def prune_iteration_start(self) -> None:
@@ -69,8 +69,10 @@ class LotteryTicketPruner(Pruner):
         self._check_not_finalized()
         if self._round == self._rounds:
             raise RuntimeError(f"all {self._rounds + 1} rounds have begun; call finalize()")
-        from_training = bool(self._masker.statistics) and self._calibration is None
-        if from_training and self._round >= 0 and not all(map(self._has_statistics, self._scopes)):
+        updater = self._updater
+        from_training = bool(self.masker.statistics) and updater.calibration is None
+        has_statistics = all(map(updater.has_statistics, updater.scopes))
+        if from_training and self._round >= 0 and not has_statistics:
             raise RuntimeError(
                 f"round {self._round} left some layers without statistics; train in each round, "
                 "or give compress() calibration batches"
@@ -88,15 +90,15 @@ class LotteryTicketPruner(Pruner):
             for name, part in self._rewound().items():
                 part.load_state_dict(copy.deepcopy(self._beginning[name]))
         if from_training and self._round < self._rounds:
-            self._watcher.start(scored(self._scopes))
+            updater.watcher.start(scored(updater.scopes))
 
     def compute_target_sparsity(self, config: Mapping[str, Any]) -> float:
-        """The sparsity of the present round."""
+        """Return the sparsity of the present round."""
         final = self._final_sparsity(config)
         return schedules.geometric(max(0, self._round), self._rounds, final)
 
     def state_dict(self) -> dict[str, Any]:
-        """As `Pruner.state_dict`, with the round and the state to rewind to."""
+        """Return what `Pruner.state_dict` does, and also the round and the state to rewind to."""
         return super().state_dict() | {"round": self._round, "beginning": self._beginning}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -114,6 +116,7 @@ class LotteryTicketPruner(Pruner):
         refuse_sharded(self.model, "rewinding keeps a whole copy of it on each rank; use DDP")
 
     def _rewound(self) -> dict[str, Any]:
+        """Return the objects that are rewound at each round, by name."""
         parts = {
             "model": self.model if self.reset_weights else None,
             "optimizer": self.optimizer,
@@ -138,7 +141,7 @@ class LotteryTicketPruner(Pruner):
 
 
 def _snapshot(state: Any) -> Any:
-    """A copy whose tensors are on the CPU, and whose containers keep their types."""
+    """Copy a state, with its tensors on the CPU and its containers of the same types."""
     on_cpu: dict[int, Any] = {}
     map_tensors(lambda t: on_cpu.setdefault(id(t), t.detach().to("cpu", copy=True)), state)
     return copy.deepcopy(state, on_cpu)

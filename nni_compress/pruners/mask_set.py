@@ -16,30 +16,34 @@ from nni_compress.maskers.plan import Plan
 from nni_compress.pruners.guard import Guard, guard_of, guards_in
 
 
-class Holder(Protocol):
-    """The pruner behind a `MaskSet`. Its guards keep it alive, so that a schedule goes on."""
+class Updater(Protocol):
+    """What a `MaskSet` tells the object that updates its masks."""
 
-    def _forget_lost_layers(self) -> None: ...
+    def forget_lost_layers(self) -> None: ...
 
-    def _warn_if_unfinished(self) -> None: ...
+    def warn_if_unfinished(self) -> None: ...
 
 
 class MaskSet:
-    """The guards that one pruner has placed, or has taken over."""
+    """The guards that one pruner has placed, or has taken over.
 
-    def __init__(self, holder: Holder) -> None:
-        self.holder = holder
+    Attributes:
+        updater: What updates these masks. It is None for masks that are only held.
+    """
+
+    def __init__(self) -> None:
+        self.updater: Updater | None = None
         self.guards: dict[TensorRef, Guard] = {}
         self._selected: list[Guard] = []
         self._hidden = False
 
     def mask_of(self, ref: TensorRef) -> Tensor | None:
-        """The tensor's mask, be it from this pruner or from an earlier one."""
+        """Return the tensor's mask, whether it is from this pruner or from an earlier one."""
         guard = guard_of(ref) or self.guards.get(ref)
         return None if guard is None or self._hidden else guard.current_mask()
 
     def copies(self, selected: Mapping[TensorRef, str]) -> dict[str, Tensor]:
-        """The masks of the selected tensors, under the given names, and of all others touched."""
+        """Copy the masks of the selected tensors, under the given names, and of all others cut."""
         copies = {}
         for ref in dict.fromkeys([*selected, *self.guards]):
             if (mask := self.mask_of(ref)) is not None:
@@ -50,7 +54,7 @@ class MaskSet:
 
     @contextmanager
     def hidden(self) -> Iterator[None]:
-        """Let maskers see no masks, and so rank all weights anew."""
+        """Hide the masks from the masker inside the block, so that it ranks all weights anew."""
         self._hidden = True
         try:
             yield
@@ -68,14 +72,18 @@ class MaskSet:
         for guard in self._selected:
             guard.owner = self
         for other in previous:
-            # A pruner that has lost all its layers also leaves their biases and norms.
-            if other._selected and not any(guard.owner is other for guard in other._selected):
-                for ref, guard in other.guards.items():
-                    if other.owns(ref):
-                        guard.owner = self
-                        if guard not in self.guards.values():
-                            self.guards[ref] = guard
-            other.holder._forget_lost_layers()
+            other.hand_over_to(self)
+
+    def hand_over_to(self, successor: MaskSet) -> None:
+        """React to having lost layers. With the last of them go their biases and norms too."""
+        if self._selected and not any(guard.owner is self for guard in self._selected):
+            for ref in list(filter(self.owns, self.guards)):
+                guard = self.guards[ref]
+                guard.owner = successor
+                if guard not in successor.guards.values():
+                    successor.guards[ref] = guard
+        if self.updater is not None:
+            self.updater.forget_lost_layers()
 
     def clear(self, refs: Iterable[TensorRef]) -> None:
         """Drop these tensors' masks, so that the next ones start from nothing."""
@@ -83,7 +91,11 @@ class MaskSet:
             self.guards[ref].set_mask(None)
 
     def write(self, plan: Plan, unenforced: Container[TensorRef] = ()) -> None:
-        """Carry out a plan, on top of the present masks."""
+        """Carry out a plan, on top of the present masks. The plan's own masks are used up.
+
+        Args:
+            unenforced: The tensors whose cut weights are zeroed once, and may then grow back.
+        """
         for ref, value in plan.values.items():
             ref.tensor.detach().copy_(value)
         while plan.masks:
@@ -132,32 +144,22 @@ def _release(guards: list[Guard]) -> None:
     torch.clear_autocast_cache()
 
 
-class _Settled:
-    """The holder of masks that will never be updated."""
-
-    def _forget_lost_layers(self) -> None:
-        """It has no schedule to stop."""
-
-    def _warn_if_unfinished(self) -> None:
-        """It is always finished."""
-
-
 def held_masks(model: nn.Module) -> dict[str, Tensor]:
-    """The masks that hold now, of any pruner, by name."""
+    """Return the masks that are enforced now, by any pruner, by tensor name."""
     masks = {guard.ref.name: guard.current_mask() for guard in guards_in(model) if guard.enforced}
     return {name: mask for name, mask in masks.items() if mask is not None}
 
 
 def hold(model: nn.Module, masks: Mapping[str, Tensor]) -> None:
-    """Keep some masks on a model without a pruner, until `finalize`."""
+    """Enforce some masks on a model, without a pruner, until `finalize`."""
     tensors, plan = index_tensors(model), Plan()
     for name, mask in masks.items():
         plan.cut(tensors[name], mask)
-    MaskSet(_Settled()).write(plan)
+    MaskSet().write(plan)
 
 
 def hold_zeros(model: nn.Module, names: Iterable[str]) -> None:
-    """Keep the zeros that these tensors have now, unless a tensor has nothing else."""
+    """Keep the zeros that these tensors have now. A tensor of all zeros is left free."""
     tensors = index_tensors(model)
     masks = {name: tensors[name].tensor != 0 for name in names}
     hold(model, {name: mask for name, mask in masks.items() if mask.any() and not mask.all()})
@@ -170,10 +172,10 @@ def finalize(model: nn.Module) -> nn.Module:
     """
     reshard(inner := unwrap(model))
     guards = list(guards_in(inner))
-    holders = dict.fromkeys(guard.owner.holder for guard in guards)
-    for holder in holders:
-        holder._warn_if_unfinished()
+    updaters = list(filter(None, dict.fromkeys(guard.owner.updater for guard in guards)))
+    for updater in updaters:
+        updater.warn_if_unfinished()
     _release(guards)
-    for holder in holders:
-        holder._forget_lost_layers()
+    for updater in updaters:
+        updater.forget_lost_layers()
     return model

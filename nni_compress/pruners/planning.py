@@ -1,4 +1,4 @@
-"""Carrying out mask updates: gather statistics, plan, and only then write."""
+"""Making the plan for one mask update, from the right stream and on all ranks alike."""
 
 from __future__ import annotations
 
@@ -17,14 +17,14 @@ from nni_compress.execution.precision import full_precision
 from nni_compress.execution.ranks import Ranks
 from nni_compress.execution.sharding import fsdp_modules, reshard
 from nni_compress.execution.tensors import TensorRef
-from nni_compress.maskers.base import WeightMasker
 from nni_compress.maskers.plan import Plan, Scope, scored
 from nni_compress.maskers.wrapper import Wrapper
+from nni_compress.pruners.binding import Binding
+from nni_compress.pruners.checks import check_sharded_calibration
 
 
 def agreed_plan(
-    masker: WeightMasker,
-    tensors: Mapping[str, TensorRef],
+    binding: Binding,
     targets: Mapping[Scope, float],
     calibration: Calibration | None,
     ranks: Ranks,
@@ -34,23 +34,26 @@ def agreed_plan(
     """Ask the masker what to cut, and give every rank the same answer.
 
     Args:
-        calibration: Without it, training has brought the statistics.
-        is_stale: Whether this rank's weights are behind, so that its plan mustn't be the one.
+        calibration: The source of the statistics. If it is None, training has provided them.
+        is_stale: Whether this rank's weights are out of date, so that its plan mustn't be used.
     """
+    if calibration is not None:
+        check_sharded_calibration(binding.masker, binding.wrappers)
     if ranks.size == 1:
-        return _plan(masker, tensors, targets, calibration, ranks)
-    if fsdp_modules(masker.model):
-        # No rank has room for the whole plan, so each makes it, from the same gathered layers.
+        return _plan(binding, targets, calibration, ranks)
+    if fsdp_modules(binding.model):
+        # No rank has room for the full plan. So each makes it from the same gathered layers and
+        # the same seed, and keeps only its own shard.
         with torch.random.fork_rng():
             torch.manual_seed(ranks.first(int(torch.randint(1 << 62, ()))))
-            return _plan(masker, tensors, targets, _in_step(calibration, ranks), ranks)
+            return _plan(binding, targets, _equally_long(calibration, ranks), ranks)
     with ranks.together():
-        plan = _plan(masker, tensors, targets, calibration, ranks)
+        plan = _plan(binding, targets, calibration, ranks)
     wrappers = [wrapper for scope in targets for wrapper in scope.wrappers]
-    return _broadcast(plan, tensors, wrappers, ranks, ranks.gather(is_stale).index(False))
+    return _broadcast(plan, binding.tensors, wrappers, ranks, ranks.gather(is_stale).index(False))
 
 
-def _in_step(calibration: Calibration | None, ranks: Ranks) -> Calibration | None:
+def _equally_long(calibration: Calibration | None, ranks: Ranks) -> Calibration | None:
     if calibration is None:
         return None
     batches = list(calibration.batches)
@@ -69,6 +72,7 @@ def _broadcast(
     ranks: Ranks,
     source: int,
 ) -> Plan:
+    """Return the plan of rank `source` on every rank."""
     shared = Plan()
     for own, received in ((plan.masks, shared.masks), (plan.values, shared.values)):
         forms = {ref.name: (tensor.shape, tensor.dtype) for ref, tensor in own.items()}
@@ -84,60 +88,71 @@ def _broadcast(
 
 
 def _plan(
-    masker: WeightMasker,
-    tensors: Mapping[str, TensorRef],
-    targets: Mapping[Scope, float],
-    calibration: Calibration | None,
-    ranks: Ranks,
+    binding: Binding, targets: Mapping[Scope, float], calibration: Calibration | None, ranks: Ranks
 ) -> Plan:
-    if calibration is None or not masker.statistics:
-        with full_precision(device_of(masker.model)):
-            return masker._plan(targets, lambda wrappers, _: iter(dict.fromkeys(wrappers)))
-    if not masker.sequential:
+    model, masker = binding.model, binding.masker
+    if calibration is not None and masker.statistics:
+        if masker.sequential:
+            return _plan_in_order(binding, targets, _from_all_ranks(calibration, ranks))
         if observed := scored(targets):
-            calibrate(masker.model, observed, masker.statistics, calibration, ranks)
-            reshard(masker.model)
-        return _plan(masker, tensors, targets, None, ranks)
+            calibrate(model, observed, masker.statistics, calibration, ranks)
+            reshard(model)
+    with full_precision(device_of(model)):
+        return masker.planner.plan(targets, lambda wrappers, _: iter(wrappers))
 
-    # They are read more than once, and a refit needs samples as well as sums: all get them all.
-    own = list(calibration.batches)
-    if ranks.size > 1:
-        parts = ranks.gather([private_copy(to_device(batch, torch.device("cpu"))) for batch in own])
-        own = [batch for part in parts for batch in part]
-    calibration = calibration.with_batches(own)
 
-    def in_order(wrappers: Sequence[Wrapper], plan: Plan | None) -> Iterator[Wrapper]:
+def _from_all_ranks(calibration: Calibration, ranks: Ranks) -> Calibration:
+    """Give each rank all ranks' batches, since a refit needs samples and not only their sums."""
+    if ranks.size == 1:
+        return calibration.in_memory()
+    own = [private_copy(to_device(batch, torch.device("cpu"))) for batch in calibration.batches]
+    return calibration.with_batches([batch for part in ranks.gather(own) for batch in part])
+
+
+def _plan_in_order(
+    binding: Binding, targets: Mapping[Scope, float], calibration: Calibration
+) -> Plan:
+    model, masker = binding.model, binding.masker
+
+    def stream(wrappers: Sequence[Wrapper], plan: Plan | None) -> Iterator[Wrapper]:
+        if not wrappers:
+            return
         preview = None if plan is None else _Preview(plan)
-        if wrappers:
-            # A layer that only reads a cut, like an auxiliary head, needn't be reached.
-            unselected = set(wrappers) - set(masker.pruner.get_modules_wrapper())
-            layers = calibrate_in_order(
-                masker.model, tensors, masker.statistics, calibration, wrappers, preview, unselected
-            )
-            for wrapper in stack.enter_context(closing(layers)):
-                yield wrapper
-                if preview is not None:
-                    preview.refresh()
+        # The data needn't reach a layer that only reads cut channels, such as an auxiliary head.
+        optional = set(wrappers) - set(binding.wrappers)
+        layers = calibrate_in_order(
+            model, binding.tensors, masker.statistics, calibration, wrappers, preview, optional
+        )
+        for wrapper in stack.enter_context(closing(layers)):
+            yield wrapper
+            if preview is not None:
+                preview.refresh()
 
     # The stack ends the paused passes, also after an error.
-    with full_precision(device_of(masker.model)), ExitStack() as stack:
-        return masker._plan(targets, in_order)
+    with full_precision(device_of(model)), ExitStack() as stack:
+        return masker.planner.plan(targets, stream)
 
 
-class _Preview(dict[int, Tensor]):
-    """What a growing plan makes of each tensor, by the tensor's id."""
+class _Preview:
+    """The tensors as a growing plan would leave them, to be used as `Substitutes`.
+
+    A tensor is computed when a pass first uses it, and is dropped at the next layer. So only the
+    layers that are running are in memory twice.
+    """
 
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
-        self._sources: dict[TensorRef, tuple[Tensor | None, Tensor | None]] = {}
         self.refresh()
 
     def refresh(self) -> None:
-        plan = self._plan
-        for ref in plan.masks.keys() | plan.values.keys():
-            value, mask = self._sources.get(ref, (None, None))
-            if value is not plan.values.get(ref) or mask is not plan.masks.get(ref):
-                self[id(ref.tensor)] = result = plan.result(ref)
-                if ref in plan.values:
-                    plan.values[ref] = result  # one copy serves both
-                self._sources[ref] = plan.values.get(ref), plan.masks.get(ref)
+        """Take in what was added to the plan."""
+        self._refs = {id(ref.tensor): ref for ref in (*self._plan.masks, *self._plan.values)}
+        self._results: dict[int, Tensor] = {}
+
+    def __contains__(self, key: int) -> bool:
+        return key in self._refs
+
+    def get(self, key: int, default: Tensor) -> Tensor:
+        if key in self._refs and key not in self._results:
+            self._results[key] = self._plan.result(self._refs[key])
+        return self._results.get(key, default)

@@ -16,6 +16,8 @@ from nni_compress.pruners.oneshot import Preset
 
 
 class _L1Penalty(steps.StepListener):
+    """Adds the gradient of `strength * sum |scale|` before each optimizer step."""
+
     def __init__(self, wrappers: Sequence[Wrapper], strength: float) -> None:
         self._wrappers, self._strength = wrappers, strength
 
@@ -48,14 +50,9 @@ class SlimPruner(Preset):
     ) -> None:
         strength = values.check(penalty, values.number(0), "penalty")
         super().__init__(model, config_list, optimizer, global_sort=global_sort, **kwargs)
-        self._penalty = _L1Penalty(self._wrappers, strength)
+        self._penalty = _L1Penalty(self.get_modules_wrapper(), strength)
         if strength:
             steps.listen(self._penalty)
 
-    def _start(self) -> None:
-        super()._start()
-        steps.unlisten(self._penalty)
-
-    def _stop(self) -> None:
-        super()._stop()
+    def _end_preparation(self) -> None:
         steps.unlisten(self._penalty)

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Mapping
+from dataclasses import asdict
 from typing import Any
 
 import torch
@@ -13,63 +13,62 @@ from nni_compress.errors import ConfigError, listing
 from nni_compress.execution.sharding import full_tensor, is_sharded
 from nni_compress.execution.tensors import TensorRef
 from nni_compress.maskers.plan import Outcome
-from nni_compress.maskers.wrapper import Wrapper
-from nni_compress.pruners.mask_set import MaskSet
-from nni_compress.pruners.watcher import TrainingWatcher
+from nni_compress.pruners.updater import MaskUpdater, Progress, Update
 
 FORMAT = "nni_compress.pruner"
 VERSION = 1
 
 
-@dataclass(frozen=True)
-class Progress:
-    """The latest mask update of one layer: which it was, and what came of it."""
-
-    update: tuple[float, int] = (0.0, 0)  # the target, and the time at which it fell due
-    outcome: Outcome | None = None
-
-    @classmethod
-    def from_dict(cls, stored: Mapping[str, Any]) -> Progress:
-        target, time = stored["update"]
-        return cls((target, time), stored["outcome"] and Outcome(**stored["outcome"]))
-
-
-def dump_state(
-    own: Mapping[str, Any],
-    masks: MaskSet,
-    progress: Mapping[Wrapper, Progress],
-    watcher: TrainingWatcher,
-) -> dict[str, Any]:
-    guards = {ref.name: guard for ref, guard in masks.guards.items() if guard.mask is not None}
+def dump_state(updater: MaskUpdater) -> dict[str, Any]:
+    guards = {ref.name: g for ref, g in updater.masks.guards.items() if g.mask is not None}
     return {
         "format": FORMAT,
         "version": VERSION,
-        **own,
-        "masks": {name: _stored(guard.mask) for name, guard in guards.items()},
+        "masker": type(updater.binding.masker).__name__,
+        "started": updater.is_started,
+        "epoch": updater.schedule.epoch,
+        "step": updater.schedule.step,
+        "masks": {name: _unsharded(guard.mask) for name, guard in guards.items()},
         "regrowing": [name for name, guard in guards.items() if not guard.enforced],
-        "has_seen_data": watcher.has_seen_data,
+        "has_seen_data": updater.watcher.has_seen_data,
         "layers": {
             wrapper.tensor_fqn: {
-                **asdict(latest),
-                "batches": watcher.batches(wrapper),
+                "update": tuple(progress.update),
+                "outcome": progress.outcome and asdict(progress.outcome),
+                "batches": updater.watcher.batches(wrapper),
                 "statistics": {name: s.state_dict() for name, s in wrapper.statistics.items()},
             }
-            for wrapper, latest in progress.items()
+            for wrapper, progress in updater.progress.items()
         },
     }
 
 
-def _stored(mask: Any) -> Any:
-    """A whole mask, which loads under any sharding, or none."""
+def _unsharded(mask: Any) -> Any:
+    """Gather a sharded mask, so that the state loads under any sharding, or none."""
     return full_tensor(mask).cpu() if is_sharded(mask) else mask
 
 
-def check_state(
-    state: Any,
-    own: Mapping[str, Any],
-    wrappers: Sequence[Wrapper],
-    tensors: Mapping[str, TensorRef],
-) -> None:
+def restore_state(updater: MaskUpdater, state: Mapping[str, Any]) -> None:
+    """Load a state that has passed `check_state`."""
+    layers = {wrapper: state["layers"][wrapper.tensor_fqn] for wrapper in updater.progress}
+    updater.progress = {
+        wrapper: Progress(
+            Update(*layer["update"]), layer["outcome"] and Outcome(**layer["outcome"])
+        )
+        for wrapper, layer in layers.items()
+    }
+    updater.schedule.epoch, updater.schedule.step = state["epoch"], state["step"]
+    if state["started"]:
+        updater.start()
+    tensors = updater.binding.tensors
+    updater.masks.restore(
+        {tensors[name]: mask for name, mask in state["masks"].items()},
+        {tensors[name] for name in state["regrowing"]},
+    )
+    updater.watcher.restore(layers, state["has_seen_data"])
+
+
+def check_state(state: Any, own: Mapping[str, Any], tensors: Mapping[str, TensorRef]) -> None:
     """Raise unless `state` comes from a pruner like the one whose state is `own`."""
     if not isinstance(state, Mapping) or state.get("format") != FORMAT:
         raise ConfigError("this is no pruner's state; pass what pruner.state_dict() returned")
@@ -88,7 +87,7 @@ def check_state(
             f"the state differs from this pruner's in {listing(sorted(differing))}; it is "
             "damaged, or from another kind of pruner"
         )
-    if differing := state["layers"].keys() ^ {wrapper.tensor_fqn for wrapper in wrappers}:
+    if differing := state["layers"].keys() ^ own["layers"].keys():
         raise ConfigError(
             f"only one of the state and this pruner selects {listing(sorted(differing))}; "
             "use the model and the config_list that the state was saved with"

@@ -5,45 +5,42 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from torch import nn
 from torch.optim import Optimizer
 
 from nni_compress.calibration.hook_stream import HookStream
-from nni_compress.calibration.statistic import StatisticKinds
 from nni_compress.errors import listing
 from nni_compress.execution.precision import at_least_float32
 from nni_compress.execution.ranks import Ranks
 from nni_compress.execution.sharding import full_tensor
 from nni_compress.execution.steps import Step, StepListener, parameter_ids
 from nni_compress.maskers.wrapper import Wrapper
+from nni_compress.pruners.binding import Binding
 
 
 class TrainingWatcher(StepListener):
-    """Calls `on_step` after each step of the optimizer that sets the pace.
+    """Commits statistics and calls `on_step` after each step of the pruner's optimizer.
 
-    That is the given optimizer, or else the first one seen to update a pruned tensor. Any other
-    that shares parameters with it, such as a wrapper or a successor, counts as the same.
+    That is the optimizer that the pruner was given, or else the first one that updates a pruned
+    tensor. Any other that shares parameters with it, such as a wrapper, counts as the same.
 
-    Statistics are merged over the ranks at each step that collects them, so that any rank's state
-    is the whole state.
+    Statistics are merged over the ranks at each step, so that every rank's state is complete.
 
     Attributes:
-        is_following: Whether this rank has no batches left, and so has stale weights.
+        has_seen_data: Whether any step has fed the statistics that are being collected.
+        is_following: Whether this rank has run out of batches, so that its weights are out of date.
     """
 
     def __init__(
         self,
-        model: nn.Module,
-        wrappers: Sequence[Wrapper],
-        kinds: StatisticKinds,
+        binding: Binding,
         optimizer: Optimizer | None,
         ranks: Ranks,
         on_step: Callable[[], None],
     ) -> None:
-        self.stream = HookStream(model, kinds, training=True)
+        self.stream = HookStream(binding.model, binding.masker.statistics, training=True)
         self.ranks = ranks
         self.has_seen_data = self.is_following = False
-        self._wrappers, self._optimizer, self._on_step = wrappers, optimizer, on_step
+        self._wrappers, self._optimizer, self._on_step = binding.wrappers, optimizer, on_step
 
     def start(self, wrappers: Sequence[Wrapper]) -> None:
         """Collect fresh statistics for these wrappers from the coming steps."""
@@ -52,7 +49,7 @@ class TrainingWatcher(StepListener):
             self.stream.start(wrappers)
 
     def batches(self, wrapper: Wrapper) -> int | None:
-        """From how many steps a wrapper has statistics. None if none are being collected."""
+        """Return the number of steps in a wrapper's statistics, or None if it isn't hooked."""
         hook = self.stream.hooks.get(wrapper)
         return None if hook is None else hook.batches
 
@@ -76,8 +73,9 @@ class TrainingWatcher(StepListener):
                 hook.observe_gradient(gradient / step.gradient_scale)
 
     def after_update(self, step: Step) -> None:
-        if not self._sets_pace(step):
-            # Its gradients count at once, or a checkpoint before the next step would lack them.
+        if not self._is_ours(step):
+            # Another optimizer's gradients are committed at once. If they stayed staged, a
+            # checkpoint before our optimizer's next step would lack them.
             for hook in self.stream.hooks.values():
                 if hook.sources == {"gradient"} and step.owns(hook.layer.ref.tensor):
                     hook.commit(hook.take_staged())
@@ -105,7 +103,7 @@ class TrainingWatcher(StepListener):
             )
         self._on_step()
 
-    def _sets_pace(self, step: Step) -> bool:
+    def _is_ours(self, step: Step) -> bool:
         if self._optimizer is None and any(step.owns(w.ref.tensor) for w in self._wrappers):
             self._optimizer = step.optimizer
         return self._optimizer is not None and (

@@ -15,18 +15,32 @@ from torch import Tensor, nn
 
 from nni_compress.calibration.problem import LayerProblem
 from nni_compress.config import values
-from nni_compress.config.entries import PATTERN_KEYS, ConfigList, Entry
+from nni_compress.config.entries import (
+    ONESHOT_KEYS,
+    PATTERN_KEYS,
+    ConfigList,
+    Entry,
+    check_entries,
+    with_sparsity,
+)
 from nni_compress.config.schedules import cut_count
 from nni_compress.errors import ConfigError
+from nni_compress.execution.batches import check_dummy_input
 from nni_compress.execution.tensors import TensorRef
 from nni_compress.graph.groups import Role
 from nni_compress.layers.layout import Axis
 from nni_compress.maskers.calibrated.refit import refit_sparse
-from nni_compress.maskers.calibrated.refit_filter import ReadScope, RefitFilterMasker, refit_reader
+from nni_compress.maskers.calibrated.refit_filter import (
+    ReaderScope,
+    RefitFilterPlanner,
+    refit_reader,
+)
 from nni_compress.maskers.plan import Plan
+from nni_compress.maskers.registry import find_masker
 from nni_compress.maskers.weight_scope import WeightScope
 from nni_compress.maskers.wrapper import Wrapper
-from nni_compress.pruners.oneshot import OneshotPruner
+from nni_compress.pruners.binding import Binding
+from nni_compress.pruners.mask_set import MaskSet
 
 Counts = NDArray[np.int64]
 Floats = NDArray[np.float64]
@@ -83,8 +97,8 @@ class SearchDimension(ABC):
 class FilterDimension(SearchDimension):
     """A group of coupled channels or heads."""
 
-    def __init__(self, masker: RefitFilterMasker, scope: ReadScope) -> None:
-        self._masker, self._scope, (self._selected,) = masker, scope, scope.groups
+    def __init__(self, planner: RefitFilterPlanner, scope: ReaderScope) -> None:
+        self._planner, self._scope, (self._selected,) = planner, scope, scope.groups
         self.wrappers, self.readers, self.group = scope.wrappers, scope.scored, self._selected.group
         self.unit, self.size = self.group.unit, int(self._selected.units().sum())
         self._eligible = self._selected.eligible(
@@ -106,8 +120,8 @@ class FilterDimension(SearchDimension):
 
     def local_errors(self, problems: Problems, cuts: Counts) -> Floats:
         for reader in filter(problems.__contains__, self.readers):
-            self._masker.add_costs(problems[reader], [self._scope])
-        scores = self._selected.scores(self._masker.score, normalize=False)
+            self._planner.add_costs(problems[reader], [self._scope])
+        scores = self._selected.scores(self._planner.masker.score, normalize=False)
         return _running_sums(scores[self._selected.eligible(scores, self._selected.alive())], cuts)
 
     def rehearse(self, problems: Problems, cut: int) -> Plan:
@@ -183,34 +197,47 @@ def find_search_space(
 ) -> SearchSpace:
     """The space of the layers that `config_list` selects. Its sparsities are ceilings."""
     algorithm = "refit" if unstructured else "refit_filter"
-    pruner = OneshotPruner(
-        model, _with_ceilings(config_list), algorithm, dummy_input=dummy_input, process_group=False
+    entries = check_entries(
+        _with_ceilings(config_list), ONESHOT_KEYS, lambda entry: with_sparsity(entry, "sparsity")
     )
-    found = SearchSpace([], algorithm, pruner._tensors)
-    if not isinstance(masker := pruner.masker, RefitFilterMasker):
-        found.free += map(WeightDimension, pruner.get_modules_wrapper())
-    else:
-        for group in (g for s in pruner._scopes if isinstance(s, ReadScope) for g in s.groups):
+    if not unstructured:
+        check_dummy_input(dummy_input)
+    masker = find_masker(algorithm)(model, _Settings())
+    binding = Binding(model, masker, entries, dummy_input, MaskSet().mask_of)
+    space = SearchSpace([], algorithm, binding.tensors)
+    if isinstance(planner := masker.planner, RefitFilterPlanner):
+        for group in (g for s in binding.scopes if isinstance(s, ReaderScope) for g in s.groups):
             # A layer that only follows, like a depthwise convolution, may be in other groups too.
             group.selected = [(w, m) for w, m in group.selected if m.role is Role.PRODUCES]
             if group.selected:
-                found.free.append(FilterDimension(masker, masker._filter_scope([group])))
-        if excluded := [ref.name for ref in pruner._tensors.values() if ref in pruner._excluded]:
-            found.exclusions = [{"tensor_fqn": list(dict.fromkeys(excluded)), "exclude": True}]
-    for dimension in [dimension for dimension in found.free if not dimension.most]:
+                space.free.append(FilterDimension(planner, planner.filter_scope([group])))
+        if excluded := [ref.name for ref in binding.tensors.values() if ref in binding.excluded]:
+            space.exclusions = [{"tensor_fqn": list(dict.fromkeys(excluded)), "exclude": True}]
+    else:
+        space.free += map(WeightDimension, binding.wrappers)
+    for dimension in [each for each in space.free if not each.most]:
         pins = dimension.group.pins if isinstance(dimension, FilterDimension) else ()
-        found.pin(dimension, "; ".join(pins) or "its ceiling, or its size, leaves nothing to cut")
-    return found
+        space.pin(dimension, "; ".join(pins) or "its ceiling, or its size, leaves nothing to cut")
+    return space
+
+
+@dataclass
+class _Settings:
+    """Stands in for a pruner with default settings."""
+
+    seed: int = 0
+    round_to: int = 1
+    global_sort: bool = False
 
 
 def _with_ceilings(config_list: Any) -> Any:
     if config_list is None:
         return [{"op_types": ["default"], "sparsity": 1.0}]
     if not isinstance(config_list, list | tuple):
-        return config_list  # for the pruner to refuse
+        return config_list  # `check_entries` refuses it
     entries = [values.check(e, values.MAPPING, "config_list", i) for i, e in enumerate(config_list)]
     for index, entry in enumerate(entries):
-        for key in entry.keys() & PATTERN_KEYS.keys():
+        if key := next((key for key in PATTERN_KEYS if key in entry), None):
             raise ConfigError(
                 f"config_list[{index}] has {key!r}, but here it only says what may be cut, with "
                 "'sparsity' as a ceiling; for a pattern, use OneshotPruner with 'refit'",

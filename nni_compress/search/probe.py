@@ -93,7 +93,7 @@ def _centred(name: str, output: Tensor) -> Tensor:
 @contextmanager
 def _planned(plan: Plan) -> Iterator[None]:
     """Give the model the plan's tensors inside the block. The model is our own copy."""
-    results = {ref.tensor: plan.result(ref) for ref in plan.masks.keys() | plan.values.keys()}
+    results = {ref.tensor: plan.result(ref) for ref in {*plan.masks, *plan.values}}
     originals = {tensor: tensor.detach().clone() for tensor in results}
     try:
         for tensor, result in results.items():

@@ -1,6 +1,10 @@
 """Statistics layer by layer, as a user's own sequential masker sees them."""
 
+import copy
+import errno
+import io
 import signal
+import tempfile
 import threading
 
 import pytest
@@ -9,6 +13,8 @@ from torch import nn
 
 import nni_compress as nc
 from nni_compress.pruners.guard import Guard
+from nni_compress.pruners.mask_set import MaskSet
+from nni_compress.support import tensor_store
 from tests import zoo
 from tests.support import assert_same, default, mlp, snapshot, traces_of_pruning, zeros
 from tests.surgery.support import Net
@@ -147,3 +153,45 @@ def test_ctrl_c_while_writing_waits_until_all_layers_are_written(monkeypatch):
     with pytest.raises(KeyboardInterrupt):
         nc.LevelPruner(model, default(0.5)).compress()
     assert (zeros(model.fc1.weight), zeros(model.fc2.weight)) == (64, 32)
+
+
+class TestSpilling:
+    """A plan that outgrows its share of memory moves to a temporary file."""
+
+    @pytest.fixture
+    def deep(self):
+        layers = [part for _ in range(8) for part in (nn.Linear(16, 16), nn.Tanh())]
+        return nn.Sequential(*layers).bfloat16(), torch.randn(256, 16).bfloat16().split(64)
+
+    @pytest.mark.parametrize("algorithm", ["refit", "sparsegpt", "refit_filter"])
+    def test_it_changes_no_result_and_keeps_few_tensors(self, deep, algorithm, monkeypatch):
+        (model, data), held, write = deep, [], MaskSet.write
+
+        def pruned():
+            twin = copy.deepcopy(model)
+            return nc.OneshotPruner(twin, default(0.5), algorithm, dummy_input=data[0]).compress(
+                data
+            )
+
+        def spy(self, plan):
+            held.append(sum(plan.values[ref] is plan.values[ref] for ref in plan.values))
+            write(self, plan)
+
+        monkeypatch.setattr(MaskSet, "write", spy)
+        expected = snapshot(pruned())
+        monkeypatch.setattr(tensor_store, "MEMORY_LIMIT", 0)
+        assert_same(snapshot(pruned()), expected)
+        assert held[0] >= 8
+        assert held[1] == 1
+
+    def test_a_full_disk_is_named_and_changes_nothing(self, deep, monkeypatch):
+        class Full(io.BytesIO):
+            def write(self, data):
+                raise OSError(errno.ENOSPC, "No space left on device")
+
+        (model, data), before = deep, snapshot(deep[0])
+        monkeypatch.setattr(tensor_store, "MEMORY_LIMIT", 0)
+        monkeypatch.setattr(tempfile, "TemporaryFile", Full)
+        with pytest.raises(OSError, match="No space left on device; set TMPDIR"):
+            nc.OneshotPruner(model, default(0.5), "refit").compress(data)
+        assert_same(snapshot(model), before)

@@ -49,7 +49,7 @@ class Run:
             optimizer=self.optimizer,
             pruning_algorithm=masker,
             statistics_batch_num=2,
-            dummy_input=images()[0][0] if MASKERS[masker]._needs_groups else None,
+            dummy_input=images()[0][0] if MASKERS[masker].planner_class.needs_groups else None,
             **arguments,
         )
         self.calibration = images(seed=9) if calibrated else None
@@ -98,10 +98,15 @@ class TestContract:
             rows = [mask.reshape(len(mask), -1) for mask in kept]
             kept = [mask.any(1) for mask in rows]
             for wrapper, mask, filters in zip(wrappers, rows, kept, strict=True):
-                assert pruner.masker._needs_groups or torch.equal(mask.all(1), filters)
+                # With a trace, a filter that stays also loses the inputs that the layer before it
+                # no longer makes. Those are exactly the zeros that it may have.
+                inputs = torch.ones_like(mask)
+                if pruner.masker.planner.needs_groups and wrapper.name == "conv2":
+                    inputs = kept[0].repeat_interleave(9).expand_as(mask)
+                assert torch.equal(mask, filters[:, None] & inputs)
                 assert torch.equal(wrapper.bias_mask, filters)
         pools = [torch.cat([k.flatten() for k in kept])] if schedule == "global" else kept
-        if pruner.masker._takes_sparsity:
+        if pruner.masker.planner.takes_sparsity:
             assert [int((~pool).sum()) for pool in pools] == [pool.numel() // 2 for pool in pools]
 
         pruner.finalize()

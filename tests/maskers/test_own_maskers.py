@@ -3,8 +3,10 @@
 import pytest
 import schema
 import torch
+from torch import nn
 
 import nni_compress as nc
+from nni_compress import maskers
 from nni_compress.maskers.registry import MASKERS
 from tests.support import assert_same, default, fc, linear, mlp, sgd, snapshot, zeros
 
@@ -164,3 +166,19 @@ def test_a_masker_that_changes_the_weights_is_caught():
 
     with pytest.raises(ValueError, match="changed the weights of 'fc1'"):
         nc.OneshotPruner(mlp(), default(0.5), Careless).compress()
+
+
+def test_every_built_in_masker_can_be_imported():
+    built_in = {kind for kind in MASKERS.values() if kind.__module__.startswith("nni_compress.")}
+    assert built_in <= {getattr(maskers, name) for name in maskers.__all__}
+
+
+@pytest.mark.parametrize("name", ["LevelMasker", "RefitMasker", "SparseGPTMasker", "WandaMasker"])
+def test_a_subclass_of_a_built_in_masker_cuts_by_its_own_score(name):
+    class RightHalf(getattr(maskers, name)):
+        def score(self, wrapper):
+            return torch.arange(8.0).expand(wrapper.shape)
+
+    model = nn.Linear(8, 4)
+    nc.OneshotPruner(model, default(0.5), RightHalf).compress([torch.randn(64, 8)])
+    assert (model.weight != 0).tolist() == [[False] * 4 + [True] * 4] * 4

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from abc import abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import ClassVar
@@ -11,16 +12,46 @@ from torch import Tensor
 from nni_compress.layers.layout import Kind
 from nni_compress.maskers.base import WeightMasker
 from nni_compress.maskers.plan import Plan, Scope
+from nni_compress.maskers.planner import Planner
 from nni_compress.maskers.weight_scope import WeightScope
 from nni_compress.maskers.wrapper import Wrapper
 
 
-class CalibratedMasker(WeightMasker):
-    sequential = True
-    _default_kinds: ClassVar = {Kind.FILTERS}
+class MatrixPlanner(Planner):
+    """Accepts only the weights of linear layers and convolutions."""
 
-    def _misfit(self, wrapper: Wrapper) -> str | None:
+    default_kinds: ClassVar = {Kind.FILTERS}
+
+    def misfit(self, wrapper: Wrapper) -> str | None:
         return None if wrapper.is_matrix else "is neither a linear layer nor a convolution"
+
+
+class RefittingPlanner(MatrixPlanner):
+    """Lets a `RefittingMasker` solve for each layer's mask and weights together."""
+
+    masker: RefittingMasker
+    ranks_across_layers = False
+
+    def weight_scope(self, wrappers: list[Wrapper]) -> Scope:
+        # Refitting a tied weight would damage its other user, such as an embedding.
+        if wrappers[0].ref.is_tied:
+            return super().weight_scope(wrappers)
+        return _SolvedScope(wrappers, self.masker.solve)
+
+
+class RefittingMasker(WeightMasker):
+    """A masker that also changes the weights that stay. A tied weight is only cut, by `score`."""
+
+    sequential = True
+    planner_class = RefittingPlanner
+
+    @abstractmethod
+    def solve(self, wrapper: Wrapper, sparsity: float) -> Plan:
+        """Return the plan with the mask and the new weights for one layer."""
+
+    def has_new_score(self, built_in: type[RefittingMasker]) -> bool:
+        """Tell whether a subclass overrides `score`, which must then decide the mask."""
+        return type(self).score is not built_in.score
 
 
 @dataclass(eq=False)
@@ -36,21 +67,7 @@ class _SolvedScope:
         return self.solve(self.wrappers[0], sparsity)
 
 
-class RefittingMasker(CalibratedMasker):
-    """Changes the weights that stay. Where it can't, it only cuts, by `score`."""
-
-    _compares_layers = False
-
-    def _solve(self, wrapper: Wrapper, sparsity: float) -> Plan:
-        raise NotImplementedError
-
-    def _weight_scope(self, wrappers: list[Wrapper]) -> Scope:
-        if wrappers[0].ref.is_tied:
-            return super()._weight_scope(wrappers)
-        return _SolvedScope(wrappers, self._solve)
-
-
 def cut_lowest(wrapper: Wrapper, scores: Tensor, sparsity: float) -> tuple[Plan, Tensor]:
-    """The plan for these scores under the entry's pattern, and its mask shaped like them."""
+    """Plan to cut the lowest scores, and also return the mask in the shape of the scores."""
     plan = WeightScope([wrapper], lambda _: scores.reshape(wrapper.shape)).plan(sparsity)
     return plan, wrapper.outputs_first(plan.kept(wrapper.ref)).reshape(scores.shape)

@@ -1,4 +1,4 @@
-"""Our best masker of single weights: sparse regression onto the dense model's outputs."""
+"""Pruning single weights by sparse regression onto the dense model's outputs."""
 
 from __future__ import annotations
 
@@ -27,17 +27,27 @@ class RefitMasker(RefittingMasker):
     def score(self, wrapper: Wrapper) -> Tensor:
         return build_problem(wrapper).prior.abs().reshape(wrapper.shape)
 
-    def _solve(self, wrapper: Wrapper, sparsity: float) -> Plan:
-        return refit_sparse(wrapper, build_problem(wrapper), sparsity)
+    def solve(self, wrapper: Wrapper, sparsity: float) -> Plan:
+        fixed = self.score(wrapper) if self.has_new_score(RefitMasker) else None
+        return refit_sparse(wrapper, build_problem(wrapper), sparsity, fixed)
 
 
-def refit_sparse(wrapper: Wrapper, problem: LayerProblem, sparsity: float) -> Plan:
-    """Return the plan with the mask and the new weights for one layer."""
+def refit_sparse(
+    wrapper: Wrapper, problem: LayerProblem, sparsity: float, fixed_scores: Tensor | None = None
+) -> Plan:
+    """Return the plan with the mask and the new weights for one layer.
+
+    Args:
+        fixed_scores: Scores that decide the mask, in place of the weights as they are refitted.
+    """
     plan, system = Plan(), (problem.hessian, problem.cross, problem.prior)
 
     def choose_mask(weight: Tensor, progress: float) -> Tensor:
         nonlocal plan
-        scores = (weight * problem.importance[..., None]).square_()
+        if fixed_scores is None:
+            scores = (weight * problem.importance[..., None]).square_()
+        else:
+            scores = wrapper.as_matrices(fixed_scores)
         plan, mask = cut_lowest(wrapper, scores, progress * sparsity)
         return mask
 

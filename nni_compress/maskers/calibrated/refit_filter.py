@@ -1,25 +1,29 @@
-"""Our best masker of channels and heads: cut what the next layer can best do without."""
+"""Pruning channels and heads by what the next layers can best do without.
+
+A *reader* is a layer whose inputs are the channels in question.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
 from nni_compress.calibration.problem import STATISTICS, LayerProblem, build_problem
-from nni_compress.execution.tensors import TensorRef, join
-from nni_compress.graph.groups import Member, Role
+from nni_compress.execution.tensors import TensorRef
+from nni_compress.graph.groups import Group, Member, Role
 from nni_compress.layers.adapter import (
     weights_of,
 )
-from nni_compress.maskers.base import Replay, StructuredWeightMasker
+from nni_compress.maskers.base import StructuredWeightMasker
 from nni_compress.maskers.filter_scope import FilterScope, SelectedGroup
 from nni_compress.maskers.norm import filter_norms
 from nni_compress.maskers.plan import Plan, Scope, scored
+from nni_compress.maskers.planner import FilterPlanner, Scorer, Stream
 from nni_compress.maskers.registry import register_masker
-from nni_compress.maskers.wrapper import Wrapper
+from nni_compress.maskers.wrapper import MaskLookup, Wrapper, wrap
 from nni_compress.solvers.elimination import elimination_costs
 from nni_compress.solvers.linalg import damped_inverse
 from nni_compress.solvers.rectified import rectified_ridge
@@ -30,14 +34,94 @@ _MASKED_STEPS = 30  # of conjugate gradients, for a layer that also has single w
 
 
 @dataclass(eq=False)
-class ReadScope(FilterScope):
-    """A filter scope, with the layers that read its groups."""
+class ReaderScope(FilterScope):
+    """A filter scope, with each reader of each of its groups and the member that the reader is."""
 
     readers: list[tuple[SelectedGroup, Wrapper, Member]] = field(default_factory=list)
 
     @property
     def scored(self) -> list[Wrapper]:
         return list(dict.fromkeys(reader for _, reader, _ in self.readers))
+
+
+class RefitFilterPlanner(FilterPlanner):
+    """Scores filters from their readers' statistics, cuts them, and refits the readers.
+
+    Attributes:
+        costs: For each selected layer, what losing each of its filters costs the readers.
+    """
+
+    needs_groups = True
+
+    def __init__(self, masker: Scorer) -> None:
+        super().__init__(masker)
+        self.costs: dict[Wrapper, Tensor] = {}
+        self._wrappers: dict[TensorRef, Wrapper] = {}
+        self._tensors: Mapping[str, TensorRef] = {}
+
+    def scopes(
+        self,
+        wrappers: Sequence[Wrapper],
+        groups: Sequence[Group] | None,
+        tensors: Mapping[str, TensorRef],
+    ) -> list[Scope]:
+        self._wrappers |= {wrapper.ref: wrapper for wrapper in wrappers}
+        self._tensors = tensors
+        return super().scopes(wrappers, groups, tensors)
+
+    def filter_scope(self, groups: list[SelectedGroup]) -> ReaderScope:
+        readers = [
+            (selected, reader, member)
+            for selected in groups
+            if not selected.group.pinned.all()
+            for member in selected.group.members
+            if member.role is Role.CONSUMES
+            and (reader := self._reader(member.ref, selected.wrappers[0].mask_of))
+        ]
+        return ReaderScope(**vars(super().filter_scope(groups)), readers=readers)
+
+    def _reader(self, ref: TensorRef, mask_of: MaskLookup) -> Wrapper | None:
+        """Return the wrapper of a reader that can be refitted. It is made if it isn't selected."""
+        if ref not in self._wrappers:
+            place = ref.places[0]
+            layouts = {layout.attribute: layout for layout in weights_of(place.module)}
+            if place.attribute not in layouts:
+                return None
+            self._wrappers[ref] = wrap(place, layouts[place.attribute], self._tensors, {}, mask_of)
+        return self._wrappers[ref] if self._wrappers[ref].is_matrix and not ref.is_tied else None
+
+    def plan(self, targets: Mapping[Scope, float], stream: Stream) -> Plan:
+        scopes = {scope: s for scope, s in targets.items() if isinstance(scope, ReaderScope)}
+        if not scopes:  # a subclass of the masker makes its own masks
+            return super().plan(targets, stream)
+        self.costs, plan = {}, Plan()
+        # A group with several readers needs all their costs before it can be cut, which takes an
+        # extra pass. One with a single reader is cut on the way, with the pruned model's data.
+        early = [scope for scope in scopes if len(scope.readers) != 1]
+        for reader in stream(scored(early), None):
+            self.add_costs(build_problem(reader), early)
+        for scope in early:
+            plan.include(scope.plan(scopes[scope]))
+
+        for reader in stream(scored(scopes), plan):
+            problem = build_problem(reader)
+            for scope in scopes:
+                if scope not in early and scope.scored == [reader]:
+                    self.add_costs(problem, [scope])
+                    plan.include(scope.plan(scopes[scope]))
+            refit_reader(reader, problem, plan)
+        for scope in scopes:
+            if scope.wrappers[0] not in plan.outcomes:  # the data never reached its reader
+                plan.include(scope.plan(scopes[scope]))
+        return plan
+
+    def add_costs(self, problem: LayerProblem, scopes: list[ReaderScope]) -> None:
+        """Add to `costs` what losing the scopes' filters costs the reader of this problem."""
+        for selected, reader, member in (each for scope in scopes for each in scope.readers):
+            if reader is problem.layer:
+                per_unit = unit_costs(problem, selected, member)
+                for wrapper, own in selected.selected:
+                    self.costs[wrapper] = self.costs.get(wrapper, 0) + per_unit[own.units]
 
 
 @register_masker("refit_filter")
@@ -49,74 +133,13 @@ class RefitFilterMasker(StructuredWeightMasker):
 
     sequential = True
     statistics = STATISTICS
-    _needs_groups = True
-
-    def __init__(self, *args: object, **kwargs: object) -> None:
-        super().__init__(*args, **kwargs)  # type: ignore[arg-type]
-        self._readers: dict[TensorRef, Wrapper] = {}
-        self._costs: dict[Wrapper, Tensor] = {}  # of each selected layer's filters
+    planner_class = RefitFilterPlanner
+    planner: RefitFilterPlanner
 
     def score(self, wrapper: Wrapper) -> Tensor:
-        """The costs found at the latest cut; the L1 norm, if no reader can be refitted."""
-        return self._costs[wrapper] if wrapper in self._costs else filter_norms(wrapper.weight, 1)
-
-    def _filter_scope(self, groups: list[SelectedGroup]) -> ReadScope:
-        readers = [
-            (selected, reader, member)
-            for selected in groups
-            if not selected.group.pinned.all()
-            for member in selected.group.members
-            if member.role is Role.CONSUMES
-            and (reader := self._reader(member, selected.wrappers[0]))
-        ]
-        return ReadScope(**vars(super()._filter_scope(groups)), readers=readers)
-
-    def _reader(self, member: Member, sibling: Wrapper) -> Wrapper | None:
-        """A wrapper for a layer that reads a group: the pruner's own, if it is selected too."""
-        ref, place = member.ref, member.ref.places[0]
-        layout = next((w for w in weights_of(place.module) if w.attribute == place.attribute), None)
-        if layout is None:
-            return None
-        if ref not in self._readers:
-            bias = (
-                self.pruner._tensors[join(place.module_name, layout.bias)] if layout.bias else None
-            )
-            selected = [w for w in self.pruner.get_modules_wrapper() if w.ref is ref]
-            self._readers[ref] = next(
-                iter(selected), Wrapper(place, layout, ref, bias, {}, sibling.mask_of)
-            )
-        return self._readers[ref] if self._readers[ref].is_matrix and not ref.is_tied else None
-
-    def _plan(self, targets: Mapping[Scope, float], replay: Replay) -> Plan:
-        scopes = {scope: s for scope, s in targets.items() if isinstance(scope, ReadScope)}
-        self._costs, plan = {}, Plan()
-        # With one reader, the choice is made on the way, from the pruned model's own statistics.
-        # Otherwise it takes a pass of its own, to hear from all readers first.
-        early = [scope for scope in scopes if len(scope.readers) != 1]
-        for reader in replay(scored(early), None):
-            self.add_costs(build_problem(reader), early)
-        for scope in early:
-            plan.include(scope.plan(scopes[scope]))
-
-        for layer in replay(scored(scopes), plan):
-            problem = build_problem(layer)
-            for scope in scopes:
-                if scope not in early and scope.readers[0][1] is layer:
-                    self.add_costs(problem, [scope])
-                    plan.include(scope.plan(scopes[scope]))
-            refit_reader(layer, problem, plan)
-        for scope in scopes:
-            if scope.wrappers[0] not in plan.outcomes:  # the data never reached its reader
-                plan.include(scope.plan(scopes[scope]))
-        return plan
-
-    def add_costs(self, problem: LayerProblem, scopes: list[ReadScope]) -> None:
-        """Add to the filters' scores what losing them costs one reader."""
-        for selected, reader, member in (each for scope in scopes for each in scope.readers):
-            if reader is problem.layer:
-                per_unit = unit_costs(problem, selected, member)
-                for wrapper, own in selected.selected:
-                    self._costs[wrapper] = self._costs.get(wrapper, 0) + per_unit[own.units]
+        """Return what each filter costs its readers, or its L1 norm if none can be refitted."""
+        costs = self.planner.costs
+        return costs[wrapper] if wrapper in costs else filter_norms(wrapper.weight, 1)
 
 
 def unit_costs(problem: LayerProblem, selected: SelectedGroup, member: Member) -> Tensor:

@@ -1,4 +1,4 @@
-"""SparseGPT: one sweep over the columns, in which later weights make up for each cut."""
+"""SparseGPT: one pass over the columns, in which later weights make up for each cut."""
 
 from __future__ import annotations
 
@@ -24,8 +24,8 @@ _DAMPING = 0.01  # of the mean diagonal
 class SparseGPTMasker(RefittingMasker):
     """Cuts the lowest `w^2 / [H^-1]_jj` and updates the rest (Frantar and Alistarh, 2023).
 
-    As in the paper, the mask is chosen during the sweep. With blocks, earlier cuts, or an N:M
-    pattern that is only partly reached, it is chosen before.
+    As in the paper, the mask is chosen during the pass. With blocks, earlier cuts, or an N:M
+    pattern that is only partly reached, it is chosen beforehand from `score`.
     """
 
     statistics = {"inputs": Hessian}
@@ -35,13 +35,14 @@ class SparseGPTMasker(RefittingMasker):
         return (weight.square() / inverse.diagonal(dim1=1, dim2=2)[:, None]).view(wrapper.shape)
 
     def _problem(self, wrapper: Wrapper) -> tuple[Tensor, Tensor]:
+        """Return the weight as matrices, and the inverse of the damped Hessian."""
         hessian = finite_statistic(wrapper, "inputs")["gram"]
         diagonal = hessian.diagonal(dim1=1, dim2=2)
         scale = diagonal.mean(1).clamp(min=torch.finfo(hessian.dtype).tiny)
         inverse = damped_inverse(hessian / scale[:, None, None], _DAMPING)
         return wrapper.as_matrices(wrapper.weight).to(hessian).contiguous(), inverse
 
-    def _solve(self, wrapper: Wrapper, sparsity: float) -> Plan:
+    def solve(self, wrapper: Wrapper, sparsity: float) -> Plan:
         weight, inverse = self._problem(wrapper)
         # With input channels last, the M weights of a convolution's pattern are neighbours.
         order = torch.arange(weight.shape[2], device=weight.device)
@@ -58,17 +59,23 @@ class SparseGPTMasker(RefittingMasker):
         return plan
 
     def _chooser(self, wrapper: Wrapper, sparsity: float, order: Tensor) -> tuple[ChooseMask, int]:
-        config, is_fresh = wrapper.config, wrapper.kept is None
-        if is_fresh and "pattern" in config:
+        """Return the `choose_mask` and `every` arguments for `obs_update`."""
+        config = wrapper.config
+        can_adapt = wrapper.kept is None and not self.has_new_score(SparseGPTMasker)
+        if can_adapt and "pattern" in config:
             stay, width = parse_pattern(config["pattern"])
             if sparsity >= (width - stay) / width:
-                return lambda s, _: select_in_rows(s.reshape(-1, width), width - stay).view(
-                    s.shape
-                ), width
-        elif is_fresh and "block_shape" not in config:
+
+                def in_pattern(saliency: Tensor, start: int) -> Tensor:
+                    mask = select_in_rows(saliency.reshape(-1, width), width - stay)
+                    return mask.view(saliency.shape)
+
+                return in_pattern, width
+        elif can_adapt and "block_shape" not in config:
 
             def lowest(saliency: Tensor, start: int) -> Tensor:
-                before = start * len(wrapper.weight)  # counts add up to exactly the layer's
+                # Counting from the start of the layer makes the blocks' counts add up exactly.
+                before = start * wrapper.shape[0]
                 count = cut_count(before + saliency.numel(), sparsity) - cut_count(before, sparsity)
                 source = Source(saliency.numel(), lambda: Candidates(saliency.flatten()))
                 return next(select([source], count)).view(saliency.shape)

@@ -5,7 +5,8 @@ from __future__ import annotations
 from torch import Tensor
 
 from nni_compress.calibration.statistic import Statistic, finite_statistic
-from nni_compress.maskers.calibrated.base import CalibratedMasker
+from nni_compress.maskers.base import WeightMasker
+from nni_compress.maskers.calibrated.base import MatrixPlanner
 from nni_compress.maskers.registry import register_masker
 from nni_compress.maskers.wrapper import Wrapper
 
@@ -18,11 +19,13 @@ class InputSquares(Statistic):
 
 
 @register_masker("wanda")
-class WandaMasker(CalibratedMasker):
+class WandaMasker(WeightMasker):
     """Keeps the largest `|w_ij| * |x_j|` in each row, and changes no weight (Sun et al., 2024)."""
 
     statistics = {"inputs": InputSquares}
     compare = "row"
+    sequential = True
+    planner_class = MatrixPlanner
 
     def score(self, wrapper: Wrapper) -> Tensor:
         norms = finite_statistic(wrapper, "inputs")["squares"].sqrt().view(wrapper.groups, 1, -1)

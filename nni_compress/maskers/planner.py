@@ -1,0 +1,192 @@
+"""How a masker's scores become a plan.
+
+A masker only scores. Its *planner* decides which layers it can work on, which of them are ranked
+together, and in what order their plans are made. Users' maskers get one of the two planners here,
+and some built-in maskers have their own.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
+from typing import Any, ClassVar, Protocol, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from nni_compress.execution.tensors import TensorRef
+from nni_compress.graph.groups import OWN_OUTPUTS, Group, single_layer_group
+from nni_compress.graph.identities import components
+from nni_compress.layers.layout import Axis, Kind
+from nni_compress.maskers.filter_scope import FilterScope, SelectedGroup
+from nni_compress.maskers.plan import Plan, Scope, scored
+from nni_compress.maskers.weight_scope import WeightScope
+from nni_compress.maskers.wrapper import Wrapper
+
+_Item = TypeVar("_Item")
+
+# Yields the given wrappers, each while it has its statistics. For a sequential masker these come
+# from a model that follows the plan so far, or from the unchanged model if the plan is None.
+Stream = Callable[[Sequence[Wrapper], Plan | None], Iterator[Wrapper]]
+
+
+class RankingSettings(Protocol):
+    """The settings of a pruner that its masker and planner read."""
+
+    seed: int
+    round_to: int
+    global_sort: bool
+
+
+class Scorer(Protocol):
+    """What a planner needs of its masker."""
+
+    @property
+    def pruner(self) -> RankingSettings: ...
+
+    @property
+    def compare(self) -> str: ...
+
+    def score(self, wrapper: Wrapper) -> Tensor: ...
+
+
+class Planner:
+    """Plans cuts of single weights, or of blocks of them.
+
+    Attributes:
+        default_kinds: The weights that `op_types: [default]` selects.
+        ranks_across_layers: Whether it can work with `global_sort`.
+        needs_groups: Whether the model must be traced for it.
+        takes_sparsity: Whether the masker cuts to a given sparsity, and so can follow a schedule.
+    """
+
+    default_kinds: ClassVar[Set[Kind]] = {Kind.FILTERS, Kind.TABLE}
+    ranks_across_layers: ClassVar[bool] = True
+    needs_groups: ClassVar[bool] = False
+    takes_sparsity: bool = True
+
+    def __init__(self, masker: Scorer) -> None:
+        self.masker = masker
+
+    def misfit(self, wrapper: Wrapper) -> str | None:
+        """Return why this tensor can't be pruned, as words to follow "which", or None if it can."""
+        return None
+
+    def scopes(
+        self,
+        wrappers: Sequence[Wrapper],
+        groups: Sequence[Group] | None,
+        tensors: Mapping[str, TensorRef],
+    ) -> list[Scope]:
+        """Divide the wrappers into the sets that are ranked together.
+
+        Args:
+            groups: The model's coupled channels, if it was traced.
+            tensors: The index of the model's tensors.
+        """
+        if not self.masker.pruner.global_sort:
+            return [self.weight_scope([wrapper]) for wrapper in wrappers]
+        return [self.weight_scope(pool) for pool in _pools(wrappers, lambda w: [id(w.config)])]
+
+    def weight_scope(self, wrappers: list[Wrapper]) -> Scope:
+        return WeightScope(wrappers, self.masker.score, by_row=self.masker.compare == "row")
+
+    def scope_alone(self, wrapper: Wrapper) -> Scope:
+        """Return a scope for one layer by itself, whatever is coupled to it."""
+        return self.weight_scope([wrapper])
+
+    def plan(self, targets: Mapping[Scope, float], stream: Stream) -> Plan:
+        """Plan each scope for its target sparsity, as soon as all its layers have statistics."""
+        plan, waiting = Plan(), {scope: set(scope.scored) for scope in targets}
+        # The None lets scopes that need no statistics go first.
+        for wrapper in itertools.chain([None], stream(scored(targets), plan)):
+            for scope in list(waiting):
+                waiting[scope].discard(wrapper)
+                if not waiting[scope]:
+                    del waiting[scope]
+                    plan.include(scope.plan(targets[scope]) or Plan())
+        return plan
+
+
+class FilterPlanner(Planner):
+    """Plans cuts of whole filters, with all that is coupled to them.
+
+    Attributes:
+        normalizes: Whether each layer's scores are divided by their mean before layers are
+            compared.
+    """
+
+    default_kinds: ClassVar[Set[Kind]] = {Kind.FILTERS}
+    normalizes: ClassVar[bool] = True
+
+    def axis(self, wrapper: Wrapper) -> Axis:
+        """Return the axis of the weight that the masker's scores run along."""
+        return wrapper.layout.outputs
+
+    def misfit(self, wrapper: Wrapper) -> str | None:
+        return None if len(wrapper.shape) > 1 else "has no filters"
+
+    def scopes(
+        self,
+        wrappers: Sequence[Wrapper],
+        groups: Sequence[Group] | None,
+        tensors: Mapping[str, TensorRef],
+    ) -> list[Scope]:
+        def links(selected: SelectedGroup) -> list[Any]:
+            """Groups are ranked together if they share a layer, or globally their entries."""
+            if not self.masker.pruner.global_sort:
+                return [*selected.wrappers]
+            return [*selected.wrappers, frozenset(id(w.config) for w in selected.wrappers)]
+
+        return [self.filter_scope(pool) for pool in _pools(self._select(wrappers, groups), links)]
+
+    def filter_scope(self, groups: list[SelectedGroup]) -> FilterScope:
+        score, pruner = self.masker.score, self.masker.pruner
+        return FilterScope(groups, score, self.normalizes, pruner.round_to, pruner.global_sort)
+
+    def scope_alone(self, wrapper: Wrapper) -> Scope:
+        return self.filter_scope([self._group_alone(wrapper)])
+
+    def _select(
+        self, wrappers: Sequence[Wrapper], groups: Sequence[Group] | None
+    ) -> list[SelectedGroup]:
+        """Return the groups of the wrappers' outputs. Without a trace, each layer is a group."""
+        traced = {
+            (wrapper.ref, wrapper.layout.outputs): wrapper
+            for wrapper in wrappers
+            if groups is not None and self.axis(wrapper) == wrapper.layout.outputs
+        }
+        selected = []
+        for group in groups or []:
+            members = [member for member in group.members if member.role in OWN_OUTPUTS]
+            if found := [(traced[m.ref, m.axis], m) for m in members if (m.ref, m.axis) in traced]:
+                selected.append(SelectedGroup(group, found))
+
+        placed = {wrapper for group in selected for wrapper in group.wrappers}
+        for wrapper in wrappers:
+            if wrapper not in placed:
+                selected.append(alone := self._group_alone(wrapper))
+                if wrapper in traced.values():
+                    reason = "the trace of dummy_input didn't see it used as a layer"
+                    alone.group.pin(torch.arange(alone.group.size), reason)
+        return selected
+
+    def _group_alone(self, wrapper: Wrapper) -> SelectedGroup:
+        axis = self.axis(wrapper)
+        if axis == wrapper.layout.outputs:
+            group = single_layer_group(wrapper.ref, axis, wrapper.bias_ref, "filters")
+        else:
+            group = single_layer_group(wrapper.ref, axis, None, "inputs")
+        return SelectedGroup(group, [(wrapper, group.members[0])])
+
+
+def _pools(items: Sequence[_Item], keys: Callable[[_Item], Iterable[Any]]) -> list[list[_Item]]:
+    """Put items together that have a key in common, directly or through other items."""
+    first: dict[Any, int] = {}
+    pairs = [(i, first.setdefault(key, i)) for i, item in enumerate(items) for key in keys(item)]
+    links = np.array(pairs, dtype=int).reshape(-1, 2)
+    pools: dict[int, list[_Item]] = {}
+    for item, root in zip(items, components(len(items), [(links[:, 0], links[:, 1])]), strict=True):
+        pools.setdefault(root, []).append(item)
+    return list(pools.values())
