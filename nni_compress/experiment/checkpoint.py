@@ -1,4 +1,4 @@
-"""All that a run needs in order to go on. `docs/formats.md` describes the files."""
+"""Saving and restoring all that an unfinished run needs. `docs/formats.md` describes the files."""
 
 from __future__ import annotations
 
@@ -20,13 +20,15 @@ from nni_compress.execution.tensors import index_tensors
 from nni_compress.experiment.job import Job
 from nni_compress.experiment.sections import Spec
 from nni_compress.formats.load import load_file
+from nni_compress.formats.manifest import read_manifest
 from nni_compress.formats.model_file import ModelFile
 from nni_compress.formats.save import to_file
 from nni_compress.pruners.mask_set import held_masks, hold
 from nni_compress.support.files import atomic_write, read_tensors
 
 FORMAT = "nni_compress.checkpoint"
-VERSION = 1
+VERSION = 2
+_MANIFEST_VERSIONS = {1: 1, 2: 2}  # the version of a model's manifest, by that of the checkpoint
 
 
 @dataclass
@@ -53,7 +55,7 @@ class Checkpoints:
         return (self.folder / "state.pt").exists()
 
     def stages_begun(self) -> int:
-        """How many stages the checkpoint depends on."""
+        """Return how many stages had begun. Their settings can't change without a restart."""
         state = _checked(self.folder / "state.pt")
         return len(state["history"]["stages"]) + (state["stage"] is not None)
 
@@ -68,17 +70,17 @@ class Checkpoints:
         self._write("state.pt", state | {"has_dense": self._has_dense})
 
     def restore(self, job: Job) -> tuple[History, Mapping[str, Any] | None, Any]:
-        """Put the models in the job. Returns the history, the stage's state and the random one."""
+        """Put the models in the job. Return the history, the stage's state and the RNG state."""
         state = self._read("state.pt", job)
-        job.model = self._load_model(state["model"], job)
+        job.model = self._load_model(state, job)
         hold(job.model, state["masks"])
         self._has_dense = state["has_dense"]
         if self._has_dense:
-            job.dense = self._load_model(self._read("dense.pt", job)["model"], job)
+            job.dense = self._load_model(self._read("dense.pt", job), job)
         return History(**state["history"]), state["stage"], state["random"]
 
     def _write(self, name: str, contents: Mapping[str, Any]) -> None:
-        # Through memory, since torch's own writer hides what the system says of a full disk.
+        # It goes through memory, because torch's own writer hides the error of a full disk.
         torch.save({"format": FORMAT, "version": VERSION, **contents}, buffer := io.BytesIO())
         with atomic_write(self.folder / name) as temporary:
             temporary.write_bytes(buffer.getbuffer())
@@ -88,12 +90,13 @@ class Checkpoints:
             stored = _checked(self.folder / name) if job.ranks.rank == 0 else None
         return job.ranks.first(stored)
 
-    def _load_model(self, stored: Mapping[str, Any], job: Job) -> nn.Module:
-        file = ModelFile(stored["manifest"], stored["parts"])
-        model = load_file(job.blank_model(), file, str(self.folder))
+    def _load_model(self, contents: Mapping[str, Any], job: Job) -> nn.Module:
+        stored, model = contents["model"], job.blank_model()
+        manifest = read_manifest(stored["manifest"], _MANIFEST_VERSIONS[contents["version"]])
+        load_file(model, ModelFile(manifest, stored["parts"]), self.folder)
         for name, ref in index_tensors(model).items():
             tensor, strides = ref.tensor, tuple(stored["strides"].get(name, ref.tensor.stride()))
-            if tensor.stride() != strides and 0 not in strides:  # kernels round by the layout
+            if tensor.stride() != strides and 0 not in strides:  # the layout affects rounding
                 tensor.data = tensor.new_empty_strided(tensor.shape, strides).copy_(tensor.detach())
         return model
 
@@ -101,10 +104,10 @@ class Checkpoints:
 def _checked(path: Path) -> Any:
     stored = read_tensors(path)
     found = (stored.get("format"), stored.get("version")) if isinstance(stored, dict) else None
-    if found != (FORMAT, VERSION):
+    if found not in [(FORMAT, version) for version in _MANIFEST_VERSIONS]:
         raise ConfigError(
-            f"{str(path)!r} is no checkpoint of version {VERSION}; if a newer release wrote it, "
-            "upgrade nni_compress"
+            f"{str(path)!r} is no checkpoint of version {VERSION} or older; if a newer release "
+            "wrote it, upgrade nni_compress"
         )
     return stored
 
@@ -116,7 +119,7 @@ def _dump_model(model: nn.Module) -> dict[str, Any]:
 
 
 def _generators(job: Job) -> list[torch.Generator]:
-    """Torch's own, and those of a user's `DataLoader`."""
+    """Return torch's own random generators, and those of a user's `DataLoader`."""
     holders = (job.data.train, getattr(job.data.train, "sampler", None))
     own = [g for holder in holders if (g := getattr(holder, "generator", None)) is not None]
     return [*generators_of(job.model.parameters()), *own]

@@ -7,7 +7,8 @@ from pathlib import Path
 
 from nni_compress.execution.tensors import index_tensors
 from nni_compress.experiment.job import Job
-from nni_compress.formats.model_file import VERSION, read_model_file
+from nni_compress.formats.manifest import dense_shapes
+from nni_compress.formats.model_file import read_model_file
 from nni_compress.graph.analysis import analyse
 from nni_compress.profiling.profile import profile
 from nni_compress.support.tables import format_table
@@ -16,6 +17,7 @@ from nni_compress.support.tables import format_table
 def describe_file(path: Path) -> str:
     """Return a table of the tensors in a saved model, and of how each is stored."""
     file, rows = read_model_file(path), []
+    resized = dense_shapes(file.manifest)
     for name, entry in file.manifest["tensors"].items():
         parts = list(file.parts_of(name).values())
         size = math.prod(entry["shape"])
@@ -23,7 +25,7 @@ def describe_file(path: Path) -> str:
             [
                 " = ".join([name, *entry.get("tied", [])]),
                 str(entry["shape"]),
-                str(entry.get("dense_shape") or ""),
+                str(resized.get(name) or ""),
                 str(parts[0].dtype).removeprefix("torch."),
                 f"{1 - int((parts[0] != 0).sum()) / size:.1%}" if size else "",
                 entry["coding"],
@@ -31,7 +33,8 @@ def describe_file(path: Path) -> str:
             ]
         )
     header = ["tensor", "shape", "shrunk from", "dtype", "zeros", "coding", "bytes"]
-    summary = f"{path}: {path.stat().st_size:,} bytes, format version {VERSION}, checksum valid"
+    size = path.stat().st_size
+    summary = f"{path}: {size:,} bytes, format version {file.version}, checksum valid"
     return f"{format_table(header, rows, '<<<<><>')}\n{summary}"
 
 

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from nni_compress.errors import ConfigError, listing
 from nni_compress.execution.tensors import index_tensors
 from nni_compress.formats.load import load_file
-from nni_compress.formats.model_file import FORMAT, ModelFile, read_model_file
+from nni_compress.formats.model_file import FORMAT, read_model_file
 from nni_compress.support.files import read_tensors
 
 _NESTED = ("state_dict", "model_state_dict", "model")  # keys under which scripts save the weights
@@ -30,9 +30,7 @@ def load_weights(model: nn.Module, path: str) -> None:
     except (OSError, safetensors.SafetensorError) as error:
         raise ConfigError(f"can't read {path!r}: {error}") from None
     if is_ours:
-        file = read_model_file(path)
-        # Load layers from `compile_sparse` as dense ones, which stages can train and prune.
-        load_file(model, ModelFile(file.manifest | {"sparse": []}, file.parts), path)
+        load_file(model, read_model_file(path), path)
     else:
         _load_state(model, safetensors.torch.load_file(path), path)
 

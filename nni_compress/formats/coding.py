@@ -16,11 +16,11 @@ _HEADER_BYTES = 100  # about what a second entry costs in the file's header
 
 
 def encode(tensor: Tensor) -> tuple[str, dict[str, Tensor]]:
-    """The smallest coding of a tensor, and its parts by the suffix of their names."""
+    """Return the name of the tensor's smallest coding, and its parts by their names' suffixes."""
     tensor = tensor.detach().cpu().contiguous()
     if tensor.itemsize not in _INTEGERS or tensor.dtype == torch.bool:
         return "dense", {"": tensor}
-    # By its bits, so that -0.0 is a value like any other.
+    # Zeros are found by their bits, so that -0.0 is kept like any other value.
     bits = tensor.flatten().view(_INTEGERS[tensor.itemsize]).numpy()
     present = bits != 0
     count, bitmask_bytes = int(np.count_nonzero(present)), -(-len(bits) // 8)
@@ -43,7 +43,7 @@ def encode(tensor: Tensor) -> tuple[str, dict[str, Tensor]]:
 
 
 def decode(coding: str, parts: Mapping[str, Tensor], shape: Sequence[int]) -> Tensor:
-    """The inverse of `encode`. Raises `ValueError` if the parts don't fit the shape."""
+    """Undo `encode`. It raises `ValueError` if the parts don't fit the shape."""
     if coding == "dense":
         if list(parts[""].shape) != list(shape):
             raise ValueError("its shape isn't the declared one")

@@ -6,49 +6,34 @@ import hashlib
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import safetensors
 import safetensors.torch
 import torch
-from schema import And, Optional, Or, Schema, SchemaError
+from schema import SchemaError
 from torch import Tensor
 
 from nni_compress.errors import ConfigError
 from nni_compress.formats import coding
+from nni_compress.formats.manifest import VERSION, VERSIONS, Manifest, read_manifest
 from nni_compress.support.files import PathLike, atomic_write
 
 FORMAT = "nni_compress.model"
-VERSION = 1
-
-_SHAPE: list[Any] = [And(int, lambda size: size >= 0)]
-_MANIFEST = Schema(
-    {
-        "tensors": {
-            Optional(str): {
-                "shape": _SHAPE,
-                "coding": Or(*coding.PARTS),
-                Optional("dense_shape"): Or(None, _SHAPE),
-                Optional("tied"): [str],
-                Optional("persistent"): bool,
-            }
-        },
-        "layers": {Optional(str): str},
-        "sizes": {
-            Optional(str): Or({"dense": int, "shrunk": int}, {"dense": [int], "shrunk": [int]})
-        },
-        "config": {Optional(str): int},
-        Optional("sparse"): [str],
-    }
-)
 
 
 @dataclass(frozen=True)
 class ModelFile:
-    """A manifest, and the stored parts of the tensors that it lists."""
+    """A saved model in memory.
 
-    manifest: dict[str, Any]
+    Attributes:
+        manifest: It is always of today's version.
+        parts: The stored tensors. One that the manifest lists is stored in one or two parts.
+        version: The version of the file that it was read from.
+    """
+
+    manifest: Manifest
     parts: dict[str, Tensor]
+    version: int = VERSION
 
     def write(self, path: PathLike) -> None:
         with atomic_write(path) as temporary:
@@ -71,7 +56,7 @@ def read_model_file(path: PathLike) -> ModelFile:
     try:
         with safetensors.safe_open(path, "pt") as file:
             metadata = file.metadata() or {}
-            _check_version(metadata, quoted)
+            version = _version_of(metadata, quoted)
             parts = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
     except OSError as error:
         raise ConfigError(f"can't read {quoted}: {error}") from None
@@ -85,7 +70,7 @@ def read_model_file(path: PathLike) -> ModelFile:
     if metadata.get("sha256") != _digest(text, parts):
         raise ConfigError(f"{quoted} is damaged or was altered: its checksum doesn't match")
     try:
-        manifest = _MANIFEST.validate(json.loads(text))
+        manifest = read_manifest(json.loads(text), version)
     except (ValueError, RecursionError, SchemaError) as error:
         raise ConfigError(
             f"{quoted} is damaged: its manifest is invalid ({error!s:.200})"
@@ -93,20 +78,21 @@ def read_model_file(path: PathLike) -> ModelFile:
     entries = manifest["tensors"].items()
     if {name + suffix for name, e in entries for suffix in coding.PARTS[e["coding"]]} != set(parts):
         raise ConfigError(f"{quoted} is damaged: its tensors aren't those of its manifest")
-    return ModelFile(manifest, parts)
+    return ModelFile(manifest, parts, version)
 
 
-def _check_version(metadata: Mapping[str, str], quoted: str) -> None:
+def _version_of(metadata: Mapping[str, str], quoted: str) -> int:
     if metadata.get("format") != FORMAT:
         raise ConfigError(
             f"{quoted} wasn't written by nni_compress.save; read plain weights with "
             "safetensors.torch.load_model"
         )
-    if metadata.get("version") != str(VERSION):
+    if metadata.get("version", "") not in map(str, VERSIONS):
         raise ConfigError(
             f"{quoted} has format version {metadata.get('version')!s:.20}, and this release reads "
-            f"version {VERSION}; if that is newer, upgrade nni_compress"
+            f"versions up to {VERSION}; if that is newer, upgrade nni_compress"
         )
+    return int(metadata["version"])
 
 
 def _digest(manifest: str, parts: Mapping[str, Tensor]) -> str:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import json
+from collections.abc import Container
 from typing import Any
 
 import torch
@@ -21,19 +23,19 @@ from nni_compress.layers.adapter import (
     standard_type,
 )
 from nni_compress.support.files import PathLike
-from nni_compress.surgery.edits import DENSE
-from nni_compress.surgery.pretrained_config import CONFIG
+from nni_compress.surgery import history
 
 
 def save(model: nn.Module, path: PathLike) -> None:
     """Write the model's tensors and sizes to one safetensors file, losslessly and atomically.
 
-    Zeros take next to no room. `load` reads the file into a freshly built dense model.
+    Zeros take almost no room. `load` reads the file into a freshly built dense model.
     """
     to_file(model).write(path)
 
 
 def to_file(model: nn.Module) -> ModelFile:
+    """Return what `save` would write, in memory."""
     sparse, model = sparse_names(unwrap(model)), as_dense(unwrap(model))
     refuse_sharded(model, "this file is written from whole weights; use pruner.export_model")
     index = index_tensors(model)
@@ -52,20 +54,28 @@ def to_file(model: nn.Module) -> ModelFile:
             parts[ref.name + suffix] = part.clone() if storage in storages else part
             storages.add(storage)
 
-    modules = dict(model.named_modules())
-    sizes = {
-        join(name, attribute): {"dense": dense, "shrunk": getattr(module, attribute)}
-        for name, module in modules.items()
-        for attribute, dense in vars(module).get(DENSE, {}).items()
-        if attribute in vars(module)  # and so is no tensor
-    }
-    manifest = {
-        "tensors": entries,
-        "layers": {name: kind for name, m in modules.items() if (kind := standard_type(m))},
-        "sizes": sizes,
-        "config": vars(model).get(CONFIG, {}),
-    }
-    return ModelFile(manifest | ({"sparse": sparse} if sparse else {}), parts)
+    layers = {name: kind for name, m in model.named_modules() if (kind := standard_type(m))}
+    edits = _edits_made(model, entries)
+    edits += [{"edit": "replace_module", "name": name, "with": "sparse"} for name in sparse]
+    return ModelFile({"tensors": entries, "layers": layers, "edits": edits}, parts)
+
+
+def _edits_made(model: nn.Module, tensor_names: Container[str]) -> list[dict[str, Any]]:
+    """Return the edits that lead from the dense model to this one. Drops come first."""
+    drops, others = [], []
+    for path, module in model.named_modules():
+        for child, children in history.drops(module):
+            drops.append({"edit": "drop_module", "name": join(path, child), "children": children})
+        for attribute, dense in history.dense_values(module).items():
+            edit = {"name": join(path, attribute), "dense": dense}
+            if attribute in vars(module):
+                others.append({"edit": "set_attribute", **edit, "value": vars(module)[attribute]})
+            elif edit["name"] in tensor_names:  # a tied tensor is listed under its first name only
+                others.append({"edit": "resize_tensor", **edit})
+        for key, value in history.config_changes(module).items():
+            others.append({"edit": "set_config", "name": path, "key": key, "value": value})
+    # In JSON, as in the file, a tuple becomes a list.
+    return json.loads(json.dumps(drops + others))  # type: ignore[no-any-return]
 
 
 def _plain(ref: TensorRef) -> Tensor:
@@ -81,8 +91,6 @@ def _plain(ref: TensorRef) -> Tensor:
 def _describe(ref: TensorRef) -> dict[str, Any]:
     first, *others = ref.places
     entry: dict[str, Any] = {"shape": list(ref.tensor.shape)}
-    if first.attribute in (dense := vars(first.module).get(DENSE, {})):
-        entry["dense_shape"] = dense[first.attribute]
     if others:
         entry["tied"] = [place.name for place in others]
     if not is_persistent(first.module, first.attribute):

@@ -28,7 +28,7 @@ from nni_compress.pruners.binding import Binding
 from nni_compress.pruners.guard import zero_cut
 from nni_compress.pruners.state import check_mask
 from nni_compress.support.files import PathLike, atomic_write, read_tensors
-from nni_compress.surgery.edits import Surgery
+from nni_compress.surgery.edits import ResizeTensor, Surgery
 
 
 def write_files(
@@ -82,11 +82,11 @@ def _gathered(
 def with_zeros(model: nn.Module, masks: Mapping[str, Tensor]) -> nn.Module:
     """Return the model if it is zero wherever the masks say, or else a copy that is."""
     tensors = index_tensors(model)
-    masked = {
-        name: tensors[name].tensor.detach().masked_fill(~mask, 0)
+    masked = [
+        ResizeTensor(name, tensors[name].tensor.detach().masked_fill(~mask, 0))
         for name, mask in masks.items()
         if tensors[name].tensor.detach().masked_fill(mask, 0).any()
-    }
+    ]
     return Surgery(masked).on_copy(model) if masked else model
 
 

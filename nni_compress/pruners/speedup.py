@@ -10,7 +10,6 @@ from nni_compress.execution.models import unwrap
 from nni_compress.pruners.export import read_masks, with_zeros, zero_once
 from nni_compress.pruners.mask_set import finalize
 from nni_compress.support.files import PathLike
-from nni_compress.surgery.pretrained_config import update_config
 from nni_compress.surgery.report import ShrinkReport
 from nni_compress.surgery.shrink import Shrinker
 
@@ -35,8 +34,6 @@ class ModelSpeedup:
         shrinker = Shrinker(masked, self._dummy_input, exact=False)
         finalize(self.model)
         zero_once(self._masks)
-        shrinker.best.surgery.in_place(self.model)
-        if shrinker.config_changes:
-            update_config(self.model, shrinker.config_changes)
+        shrinker.surgery.in_place(self.model)
         self._masks, self.report = {}, shrinker.report
         return self.model

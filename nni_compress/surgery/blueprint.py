@@ -1,4 +1,4 @@
-"""From the units that stay to the tensors and attributes of the shrunk model."""
+"""Turning a choice of units to keep into the edits that shrink the model."""
 
 from __future__ import annotations
 
@@ -14,15 +14,16 @@ from nni_compress.graph.analysis import Graph
 from nni_compress.graph.groups import Role
 from nni_compress.layers.layout import Axis
 from nni_compress.surgery.dead_units import Cut, Fold
-from nni_compress.surgery.edits import Surgery
+from nni_compress.surgery.edits import ResizeTensor, SetAttribute, Sizes, Surgery
 from nni_compress.surgery.sizes import guessed_sizes, head_counts, used_sizes
 
 
 class Blueprint:
-    """The changes that some cuts amount to.
+    """The edits that remove some units from a model.
 
     Args:
-        cuts: By the index of their group.
+        folds: For each weight, where it can put the constants that it reads from removed units.
+        cuts: The units that stay, by the index of their group. Other groups stay whole.
     """
 
     def __init__(
@@ -38,14 +39,22 @@ class Blueprint:
             own = graph.group_of == index
             self._kept[own] = cut.keep.numpy()[graph.unit_of[own]]
 
-    def surgery(self, *, guess_sizes: bool) -> Surgery:
+    def sizes(self, *, guess: bool) -> dict[str, Sizes]:
+        """Return the new size attributes that the trace proves, and perhaps the guessed ones."""
+        guessed = guessed_sizes(self._model, self._record, self._kept) if guess else {}
+        return guessed | used_sizes(self._model, self._record, self._kept)
+
+    def surgery(self, sizes: Mapping[str, Sizes]) -> Surgery:
+        """Return the edits that remove the cut units, and set these size attributes."""
         tensors = self._folded()
         for name, fold in ((f.target, f) for f in self._folds.values() if f.target in tensors):
-            if fold.reading.bias is None and fold.sign > 0:  # a new bias, which no trace has seen
+            if (
+                fold.reading.bias is None and fold.sign > 0
+            ):  # a new bias, which the trace didn't see
                 tensors[name] = tensors[name][
                     self.kept_along(fold.reading.weight, fold.reading.outputs)
                 ]
-        # A grouped axis goes first: it is counted within blocks of the other.
+        # A grouped axis is cut first, since its positions count within the other axis's blocks.
         for (ref, _), axis in sorted(
             self._record.axes.items(), key=lambda item: -item[1].axis.groups
         ):
@@ -54,32 +63,35 @@ class Blueprint:
                 tensors[ref.name] = _laid_out_like(
                     axis.axis.take(tensor, torch.from_numpy(keep)), ref.tensor
                 )
-        sizes = guessed_sizes(self._model, self._record, self._kept) if guess_sizes else {}
-        return Surgery(tensors, sizes | used_sizes(self._model, self._record, self._kept))
+        return _as_surgery(tensors, sizes)
 
     def at_full_size(self) -> Surgery:
-        """The same function with the old shapes: constants folded, and their readers zeroed."""
+        """Return edits that give the shrunk model's function without changing any shape.
+
+        They fold the removed constants into biases, and zero the weights that read those.
+        """
         tensors = self._folded()
         for (ref, _), axis in self._record.axes.items():
             if Role.CONSUMES in axis.roles and not (keep := self._kept[axis.ids]).all():
                 tensor = tensors.get(ref.name, ref.tensor.detach())
                 mask = axis.axis.spread(torch.from_numpy(keep), tensor.shape)
                 tensors[ref.name] = tensor * mask.to(tensor.device)
-        return Surgery(tensors)
+        return _as_surgery(tensors, {})
 
     def head_counts(self) -> dict[int, set[int]]:
-        """What each number of heads has become."""
+        """Return, for each number of heads in the dense model, the numbers that it has become."""
         grids = [labels for found in self._record.reshapes.values() for labels in found]
         return head_counts(grids, self._kept)
 
     def kept_along(self, ref: TensorRef, axis: Axis) -> Tensor:
+        """Return which channels along one axis of a tensor stay."""
         known = self._record.axes.get((ref, axis.dim))
         if known is None:
             return torch.ones(axis.size(ref.tensor.shape), dtype=torch.bool)
         return torch.from_numpy(self._kept[known.ids])
 
     def _folded(self) -> dict[str, Tensor]:
-        """Biases and running means, still at full size, that have taken in removed constants."""
+        """Return the biases and running means that absorb removed constants, still at full size."""
         tensors, index = {}, None
         for ref, fold in self._folds.items():
             reading, weight = fold.reading, ref.tensor.detach()
@@ -96,7 +108,13 @@ class Blueprint:
         return tensors
 
 
+def _as_surgery(tensors: Mapping[str, Tensor], sizes: Mapping[str, Sizes]) -> Surgery:
+    resizes = [ResizeTensor(name, value) for name, value in tensors.items()]
+    return Surgery([*resizes, *(SetAttribute(name, size) for name, size in sizes.items())])
+
+
 def _laid_out_like(tensor: Tensor, original: Tensor) -> Tensor:
+    """Keep the `channels_last` memory format, which indexing loses."""
     is_channels_last = (
         original.ndim == 4 and original.stride(1) == 1 and not original.is_contiguous()
     )

@@ -36,14 +36,18 @@ from nni_compress.layers.layout import Kind
 
 @dataclass(frozen=True)
 class Run:
-    """What a model computed: its outputs by path, and its layers' outputs in order."""
+    """What a model computed: its outputs by their paths, and its layers' outputs in order."""
 
     outputs: dict[str, Tensor]
     layers: list[tuple[str, Tensor]]
 
 
 def probe_for(dummy_input: Any) -> Any:
-    """The input to compare on. One of all zeros or ones would hide a mix-up of channels."""
+    """Return the input to compare on.
+
+    A constant first argument, such as `torch.zeros(...)`, is replaced by noise, because it would
+    hide a mix-up of channels.
+    """
     args, kwargs = arguments(dummy_input)
     first = next(iter((*args, *kwargs.values())), None)
     if not isinstance(first, Tensor) or not first.is_floating_point() or first.min() < first.max():
@@ -53,6 +57,11 @@ def probe_for(dummy_input: Any) -> Any:
 
 
 def observe(model: nn.Module, probe: Any, *, training_path: bool) -> Run:
+    """Run the model in eval mode, and record what it and its layers return.
+
+    Args:
+        training_path: Also run the branches that only training takes, such as auxiliary heads.
+    """
     run = Run({}, [])
 
     def recorder(name: str) -> Callable[..., None]:
@@ -87,14 +96,14 @@ def observe(model: nn.Module, probe: Any, *, training_path: bool) -> Run:
 
 
 def _random_state(model: nn.Module) -> list[bytes] | None:
-    """None on a device whose generator we don't know."""
+    """Return the state of the model's random generators, or None on a device that we don't know."""
     if device_of(model).type not in ("cpu", "cuda"):
         return None
     return [each.get_state().numpy().tobytes() for each in generators_of(model.parameters())]
 
 
 def difference(actual: Tensor, expected: Tensor) -> float:
-    """The largest error, as a share of the largest expected value."""
+    """Return the largest error, as a share of the largest expected value."""
     if actual.shape != expected.shape:
         return float("inf")
     if not expected.is_floating_point() or not expected.numel():
@@ -107,15 +116,16 @@ def difference(actual: Tensor, expected: Tensor) -> float:
 
 
 def tolerance(tensor: Tensor) -> float:
-    """What rounding can add up to in a deep network."""
+    """Return the difference that rounding alone can cause in a deep network of this dtype."""
     return max(1e-3, 16 * torch.finfo(tensor.dtype).eps) if tensor.is_floating_point() else 0.0
 
 
 def mismatch(actual: Run, expected: Run, kept: Callable[[str], Tensor | None]) -> str | None:
-    """Where two runs first differ, or None.
+    """Return a sentence that says where two runs first differ, or None if they agree.
 
     Args:
-        kept: Which of a layer's outputs the shrunk model has; None if they aren't comparable.
+        kept: Returns which of a layer's outputs the shrunk model has, or None if the two models'
+            outputs of that layer can't be compared.
     """
     if [name for name, _ in actual.layers] != [name for name, _ in expected.layers]:
         return "other layers would run"
@@ -134,7 +144,7 @@ def mismatch(actual: Run, expected: Run, kept: Callable[[str], Tensor | None]) -
 
 
 def blame(error: ConfigError, model: nn.Module) -> str:
-    """Which module's code failed, where, and how."""
+    """Return a sentence that names the module, the file and the line at which the model failed."""
     cause = error.__cause__ or error
     names = {id(module): name for name, module in model.named_modules()}
     where = "the model"

@@ -1,7 +1,7 @@
-"""Which units can go without changing what the model computes, judging by its zeros.
+"""Finding the units that can be removed without changing what the model computes.
 
-A unit can go if every layer that reads it either gives it no weight, or receives a constant from
-it. A constant other than zero is folded into that layer's bias.
+A unit can go if every layer that reads it either has only zero weights for it, or receives a
+constant from it. A constant other than zero is folded into that layer's bias.
 """
 
 from __future__ import annotations
@@ -27,11 +27,13 @@ _REMEDY = "prune with dummy_input=..."
 
 @dataclass
 class Cut:
-    """What to do with one group.
+    """The decision for one group.
 
     Attributes:
-        notes: Why units stay that are pinned, or that look pruned.
-        is_exact: False if a constant was folded where padding makes that approximate.
+        keep: For each unit, whether it stays.
+        notes: The reasons why units stay that can never be cut, or that look pruned.
+        is_exact: False if a constant is folded into a padded convolution. The padding is zero
+            rather than that constant, so the result changes near the borders.
     """
 
     keep: Tensor
@@ -41,7 +43,12 @@ class Cut:
 
 @dataclass(frozen=True)
 class Fold:
-    """Where the constants that a weight reads can go: `target += sign * weight @ constants`."""
+    """Where a layer can absorb constant inputs, as `target += sign * weight @ constants`.
+
+    Attributes:
+        target: The name of its bias, or of the running mean of the norm after it, which takes a
+            negative sign. It is None if the layer can't absorb them.
+    """
 
     reading: Reading
     target: str | None
@@ -49,6 +56,7 @@ class Fold:
 
 
 def folds_of(graph: Graph) -> dict[TensorRef, Fold]:
+    """Return, for each weight that reads channels, where it can absorb constant ones."""
     by_weight: dict[TensorRef, list[Reading]] = {}
     for reading in graph.record.readings:
         by_weight.setdefault(reading.weight, []).append(reading)
@@ -83,8 +91,8 @@ def _fold(readings: list[Reading], everything: Iterable[Reading]) -> Fold:
 
 
 def find_cuts(graph: Graph, folds: dict[TensorRef, Fold], *, exact: bool) -> list[Cut]:
-    """For each group, the units that stay."""
-    needs: list[dict[str, Tensor]] = [{} for _ in graph.groups]  # by the reason
+    """Decide for each group which units stay."""
+    needs: list[dict[str, Tensor]] = [{} for _ in graph.groups]  # the needed units, by reason
     approximate = [torch.zeros(group.size, dtype=torch.bool) for group in graph.groups]
 
     def units_of(reading: Reading, flags: NDArray[np.bool_]) -> Iterable[tuple[int, Tensor]]:
@@ -121,6 +129,7 @@ def find_cuts(graph: Graph, folds: dict[TensorRef, Fold], *, exact: bool) -> lis
 
 
 def _cut(graph: Graph, group: Group, needs: dict[str, Tensor]) -> Cut:
+    """Keep the needed units, at least one in each layer, and equally many in balanced parts."""
     cut = Cut(group.pinned, list(group.pins))
     looks_pruned = _looks_pruned(graph, group)
     for reason, units in needs.items():
@@ -142,7 +151,7 @@ def _cut(graph: Graph, group: Group, needs: dict[str, Tensor]) -> Cut:
 
 
 def _looks_pruned(graph: Graph, group: Group) -> Tensor:
-    """The units in which some layer's filter, or some norm's scale, is zero."""
+    """Return the units in which some layer's filter, or some norm's scale, is zero."""
     flags = torch.zeros(group.size, dtype=torch.bool)
     for member in group.members:
         is_scale = member.role is Role.FOLLOWS and member.ref.places[0].attribute == "weight"

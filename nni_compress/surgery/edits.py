@@ -1,114 +1,225 @@
-"""Giving a model tensors of other shapes, and the size attributes to go with them."""
+"""The typed edits that change a model's structure, and `Surgery`, which applies a list of them.
+
+Every edit leaves a note on the module that it changed (see `history`). From those notes `save`
+writes the edits to a file, and `load` applies them again to a freshly built model.
+"""
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Protocol, TypeVar
 
 from torch import Tensor, nn
 
-from nni_compress.execution import steps
 from nni_compress.execution.models import clean_copy
-from nni_compress.execution.tensors import index_tensors
-from nni_compress.layers.adapter import (
-    adapter_for,
-    size_attributes,
-)
-
-# On each changed module: what every changed attribute was in the dense model. For a tensor that
-# is its shape, or None if there was none. `save` stores it, so that `load` can tell a shrunk model
-# from another architecture.
-DENSE = "_shrunk_from"
+from nni_compress.execution.tensors import TensorRef, index_tensors
+from nni_compress.execution.torch_private import child_slots
+from nni_compress.layers.adapter import adapter_for, size_attributes
+from nni_compress.surgery import history
+from nni_compress.surgery.retired import retire
 
 Sizes = int | list[int]
 _Model = TypeVar("_Model", bound=nn.Module)
 
 
-@dataclass
-class Surgery:
-    """New tensors and size attributes, by their full names.
+class Edit(Protocol):
+    """One change to a model. Its names are those that the edits before it have left."""
+
+    def apply(self, target: Target) -> None: ...
+
+
+@dataclass(frozen=True)
+class ResizeTensor:
+    """Replace a parameter or a buffer by one that may have another shape, or add a missing bias.
+
+    The size attributes of a layer that has an adapter, such as `out_features`, follow by
+    themselves.
 
     Attributes:
-        ties: All the names that a new tensor takes, where they aren't those of the old one.
+        names: All the names that the new tensor takes. By default it takes those of the old one,
+            so tied weights stay tied.
     """
 
-    tensors: dict[str, Tensor] = field(default_factory=dict)
-    attributes: dict[str, Sizes] = field(default_factory=dict)
-    ties: dict[str, list[str]] = field(default_factory=dict)
+    name: str
+    value: Tensor
+    names: Sequence[str] | None = None
+
+    def apply(self, target: Target) -> None:
+        places = [target.locate(name) for name in self.names or target.names_of_tensor(self.name)]
+        module, attribute = places[0]
+        old, new = getattr(module, attribute), self.value
+        if old is None:  # a new bias trains if its weight does
+            new = nn.Parameter(new, module.get_parameter("weight").requires_grad)
+        elif isinstance(old, nn.Parameter):
+            new = nn.Parameter(new, old.requires_grad)
+        for module, attribute in places:
+            if old is None or old.shape != new.shape:
+                history.note_dense(module, attribute, None if old is None else list(old.shape))
+                target.resized.add(module)
+            setattr(module, attribute, new)
+
+
+@dataclass(frozen=True)
+class SetAttribute:
+    """Set a size that a module keeps as a plain attribute, such as `num_heads`."""
+
+    name: str
+    value: Sizes
+
+    def apply(self, target: Target) -> None:
+        _set_size(*target.locate(self.name), self.value)
+
+
+@dataclass(frozen=True)
+class SetConfig:
+    """Set a size in the config of a transformers model.
+
+    Attributes:
+        name: The module that holds the config. It is empty for the whole model.
+    """
+
+    name: str
+    key: str
+    value: int
+
+    def apply(self, target: Target) -> None:
+        module = target.model.get_submodule(self.name)
+        vars(module.config)[self.key] = self.value
+        history.note_config(module, self.key, self.value)
+
+
+@dataclass(frozen=True)
+class DropModule:
+    """Remove a module.
+
+    In a container that numbers its children, those after it move up. Anywhere else the parent's
+    `forward` still calls it by name, so an `nn.Identity` takes its place.
+    """
+
+    name: str
+
+    def apply(self, target: Target) -> None:
+        parent, key = target.locate(self.name)
+        children = child_slots(parent)
+        history.note_drop(parent, key, len(children))
+        if isinstance(parent, nn.ModuleList | nn.Sequential) and all(map(str.isdigit, children)):
+            del parent[list(children).index(key)]
+        else:
+            children[key] = nn.Identity().train(parent.training)
+        target.forget_names()
+
+
+@dataclass(frozen=True)
+class ReplaceModule:
+    """Put another module in the place of one, under every name that the old one has."""
+
+    name: str
+    module: nn.Module
+
+    def apply(self, target: Target) -> None:
+        if not self.name:
+            target.model = self.module
+        for parent, key in target.places_of_module(self.name):
+            child_slots(parent)[key] = self.module
+        target.forget_tensor_names()
+
+
+@dataclass(frozen=True)
+class Surgery:
+    """Edits that are applied in order."""
+
+    edits: Sequence[Edit] = ()
 
     def on_copy(self, model: _Model) -> _Model:
-        """A changed copy. The tensors that are replaced aren't copied first."""
+        """Return an edited copy. The tensors that are replaced aren't copied first."""
         index = index_tensors(model)
-        replaced = (index[name].tensor for name in self.tensors if name in index)
-        twin = clean_copy(model, {id(tensor): tensor for tensor in replaced})
-        self._apply(twin)
-        return twin
+        names = [edit.name for edit in self.edits if isinstance(edit, ResizeTensor)]
+        if any(isinstance(edit, DropModule) for edit in self.edits):
+            names = []  # after a drop, a name may mean another tensor than it does now
+        replaced = {id(index[name].tensor): index[name].tensor for name in names if name in index}
+        return self.apply(clean_copy(model, replaced))
 
-    def in_place(self, model: nn.Module) -> None:
-        """Change the model itself. An optimizer that holds a replaced parameter refuses to step."""
+    def in_place(self, model: _Model) -> _Model:
+        """Edit the user's own model. An optimizer that holds a removed parameter won't step."""
         before = list(model.parameters())
-        self._apply(model)
+        model = self.apply(model)
         present = set(map(id, model.parameters()))
-        _Retired([parameter for parameter in before if id(parameter) not in present])
+        retire([parameter for parameter in before if id(parameter) not in present])
+        return model
 
-    def _apply(self, model: nn.Module) -> None:
-        index = index_tensors(model)
-        changed: dict[nn.Module, None] = {}
-        for name, value in self.tensors.items():
-            names = [place.name for place in index[name].places] if name in index else [name]
-            places = [locate(model, each) for each in self.ties.get(name, names)]
-            module, attribute = places[0]
-            old = getattr(module, attribute)
-            if old is None:  # a new bias, which trains if its weight does
-                value = nn.Parameter(value, module.weight.requires_grad)  # type: ignore[arg-type]
-            elif isinstance(old, nn.Parameter):
-                value = nn.Parameter(value, old.requires_grad)
-            for module, attribute in places:
-                if old is None or old.shape != value.shape:
-                    remember(module, attribute, None if old is None else list(old.shape))
-                    changed[module] = None
-                setattr(module, attribute, value)
+    def apply(self, model: _Model) -> _Model:
+        """Edit the model and return it, or return its replacement if the root was replaced."""
+        target = Target(model)
+        for edit in self.edits:
+            edit.apply(target)
+        target.repair_layers()
+        return target.model  # type: ignore[return-value]
 
-        for name, size in self.attributes.items():
-            resize(*locate(model, name), size)
-        for module in changed:
+
+class Target:
+    """A model while it is being edited. It looks up ties and shared modules once for all edits.
+
+    Attributes:
+        resized: The modules in which a tensor has changed its shape.
+    """
+
+    def __init__(self, model: nn.Module) -> None:
+        self.model = model
+        self.resized: set[nn.Module] = set()
+
+    def locate(self, name: str) -> tuple[nn.Module, str]:
+        return locate(self.model, name)
+
+    def names_of_tensor(self, name: str) -> list[str]:
+        ref = self._tensors.get(name)
+        return [name] if ref is None else [place.name for place in ref.places]
+
+    def places_of_module(self, name: str) -> list[tuple[nn.Module, str]]:
+        module = self.model.get_submodule(name)
+        if name and module not in self._parents:  # an earlier edit put it there
+            self.forget_names()
+        return self._parents.get(module, [])
+
+    def forget_tensor_names(self) -> None:
+        vars(self).pop("_tensors", None)
+
+    def forget_names(self) -> None:
+        self.forget_tensor_names()
+        vars(self).pop("_parents", None)
+
+    def repair_layers(self) -> None:
+        """Bring each layer's size attributes and caches in line with its new tensors."""
+        for module in self.resized:
             for attribute, size in size_attributes(module).items():
-                resize(module, attribute, size)
-        for module in model.modules():
-            is_resized = not changed.keys().isdisjoint(module.modules())
-            adapter_for(module).after_edit(model, is_resized=is_resized)
+                _set_size(module, attribute, size)
+        for module in self.model.modules():
+            is_resized = not self.resized.isdisjoint(module.modules())
+            adapter_for(module).after_edit(self.model, is_resized=is_resized)
+
+    @cached_property
+    def _tensors(self) -> dict[str, TensorRef]:
+        return index_tensors(self.model)
+
+    @cached_property
+    def _parents(self) -> dict[nn.Module | None, list[tuple[nn.Module, str]]]:
+        parents: dict[nn.Module | None, list[tuple[nn.Module, str]]] = {}
+        for parent in self.model.modules():
+            for key, child in child_slots(parent).items():
+                parents.setdefault(child, []).append((parent, key))
+        return parents
 
 
 def locate(model: nn.Module, name: str) -> tuple[nn.Module, str]:
+    """Split a dotted name into the module that it leads to, and its last part."""
     path, _, attribute = name.rpartition(".")
     return model.get_submodule(path), attribute
 
 
-def remember(module: nn.Module, attribute: str, dense_value: Any) -> None:
-    vars(module).setdefault(DENSE, {}).setdefault(attribute, dense_value)
-
-
-def resize(module: nn.Module, attribute: str, size: Sizes) -> None:
+def _set_size(module: nn.Module, attribute: str, size: Sizes) -> None:
     old = getattr(module, attribute)
     new = tuple(size) if isinstance(old, tuple) and isinstance(size, list) else size
     if old != new:
-        remember(module, attribute, old)
+        history.note_dense(module, attribute, old)
         setattr(module, attribute, new)
-
-
-class _Retired(steps.StepListener):
-    """Watches for steps on parameters that the model no longer has, for as long as they live."""
-
-    def __init__(self, parameters: list[nn.Parameter]) -> None:
-        for parameter in parameters:
-            vars(parameter)["_retired"] = self
-        if parameters:
-            steps.listen(self)
-
-    def before_update(self, step: steps.Step) -> None:
-        held = (p for group in step.optimizer.param_groups for p in group["params"])
-        if any(vars(parameter).get("_retired") is self for parameter in held):
-            raise RuntimeError(
-                "this optimizer holds parameters from before the model was shrunk or loaded, so it "
-                "would train nothing; make a new one from model.parameters()"
-            )

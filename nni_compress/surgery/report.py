@@ -26,7 +26,7 @@ class Result(Generic[_Model, _Report]):
 
 @dataclass(frozen=True)
 class GroupReport:
-    """Channels or heads that go together: which layers make them, and why any had to stay."""
+    """One group of channels or heads: the layers that produce them, and why any had to stay."""
 
     layers: tuple[str, ...]
     unit: str

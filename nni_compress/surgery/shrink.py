@@ -1,10 +1,11 @@
-"""Removing dead channels and heads: plan, apply to a copy, and compare."""
+"""Removing dead channels and heads: plan the edits, apply them to a copy, and compare the two."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
+import torch
 from torch import Tensor, nn
 
 from nni_compress.errors import ConfigError, listing, warn
@@ -20,10 +21,11 @@ from nni_compress.layers.adapter import (
     weights_of,
 )
 from nni_compress.layers.obstacles import obstacle
+from nni_compress.layers.pretrained import is_pretrained
 from nni_compress.surgery import check, pretrained_config
 from nni_compress.surgery.blueprint import Blueprint
 from nni_compress.surgery.dead_units import find_cuts, folds_of
-from nni_compress.surgery.edits import Surgery
+from nni_compress.surgery.edits import SetConfig, Surgery
 from nni_compress.surgery.report import GroupReport, Result, ShrinkReport
 
 _Model = TypeVar("_Model", bound=nn.Module)
@@ -34,7 +36,7 @@ _REMEDY = (
 
 
 def shrink(model: _Model, dummy_input: Any, *, exact: bool = True) -> Result[_Model, ShrinkReport]:
-    """A copy of the model without its dead channels and heads, and a report.
+    """Return a copy of the model without its dead channels and heads, and a report.
 
     It reads the zeros in the weights, so any tool's masks will do. The copy is run beside the
     model; what can't be removed without changing the result stays, and the report says why.
@@ -45,7 +47,7 @@ def shrink(model: _Model, dummy_input: Any, *, exact: bool = True) -> Result[_Mo
             changes the result near the borders, and warns by how much.
     """
     shrinker = Shrinker(model, dummy_input, exact=exact)
-    return Result(shrinker.best.model, shrinker.report)
+    return Result(shrinker.model, shrinker.report)
 
 
 @dataclass(frozen=True)
@@ -57,7 +59,12 @@ class _Attempt(Generic[_Model]):
 
 
 class Shrinker(Generic[_Model]):
-    """Finds the most groups that can be cut with the copy still passing the check."""
+    """Cuts as many groups as it can while the shrunk copy still computes what the model does.
+
+    Attributes:
+        model: The shrunk copy.
+        surgery: The edits that turn the original into that copy.
+    """
 
     def __init__(self, model: _Model, dummy_input: Any, *, exact: bool) -> None:
         self._model: _Model = unwrap(model)  # type: ignore[assignment]
@@ -72,10 +79,11 @@ class Shrinker(Generic[_Model]):
         best = self._attempt(wanted)
         if isinstance(best, str):
             best = self._bisect(self._unchanged(), wanted, best)
-        self.best = best
-        self.config_changes = self._find_config()
-        if self.config_changes:
-            pretrained_config.update_config(best.model, self.config_changes)
+        self._best = best
+        self._config_changes = self._find_config()
+        config_edits = [SetConfig("", *change) for change in (self._config_changes or {}).items()]
+        self.model = Surgery(config_edits).apply(best.model)
+        self.surgery = Surgery([*best.surgery.edits, *config_edits])
         self.report = self._report()
 
     def _observe(self, model: nn.Module) -> check.Run:
@@ -91,7 +99,7 @@ class Shrinker(Generic[_Model]):
         return attempt
 
     def _bisect(self, good: _Attempt[_Model], groups: list[int], failure: str) -> _Attempt[_Model]:
-        """Add to `good` as many as possible of some groups that fail when added all at once."""
+        """Add to `good` as many of `groups` as possible. Adding all of them has given `failure`."""
         if len(groups) == 1:
             self._cuts[groups[0]].notes.append(f"{failure}; {_REMEDY}")
             return good
@@ -101,7 +109,7 @@ class Shrinker(Generic[_Model]):
         return good
 
     def _attempt(self, groups: list[int]) -> _Attempt[_Model] | str:
-        """A checked copy with these groups cut, or what went wrong."""
+        """Return a checked copy with these groups cut, or a sentence that says what went wrong."""
         cuts = {index: self._cuts[index] for index in groups}
         blueprint = Blueprint(self._model, self._graph, self._folds, cuts)
         expected = self._expected
@@ -111,10 +119,11 @@ class Shrinker(Generic[_Model]):
         # A guessed size may turn out to be part of the maths, as in a scale of `dim ** -0.5`.
         failures, tried = [], None
         for guess_sizes in (True, False):
-            surgery = blueprint.surgery(guess_sizes=guess_sizes)
-            if surgery.attributes == tried:
+            sizes = blueprint.sizes(guess=guess_sizes)
+            if sizes == tried:
                 break
-            tried, twin = surgery.attributes, surgery.on_copy(self._model)
+            tried, surgery = sizes, blueprint.surgery(sizes)
+            twin = surgery.on_copy(self._model)
             try:
                 run = self._observe(twin)
             except ConfigError as error:
@@ -126,33 +135,33 @@ class Shrinker(Generic[_Model]):
         return failures[0]
 
     def _kept(self, blueprint: Blueprint, name: str) -> Tensor | None:
-        """Which outputs a layer keeps. None if its constants went into the norm after it."""
-        for weight in weights_of(self._model.get_submodule(name))[:1]:
-            ref = self._tensors.get(join(name, weight.attribute))
-            if ref is not None and (ref not in self._folds or self._folds[ref].sign > 0):
-                return blueprint.kept_along(ref, weight.outputs)
-        return None
+        """Return which outputs a layer keeps, or None if the norm after it absorbed constants."""
+        weights = weights_of(self._model.get_submodule(name))
+        ref = self._tensors.get(join(name, weights[0].attribute)) if weights else None
+        if ref is None or (ref in self._folds and self._folds[ref].sign < 0):
+            return None
+        return blueprint.kept_along(ref, weights[0].outputs)
 
     def _find_config(self) -> dict[str, int] | None:
-        if not self.best.groups or not pretrained_config.is_pretrained(self._model):
+        if not self._best.groups or not is_pretrained(self._model):
             return {}
-        cuts = {index: self._cuts[index] for index in self.best.groups}
+        cuts = {index: self._cuts[index] for index in self._best.groups}
         blueprint = Blueprint(self._model, self._graph, self._folds, cuts)
-        return pretrained_config.find_config(self.best.model, blueprint.head_counts())
+        return pretrained_config.find_config(self._best.model, blueprint.head_counts())
 
     def _report(self) -> ShrinkReport:
         notes = []
         outputs = self._expected.outputs.items()
-        changes = (check.difference(self.best.run.outputs[path], full) for path, full in outputs)
+        changes = (check.difference(self._best.run.outputs[path], full) for path, full in outputs)
         difference = max(changes, default=0.0)
-        if not all(self._cuts[index].is_exact for index in self.best.groups):
+        if not all(self._cuts[index].is_exact for index in self._best.groups):
             notes.append(
                 f"The cut isn't exact: outputs differ by up to {difference:.1%} of their scale. "
                 "Fine-tune the model, or prune with dummy_input=... for an exact one."
             )
             warn(notes[-1])
         dead = [index for index, cut in enumerate(self._cuts) if not cut.keep.all()]
-        if broke := [self._graph.groups[i].layers[0] for i in dead if i not in self.best.groups]:
+        if broke := [self._graph.groups[i].layers[0] for i in dead if i not in self._best.groups]:
             warn(
                 f"the pruned channels of {listing(broke)} stay, since the model's code can't run "
                 "without them; the report says where"
@@ -168,25 +177,26 @@ class Shrinker(Generic[_Model]):
             if "weight_orig" in parameter_slots(module) and "weight_mask" in buffer_slots(module):
                 notes.append(f"{name!r} {obstacle(module, 'weight')}, and likewise others.")
                 break
-        if self.config_changes is None:
+        if self._config_changes is None:
             notes.append("The config can't express the new widths: use save and load.")
-        elif self.config_changes:
-            notes.append(f"The config now has {self.config_changes}: from_pretrained reads it.")
+        elif self._config_changes:
+            notes.append(f"The config now has {self._config_changes}: from_pretrained reads it.")
 
         rows = []
         for index, (group, cut) in enumerate(zip(self._graph.groups, self._cuts, strict=True)):
-            keep = cut.keep if index in self.best.groups else cut.keep | True
-            before, after = _count(group, keep | True), _count(group, keep)
+            everything = torch.ones_like(cut.keep)
+            keep = cut.keep if index in self._best.groups else everything
+            before, after = _count(group, everything), _count(group, keep)
             rows.append(
                 GroupReport(tuple(group.layers), group.unit, before, after, "; ".join(cut.notes))
             )
         before, after = (
-            sum(p.numel() for p in m.parameters()) for m in (self._model, self.best.model)
+            sum(p.numel() for p in m.parameters()) for m in (self._model, self._best.model)
         )
         return ShrinkReport(tuple(rows), before, after, difference, tuple(notes))
 
 
 def _count(group: Group, keep: Tensor) -> int:
-    """The units kept; for filters, the first layer's, of which a unit may have several."""
+    """Count the kept units. Filters are counted in the first layer, where a unit may be several."""
     first = next(member for member in group.members if member.role is Role.PRODUCES)
     return int(keep.sum() if group.unit != "filters" else first.per_channel(keep, False).sum())

@@ -1,7 +1,7 @@
-"""The size attributes of users' own modules, such as `num_heads`, after a cut.
+"""Working out the size attributes of users' own modules, such as `num_heads`, after a cut.
 
-An attribute that the trace saw used as a size is known for sure. Others are recognised by their
-value and their name; the check of the shrunk model catches a wrong guess.
+If the trace saw an attribute used as a size, its new value is certain. Other attributes are
+recognised by their name and their value, and the check of the shrunk model catches a wrong guess.
 """
 
 from __future__ import annotations
@@ -28,7 +28,7 @@ _IS_INNER = re.compile(r"all_head|inner|intermediate|attn_dim")
 
 
 def used_sizes(model: nn.Module, record: Record, kept: NDArray[np.bool_]) -> dict[str, Sizes]:
-    """The new value of each attribute that was used as a size, where all its uses agree."""
+    """Return the new value of each attribute that was used as a size, if all its uses agree."""
     sizes: dict[str, Sizes] = {}
     for (module, attribute), uses in record.sizes.items():
         left = {
@@ -43,7 +43,7 @@ def used_sizes(model: nn.Module, record: Record, kept: NDArray[np.bool_]) -> dic
 
 
 def guessed_sizes(model: nn.Module, record: Record, kept: NDArray[np.bool_]) -> dict[str, int]:
-    """New values for the attributes that seem to describe what a module's layers have lost."""
+    """Return new values for attributes that seem to hold a size of their module's layers."""
     sizes = {}
     for name, module in model.named_modules():
         if size_attributes(module):
@@ -69,7 +69,7 @@ def guessed_sizes(model: nn.Module, record: Record, kept: NDArray[np.bool_]) -> 
 
 
 def head_counts(reshapes: Iterable[Labels], kept: NDArray[np.bool_]) -> dict[int, set[int]]:
-    """For channels that were split over several axes, what the length of each has become."""
+    """For channels that were split into heads, return what each axis's length has become."""
     counts: dict[int, set[int]] = {}
     for labels in reshapes:
         if len(axes := labelled_axes(labels)) > 1:
@@ -79,7 +79,7 @@ def head_counts(reshapes: Iterable[Labels], kept: NDArray[np.bool_]) -> dict[int
 
 
 def _extents(name: str, module: nn.Module, record: Record) -> Iterator[Extent]:
-    """The channel axes that a module reshapes, and those of its own and its layers' tensors."""
+    """Yield the channel axes that a module reshapes, and those of its and its layers' tensors."""
     for labels in record.reshapes.get(name, []):
         yield from (Extent(labels, axis) for axis in labelled_axes(labels))
     for owner in (module, *module.children()):

@@ -90,6 +90,10 @@ def test_an_earlier_optimizer_works_unless_shapes_changed(tmp_path):
         optimizer.step()
 
 
+def with_edit(kind, name, **details):
+    return lambda file: file.manifest["edits"].append({"edit": kind, "name": name, **details})
+
+
 class TestBadFiles:
     @pytest.fixture
     def path(self, tmp_path):
@@ -120,8 +124,8 @@ class TestBadFiles:
             self.refuses(path, "damaged|wasn't written by|format version")
 
     def test_a_newer_format(self, path):
-        path.write_bytes(path.read_bytes().replace(b'"version":"1"', b'"version":"2"'))
-        self.refuses(path, "version 2.*upgrade")
+        path.write_bytes(path.read_bytes().replace(b'"version":"2"', b'"version":"3"'))
+        self.refuses(path, "version 3.*upgrade")
 
     def test_other_files(self, path):
         self.refuses(path.with_name("absent"), "can't read")
@@ -153,9 +157,12 @@ class TestBadFiles:
             (lambda f: f.manifest["tensors"]["fc1.weight"].update(shape=[-1, 8]), "invalid"),
             (lambda f: f.manifest["tensors"]["fc1.weight"].update(shape=[1, 8]), "damaged"),
             (lambda f: f.manifest["tensors"]["fc1.bias"].update(tied=["fc2.bias"]), "another"),
-            (lambda f: f.manifest["sizes"].update(forward={"dense": 2, "shrunk": 1}), "another"),
-            (lambda f: f.manifest["sizes"]["fc1.out_features"].update(shrunk=99), "another"),
-            (lambda f: f.manifest["config"].update(auto_map=1), "another"),
+            (with_edit("set_attribute", "forward", dense=2, value=1), "another"),
+            (with_edit("set_attribute", "fc1.out_features", dense=16, value=99), "another"),
+            (with_edit("set_config", "", key="auto_map", value=1), "another"),
+            (with_edit("drop_module", "fc1", children=3), "another"),
+            (with_edit("drop_module", "absent.0", children=3), "another"),
+            (with_edit("replace_module", "fc1", **{"with": "os.system"}), "invalid"),
             (lambda f: f.manifest.update(classes={"fc1": "os.system"}), "invalid"),
             (lambda f: f.parts.update({"fc2.bias": torch.ones(4, dtype=torch.int8)}), "int8"),
         ],

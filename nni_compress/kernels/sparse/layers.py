@@ -19,6 +19,7 @@ from nni_compress.layers.adapter import (
     standard_type,
     weights_of,
 )
+from nni_compress.surgery.edits import ReplaceModule, Surgery
 
 _Model = TypeVar("_Model", bound=nn.Module)
 _CSR = ("values", "columns", "starts")
@@ -26,7 +27,7 @@ _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 
 
 def is_candidate(module: nn.Module) -> bool:
-    """Whether it is a linear layer, a `Conv1D` or a 1x1 convolution."""
+    """Tell whether the module is a linear layer, a `Conv1D` or a 1x1 convolution."""
     if isinstance(module, _CONVOLUTIONS):
         is_unpadded = isinstance(module.padding, str) or not any(module.padding)
         return set(module.kernel_size) == {1} and module.groups == 1 and is_unpadded
@@ -34,7 +35,7 @@ def is_candidate(module: nn.Module) -> bool:
 
 
 def obstacle(module: nn.Module) -> str | None:
-    """Why a candidate can't be replaced. None if it can."""
+    """Return the reason why a candidate can't be replaced, or None if it can."""
     base: Any = next(c for c in type(module).__mro__ if c.__name__ == standard_type(module))
     methods = [name for name in ("forward", "_conv_forward") if hasattr(base, name)]
     if any(getattr(type(module), n) is not getattr(base, n) or n in vars(module) for n in methods):
@@ -50,10 +51,11 @@ def obstacle(module: nn.Module) -> str | None:
 
 
 class SparseLayer(nn.Module):
-    """Stands in for a layer, whose `state_dict` and plain attributes it keeps.
+    """A layer that stores only its non-zero weights, and multiplies with the sparse kernel.
 
-    What the kernel can't do takes the dense path, which is right but slow: other types and
-    devices, autocast, and gradients.
+    It has the same `state_dict` and plain attributes as the layer that it replaces. For other
+    dtypes and devices, under autocast and for gradients, it rebuilds the dense weight. That is
+    right, but slow.
 
     Attributes:
         dense_reads: How often the dense weight had to be rebuilt.
@@ -97,7 +99,7 @@ class SparseLayer(nn.Module):
 
     @property
     def weight(self) -> Tensor:
-        """A dense copy, as the layer stored it."""
+        """A dense copy of the weight, in the shape that the original layer had."""
         self.dense_reads += 1
         inputs = self._shape.numel() // self._outputs
         if self._is_packed:
@@ -109,7 +111,7 @@ class SparseLayer(nn.Module):
         return self._layout.outputs.restore(matrix).reshape(self._shape).contiguous()
 
     def dense(self) -> nn.Module:
-        """The ordinary layer."""
+        """Return an ordinary layer with the same weights."""
         layer = clean_copy(self._shell[0]).train(self.training)
         layer._parameters.update(self._parameters, weight=nn.Parameter(self.weight, False))
         return layer
@@ -166,22 +168,15 @@ def sparse_names(model: nn.Module) -> list[str]:
     return [name for name, module in model.named_modules() if isinstance(module, SparseLayer)]
 
 
-def _replace(model: _Model, replacements: Mapping[nn.Module, nn.Module]) -> _Model:
-    """Swap modules, in place and under all their names. The result may be a new root."""
-    for parent in list(model.modules()):
-        for name, child in parent._modules.items():
-            if child is not None and child in replacements:
-                parent._modules[name] = replacements[child]
-    return replacements.get(model, model)  # type: ignore[return-value]
-
-
 def make_sparse(model: _Model, replacements: Mapping[nn.Module, nn.Module]) -> _Model:
-    """Put sparse layers in, and ready the model for inference."""
+    """Put sparse layers in the place of dense ones, and prepare the model for inference."""
     disable_fused_paths(model, replacements)
-    return _replace(model, replacements).requires_grad_(False).eval()
+    modules = model.named_modules()
+    edits = [ReplaceModule(name, replacements[m]) for name, m in modules if m in replacements]
+    return Surgery(edits).apply(model).requires_grad_(False).eval()
 
 
 def as_dense(model: _Model) -> _Model:
-    """The model, or if it has sparse layers, a copy with ordinary ones."""
+    """Return the model itself, or if it has sparse layers, a copy with ordinary ones."""
     found = [module for module in model.modules() if isinstance(module, SparseLayer)]
     return clean_copy(model, {id(layer): layer.dense() for layer in found}) if found else model

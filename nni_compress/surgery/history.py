@@ -1,0 +1,47 @@
+"""The notes that edits leave on the modules that they change.
+
+They are plain attributes, so copies and pickles of a model keep them. Users' pickles hold them,
+and therefore their names and contents never change.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch import nn
+
+_DENSE = "_shrunk_from"
+_CONFIG = "_shrunk_config"
+_DROPS = "_dropped_children"
+
+
+def dense_values(module: nn.Module) -> dict[str, Any]:
+    """Return what each changed attribute was in the dense model.
+
+    For a tensor that is its shape, or None if the module had no such tensor.
+    """
+    return dict(vars(module).get(_DENSE, {}))
+
+
+def config_changes(module: nn.Module) -> dict[str, int]:
+    """Return the new values of the changed keys of the module's config."""
+    return dict(vars(module).get(_CONFIG, {}))
+
+
+def drops(module: nn.Module) -> list[tuple[str, int]]:
+    """Return the name of each dropped child in order, and how many children there were then."""
+    return list(vars(module).get(_DROPS, []))
+
+
+def note_dense(module: nn.Module, attribute: str, value: Any) -> None:
+    """Note an attribute's value before an edit, unless an earlier edit has noted an older one."""
+    vars(module).setdefault(_DENSE, {}).setdefault(attribute, value)
+
+
+def note_config(module: nn.Module, key: str, value: int) -> None:
+    vars(module).setdefault(_CONFIG, {})[key] = value
+
+
+def note_drop(module: nn.Module, child: str, children: int) -> None:
+    if (child, children) not in drops(module):
+        vars(module).setdefault(_DROPS, []).append((child, children))
