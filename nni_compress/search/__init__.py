@@ -1,1 +1,1 @@
-"""Choosing how much to cut from each layer, for a budget."""
+"""Choosing how much to prune from each layer, so that a model meets a budget."""

@@ -1,7 +1,8 @@
-"""Choosing a cut for each dimension: the least summed error that meets the limits.
+"""Choosing a sparsity for each search dimension, to minimise the total error within cost limits.
 
-Cut where it costs the least error for what it saves, until all limits are met. The last cut
-overshoots, so then give back, in the finest steps, whatever still fits.
+The method is greedy. It repeatedly prunes the dimension that adds the least error per unit of cost
+saved, until all limits are met. The last step usually overshoots, so it then restores units, in the
+smallest steps available, for as long as the limits still hold.
 """
 
 from __future__ import annotations
@@ -15,25 +16,29 @@ import numpy as np
 from nni_compress.search.costs import CostModel
 from nni_compress.search.dimensions import Floats
 
-_STRIDE = 1 / 64  # the least share of a dimension that goes at a time, on the way down
+_STRIDE = 1 / 64  # the smallest fraction of a dimension that one greedy step prunes
 
+# Cost models, each with its limit as a fraction of the dense model's cost.
 Limits = Sequence[tuple[CostModel, float]]
 
 
 @dataclass(frozen=True)
 class Options:
-    """One dimension's choices: shares cut, from 0 up, and the error of each."""
+    """The sparsities that one dimension may take, ascending from 0, and the error at each."""
 
     shares: Floats
     errors: Floats
 
     def rate_before(self, index: int) -> float:
-        """The error for each share cut, over the last step to this choice."""
+        """Return the error added per unit of sparsity between the previous choice and this one."""
         pair = slice(index - 1, index + 1)
         return float(np.diff(self.errors[pair])[0] / np.diff(self.shares[pair])[0])
 
     def best_move(self, index: int) -> tuple[int, float]:
-        """The deeper choice that adds the least error for each share cut, and that rate."""
+        """Return the sparser choice that adds the least error per unit of sparsity, and that rate.
+
+        The rate is infinite if there is no sparser choice.
+        """
         last = len(self.shares) - 1
         if index == last:
             return last, np.inf
@@ -44,10 +49,14 @@ class Options:
 
 
 def allocate(options: Sequence[Options], limits: Limits, least: float = 0.0) -> list[int]:
-    """The index of each dimension's choice. Limits that can't be met give the deepest useful cut.
+    """Return the index of the chosen option for each dimension.
+
+    If the limits can't be met, every dimension that reduces an exceeded cost is pruned as far as it
+    can be.
 
     Args:
-        least: The share of a limit to use up, even at the price of more error.
+        least: The fraction of the tightest limit that the result should use if possible, even if
+            that increases the error.
     """
     chosen, cut = [0] * len(options), np.zeros(len(options))
     moves = [dimension.best_move(0) for dimension in options]
@@ -59,10 +68,8 @@ def allocate(options: Sequence[Options], limits: Limits, least: float = 0.0) -> 
             return chosen
         dimension = int(prices.argmin())
         chosen[dimension] = moves[dimension][0]
-        cut[dimension], moves[dimension] = (
-            options[dimension].shares[chosen[dimension]],
-            options[dimension].best_move(chosen[dimension]),
-        )
+        cut[dimension] = options[dimension].shares[chosen[dimension]]
+        moves[dimension] = options[dimension].best_move(chosen[dimension])
     chosen = _give_back(options, limits, chosen)
     is_close = _used(options, limits, chosen) >= least
     return chosen if is_close else _use_up(options, limits, chosen, least)
@@ -71,6 +78,10 @@ def allocate(options: Sequence[Options], limits: Limits, least: float = 0.0) -> 
 def _give_back(
     options: Sequence[Options], limits: Limits, start: Sequence[int], fixed: int | None = None
 ) -> list[int]:
+    """Restore units while the limits hold, first where that removes the most error per cost.
+
+    The dimension with the index `fixed` is left unchanged.
+    """
     chosen = list(start)
     growing = {dimension for dimension, index in enumerate(chosen) if index} - {fixed}
     while growing:
@@ -79,7 +90,8 @@ def _give_back(
         dimension = max(worth, key=worth.__getitem__)
         chosen[dimension] -= 1
         fits = _used(options, limits, chosen) <= 1
-        chosen[dimension] += not fits
+        if not fits:
+            chosen[dimension] += 1
         if not fits or not chosen[dimension]:
             growing.remove(dimension)
     return chosen
@@ -88,10 +100,16 @@ def _give_back(
 def _use_up(
     options: Sequence[Options], limits: Limits, chosen: list[int], least: float
 ) -> list[int]:
-    """Cut deeper in one dimension and less in others, if that uses at least `least` of a limit."""
+    """Try to use at least `least` of the tightest limit, by trading between dimensions.
+
+    Each trade prunes one dimension by up to three more steps and restores units in the others. Of
+    the trades that use enough and stay within the limits, the one with the least error is returned.
+    If there is none, `chosen` is returned.
+    """
     trades = [chosen]
     for dimension, steps in itertools.product(range(len(options)), (1, 2, 3)):
-        deeper = [index + steps * (other == dimension) for other, index in enumerate(chosen)]
+        deeper = list(chosen)
+        deeper[dimension] += steps
         if deeper[dimension] < len(options[dimension].shares):
             trades.append(_give_back(options, limits, deeper, dimension))
     close = [trade for trade in trades if least <= _used(options, limits, trade) <= 1]
@@ -107,9 +125,11 @@ def _shares(options: Sequence[Options], chosen: Sequence[int]) -> Floats:
 
 
 def _used(options: Sequence[Options], limits: Limits, chosen: Sequence[int]) -> float:
+    """Return the largest ratio of a predicted cost to its limit."""
     cut = _shares(options, chosen)
     return max(cost.share(cut) / max(limit, 1e-9) for cost, limit in limits)
 
 
 def _savings(limits: Limits, cut: Floats) -> Floats:
+    """Return each dimension's marginal saving, summed over the costs relative to their limits."""
     return np.asarray(sum(cost.savings(cut) / max(limit, 1e-9) for cost, limit in limits))

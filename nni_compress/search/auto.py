@@ -1,4 +1,4 @@
-"""From a budget to the best model that meets it."""
+"""`auto_compress`, which searches for the most accurate pruned model that meets a budget."""
 
 from __future__ import annotations
 
@@ -24,7 +24,8 @@ _Model = TypeVar("_Model", bound=nn.Module)
 Evaluator = Callable[[nn.Module], float]
 
 KINDS = ("macs", "params", "nonzeros", "latency")
-_RESOLUTION = 0.05  # bisection for `max_drop` ends when its two sizes are this close, relatively
+# The bisection for `max_drop` ends when its bounds differ by at most this fraction of the upper.
+_RESOLUTION = 0.05
 
 
 def auto_compress(
@@ -43,21 +44,26 @@ def auto_compress(
     config_list: ConfigList | None = None,
     round_to: int | None = None,
 ) -> AutoResult[_Model]:
-    """A shrunk and refitted copy of the model that meets a budget, without labels or training.
+    """Return a pruned copy of the model that meets a budget, without labels or training.
 
-    Budgets are shares of the dense model's costs on `dummy_input`. `macs`, `params` and `latency`
-    can be combined.
+    Channels and attention heads are removed, and the remaining weights are refitted on the
+    calibration data to make up for them. Budgets are fractions of the dense model's costs on
+    `dummy_input`. `macs`, `params` and `latency` can be combined.
 
     Args:
-        calibration: Batches, as for `Pruner.compress`: a few hundred samples.
-        nonzeros: Cut single weights instead of channels and heads.
-        latency: On this machine, with the present number of threads.
-        max_drop: Instead of a budget: find the model with the fewest parameters whose score is
-            at most this much worse than the dense one's.
-        evaluator: `evaluator(model)` gives that score. With a budget it is only reported.
+        calibration: Batches, as for `Pruner.compress`, with a few hundred samples in all.
+        nonzeros: A budget for non-zero parameters. With it, individual weights are set to zero
+            instead of channels and heads being removed.
+        latency: A budget for latency, as measured on this machine with the current number of
+            threads.
+        max_drop: An alternative to a budget. The search then finds the model with the fewest
+            parameters whose score is at most this much worse than the dense model's.
+        evaluator: `evaluator(model)` returns a model's score. It is required with `max_drop`. With
+            a budget, the score is only reported.
         forward: `forward(model, batch)` runs one batch and returns the outputs.
-        config_list: What may be cut. A `sparsity` in it is a ceiling.
-        round_to: Keep multiples of this many channels. None chooses a multiple.
+        config_list: Selects the layers that may be pruned. A `sparsity` in it is an upper bound.
+        round_to: The number of channels kept is a multiple of this. By default, the search chooses
+            the multiple.
 
     Returns:
         A result with `model`, `report`, and the `config_list` that reproduces the model.
@@ -93,11 +99,12 @@ def auto_compress(
 
 
 def check_goal(asked: Mapping[str, Any], max_drop: Any, round_to: Any) -> dict[str, float]:
-    """The budgets that are given, if they and the other arguments make sense together."""
+    """Check that the budgets, `max_drop` and `round_to` agree, and return the budgets given."""
     budgets = {k: values.check(v, values.SHARE, k) for k, v in asked.items() if v is not None}
     if max_drop is not None:
         values.check(max_drop, values.number(0), "max_drop")
-        for kind in budgets:
+        if budgets:
+            kind = next(iter(budgets))
             raise ConfigError(
                 f"max_drop and {kind} contradict each other: one asks for the smallest model of "
                 "a given quality, the other for the best of a given size; give one of them",
@@ -111,10 +118,11 @@ def check_goal(asked: Mapping[str, Any], max_drop: Any, round_to: Any) -> dict[s
     if round_to is not None:
         values.check(round_to, values.integer(1), "round_to")
     if "nonzeros" in budgets:
-        for other in [
-            *(kind for kind in budgets if kind != "nonzeros"),
-            *["round_to"] * bool(round_to),
-        ]:
+        conflicts = [kind for kind in budgets if kind != "nonzeros"]
+        if round_to:
+            conflicts.append("round_to")
+        if conflicts:
+            other = conflicts[0]
             raise ConfigError(
                 f"nonzeros and {other} contradict each other: nonzeros cuts single weights, "
                 f"which changes no width; leave one out, or call auto_compress for {other} first",
@@ -126,7 +134,11 @@ def check_goal(asked: Mapping[str, Any], max_drop: Any, round_to: Any) -> dict[s
 def _smallest_within(
     builder: CandidateBuilder, evaluator: Evaluator, dense_score: float, sign: int, max_drop: float
 ) -> tuple[Candidate, float]:
-    """Bisect on the share of parameters. What is returned has been scored, and has passed."""
+    """Return the smallest candidate found whose score is within `max_drop`, and its score.
+
+    The search bisects on the fraction of parameters kept. It returns only a model that has been
+    evaluated and has passed, which is the unpruned model if no other has.
+    """
     best = builder.build([0] * len(builder.space.free), is_draft=True), dense_score
     low, high = builder.predicted(builder.deepest())["params"], 1.0
     failed = set()
@@ -140,12 +152,15 @@ def _smallest_within(
                 best = candidate, score
             else:
                 failed.add(tuple(cuts))
-        low, high = (middle, high) if tuple(cuts) in failed else (low, middle)
+        if tuple(cuts) in failed:
+            low = middle
+        else:
+            high = middle
     return best
 
 
 def _score(evaluator: Evaluator, model: nn.Module, what: str) -> float:
-    twin = clean_copy(model)  # the evaluator may move it, or cast it
+    twin = clean_copy(model)  # the evaluator may change the model's device or dtype
     try:
         with evaluating(twin):
             answer = evaluator(twin)

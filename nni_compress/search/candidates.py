@@ -1,4 +1,8 @@
-"""Making candidates from one dense model: quick drafts to measure, and refitted ones to keep."""
+"""Building pruned candidates from a dense model.
+
+A draft is pruned by magnitude, which is fast and good enough to measure costs. A final candidate is
+also refitted on the calibration data, so that it stays accurate.
+"""
 
 from __future__ import annotations
 
@@ -24,14 +28,20 @@ from nni_compress.search.curves import ErrorCurve, measure_curves
 from nni_compress.search.dimensions import SearchSpace
 from nni_compress.surgery.shrink import shrink
 
-CLOSE_ENOUGH = 0.97  # of a budget
+CLOSE_ENOUGH = 0.97  # a candidate that uses this fraction of a budget needs no more tuning
 
+# For each kind of cost, such as "macs", a fraction of the dense model's cost.
 Shares = Mapping[str, float]
 
 
 @dataclass(frozen=True)
 class Candidate:
-    """A model, the units cut from each dimension, and its costs as shares of the dense one's."""
+    """A pruned model that the search has built.
+
+    Attributes:
+        cuts: The number of units removed from each search dimension.
+        costs: The measured costs, as fractions of the dense model's.
+    """
 
     model: nn.Module
     cuts: Sequence[int]
@@ -39,11 +49,14 @@ class Candidate:
 
 
 class CandidateBuilder:
-    """Call `check_reachable`, then `prepare`, and then `allocate` and `build` as often as needed.
+    """Chooses how much to prune from each search dimension, and builds the pruned models.
+
+    Call `check_reachable`, then `prepare`, and then `allocate` and `build` as often as needed.
 
     Args:
-        dense: A private copy, with the dimensions that were found in it.
-        kinds: The costs that are limited.
+        dense: A private copy of the user's model.
+        space: The search space that was found in `dense`.
+        kinds: The kinds of cost that have a budget.
     """
 
     def __init__(
@@ -59,34 +72,39 @@ class CandidateBuilder:
         self._input, self._calibration = dummy_input, calibration
         self._kinds, self._round_to = kinds, round_to
         self._shrinks = space.algorithm == "refit_filter"
-        self._half = self._pin_what_cannot_shrink() if self._shrinks else dense
+        self._half_pruned = self._pin_what_cannot_shrink() if self._shrinks else dense
         self.curves: list[ErrorCurve] = []
-        self._models: dict[str, CostModel] = {}
+        self._cost_models: dict[str, CostModel] = {}
 
     def _pin_what_cannot_shrink(self) -> nn.Module:
+        """Shrink a draft with about half of each dimension pruned, and return it.
+
+        Dimensions that `shrink` leaves unchanged for a stated reason are removed from the search.
+        """
         choices = [dimension.choices(1, 1) for dimension in self.space.free]
         masked = self._masked([cuts[len(cuts) // 2] for cuts in choices], is_draft=True)
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             result = shrink(masked, self._input)
         stayed = {name: g.note for g in result.report if g.after == g.before for name in g.layers}
-        for dimension in [
-            dimension for dimension in self.space.free if dimension.wrappers[0].name in stayed
-        ]:
-            if stayed[dimension.wrappers[0].name]:
-                self.space.pin(dimension, stayed[dimension.wrappers[0].name])
+        for dimension in list(self.space.free):
+            if reason := stayed.get(dimension.wrappers[0].name):
+                self.space.pin(dimension, reason)
         return result.model
 
     def deepest(self) -> list[int]:
+        """Return the largest number of units that can be removed from each dimension."""
         return [int(dimension.choices(self._round_to, 1)[-1]) for dimension in self.space.free]
 
     def check_reachable(self, budgets: Shares) -> None:
+        """Raise a `ConfigError` if even the smallest possible model exceeds a budget."""
         smallest = self.build(self.deepest(), is_draft=True)
         for kind, budget in budgets.items():
             if smallest.costs[kind] > budget:
                 raise self.unreachable(kind, budget, smallest)
 
     def unreachable(self, kind: str, budget: float, smallest: Candidate) -> ConfigError:
+        """Return an error that explains why a budget can't be met."""
         largest = self.meter.by_module(smallest.model, kind).most_common(3)
         pins = list(self.space.pins.items())[:3]
         reasons = [
@@ -97,7 +115,8 @@ class CandidateBuilder:
         if not self._shrinks:
             limit = "Only linear layers and convolutions lose weights"
         kinds = {kind_of(smallest.model.get_submodule(name)) for name, _ in largest}
-        reasons += [limit] if Kind.RECURRENT in kinds or not self._shrinks else []
+        if Kind.RECURRENT in kinds or not self._shrinks:
+            reasons.append(limit)
         return ConfigError(
             f"{kind}={budget:g} can't be met: the smallest that can be reached is "
             f"{kind}={np.ceil(smallest.costs[kind] * 1e4) / 1e4:g}. Most of that is in "
@@ -107,20 +126,25 @@ class CandidateBuilder:
         )
 
     def prepare(self) -> None:
+        """Measure the error curves and fit the cost models, which `allocate` needs."""
         self.curves = measure_curves(self.dense, self.space, self._calibration)
         for kind in self._kinds:
-            self._models[kind] = cost_model(kind, self.space, self.dense, self._half, self._input)
+            self._cost_models[kind] = cost_model(
+                kind, self.space, self.dense, self._half_pruned, self._input
+            )
 
     def predicted(self, cuts: Sequence[int]) -> Shares:
+        """Return the costs that the cost models predict for these cuts."""
         shares = np.array(
             [cut / dimension.size for cut, dimension in zip(cuts, self.space.free, strict=True)]
         )
-        return {kind: model.share(shares) for kind, model in self._models.items()}
+        return {kind: model.share(shares) for kind, model in self._cost_models.items()}
 
     def allocate(self, limits: Shares) -> list[int]:
-        """The best cuts whose predicted costs are within the limits.
+        """Return the cuts with the least estimated error whose predicted costs meet the limits.
 
-        Without `round_to`, widths are the largest multiples that still use up the budget.
+        Without `round_to`, widths are rounded to a hardware-friendly multiple, which is halved
+        until the result uses nearly all of the budget.
         """
         multiple = _fast_multiple(self.dense) if "latency" in limits else 8
         while True:
@@ -140,11 +164,16 @@ class CandidateBuilder:
             Options(cuts / dimension.size, curve.at(cuts))
             for cuts, dimension, curve in zip(choices, self.space.free, self.curves, strict=True)
         ]
-        chosen = allocate(options, [(self._models[kind], limits[kind]) for kind in limits], least)
+        chosen = allocate(
+            options, [(self._cost_models[kind], limits[kind]) for kind in limits], least
+        )
         return [int(cuts[index]) for cuts, index in zip(choices, chosen, strict=True)]
 
     def build(self, cuts: Sequence[int], *, is_draft: bool) -> Candidate:
-        """A draft has the right sizes, but is cut by magnitude and isn't refitted."""
+        """Prune a copy of the dense model, and measure its costs.
+
+        A draft has the right sizes, but is pruned by magnitude and isn't refitted.
+        """
         model = self._masked(cuts, is_draft=is_draft)
         if self._shrinks and any(cuts):
             with warnings.catch_warnings():
@@ -167,6 +196,6 @@ class CandidateBuilder:
 
 
 def _fast_multiple(model: nn.Module) -> int:
-    """The floats in a vector register. Kernels pad their channels to that."""
+    """Return how many floats fit in a vector register. Kernels pad channels to such multiples."""
     is_wide = torch.backends.cpu.get_cpu_capability() == "AVX512"
     return 16 if is_wide or device_of(model).type != "cpu" else 8

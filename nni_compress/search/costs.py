@@ -1,4 +1,4 @@
-"""What a model costs: measured, and predicted for any setting of the dimensions."""
+"""Measuring a model's costs, and predicting them for any sparsities of the search dimensions."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ _TIMED_SECONDS = 2.0
 
 
 class CostMeter:
-    """Measures models as shares of the dense one."""
+    """Measures the costs of models as fractions of the dense model's."""
 
     def __init__(self, dense: nn.Module, dummy_input: Any) -> None:
         self._dense, self._input = dense, dummy_input
@@ -43,7 +43,7 @@ class CostMeter:
         return self.by_module(model, kind).total() / max(1, self._totals[kind])
 
     def by_module(self, model: nn.Module, kind: str) -> Counter[str]:
-        """The count in each module. For latency, MACs stand in."""
+        """Return the cost of each module, by name. For latency, MACs are used as a proxy."""
         if kind in ("macs", "latency"):
             return count_macs(model, self._input)
         counts: Counter[str] = Counter()
@@ -55,40 +55,43 @@ class CostMeter:
 
 @dataclass(frozen=True)
 class CostModel:
-    """Predicts a cost, as a share of the dense model's, from the share cut in each dimension.
+    """Predicts a cost, as a fraction of the dense model's, from each dimension's sparsity.
 
-    Each tensor adds to the cost in proportion to its size, which is a product over its axes.
+    Each tensor adds to the cost in proportion to its size, which is the product of the lengths of
+    its axes. The methods take the sparsities as the array `cut`.
 
     Attributes:
-        weights: For each tensor, the share of the cost that removing all of it would save.
-        losses: `[tensors, axes, dimensions]`: the share of each axis of each tensor that would
-            go if a search dimension were cut completely.
+        weights: For each tensor, the fraction of the cost that removing all of it would save.
+        losses: An array of shape `[tensors, axes, dimensions]`. It holds the fraction of each axis
+            of each tensor that would be removed if a search dimension were pruned completely.
     """
 
     weights: Floats
     losses: Floats
 
     def sizes(self, cut: Floats) -> Floats:
+        """Return the fraction of each tensor that remains."""
         return np.asarray((1 - self.losses @ cut).prod(1))
 
     def share(self, cut: Floats) -> float:
         return float(1 - self.weights @ (1 - self.sizes(cut)))
 
     def savings(self, cut: Floats) -> Floats:
-        """How fast the cost falls with each dimension."""
+        """Return the negative gradient of the cost with respect to each dimension's sparsity."""
         kept = np.maximum(1 - self.losses @ cut, 1e-9)
-        pull = (self.weights * kept.prod(1))[:, None] / kept
-        return np.asarray(pull.ravel() @ self.losses.reshape(pull.size, -1))
+        axis_gradients = (self.weights * kept.prod(1))[:, None] / kept
+        return np.asarray(axis_gradients.ravel() @ self.losses.reshape(axis_gradients.size, -1))
 
 
 def cost_model(
     kind: str, space: SearchSpace, dense: nn.Module, draft: nn.Module, dummy_input: Any
 ) -> CostModel:
-    """Fit the model of one kind of cost.
+    """Fit a `CostModel` for one kind of cost.
 
     Args:
-        draft: A shrunk copy with about half of each dimension cut. For MACs and latency, a straight
-            line through it and the dense model gives each layer's cost.
+        draft: A shrunk copy with about half of each dimension removed. For MACs and latency, each
+            layer's cost is taken to be linear in its number of weights, and the line is fitted
+            through this copy and the dense model.
     """
     axes: defaultdict[TensorRef, dict[Any, Floats]] = defaultdict(dict)
     for index, dimension in enumerate(space.free):
@@ -108,9 +111,10 @@ def cost_model(
     weights: defaultdict[TensorRef, float] = defaultdict(float)
     for name in before.keys() & after.keys() - {None}:
         owned = _matrices(dense, str(name))
-        gone = sum(_size(dense, each) - _size(draft, each) for each in owned)
-        per_weight = max(0.0, before[name] - after[name]) / gone if gone else 0
-        if kind == "latency":  # noise mustn't make a layer look as if cutting it saved nothing
+        removed = sum(_size(dense, each) - _size(draft, each) for each in owned)
+        per_weight = max(0.0, before[name] - after[name]) / removed if removed else 0
+        if kind == "latency":
+            # Timing noise must not make it look as if pruning a layer saved nothing.
             per_weight = max(per_weight, before[name] / sum(_size(dense, n) for n in owned) / 4)
         for each in owned:
             weights[space.tensors[each]] += per_weight * _size(dense, each)
@@ -122,44 +126,53 @@ def _size(model: nn.Module, name: str) -> int:
 
 
 def _matrices(model: nn.Module, name: str) -> list[str]:
-    """The weights of a layer that multiplies, with those of its own projections."""
+    """Return the names of a layer's weight matrices or kernels, including its submodules'.
+
+    The list is empty unless the layer has filters, as linear layers and convolutions do, or is
+    recurrent.
+    """
     module = model.get_submodule(name)
     if kind_of(module) not in (Kind.FILTERS, Kind.RECURRENT):
         return []
     return [join(name, own) for own, parameter in module.named_parameters() if parameter.ndim > 1]
 
 
-_Spent = Mapping[str | None, float]
+_LayerCosts = Mapping[str | None, float]
 
 
-def _by_layer(model: nn.Module, dummy_input: Any, reading: Callable[[], float]) -> _Spent:
-    """Divide a run at the start of each layer, so that what follows a layer counts with it."""
+def _by_layer(model: nn.Module, dummy_input: Any, read_counter: Callable[[], float]) -> _LayerCosts:
+    """Run the model once, and return how far a counter (of MACs or time) rises in each layer.
+
+    A layer's interval lasts until the next layer with weight matrices starts, so it includes the
+    operations in between, such as activations. The key None holds what precedes the first layer.
+    """
     marks: list[tuple[str | None, float]] = []
     with ExitStack() as stack, evaluating(model), unfused_attention():
         for name, module in model.named_modules():
             if _matrices(model, name):
-                mark = partial(lambda name, *_: marks.append((name, reading())), name)
+                mark = partial(lambda name, *_: marks.append((name, read_counter())), name)
                 stack.enter_context(module.register_forward_pre_hook(mark))
         example = fresh_example(model, dummy_input)
-        marks.append((None, reading()))
+        marks.append((None, read_counter()))
         run_example(model, example)
-        ends = [*(start for _, start in marks[1:]), reading()]
+        ends = [*(start for _, start in marks[1:]), read_counter()]
     spent: defaultdict[str | None, float] = defaultdict(float)
     for (layer, start), end in zip(marks, ends, strict=True):
         spent[layer] += end - start
     return spent
 
 
-def _macs_by_layer(models: Sequence[nn.Module], dummy_input: Any) -> list[_Spent]:
+def _macs_by_layer(models: Sequence[nn.Module], dummy_input: Any) -> list[_LayerCosts]:
     with counting_macs(*models) as macs:
         return [_by_layer(model, dummy_input, macs) for model in models]
 
 
-def _seconds_by_layer(models: Sequence[nn.Module], dummy_input: Any) -> list[_Spent]:
-    reading, end = partial(clock, device_of(models[0])), time.perf_counter() + _TIMED_SECONDS
-    rounds: list[list[_Spent]] = []
+def _seconds_by_layer(models: Sequence[nn.Module], dummy_input: Any) -> list[_LayerCosts]:
+    """Return each model's median time per layer, over interleaved runs after two to warm up."""
+    read_counter, end = partial(clock, device_of(models[0])), time.perf_counter() + _TIMED_SECONDS
+    rounds: list[list[_LayerCosts]] = []
     while len(rounds) < 7 or time.perf_counter() < end:
-        rounds.append([_by_layer(model, dummy_input, reading) for model in models])
+        rounds.append([_by_layer(model, dummy_input, read_counter) for model in models])
     return [
         {name: float(np.median([run[name] for run in runs])) for name in runs[0]}
         for runs in zip(*rounds[2:], strict=True)

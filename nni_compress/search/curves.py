@@ -1,7 +1,9 @@
-"""For each dimension, the error at the model's outputs as a function of how much is cut.
+"""Estimating the error at the model's outputs as a function of how much a dimension is pruned.
 
-The readers' regression problems give a curve's shape for next to nothing, but not how much the
-rest of the model cares. So a few cuts are tried, and the shape is scaled to pass through them.
+The layers that read the pruned units are refitted by least squares. Those regression problems give
+the shape of the curve very cheaply, but not how sensitive the rest of the model is to the error. So
+the output error is measured at a few sparsities, and the shape is scaled to pass through those
+points.
 """
 
 from __future__ import annotations
@@ -24,12 +26,14 @@ from nni_compress.maskers.wrapper import Wrapper
 from nni_compress.search.dimensions import Counts, Floats, Problems, SearchDimension, SearchSpace
 from nni_compress.search.probe import Probe
 
-_TRIED = (0.2, 0.5, 0.8, 1.0)  # as shares of what can go
+_TRIED = (0.2, 0.5, 0.8, 1.0)  # where the error is measured, as fractions of the largest cut
 _TINY = 1e-30
 
 
 @dataclass(frozen=True)
 class ErrorCurve:
+    """The estimated output error for each number of units removed from one dimension."""
+
     cuts: Counts
     errors: Floats
 
@@ -40,7 +44,10 @@ class ErrorCurve:
 def measure_curves(
     model: nn.Module, space: SearchSpace, calibration: Calibration
 ) -> list[ErrorCurve]:
-    """A curve for each free dimension. Those that the data never reaches are pinned."""
+    """Return an error curve for each dimension in `space.free`.
+
+    Dimensions that the calibration data never reaches are first removed from it, with `space.pin`.
+    """
     with full_precision(device_of(model)):
         return _measure_curves(model, space, calibration)
 
@@ -52,14 +59,15 @@ def _measure_curves(
     readers = list(
         dict.fromkeys(reader for dimension in space.free for reader in dimension.readers)
     )
-    problems: dict[Wrapper, LayerProblem] = {}  # each only until its space are done
+    # To save memory, a problem is kept only until all the dimensions that need it have a curve.
+    problems: dict[Wrapper, LayerProblem] = {}
     curves: dict[SearchDimension, ErrorCurve] = {}
 
     def finish(ready: Sequence[SearchDimension]) -> None:
         curves.update({dimension: _curve(dimension, problems, probe) for dimension in ready})
-        for reader in problems.keys() - {
-            r for k in space.free if k not in curves for r in k.readers
-        }:
+        unfinished = (dimension for dimension in space.free if dimension not in curves)
+        needed = {reader for dimension in unfinished for reader in dimension.readers}
+        for reader in problems.keys() - needed:
             del problems[reader]
 
     layers = calibrate_in_order(
@@ -68,7 +76,8 @@ def _measure_curves(
     with closing(layers):
         for layer in layers:
             with warnings.catch_warnings():
-                warnings.simplefilter("ignore")  # of too few samples; the real refit tells
+                # If there are too few samples, the final refit will warn about it.
+                warnings.simplefilter("ignore")
                 problems[layer] = build_problem(layer)
             waiting = (dimension for dimension in space.free if dimension not in curves)
             finish(
@@ -82,6 +91,7 @@ def _measure_curves(
 
 
 def _curve(dimension: SearchDimension, problems: Problems, probe: Probe) -> ErrorCurve:
+    """Scale the local error estimates to match the measured errors, interpolating in log space."""
     cuts = dimension.choices(1, 1)
     shape = np.log(dimension.local_errors(problems, cuts) + _TINY)
     tried = np.unique(np.ceil(np.array(_TRIED) * (len(cuts) - 1)).astype(int))

@@ -1,4 +1,8 @@
-"""The choices that a budget is shared out over: how much to cut from each group, or each layer."""
+"""The search space: the parts of a model for which the search chooses a sparsity.
+
+Each search dimension is either a group of coupled channels or heads, or the individual weights of
+one layer. A "cut" is the number of units (channels, heads or weights) removed from a dimension.
+"""
 
 from __future__ import annotations
 
@@ -46,17 +50,19 @@ Counts = NDArray[np.int64]
 Floats = NDArray[np.float64]
 Problems = Mapping[Wrapper, LayerProblem]
 
-_FINEST = 1000  # the most choices for one layer's weights
-_MAX_WEIGHTS = 0.99
+_FINEST = 1000  # the largest number of sparsities to consider for one layer's weights
+_MAX_WEIGHTS = 0.99  # the highest unstructured sparsity of any layer
 
 
 class SearchDimension(ABC):
-    """Layers that are cut to one sparsity.
+    """A set of layers that are pruned together, to one sparsity.
 
     Attributes:
-        readers: The layers that are refitted for the cut, and whose inputs say what it costs.
+        wrappers: The layers that are pruned.
+        readers: The layers that are refitted to make up for the pruning. Their inputs are used to
+            estimate its error.
         size: The number of units.
-        most: How many of them can go.
+        most: The largest number of units that may be removed.
     """
 
     wrappers: list[Wrapper]
@@ -70,32 +76,41 @@ class SearchDimension(ABC):
         return self.wrappers[0].label
 
     def entry(self, cut: int) -> Entry:
-        """The `config_list` entry that cuts exactly this many units."""
+        """Return the `config_list` entry that removes exactly this many units."""
         is_plain = all(wrapper.label == wrapper.name for wrapper in self.wrappers)
         names = [w.name if is_plain else w.tensor_fqn for w in self.wrappers]
+        # Use the fewest decimal places that still give this count.
         roundings = (math.ceil(cut / self.size * 10**n) / 10**n for n in range(1, 13))
         share = next(s for s in roundings if cut_count(self.size, s) == cut)
         return {"op_names" if is_plain else "tensor_fqn": names, "sparsity": share}
 
     @abstractmethod
     def choices(self, round_to: int | None, preferred: int) -> Counts:
-        """The numbers of units that may go, from 0 up."""
+        """Return the numbers of units that may be removed, ascending from 0.
+
+        Args:
+            round_to: The number of channels kept must be a multiple of this.
+            preferred: The multiple to use without `round_to`. It is reduced for narrow groups.
+        """
 
     @abstractmethod
     def axes(self) -> Iterator[tuple[TensorRef, Axis | None, float]]:
-        """The share of each tensor's axis that would go with all units."""
+        """Yield each affected tensor and axis, and the fraction of it that all the units take."""
 
     @abstractmethod
     def local_errors(self, problems: Problems, cuts: Counts) -> Floats:
-        """An estimate of the error at the readers, on any scale, for each number of units cut."""
+        """Return the estimated error at the readers for each cut, on an arbitrary scale."""
 
     @abstractmethod
     def rehearse(self, problems: Problems, cut: int) -> Plan:
-        """The cut and its refit, if nothing else were cut. It follows `local_errors`."""
+        """Return the plan that prunes and refits this dimension, with nothing else pruned.
+
+        `local_errors` must have been called first.
+        """
 
 
 class FilterDimension(SearchDimension):
-    """A group of coupled channels or heads."""
+    """A group of coupled channels or attention heads, for structured pruning."""
 
     def __init__(self, planner: RefitFilterPlanner, scope: ReaderScope) -> None:
         self._planner, self._scope, (self._selected,) = planner, scope, scope.groups
@@ -111,7 +126,8 @@ class FilterDimension(SearchDimension):
         while round_to is None and preferred > 1 and self._selected.step(preferred) * 4 > self.size:
             preferred //= 2  # a narrow group would have too few choices
         step, cuts = self._selected.step(round_to or preferred), np.arange(self.most + 1)
-        return cuts[(cuts == 0) | ((self.group.size - cuts) % step == 0)]  # type: ignore[no-any-return]
+        is_allowed = (cuts == 0) | ((self.group.size - cuts) % step == 0)
+        return cuts[is_allowed]  # type: ignore[no-any-return]
 
     def axes(self) -> Iterator[tuple[TensorRef, Axis | None, float]]:
         for member in self.group.members:
@@ -132,7 +148,7 @@ class FilterDimension(SearchDimension):
 
 
 class WeightDimension(SearchDimension):
-    """The single weights of one layer."""
+    """The individual weights of one layer, for unstructured pruning."""
 
     unit = "weights"
 
@@ -164,18 +180,21 @@ def _ceiling(wrappers: Sequence[Wrapper]) -> float:
 
 
 def _running_sums(costs: Tensor, cuts: Counts) -> Floats:
+    """Return the sum of the `n` smallest costs, for each `n` in `cuts`."""
     sums = np.concatenate([[0], np.cumsum(np.sort(costs.cpu().numpy(), None), dtype=np.float64)])
     return sums[np.minimum(cuts, len(sums) - 1)]
 
 
 @dataclass
 class SearchSpace:
-    """What may be cut from a model.
+    """The parts of a model that may be pruned.
 
     Attributes:
-        algorithm: The masker that makes the cuts.
-        exclusions: Entries that hold the channels which the user's own exclusions hold.
-        pins: For layers that were selected but can't be cut, the reason.
+        free: The dimensions for which the search chooses a sparsity.
+        algorithm: The name of the masker that does the pruning.
+        exclusions: `config_list` entries that protect the same channels as the user's own `exclude`
+            entries do.
+        pins: The reason why each layer that was selected but can't be pruned is left as it is.
     """
 
     free: list[SearchDimension]
@@ -188,6 +207,7 @@ class SearchSpace:
         return [*map(SearchDimension.entry, self.free, map(int, cuts)), *self.exclusions]
 
     def pin(self, dimension: SearchDimension, reason: str) -> None:
+        """Remove a dimension from the search, and record why."""
         self.free.remove(dimension)
         self.pins[dimension.name] = reason
 
@@ -195,7 +215,7 @@ class SearchSpace:
 def find_search_space(
     model: nn.Module, dummy_input: Any, config_list: ConfigList | None, *, unstructured: bool
 ) -> SearchSpace:
-    """The space of the layers that `config_list` selects. Its sparsities are ceilings."""
+    """Return the search space that `config_list` selects. Its sparsities are upper bounds."""
     algorithm = "refit" if unstructured else "refit_filter"
     entries = check_entries(
         _with_ceilings(config_list), ONESHOT_KEYS, lambda entry: with_sparsity(entry, "sparsity")
@@ -207,7 +227,8 @@ def find_search_space(
     space = SearchSpace([], algorithm, binding.tensors)
     if isinstance(planner := masker.planner, RefitFilterPlanner):
         for group in (g for s in binding.scopes if isinstance(s, ReaderScope) for g in s.groups):
-            # A layer that only follows, like a depthwise convolution, may be in other groups too.
+            # Keep only the layers that produce the channels. One that just passes them on, like a
+            # depthwise convolution, may be in other groups too.
             group.selected = [(w, m) for w, m in group.selected if m.role is Role.PRODUCES]
             if group.selected:
                 space.free.append(FilterDimension(planner, planner.filter_scope([group])))
@@ -223,7 +244,7 @@ def find_search_space(
 
 @dataclass
 class _Settings:
-    """Stands in for a pruner with default settings."""
+    """The default settings that a masker would otherwise read from its pruner."""
 
     seed: int = 0
     round_to: int = 1
@@ -231,6 +252,7 @@ class _Settings:
 
 
 def _with_ceilings(config_list: Any) -> Any:
+    """Return `config_list` with defaults: a sparsity of 1, and the default layers if none."""
     if config_list is None:
         return [{"op_types": ["default"], "sparsity": 1.0}]
     if not isinstance(config_list, list | tuple):

@@ -1,4 +1,4 @@
-"""Meeting budgets as they are measured, with a cost model that is only nearly right."""
+"""Meeting budgets on measured costs, by correcting the cost models' approximate predictions."""
 
 from __future__ import annotations
 
@@ -7,17 +7,22 @@ from dataclasses import dataclass, field
 from nni_compress.search.candidates import CLOSE_ENOUGH, Candidate, CandidateBuilder, Shares
 
 _ATTEMPTS = 8
-_TIMING_MARGIN, _TIMING_NOISE = 0.015, 0.04  # how far under to aim, and how far over to accept
+_TIMING_MARGIN = 0.015  # the search aims this fraction below a latency budget
+_TIMING_NOISE = 0.04  # the final model may be measured this fraction above a latency budget
 
 
 @dataclass
 class _Correction:
-    """Which predicted cost to ask for, to get a measured one."""
+    """Finds the limit on the predicted cost at which the measured cost equals `aim`."""
 
     aim: float
     points: list[tuple[float, float]] = field(default_factory=list)  # predicted, measured
 
     def limit(self) -> float:
+        """Return the next limit to try, interpolated between the points on both sides of `aim`.
+
+        If no measurement is below `aim` yet, the lowest prediction is reduced by its overshoot.
+        """
         if not self.points:
             return self.aim
         over = min((point for point in self.points if point[1] > self.aim), default=(1.0, 1.0))
@@ -29,11 +34,15 @@ class _Correction:
 
 
 def within_budgets(builder: CandidateBuilder, budgets: Shares) -> Candidate:
-    """Correct the cost model with drafts, which are quick, and then check the real model too."""
+    """Return a refitted candidate whose measured costs meet the budgets.
+
+    The predictions are first corrected by measuring drafts, which are quick to build. The refitted
+    model is then measured too, and is built again if it exceeds a budget.
+    """
     if min(budgets.values()) == 1:
         return builder.build([0] * len(builder.space.free), is_draft=True)
     corrections = {
-        kind: _Correction(budget * (1 - _TIMING_MARGIN * (kind == "latency")))
+        kind: _Correction(budget * (1 - _TIMING_MARGIN) if kind == "latency" else budget)
         for kind, budget in budgets.items()
     }
 
@@ -41,7 +50,7 @@ def within_budgets(builder: CandidateBuilder, budgets: Shares) -> Candidate:
         return tuple(builder.allocate({kind: c.limit() for kind, c in corrections.items()}))
 
     def used(candidate: Candidate, noise: float = 0.0) -> float:
-        """The largest share of a budget that it takes. The measurement is noted."""
+        """Record the candidate's costs, and return the largest ratio of a cost to its budget."""
         for kind, predicted in builder.predicted(candidate.cuts).items():
             corrections[kind].points.append((predicted, candidate.costs[kind]))
         slack = {"latency": 1 + noise}

@@ -1,4 +1,4 @@
-"""Measuring how far a planned cut moves the model's outputs."""
+"""Measuring how much a pruning plan changes the model's outputs."""
 
 from __future__ import annotations
 
@@ -18,24 +18,27 @@ from nni_compress.execution.padding import without_padding
 from nni_compress.maskers.plan import Plan
 from nni_compress.profiling.profile import counting_macs
 
-_ENOUGH_MACS = 5e10  # of one probe: about 32 photos for ResNet-18
+_ENOUGH_MACS = 5e10  # enough work for one measurement: about 32 images for ResNet-18
 
 
 class Probe:
-    """Compares a cut model's outputs with the dense model's, on a few of the calibration batches.
+    """Compares a pruned model's outputs with the dense model's, on a few calibration batches.
 
-    It takes at most a quarter of the batches, and fewer if the model is expensive.
+    It takes at least one batch. Beyond that it takes at most a quarter of them, and fewer if the
+    model is expensive to run.
 
     Attributes:
-        remaining: The other batches, for fitting. A refit looks better than it is on the samples
-            that it was fitted to, and more so in late layers, which would mislead the search.
+        remaining: The other batches, to refit on; a single batch serves both purposes. A refit
+            looks better than it is on the samples that it was fitted to, and more so in late
+            layers, which would mislead the search.
     """
 
     def __init__(self, model: nn.Module, calibration: Calibration) -> None:
         self._model, self._calibration = model, calibration
         batches = calibration.batches_on(device_of(model))
         self._pairs: list[tuple[Any, list[Tensor]]] = []
-        # Steps of the golden ratio make any number of leading batches cover the data evenly.
+        # Order the batches by a golden-ratio sequence, so that the first few are spread over the
+        # whole data set, however many are taken.
         spread = sorted(range(len(batches)), key=lambda index: (0.5 + index * 0.618) % 1)
         with evaluating(model), torch.no_grad(), counting_macs(model) as macs:
             while not self._pairs or (
@@ -44,16 +47,16 @@ class Probe:
                 batch = batches[spread.pop(0)]
                 self._pairs.append((batch, self._outputs(batch)))
         self.remaining = calibration.with_batches([batches[i] for i in sorted(spread)] or batches)
-        self._energies = [
+        self._squared_norms = [
             sum(float(outputs[index].square().sum()) for _, outputs in self._pairs)
             for index in range(len(self._pairs[0][1]))
         ]
-        if not sum(self._energies) < torch.inf:
+        if not sum(self._squared_norms) < torch.inf:
             raise ConfigError(
                 "the model's outputs contain NaN or infinity; look for them in the calibration "
                 "data and in the weights"
             )
-        if not any(self._energies):
+        if not any(self._squared_norms):
             raise ConfigError(
                 "the model gives no floating-point output, or only zeros, so there is no error "
                 "to measure; let forward=... return its scores"
@@ -61,7 +64,10 @@ class Probe:
 
     @torch.no_grad()
     def error(self, plan: Plan) -> float:
-        """Return the outputs' squared error over their squared size, averaged over the outputs."""
+        """Return the squared error with the plan applied, relative to the dense outputs.
+
+        Each output's squared error is divided by its squared norm, and the ratios are averaged.
+        """
         total = 0.0
         with evaluating(self._model), _planned(plan):
             for batch, wanted in self._pairs:
@@ -71,9 +77,10 @@ class Probe:
                         "the shapes of the model's outputs depend on its weights, so they can't "
                         "be compared; let forward=... return its raw scores"
                     )
-                for actual, dense, energy in zip(outputs, wanted, self._energies, strict=True):
-                    total += float((actual - dense).square().sum()) / energy if energy else 0
-        return min(1e6, total / len(self._energies))  # with NaN, `min` gives its first argument
+                for actual, dense, norm in zip(outputs, wanted, self._squared_norms, strict=True):
+                    total += float((actual - dense).square().sum()) / norm if norm else 0
+        # This also turns NaN into 1e6, because `min` then returns its first argument.
+        return min(1e6, total / len(self._squared_norms))
 
     def _outputs(self, batch: Any) -> list[Tensor]:
         named = predictions(self._calibration.run(self._model, batch))
@@ -92,7 +99,7 @@ def _centred(name: str, output: Tensor) -> Tensor:
 
 @contextmanager
 def _planned(plan: Plan) -> Iterator[None]:
-    """Give the model the plan's tensors inside the block. The model is our own copy."""
+    """Apply the plan in place inside the block. This is safe because the model is our own copy."""
     results = {ref.tensor: plan.result(ref) for ref in {*plan.masks, *plan.values}}
     originals = {tensor: tensor.detach().clone() for tensor in results}
     try:

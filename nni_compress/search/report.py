@@ -1,4 +1,4 @@
-"""What `auto_compress` returns."""
+"""The result and the report that `auto_compress` returns."""
 
 from __future__ import annotations
 
@@ -16,7 +16,10 @@ _Model = TypeVar("_Model", bound=nn.Module)
 
 @dataclass(frozen=True)
 class Choice:
-    """What one group or layer keeps, and the error that this cut alone would cause."""
+    """The units in a group or layer before and after pruning, and the estimated error.
+
+    `error` is the relative squared error of the model's outputs if nothing else were pruned.
+    """
 
     name: str
     unit: str
@@ -27,14 +30,15 @@ class Choice:
 
 @dataclass(frozen=True, repr=False)
 class AutoReport(Rows[Choice]):
-    """A `Choice` for each group or layer, which iterating gives. It prints as a table.
+    """What the search chose. It prints as a table, and iterating over it yields each `Choice`.
 
     Attributes:
-        pruning_algorithm: The masker with which the result's `config_list` gives the model again.
-        budgets: What was asked, as shares of the dense model's costs.
-        reached: What was measured, likewise.
-        scores: The evaluator's, for `dense` and `compressed`, if there was one.
-        pinned: For each selected layer that couldn't be cut, the reason.
+        pruning_algorithm: The masker to use with the result's `config_list` to reproduce the model.
+        budgets: The requested costs, as fractions of the dense model's.
+        reached: The measured costs, as fractions of the dense model's.
+        scores: The evaluator's scores under the keys `dense` and `compressed`. It is empty if there
+            was no evaluator.
+        pinned: For each selected layer that couldn't be pruned, the reason.
     """
 
     choices: tuple[Choice, ...]
@@ -60,6 +64,6 @@ class AutoReport(Rows[Choice]):
 
 @dataclass(frozen=True, repr=False)
 class AutoResult(Result[_Model, AutoReport]):
-    """Also has the `config_list` that reproduces the model, as plain data."""
+    """The compressed model, its report, and a plain-data `config_list` that reproduces it."""
 
     config_list: list[dict[str, Any]]

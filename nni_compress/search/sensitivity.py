@@ -1,4 +1,4 @@
-"""Which layers can spare how much."""
+"""Sensitivity analysis: how the model's output error grows as each layer is pruned."""
 
 from __future__ import annotations
 
@@ -19,18 +19,18 @@ from nni_compress.support.extras import require
 from nni_compress.support.files import PathLike, atomic_write
 from nni_compress.support.tables import Rows, format_table
 
-_POINTS = 41
-_SHOWN = (0.1, 0.25, 0.5, 0.75, 0.9)
-_LABELLED = 20
+_POINTS = 41  # the largest number of points in a curve
+_SHOWN = (0.1, 0.25, 0.5, 0.75, 0.9)  # the sparsities in the printed table
+_LABELLED = 20  # how many of the most sensitive curves get a colour and a legend entry
 
 
 @dataclass(frozen=True)
 class Curve:
-    """The error if only these layers are cut, and those that read them are refitted.
+    """The error if only these layers are pruned, and the layers that read them are refitted.
 
     Attributes:
-        errors: For each of the `sparsities`, the squared error of the model's outputs, as a share
-            of their squares.
+        errors: For each of the `sparsities`, the squared error of the model's outputs, divided by
+            the squared norm of the dense model's outputs.
     """
 
     name: str
@@ -43,7 +43,7 @@ class Curve:
 
 @dataclass(frozen=True, repr=False)
 class Sensitivity(Rows[Curve]):
-    """A `Curve` for each group or layer, which iterating gives. It prints as a table."""
+    """The `Curve` of each group or layer. It prints as a table, and iterating yields the curves."""
 
     curves: tuple[Curve, ...]
 
@@ -57,7 +57,7 @@ class Sensitivity(Rows[Curve]):
         return format_table(header, rows, "<>" + ">" * len(_SHOWN))
 
     def plot(self, path: PathLike | None = None) -> Any:
-        """A matplotlib figure of the curves, which is also written to `path` if that is given."""
+        """Return a matplotlib figure of the curves, and save it to `path` if that is given."""
         matplotlib = require("matplotlib", extra="report", purpose="a plot")
         from matplotlib.figure import Figure
 
@@ -88,12 +88,15 @@ def sensitivity(
     config_list: ConfigList | None = None,
     unstructured: bool = False,
 ) -> Sensitivity:
-    """The curves by which `auto_compress` shares out a budget. The model is left as it is.
+    """Return the error curves that `auto_compress` uses to divide a budget among the layers.
+
+    The model is not changed.
 
     Args:
         calibration: Batches, as for `Pruner.compress`. They need no labels.
-        config_list: Which layers to look at.
-        unstructured: Cut single weights from each layer, not channels and heads from each group.
+        config_list: Selects the layers to analyse.
+        unstructured: If true, prune individual weights from each layer instead of channels and
+            heads from each group.
     """
     calibration_data = Calibration(calibration, forward, dummy_input=dummy_input).in_memory()
     twin = clean_copy(unwrap(model))
@@ -103,10 +106,8 @@ def sensitivity(
         measure_curves(twin, space, calibration_data), space.free, strict=True
     ):
         points = np.unique(np.linspace(0, len(curve.cuts) - 1, _POINTS).round().astype(int))
-        shares, errors = (
-            (curve.cuts[points] / dimension.size).tolist(),
-            curve.errors[points].tolist(),
-        )
+        shares = (curve.cuts[points] / dimension.size).tolist()
+        errors = curve.errors[points].tolist()
         names = tuple(wrapper.label for wrapper in dimension.wrappers)
         curves.append(
             Curve(
