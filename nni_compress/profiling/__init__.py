@@ -1,1 +1,1 @@
-"""What a model costs: parameters, arithmetic, bytes and time."""
+"""Measuring a model's parameter count, multiply-accumulates (MACs), file size and latency."""

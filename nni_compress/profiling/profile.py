@@ -1,4 +1,4 @@
-"""What a model costs: parameters, arithmetic, file size and time."""
+"""Profiling a model: its parameters, multiply-accumulates (MACs), file size and latency."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ from nni_compress.support.tables import Rows, format_table
 
 @dataclass(frozen=True)
 class LayerProfile:
-    """One module's own share, without that of the modules in it."""
+    """The parameters and MACs of one module, not counting those of its submodules."""
 
     name: str
     type: str
@@ -35,12 +35,15 @@ class LayerProfile:
 
 @dataclass(frozen=True, repr=False)
 class Profile(Rows[LayerProfile]):
-    """A model's costs on one example input, whatever its batch size. It prints as a table.
+    """A model's costs on one example input. It prints as a table with a row for each layer.
+
+    MACs and latency are for the whole example; they are not divided by its batch size.
 
     Attributes:
-        macs: Multiply-accumulates in matrix products, convolutions and attention, zeros included.
+        macs: Multiply-accumulates in matrix products, convolutions and attention.
+            Multiplications by zero weights are counted too.
         bytes: The size of the file that `save` writes.
-        latency_ms: The median time of a call, on the model's device.
+        latency_ms: The median time of a forward pass on the model's device.
     """
 
     layers: tuple[LayerProfile, ...]
@@ -61,7 +64,7 @@ class Profile(Rows[LayerProfile]):
 
 
 def profile(model: nn.Module, dummy_input: Any) -> Profile:
-    """Measure a model in eval mode, and leave it as it was. Tied tensors count once."""
+    """Measure a model's costs in eval mode, without changing it. Tied tensors count once."""
     dense = as_dense(unwrap(model))
     macs = count_macs(dense, dummy_input)
     params: Counter[str] = Counter()
@@ -79,24 +82,26 @@ def profile(model: nn.Module, dummy_input: Any) -> Profile:
 
 
 def count_macs(model: nn.Module, dummy_input: Any) -> Counter[str]:
-    """The MACs that each module performs in its own `forward`."""
+    """Return the MACs of each module's own `forward`, without its submodules', by module name."""
     scopes, counted = [""], 0
     macs: Counter[str] = Counter()
 
-    def switch(change: Callable[[], object]) -> Callable[..., None]:
+    # Whenever a module is entered or left, the MACs since the previous hook are credited to the
+    # innermost module that was running.
+    def make_hook(update_scopes: Callable[[], object]) -> Callable[..., None]:
         def hook(*_: Any) -> None:
             nonlocal counted
             macs[scopes[-1]] += total() - counted
             counted = total()
-            change()
+            update_scopes()
 
         return hook
 
     with ExitStack() as stack, evaluating(model), counting_macs(model) as total:
         for name, module in model.named_modules():
-            enter = switch(lambda name=name: scopes.append(name))  # type: ignore[misc]
+            enter = make_hook(lambda name=name: scopes.append(name))  # type: ignore[misc]
             stack.enter_context(module.register_forward_pre_hook(enter))
-            stack.enter_context(module.register_forward_hook(switch(scopes.pop)))
+            stack.enter_context(module.register_forward_hook(make_hook(scopes.pop)))
         run_example(model, fresh_example(model, dummy_input))
     return macs
 
@@ -106,7 +111,7 @@ def counting_macs(*models: nn.Module) -> Iterator[Callable[[], int]]:
     """Count the models' MACs inside the block, and yield a function that returns the total so far.
 
     Fused kernels are turned off, so that attention and recurrent layers run as the matrix products
-    that torch's counter knows. What it still misses is added by the layers' adapters.
+    that torch's `FlopCounterMode` can count. Each layer's adapter adds any MACs it still misses.
     """
     from torch.utils.flop_counter import FlopCounterMode
 

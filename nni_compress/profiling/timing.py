@@ -1,4 +1,4 @@
-"""Timing calls on a machine whose speed drifts."""
+"""Measuring latency in a way that stays comparable when the machine's speed drifts."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _MIN_ROUNDS = 5
 
 
 def clock(device: torch.device) -> float:
-    """The time in seconds, once the device has done its work."""
+    """Wait for the device to finish its queued work, and return the time in seconds."""
     if device.type != "cpu":
         torch.accelerator.synchronize(device)
     return time.perf_counter()
@@ -28,7 +28,12 @@ def clock(device: torch.device) -> float:
 def median_seconds(
     calls: Sequence[Callable[[], object]], seconds: float, device: torch.device
 ) -> list[float]:
-    """The time of each call, after two to warm up. They take turns for about so many seconds."""
+    """Return the median duration of each call, in seconds.
+
+    The calls are interleaved, so that a drift in the machine's speed affects them all alike. After
+    two warm-up rounds, they are repeated for about `seconds` in total, and at least `_MIN_ROUNDS`
+    times each.
+    """
 
     def timed(call: Callable[[], object]) -> float:
         start = clock(device)
@@ -44,7 +49,7 @@ def median_seconds(
 def latencies_ms(
     models: Sequence[nn.Module], dummy_input: Any, seconds: float = 0.3
 ) -> list[float]:
-    """The median time of a call of each model, in eval mode."""
+    """Return the median time of each model's forward pass in eval mode, in milliseconds."""
     calls = [partial(run_example, model, fresh_example(model, dummy_input)) for model in models]
     with ExitStack() as stack:
         for model in models:

@@ -1,4 +1,4 @@
-"""One epoch of training."""
+"""The training loop, with support for mixed precision and data parallelism."""
 
 from __future__ import annotations
 
@@ -20,18 +20,22 @@ from nni_compress.support.progress import progress
 
 
 class DivergedError(RuntimeError):
-    """The loss stopped being a number."""
+    """The training loss became NaN or infinite."""
 
 
 @dataclass
 class Trainer:
-    """A model with what trains it.
+    """Trains a model one epoch at a time.
 
     Attributes:
-        loss_of: `loss_of(model, batch)`, for a batch that is on the model's device.
-        schedules_steps: Whether the scheduler advances after each step, or after each epoch.
-        precision: A type to autocast to. With float16, the loss is scaled as well.
-        ranks: If there are several, each passes its own part of every batch.
+        loss_of: `loss_of(model, batch)` returns the loss of a batch, which is already on the
+            model's device.
+        schedules_steps: If true, the scheduler advances after each step; otherwise, after each
+            epoch.
+        precision: The dtype for autocast, or None for no autocast. With float16, loss scaling is
+            used as well.
+        ranks: The processes that train together. If there are several, each must pass its own shard
+            of every batch.
     """
 
     model: nn.Module
@@ -54,13 +58,15 @@ class Trainer:
         return nn.parallel.DistributedDataParallel(self.model, find_unused_parameters=True)
 
     def run_epoch(self, batches: Iterable[Any], title: str) -> float:
-        """Take one step on each batch, and return the mean loss."""
+        """Take one optimizer step on each batch, and return the mean loss."""
         model, losses = self._parallel if self.ranks.size > 1 else self.model, []
         for batch in progress(batches, title) if self.ranks.rank == 0 else batches:
             losses.append(self._step(model, to_device(batch, self._device)))
             if self.schedules_steps:
                 self._advance_scheduler(losses[-1])
-        if self.ranks.size > 1:  # DDP shares rank 0's buffers only before each pass
+        if self.ranks.size > 1:
+            # DDP broadcasts rank 0's buffers only before a forward pass, so the last pass may have
+            # left them different on each rank.
             for buffer in self.model.buffers():
                 buffer.copy_(self.ranks.broadcast(buffer, 0))
         mean = torch.stack(losses).float().mean()
@@ -73,12 +79,15 @@ class Trainer:
     def _step(self, model: nn.Module, batch: Any) -> Tensor:
         losses = []
 
-        def closure() -> Any:  # LBFGS needs one, and every other optimizer takes one
+        # LBFGS requires a closure, and every other optimizer accepts one.
+        def closure() -> Any:
             self.optimizer.zero_grad()
             with torch.autocast(self._device.type, self.precision, self.precision is not None):
                 loss = self.loss_of(model, batch)
             self._scaler.scale(loss).backward()
-            losses.append(self.ranks.mean(loss.detach()))  # or the ranks would decide differently
+            # The loss is averaged over the ranks, so that they all make the same decisions from it
+            # (in a line search, a plateau scheduler or the check for divergence).
+            losses.append(self.ranks.mean(loss.detach()))
             return losses[-1]
 
         if self._scaler.is_enabled():

@@ -1,4 +1,4 @@
-"""Winning accuracy back after a cut, from unlabelled batches."""
+"""Recovering accuracy after pruning, using only unlabelled batches."""
 
 from __future__ import annotations
 
@@ -32,9 +32,11 @@ from nni_compress.training.distillation import distillation_loss, distilled_outp
 from nni_compress.training.loop import DivergedError, Trainer
 
 _Model = TypeVar("_Model", bound=nn.Module)
-# Learning rates, as shares of each tensor's root mean square. The second is for if the first fails.
+# Learning rates, relative to each parameter's root mean square. The second is tried only if the
+# first diverges or brings no improvement.
 _RATES = (2e-3, 2e-4)
-_HELD_OUT = 8  # one batch in this many is held out, to judge the result
+_HELD_OUT = 8  # one batch in this many is held out for validation
+# Batches, each with the teacher's output for it.
 _Pairs = Sequence[tuple[Any, Tensor]]
 
 
@@ -46,16 +48,21 @@ def recover(
     steps: int = 0,
     forward: Forward | None = None,
 ) -> _Model:
-    """Re-estimate BatchNorm's statistics, and optionally distil; return the same model.
+    """Re-estimate BatchNorm statistics, and optionally distil from a teacher, in place.
 
-    Weights that are zero stay zero. The work is done on a float32 copy, so an error or Ctrl-C
-    leaves the model as it was.
+    Weights that are zero stay zero. The work is done on a copy, in at least float32, so an error or
+    Ctrl-C leaves the model as it was.
 
     Args:
         calibration: Batches, as for `Pruner.compress`. They need no labels.
-        teacher: The dense model, whose logits, or else first output, the model learns to imitate.
-            Whatever doesn't bring the model closer to it on held-out batches is undone.
-        steps: How many optimizer steps to distil for.
+        teacher: The dense model. The model learns to imitate its logits, or its first output if it
+            has no logits. Changes are kept only if they bring the model closer to the teacher on
+            held-out batches. With fewer than four batches, none is held out and all are used for
+            this check.
+        steps: The number of optimizer steps of distillation.
+
+    Returns:
+        The model that was passed in.
     """
     original = unwrap(model)
     if (values.check(steps, values.integer(0), "steps") > 0) != (teacher is not None):
@@ -67,18 +74,18 @@ def recover(
 
     student, widened = clean_copy(original), batches
     if any(parameter.itemsize < 4 for parameter in student.parameters()):
-        student, widened = student.float(), map_tensors(_widened, batches)
+        student, widened = student.float(), map_tensors(_to_float32, batches)
     with keeping_random_state(student.parameters()):
         if teacher is None:
             _estimate_norms(student.eval(), widened, run)
         else:
             with evaluating(teacher), torch.no_grad():
-                wanted = [
+                targets = [
                     distilled_output(run(teacher, to_device(b, device_of(teacher))))[1].cpu()
                     for b in batches
                 ]
             student = _best_student(
-                student.eval(), list(zip(widened, wanted, strict=True)), run, steps
+                student.eval(), list(zip(widened, targets, strict=True)), run, steps
             )
 
     before, after = index_tensors(original), index_tensors(student)
@@ -95,16 +102,16 @@ def recover(
     return model
 
 
-def _widened(tensor: Tensor) -> Tensor:
+def _to_float32(tensor: Tensor) -> Tensor:
     return tensor.float() if tensor.is_floating_point() else tensor
 
 
 @torch.no_grad()
 def _estimate_norms(model: nn.Module, batches: Sequence[Any], run: Forward) -> None:
-    """Estimate each BatchNorm's statistics anew, weighting each batch by its size."""
+    """Re-estimate each BatchNorm's running statistics, weighting each batch by its size."""
     seen: dict[nn.Module, int] = {}
 
-    def weigh(norm: nn.Module, args: tuple[Tensor, ...]) -> None:
+    def set_momentum(norm: nn.Module, args: tuple[Tensor, ...]) -> None:
         count = args[0].numel() // args[0].shape[1]
         norm.training = count > 1  # a single sample has no variance
         if norm.training:
@@ -112,18 +119,23 @@ def _estimate_norms(model: nn.Module, batches: Sequence[Any], run: Forward) -> N
             norm.momentum = count / seen[norm]  # type: ignore[assignment]
 
     norms = [m for m in model.modules() if kind_of(m) is Kind.SCALE]
-    hooks = [norm.register_forward_pre_hook(weigh) for norm in norms]
-    for batch in batches if norms else ():
-        run(model, batch)
+    hooks = [norm.register_forward_pre_hook(set_momentum) for norm in norms]
+    if norms:
+        for batch in batches:
+            run(model, batch)
     for hook in hooks:
         hook.remove()
     model.eval()
 
 
 def _best_student(start: nn.Module, pairs: _Pairs, run: Forward, steps: int) -> nn.Module:
-    """Return what is closest to the teacher: the model, it with new norms, or it distilled."""
+    """Return the version of the model whose outputs are closest to the teacher's.
+
+    The versions are `start` itself, a copy with re-estimated BatchNorm statistics, and a distilled
+    copy of the better of those two.
+    """
     held = pairs[1::_HELD_OUT] if len(pairs) >= _HELD_OUT // 2 else ()
-    taught = [pair for pair in pairs if not any(pair is other for other in held)]
+    training = [pair for pair in pairs if not any(pair is other for other in held)]
 
     def loss_of(model: nn.Module, pair: tuple[Any, Tensor]) -> Tensor:
         return distillation_loss(run(model, pair[0]), pair[1], pair[0])
@@ -132,12 +144,15 @@ def _best_student(start: nn.Module, pairs: _Pairs, run: Forward, steps: int) -> 
     def distance(model: nn.Module) -> float:
         return sum(float(loss_of(model, pair)) for pair in held or pairs)
 
-    # A refit may have stored a bias in a running mean, so new statistics aren't always better.
-    _estimate_norms(estimated := clean_copy(start), [batch for batch, _ in taught], run)
+    # Refitting a pruned layer may have folded a bias correction into a BatchNorm's running mean,
+    # so re-estimated statistics aren't always better.
+    estimated = clean_copy(start)
+    _estimate_norms(estimated, [batch for batch, _ in training], run)
     start = min(start, estimated, key=distance)
     for rate in _RATES:
         with suppress(DivergedError):
-            if distance(student := _distil(start, taught, loss_of, steps, rate)) < distance(start):
+            student = _distil(start, training, loss_of, steps, rate)
+            if distance(student) < distance(start):
                 return student
     return start
 
@@ -149,6 +164,7 @@ def _distil(
     steps: int,
     rate: float,
 ) -> nn.Module:
+    """Return a copy of `start` trained with Adam, with a linear warm-up and a linear decay."""
     student = clean_copy(start)
     trained = {name: p for name, p in student.named_parameters() if p.requires_grad}
     if not trained:

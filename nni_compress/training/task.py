@@ -1,4 +1,4 @@
-"""What an experiment trains a model for: the loss of a batch, and the metric."""
+"""The task of an experiment: the loss to train with, and the metric to evaluate with."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from nni_compress.execution.batches import Loss, call_model, device_of, split_la
 from nni_compress.execution.modes import evaluating
 from nni_compress.execution.outputs import LOGITS, predictions
 
-IGNORED = -100  # the label of a position that has none
+IGNORED = -100  # marks a position without a label, as `ignore_index` does in torch
 Metric = Callable[[nn.Module, Iterable[Any]], float]
 
 
@@ -35,9 +35,10 @@ def _only_prediction(outputs: Any) -> Tensor:
 def labelled(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
     """Return `[samples, classes]` logits and `[samples]` labels, for positions with a label.
 
-    The classes are the last dimension for a sequence, and the second for anything else.
+    The class dimension is the last for `[batch, time, classes]` logits, and the second otherwise.
+    Labels with the same shape as the logits are class probabilities; both are then returned as is.
     """
-    if labels.shape == logits.shape:  # probabilities
+    if labels.shape == logits.shape:
         return logits, labels
     if logits.ndim != 3 or logits.shape[:2] != labels.shape:
         logits = logits.movedim(1, -1)
@@ -60,14 +61,14 @@ def _mean(values: Iterable[Tensor]) -> float:
 
 
 def accuracy(model: nn.Module, batches: Iterable[Any]) -> float:
-    """Return the share of samples whose highest logit is that of their label."""
+    """Return the top-1 accuracy, as a fraction."""
     return _mean(x.argmax(1) == labels for x, labels in _logits_and_labels(model, batches))
 
 
 def perplexity(model: nn.Module, batches: Iterable[Any]) -> float:
     pairs = _logits_and_labels(model, batches)
     entropy = _mean(F.cross_entropy(x.float(), labels, reduction="none") for x, labels in pairs)
-    return math.exp(min(entropy, 700))
+    return math.exp(min(entropy, 700))  # capped so that `exp` doesn't overflow
 
 
 METRICS: dict[str, Metric] = {"accuracy": accuracy, "perplexity": perplexity}
@@ -87,7 +88,7 @@ class _OnDevice:
 
 @dataclass(frozen=True)
 class Task:
-    """A metric with its name, and the loss: cross-entropy, unless the user has their own."""
+    """A named metric and a loss. The loss is cross-entropy unless `own_loss` is given."""
 
     name: str
     metric: Metric
@@ -95,17 +96,17 @@ class Task:
     own_loss: Loss | None = None
 
     def forward(self, model: nn.Module, batch: Any) -> Any:
-        """Run the model on a labelled batch, and return what `loss` takes.
+        """Run the model on a labelled batch, and return the first argument for `loss`.
 
-        That is the logits. A user's own loss gets the outputs as they are, unless they have an
-        attribute `logits`, as those of transformers do.
+        This is normally the logits. With `own_loss`, it is the model's unchanged outputs, unless
+        they have a `logits` attribute, as the outputs of Hugging Face transformers do.
         """
         outputs = call_model(model, split_labels(batch)[0])
         is_passed_whole = self.own_loss is not None and not hasattr(outputs, LOGITS)
         return outputs if is_passed_whole else _only_prediction(outputs)
 
     def named_outputs(self, model: nn.Module, batch: Any) -> dict[str, Any]:
-        """Return the result of `forward` under a name that says whether it is logits."""
+        """Return the result of `forward` in a dict, as `logits` or, with `own_loss`, `outputs`."""
         return {LOGITS if self.own_loss is None else "outputs": self.forward(model, batch)}
 
     def loss(self, logits: Tensor, batch: Any, label_smoothing: float = 0.0) -> Tensor:
