@@ -26,10 +26,10 @@ class AGPPruner(Pruner):
     `Pruner`, too.
 
     Args:
-        regrow: Let cut weights train freely between updates, so that they may come back. From the
-            last update on, the masks hold.
-        schedule: A function from the epoch or step to the sparsity, in place of the cubic. An
-            entry's `final_sparsity` is then optional, and a ceiling.
+        regrow: Let cut weights train freely between updates, so that they may come back. The masks
+            are enforced from the last update on.
+        schedule: A function from the epoch or step to the sparsity, in place of the cubic one.
+            An entry's `final_sparsity` is then optional, and acts as an upper limit.
     """
 
     config_keys: ClassVar = GRADUAL_KEYS
@@ -120,10 +120,11 @@ class AGPPruner(Pruner):
 
     def _update_time(self, config: Mapping[str, Any]) -> int:
         start, _, frequency = _timing(config)
-        return min(schedules.latest_update(self._now(config), start, frequency), _last(config))
+        latest = schedules.latest_update(self._now(config), start, frequency)
+        return min(latest, _last_update(config))
 
     def _is_growing(self, config: Mapping[str, Any]) -> bool:
-        return self._now(config) < _last(config)
+        return self._now(config) < _last_update(config)
 
 
 def _unit(config: Mapping[str, Any]) -> str:
@@ -131,12 +132,12 @@ def _unit(config: Mapping[str, Any]) -> str:
 
 
 def _timing(config: Mapping[str, Any]) -> tuple[int, int | None, int]:
-    """Return an entry's start, end and frequency, in its own unit."""
+    """Return an entry's start, end and frequency, in epochs or steps as the entry gives them."""
     unit = _unit(config)
     return config.get(f"start_{unit}", 0), config.get(f"end_{unit}"), config.get("frequency", 1)
 
 
-def _last(config: Mapping[str, Any]) -> int:
+def _last_update(config: Mapping[str, Any]) -> int:
     """Return the epoch or step of an entry's last update."""
     start, end, frequency = _timing(config)
     return schedules.final_update(start, end or 0, frequency)

@@ -31,7 +31,7 @@ def check_combination(
     is_gradual: bool,
     has_example: bool,
 ) -> None:
-    """Raise if the masker can't work with the other settings. `docs/config.md` has this table."""
+    """Raise if the masker conflicts with another setting. `docs/config.md` lists the conflicts."""
     is_structured = isinstance(masker, StructuredWeightMasker)
     own_masks = makes_own_masks(masker)
     patterned = [
@@ -112,7 +112,7 @@ def check_layers(masker: WeightMasker, wrappers: list[Wrapper]) -> None:
 
 
 def warn_of_last_layer(masker: WeightMasker, wrappers: Sequence[Wrapper]) -> None:
-    """Warn if an entry's types select the last layer, whose filters are probably the outputs."""
+    """Warn if the last layer is selected only by type, as its filters are probably the outputs."""
     if not isinstance(planner := masker.planner, FilterPlanner):
         return
     layers = [
@@ -123,7 +123,8 @@ def warn_of_last_layer(masker: WeightMasker, wrappers: Sequence[Wrapper]) -> Non
     for wrapper in wrappers:
         by_name = wrapper.config.keys() & {"op_names", "op_partial_names", "tensor_fqn"}
         cuts_outputs = planner.axis(wrapper) == wrapper.layout.outputs
-        if [wrapper.module] == layers[-1:] and cuts_outputs and not by_name:
+        is_last = bool(layers) and wrapper.module is layers[-1]
+        if is_last and cuts_outputs and not by_name:
             warn(
                 f"{wrapper.label!r} is the model's last layer, so cutting its filters probably "
                 f"silences outputs; pass dummy_input=..., or {exclusion_hint([wrapper])}"
@@ -131,6 +132,7 @@ def warn_of_last_layer(masker: WeightMasker, wrappers: Sequence[Wrapper]) -> Non
 
 
 def check_training_gives_statistics(masker: WeightMasker, wrappers: Iterable[Wrapper]) -> None:
+    """Raise if the masker needs the gradient of a frozen weight, which training won't compute."""
     for wrapper in wrappers:
         if "gradient" in _sources(masker, [wrapper]) and not wrapper.ref.tensor.requires_grad:
             raise ConfigError(
@@ -140,7 +142,7 @@ def check_training_gives_statistics(masker: WeightMasker, wrappers: Iterable[Wra
 
 
 def check_sharding(model: nn.Module, ranks: Ranks) -> None:
-    """Raise if the model is sharded in any way but by FSDP2 over ranks that work together."""
+    """Raise if the model is sharded by FSDP1 or DeepSpeed, or with `process_group=False`."""
     is_flat = any("FullyShardedDataParallel" in type_names(module) for module in model.modules())
     if is_flat or any(hasattr(parameter, "ds_id") for parameter in model.parameters()):
         raise ConfigError(
@@ -152,6 +154,7 @@ def check_sharding(model: nn.Module, ranks: Ranks) -> None:
 
 
 def check_sharded_calibration(masker: WeightMasker, wrappers: Sequence[Wrapper]) -> None:
+    """Raise if the model is sharded and the masker can't then use calibration batches."""
     remedy = "leave the calibration batches out, or call compress() before fully_shard"
     if masker.sequential:
         refuse_sharded(masker.model, f"this masker holds passes paused inside layers; {remedy}")
@@ -160,7 +163,7 @@ def check_sharded_calibration(masker: WeightMasker, wrappers: Sequence[Wrapper])
 
 
 def _sources(masker: WeightMasker, wrappers: Sequence[Wrapper]) -> set[str]:
-    """Return what the masker's statistics observe."""
+    """Return the `observes` values of the masker's statistics, such as "inputs" or "gradient"."""
     return {kind(w).observes for kind in masker.statistics.values() for w in wrappers}
 
 

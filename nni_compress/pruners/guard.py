@@ -1,4 +1,4 @@
-"""Keeping one tensor's cut weights, and their gradients, at zero."""
+"""Hooks that keep a tensor's pruned weights, and their gradients, at zero during training."""
 
 from __future__ import annotations
 
@@ -34,7 +34,8 @@ def zero_cut(tensor: Tensor, mask: Tensor) -> None:
         local_shard(mask).view(torch.uint8),
     )
     if bits.is_cpu and bits.numel() > _CHUNK and bits.is_contiguous() and factors.is_contiguous():
-        # On the CPU torch first widens all of the mask. A piece at a time stays in the cache.
+        # On the CPU torch first converts the whole mask to the wider dtype. Working in chunks
+        # keeps that temporary copy in the cache.
         pieces = zip(bits.view(-1).split(_CHUNK), factors.view(-1).split(_CHUNK), strict=True)
         for piece, factor in pieces:
             piece.mul_(factor)
@@ -43,11 +44,11 @@ def zero_cut(tensor: Tensor, mask: Tensor) -> None:
 
 
 def _keep_adam_fast(state: dict[str, Any], mask: Tensor) -> None:
-    """Now and then, lift the second moments of cut weights just clear of zero.
+    """Every 64 steps, raise Adam's second moments of the cut weights to a tiny positive floor.
 
     Without gradients they would be zero or subnormal, and the CPU's square root takes up to twenty
-    times as long for those: a third of a step. The floor is far below any `eps` in use, and no
-    kept weight is affected.
+    times as long for such values, which can be a third of a step. The floor is far below any `eps`
+    in use, and no kept weight is affected.
     """
     moments = state.get("exp_avg_sq")
     if moments is not None and moments.is_cpu and int(state["step"]) % 64 == 1:
@@ -56,16 +57,17 @@ def _keep_adam_fast(state: dict[str, Any], mask: Tensor) -> None:
 
 
 class _Guards(dict[str, "Guard"]):
-    """A module's guards by attribute. A copy or a pickle of the module has None instead."""
+    """A module's guards, by parameter name. In a copy or a pickle of the module it becomes None."""
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         return type(None), ()
 
 
 class Guard(steps.StepListener):
-    """Holds a mask on a parameter until it is released.
+    """Enforces a mask on one parameter, after backward passes, optimizer steps and loads.
 
-    The modules that hold the parameter own the guard, so it lasts as long as they do.
+    The guard is stored on the modules that hold the parameter, so it lasts as long as they do, or
+    until it is released.
 
     Attributes:
         owner: The `MaskSet` that will release it.
@@ -90,7 +92,7 @@ class Guard(steps.StepListener):
         steps.listen(self)
 
     def current_mask(self) -> Tensor | None:
-        """The mask, on the parameter's present device, and sharded as that is."""
+        """Return the mask, moved to the parameter's current device and sharded in the same way."""
         if self.mask is not None:
             self.mask = sharded_like(self.mask.to(self.ref.tensor.device), self.ref.tensor)
         return self.mask
@@ -107,7 +109,7 @@ class Guard(steps.StepListener):
             self._hook_gradient()
 
     def undo_load(self) -> None:
-        """Give back what the mask erased from weights that were loaded since the last step.
+        """Restore the values that the mask zeroed in weights loaded since the last step.
 
         A script that resumes may call `compress()`, load its weights, and only then load the
         pruner's state. The masks in force in between were for other weights.
@@ -118,7 +120,7 @@ class Guard(steps.StepListener):
             self._erased_on_load = None
 
     def release(self) -> None:
-        """Remove every trace of the guard. The mask stays readable."""
+        """Remove the guard and its hooks from the model. The mask can still be read."""
         self.is_active, self._erased_on_load = False, None
         steps.unlisten(self)
         for hook in self._hooks:
@@ -142,6 +144,7 @@ class Guard(steps.StepListener):
                 _keep_adam_fast(step.optimizer.state.get(parameter, {}), self.mask)
 
     def _stepped(self, step: steps.Step) -> Tensor | None:
+        """Return the parameter if this step updates it and its mask is enforced, or else None."""
         parameter = parameter_slots(self.ref.places[0].module).get(self.ref.places[0].attribute)
         is_held = self.enforced and parameter is not None and step.owns(parameter)
         return parameter if is_held else None
@@ -159,10 +162,12 @@ class Guard(steps.StepListener):
         parameter = self.ref.tensor
         if self.is_active and not self._is_hooked(parameter):
             self._hooked = weakref.ref(parameter)
-            # Only a trainable tensor takes the hook, but it stays for when this one is unfrozen.
+            # A hook can only be registered on a tensor that requires gradients. A frozen parameter
+            # is unfrozen for a moment, so that the hook is in place if it is trained later.
             trainable = parameter.requires_grad
             parameter.requires_grad_(True)
-            # The garbage collector can't see a cycle through this hook, so it mustn't close one.
+            # The garbage collector can't detect a reference cycle through this hook, so the hook
+            # refers to the guard only weakly.
             method = weakref.WeakMethod(self._zero_gradient)
             hook = parameter.register_post_accumulate_grad_hook(
                 lambda tensor: zero(tensor) if (zero := method()) else None
@@ -184,12 +189,12 @@ class Guard(steps.StepListener):
 
 
 def guard_of(ref: TensorRef) -> Guard | None:
-    """The active guard of a tensor, from any pruner."""
+    """Return a tensor's active guard, whichever pruner placed it, or None if it has none."""
     found = ((vars(p.module).get(GUARDS) or {}).get(p.attribute) for p in ref.places)
     return next((guard for guard in found if guard is not None), None)
 
 
 def guards_in(model: nn.Module) -> Iterator[Guard]:
-    """The active guards of all the model's tensors."""
+    """Return the active guards of all the model's tensors, each once."""
     found = (g for module in model.modules() for g in (vars(module).get(GUARDS) or {}).values())
     return iter(dict.fromkeys(found))

@@ -1,4 +1,4 @@
-"""Keeping a rank that has run out of batches in step with the others, under torch's `Join`."""
+"""Support for torch's `Join` context manager, for ranks with uneven numbers of batches."""
 
 from __future__ import annotations
 
@@ -12,6 +12,11 @@ from nni_compress.pruners.watcher import TrainingWatcher
 
 
 class JoinablePruner(Joinable, JoinHook):
+    """Lets a rank that has run out of batches take part in the pruner's collective operations.
+
+    `Join` calls `main_hook` on such a rank once for each step that the other ranks still make.
+    """
+
     def __init__(self, watcher: TrainingWatcher) -> None:
         super().__init__()
         self._watcher = watcher

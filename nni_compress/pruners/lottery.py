@@ -20,7 +20,7 @@ from nni_compress.pruners.base import Pruner
 
 
 class LotteryTicketPruner(Pruner):
-    """Train, cut, rewind, and train again (Frankle and Carbin, 2019).
+    """Prunes in rounds, and rewinds the weights after each cut (Frankle and Carbin, 2019).
 
     Round 0 trains the dense model, and round `i` of `n` has the sparsity `1 - (1 - s)^(i/n)`:
 
@@ -28,13 +28,14 @@ class LotteryTicketPruner(Pruner):
             pruner.prune_iteration_start()
             train(model)
 
-    Rewinding goes back to the moment when the pruner was made. It takes the keywords of `Pruner`,
-    too, among them `pruning_algorithm`.
+    Here `s` is the final sparsity. Rewinding restores the state from when the pruner was created.
+    The pruner also takes the keywords of `Pruner`, including `pruning_algorithm`.
 
     Args:
         optimizer: Rewound at each round.
         lr_scheduler: Rewound at each round.
-        reset_weights: False keeps the trained weights, and rewinds only those two.
+        reset_weights: If False, the trained weights are kept, and only the optimizer and the
+            scheduler are rewound.
     """
 
     config_keys: ClassVar = LOTTERY_KEYS
@@ -53,7 +54,7 @@ class LotteryTicketPruner(Pruner):
             raise ConfigError(f"lr_scheduler is {lr_scheduler!r:.60}, which can't be rewound")
         self.lr_scheduler = lr_scheduler
         self._rounds = 0
-        self._round = -1  # none has begun
+        self._round = -1  # no round has begun
         super().__init__(model, config_list, optimizer, **kwargs)
         self._refuse_sharded()
         self._beginning = {
@@ -65,7 +66,7 @@ class LotteryTicketPruner(Pruner):
         return range(self._round + 1, self._rounds + 1)
 
     def prune_iteration_start(self) -> None:
-        """Begin the next round: cut by what the last one learned, and rewind."""
+        """Begin the next round: prune the model as the last round trained it, and then rewind."""
         self._check_not_finalized()
         if self._round == self._rounds:
             raise RuntimeError(f"all {self._rounds + 1} rounds have begun; call finalize()")
@@ -78,7 +79,8 @@ class LotteryTicketPruner(Pruner):
                 "or give compress() calibration batches"
             )
         self._refuse_sharded()
-        if self._round == 0:  # the ranks may have drawn other weights before DDP made them equal
+        if self._round == 0:
+            # The ranks may have saved different initial weights, before DDP synchronised them.
             self._beginning = self._ranks.first(self._beginning)
         self._round += 1
         try:
@@ -102,7 +104,7 @@ class LotteryTicketPruner(Pruner):
         return super().state_dict() | {"round": self._round, "beginning": self._beginning}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Go on in the round that was under way. `get_prune_iterations` gives those after it."""
+        """Resume the round that was under way. `get_prune_iterations` then gives the later ones."""
         stored = state.get("beginning") if isinstance(state, Mapping) else None
         if stored is not None and stored.keys() != self._beginning.keys():
             raise ConfigError(

@@ -17,7 +17,7 @@ from nni_compress.pruners.guard import Guard, guard_of, guards_in
 
 
 class Updater(Protocol):
-    """What a `MaskSet` tells the object that updates its masks."""
+    """The callbacks through which a `MaskSet` notifies the object that updates its masks."""
 
     def forget_lost_layers(self) -> None: ...
 
@@ -25,10 +25,10 @@ class Updater(Protocol):
 
 
 class MaskSet:
-    """The guards that one pruner has placed, or has taken over.
+    """The guards (one for each masked tensor) that a pruner has placed, or has taken over.
 
     Attributes:
-        updater: What updates these masks. It is None for masks that are only held.
+        updater: The object that updates these masks. It is None for fixed masks, as from `hold`.
     """
 
     def __init__(self) -> None:
@@ -43,7 +43,11 @@ class MaskSet:
         return None if guard is None or self._hidden else guard.current_mask()
 
     def copies(self, selected: Mapping[TensorRef, str]) -> dict[str, Tensor]:
-        """Copy the masks of the selected tensors, under the given names, and of all others cut."""
+        """Return copies of the masks of the selected tensors and of all others that were cut.
+
+        `selected` gives the name to use for each selected tensor. One that has no mask yet gets a
+        mask that is all True.
+        """
         copies = {}
         for ref in dict.fromkeys([*selected, *self.guards]):
             if (mask := self.mask_of(ref)) is not None:
@@ -75,7 +79,11 @@ class MaskSet:
             other.hand_over_to(self)
 
     def hand_over_to(self, successor: MaskSet) -> None:
-        """React to having lost layers. With the last of them go their biases and norms too."""
+        """Update this set after `successor` has taken over some of its selected tensors.
+
+        Once none of them is left, the successor also gets the guards of the tensors that were cut
+        along with them, such as biases and normalisation parameters.
+        """
         if self._selected and not any(guard.owner is self for guard in self._selected):
             for ref in list(filter(self.owns, self.guards)):
                 guard = self.guards[ref]
@@ -91,7 +99,7 @@ class MaskSet:
             self.guards[ref].set_mask(None)
 
     def write(self, plan: Plan, unenforced: Container[TensorRef] = ()) -> None:
-        """Carry out a plan, on top of the present masks. The plan's own masks are used up.
+        """Write a plan's values, and add its masks to the current ones. This empties `plan.masks`.
 
         Args:
             unenforced: The tensors whose cut weights are zeroed once, and may then grow back.
@@ -129,7 +137,7 @@ class MaskSet:
         torch.clear_autocast_cache()
 
     def release(self) -> None:
-        """Leave the zeros, and remove the guards."""
+        """Remove the guards that this set owns. The cut weights are left at zero."""
         _release([guard for ref, guard in self.guards.items() if self.owns(ref)])
 
     def _guard(self, ref: TensorRef) -> Guard:
@@ -151,7 +159,7 @@ def held_masks(model: nn.Module) -> dict[str, Tensor]:
 
 
 def hold(model: nn.Module, masks: Mapping[str, Tensor]) -> None:
-    """Enforce some masks on a model, without a pruner, until `finalize`."""
+    """Enforce fixed masks on a model, without a pruner, until `finalize` is called."""
     tensors, plan = index_tensors(model), Plan()
     for name, mask in masks.items():
         plan.cut(tensors[name], mask)
@@ -159,14 +167,14 @@ def hold(model: nn.Module, masks: Mapping[str, Tensor]) -> None:
 
 
 def hold_zeros(model: nn.Module, names: Iterable[str]) -> None:
-    """Keep the zeros that these tensors have now. A tensor of all zeros is left free."""
+    """Mask the current zeros of the named tensors. A tensor that is all zeros gets no mask."""
     tensors = index_tensors(model)
     masks = {name: tensors[name].tensor != 0 for name in names}
     hold(model, {name: mask for name, mask in masks.items() if mask.any() and not mask.all()})
 
 
 def finalize(model: nn.Module) -> nn.Module:
-    """End all pruning of `model`, and return it: the zeros stay, and every hook goes.
+    """Remove all pruning hooks from `model`, leave its cut weights at zero, and return it.
 
     From then on, training is free to change the zeros.
     """

@@ -1,4 +1,4 @@
-"""Pruners that cut once. Each takes the keywords of `Pruner`, too."""
+"""One-shot pruners, which prune in a single step. Each also takes the keywords of `Pruner`."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from nni_compress.pruners.base import Pruner
 
 
 class OneshotPruner(Pruner):
-    """Cuts once, with any masker."""
+    """Prunes to the target sparsity in one step, with the masker given as `pruning_algorithm`."""
 
     def __init__(
         self,
@@ -29,7 +29,7 @@ class OneshotPruner(Pruner):
 
 
 class Preset(OneshotPruner):
-    """A one-shot pruner that is named after its masker."""
+    """The base of the one-shot pruners that always use one masker, named by `algorithm`."""
 
     algorithm: ClassVar[str]
 
@@ -55,7 +55,7 @@ class LevelPruner(Preset):
 
 
 class L1FilterPruner(Preset):
-    """Cuts the filters with the smallest sum of magnitudes."""
+    """Cuts the filters with the smallest L1 norm."""
 
     algorithm = "l1"
 
@@ -67,7 +67,7 @@ class L2FilterPruner(Preset):
 
 
 class FPGMPruner(Preset):
-    """Cuts the filters that lie nearest to the others."""
+    """Cuts the filters with the smallest total distance to the other filters of their layer."""
 
     algorithm = "fpgm"
 

@@ -17,10 +17,10 @@ from nni_compress.support.tables import Rows, format_table
 
 @dataclass(frozen=True)
 class LayerReport:
-    """One pruned tensor.
+    """The report's row for one pruned tensor.
 
     Attributes:
-        asked: The target sparsity now.
+        asked: The current target sparsity.
         reached: The share of its units (weights, blocks, filters or heads) that are cut.
         zeros: How many of its `weights` are zero, counted in the tensor itself.
         note: Why `reached` differs from `asked`, and what else a reader should know.
@@ -45,7 +45,7 @@ class PruningReport(Rows[LayerReport]):
 
     @property
     def sparsity(self) -> float:
-        """The share of zeros in all the pruned tensors."""
+        """The fraction of zeros over all the pruned tensors."""
         return sum(row.zeros for row in self) / max(1, sum(row.weights for row in self))
 
     def __repr__(self) -> str:
@@ -93,7 +93,7 @@ def report_layer(
 
 
 def skipped_layers(model: nn.Module, wrappers: Sequence[Wrapper]) -> str:
-    """A note on the recurrent layers that a user may have expected `default` to select."""
+    """Return a note naming the recurrent layers that `op_types: [default]` left out, or ""."""
     if not any("default" in wrapper.config.get("op_types", ()) for wrapper in wrappers):
         return ""
     pruned = {wrapper.module for wrapper in wrappers}

@@ -32,8 +32,9 @@ class SlimPruner(Preset):
     """Cuts the channels with the smallest BatchNorm scale, ranked over all selected layers.
 
     Args:
-        penalty: From now until `compress`, each optimizer step trains as if the loss had the term
-            `penalty * sum |scale|`, which drives the scales of needless channels to zero.
+        penalty: The strength of an L1 penalty. Until `compress` is called, each optimizer step
+            trains as if the loss had the term `penalty * sum |scale|`, which drives the scales of
+            unimportant channels to zero.
     """
 
     algorithm = "slim"

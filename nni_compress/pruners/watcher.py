@@ -23,11 +23,14 @@ class TrainingWatcher(StepListener):
     That is the optimizer that the pruner was given, or else the first one that updates a pruned
     tensor. Any other that shares parameters with it, such as a wrapper, counts as the same.
 
-    Statistics are merged over the ranks at each step, so that every rank's state is complete.
+    What the hooks observe during a step is first staged, and then committed (added to the running
+    statistics) when the step ends. It is merged over the ranks at each step, so that every rank's
+    state is complete.
 
     Attributes:
         has_seen_data: Whether any step has fed the statistics that are being collected.
-        is_following: Whether this rank has run out of batches, so that its weights are out of date.
+        is_following: Whether this rank has run out of batches and only follows the other ranks'
+            steps. Its weights are then out of date.
     """
 
     def __init__(
@@ -85,7 +88,7 @@ class TrainingWatcher(StepListener):
             self._count_step()
 
     def follow_step(self) -> None:
-        """Take part in a step that only other ranks make."""
+        """Count a step that only other ranks make, and join its collective operations."""
         self.is_following = True
         try:
             self._count_step()
