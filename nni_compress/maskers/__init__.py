@@ -1,4 +1,4 @@
-"""What to cut: scores, patterns and selection. The built-in maskers can be subclassed from here."""
+"""Maskers, which decide what to prune. The built-in ones are exported here for subclassing."""
 
 from nni_compress.maskers.activation import APoZMasker, MeanActivationMasker
 from nni_compress.maskers.base import StructuredWeightMasker, WeightMasker

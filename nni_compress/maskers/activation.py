@@ -43,7 +43,7 @@ class APoZMasker(_ActivationMasker):
     def score(self, wrapper: Wrapper) -> Tensor:
         sums: Statistic = wrapper.statistics["activations"]
         share = sums["active"].cpu().double() / int(sums["samples"])
-        # A NaN isn't zero, and would pass for an active filter.
+        # A NaN activation counts as nonzero, so pass it on, or the filter would look active.
         return share.masked_fill(sums["total"].isnan().cpu(), float("nan"))
 
 

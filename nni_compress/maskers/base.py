@@ -19,19 +19,20 @@ from nni_compress.maskers.wrapper import Wrapper
 
 
 class WeightMasker:
-    """Decides which weights to cut. A subclass implements `score`, and that is all:
+    """Decides which weights to cut. A subclass only has to implement `score`:
 
         class FarthestMasker(WeightMasker):
             def score(self, wrapper):
                 return (wrapper.weight - wrapper.weight.mean()).abs()
 
     Patterns, global ranking and schedules come from this class and the pruner. A masker installs
-    no hook and changes nothing.
+    no hooks and doesn't modify the model.
 
     Attributes:
         statistics: The `Statistic` classes to collect, read as `wrapper.statistics[name]`.
-        config_keys: Schemas for keys of its own, read as `wrapper.config[key]`. Each is also a
-            keyword argument, which sets the default: the masker's attribute of that name.
+        config_keys: Schemas for the masker's own config keys, read as `wrapper.config[key]`. A
+            key's default is the masker's attribute of the same name, which a keyword argument of
+            that name overrides.
         compare: `"row"` ranks within each output row instead of within the tensor.
         sequential: With calibration batches, take the layers one at a time in the order in which
             they run, each with statistics from a model whose earlier layers are pruned.
@@ -61,7 +62,10 @@ class WeightMasker:
     def calc_mask(
         self, sparsity: float, wrapper: Wrapper, wrapper_idx: int | None = None
     ) -> dict[str, Any] | None:
-        """Return the masks for one layer by itself, shaped as stored, or None for "not ready".
+        """Return one layer's masks, ignoring other layers, or None if the masker isn't ready.
+
+        The keys are `"weight_mask"` and `"bias_mask"`. Each mask has the shape of its parameter as
+        the module stores it.
 
         Override this instead of `score` to make masks in some other way. The result may also hold
         `"values"`: new contents for the layer's parameters, by name, which the pruner writes.
@@ -83,15 +87,15 @@ class WeightMasker:
 class StructuredWeightMasker(WeightMasker):
     """Decides which filters to cut: `score` returns one value for each output.
 
-    A filter's bias goes with it. So does everything coupled to it, if the pruner was given a
-    `dummy_input`.
+    A filter's bias is cut with it. If the pruner was given a `dummy_input`, so are the channels of
+    other layers that are coupled to the filter.
     """
 
     planner_class: ClassVar[type[Planner]] = FilterPlanner
 
 
 def makes_own_masks(masker: WeightMasker) -> bool:
-    """Tell whether a masker overrides `calc_mask`, so that its scores aren't used."""
+    """Return whether a masker overrides `calc_mask`, in which case its scores aren't used."""
     return type(masker).calc_mask is not WeightMasker.calc_mask
 
 

@@ -22,7 +22,7 @@ _KEYS = ("weight_mask", "bias_mask", "values")
 
 @dataclass(eq=False)
 class CustomScope:
-    """One tensor, and the masker's `calc_mask` for it."""
+    """A `Scope` of one tensor, which validates the result of `calc_mask` and makes it a plan."""
 
     wrapper: Wrapper
     calc_mask: Callable[[float], Any]

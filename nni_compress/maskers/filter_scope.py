@@ -1,4 +1,9 @@
-"""Planning cuts of whole filters, with everything that is coupled to them."""
+"""Planning cuts of whole filters, with everything that is coupled to them.
+
+A *group* is a set of channels that are coupled across layers, and its *members* are the tensor axes
+along which they lie. A *unit* is what must be cut as a whole, such as a channel or an attention
+head. A *pinned* unit can't be cut.
+"""
 
 from __future__ import annotations
 
@@ -18,7 +23,7 @@ from nni_compress.maskers.wrapper import Wrapper
 
 @dataclass(eq=False)
 class SelectedGroup:
-    """A group, with the wrappers that selected it and the member that each of them is."""
+    """A group, with the layers in it that the config selects, each paired with its member."""
 
     group: Group
     selected: list[tuple[Wrapper, Member]]
@@ -28,14 +33,18 @@ class SelectedGroup:
         return list(dict.fromkeys(wrapper for wrapper, _ in self.selected))
 
     def units(self) -> Tensor:
-        """The units in which a selected layer has a part."""
+        """Return a flag for each unit: whether a selected layer has channels in it."""
         flags = torch.zeros(self.group.size + 1, dtype=torch.bool)
         for _, member in self.selected:
             flags[member.units] = True
         return flags[:-1]
 
     def alive(self) -> Tensor:
-        """The units that aren't cut: a selected layer has weights left in them, or no part."""
+        """Return a flag for each unit: whether it is still uncut.
+
+        A unit is uncut if a selected layer has weights left in it, or if no selected layer has
+        channels in it.
+        """
         flags = [
             member.any_per_unit(_alive_channels(wrapper, member), self.group.size)
             for wrapper, member in self.selected
@@ -43,7 +52,7 @@ class SelectedGroup:
         return torch.stack([*flags, ~self.units()]).any(0)
 
     def scores(self, score: Score, *, normalize: bool) -> Tensor:
-        """The mean score of each unit's filters, over all selected layers."""
+        """Return the mean score of each unit's filters, over all selected layers."""
         sums = torch.zeros(self.group.size + 1, dtype=torch.float64)
         counts = torch.zeros_like(sums)
         for wrapper, member in self.selected:
@@ -52,24 +61,33 @@ class SelectedGroup:
             scale = scores[alive & scores.isfinite()].abs().mean()
             if normalize and scale > 0:
                 scores = scores / scale
-            slots = member.units % len(sums)  # the last collects what is in other groups
+            # Channels of other groups have the unit -1, and go to the extra slot at the end.
+            slots = member.units % len(sums)
             sums.index_add_(0, slots, torch.where(alive, scores, 0))
             counts.index_add_(0, slots, torch.ones_like(scores))
         return (sums / counts.clamp(min=1))[:-1]
 
     def eligible(self, scores: Tensor, alive: Tensor) -> Tensor:
-        """The units that may go: neither cut, nor pinned, nor the best that a layer has left."""
+        """Return a flag for each unit: whether it may be cut now.
+
+        Units that are pinned or already cut are excluded. So is a layer's best remaining unit, if
+        the layer could otherwise lose all its filters.
+        """
         safe = self.group.pinned & alive
         for member in self.group.members:
             if member.role is Role.PRODUCES and (member.units >= 0).all():
                 own = member.units.unique()
-                own = own[alive[own]].flip(0)  # of equals the last stays, as in `select`
+                own = own[alive[own]].flip(0)  # in a tie the last is kept, as in `select`
                 if len(own) and not safe[own].any():
                     safe[own[scores[own].argmax()]] = True
         return alive & ~safe & self.units()
 
     def step(self, round_to: int) -> int:
-        """The multiple of units that must stay for the kept channels to be one of `round_to`."""
+        """Return the number of which the count of kept units must be a multiple.
+
+        The kept channels are then a multiple of `round_to`, and divide evenly among the group's
+        parts.
+        """
         _, member = self.selected[0]
         units = member.units[member.units >= 0]
         channels_per_unit = int((units == units[0]).sum())
@@ -85,7 +103,11 @@ def _alive_channels(wrapper: Wrapper, member: Member) -> Tensor:
 
 @dataclass(eq=False)
 class FilterScope:
-    """One group; or those that share a layer; or under `global_sort` all those of an entry."""
+    """A `Scope` of filters: the groups that are planned together.
+
+    It holds one group, or several that share a layer, or with `global_sort` all the groups of a
+    config entry.
+    """
 
     groups: list[SelectedGroup]
     score: Score
@@ -107,7 +129,7 @@ class FilterScope:
         pooled = [ranking for ranking in rankings if self.global_sort and ranking.eligible.any()]
         counts = {ranking: cut_count(ranking.size, sparsity) for ranking in rankings}
         if len(pooled) > 1:
-            counts.update(zip(pooled, _share_out(pooled, sparsity), strict=True))
+            counts.update(zip(pooled, _global_counts(pooled, sparsity), strict=True))
         plan = Plan()
         for ranking, count in counts.items():
             keep, notes = ranking.choose(count, self.round_to)
@@ -118,7 +140,7 @@ class FilterScope:
 
 
 def plan_for(selected: SelectedGroup, keep: Tensor, notes: list[str]) -> Plan:
-    """Cut the units that `keep` doesn't from every parameter of the group."""
+    """Return a plan that cuts, across the group's parameters, the units where `keep` is False."""
     group, plan = selected.group, Plan()
     for member in group.members:
         tensor = member.ref.tensor
@@ -150,7 +172,7 @@ class _Ranking:
         return Source(len(candidates.scores), lambda: candidates)
 
     def choose(self, count: int, round_to: int) -> tuple[Tensor, list[str]]:
-        """Which units stay when `count` should go, and why it is another number."""
+        """Return which units to keep when `count` should be cut, and notes on any difference."""
         group, notes = self.group, []
         if count < self.already:
             notes.append("earlier cuts stay")
@@ -171,14 +193,15 @@ class _Ranking:
         return keep, notes
 
 
-def _share_out(rankings: list[_Ranking], sparsity: float) -> list[int]:
-    """How many units each group should lose, earlier cuts included."""
+def _global_counts(rankings: list[_Ranking], sparsity: float) -> list[int]:
+    """Rank the groups together, and return how many units each loses, earlier cuts included."""
     wanted = cut_count(sum(ranking.size for ranking in rankings), sparsity)
     more = max(0, wanted - sum(ranking.already for ranking in rankings))
     survivors = select([ranking.source() for ranking in rankings], more)
     counts = []
     for ranking, mask in zip(rankings, survivors, strict=True):
-        # A group that gave all it could is asked for everything, so that its note says why not.
+        # If all of a group's eligible units are chosen, ask for the whole group. `choose` then
+        # lowers the count again, and adds a note on why the rest can't be cut.
         is_exhausted = more > 0 and not (mask & ranking.eligible).any()
         counts.append(ranking.group.size if is_exhausted else ranking.already + int((~mask).sum()))
     return counts

@@ -14,7 +14,7 @@ _ROWS_AT_A_TIME = 256
 
 
 def summed_distances(points: Tensor) -> Tensor:
-    """For each row, the sum of its Euclidean distances to all rows.
+    """Return, for each row, the sum of its Euclidean distances to all rows.
 
     Distances come from `|a - b|^2 = |a|^2 + |b|^2 - 2ab`, which is one matrix product. Centring
     first keeps that subtraction accurate, and symmetry halves the work.
@@ -34,7 +34,7 @@ def summed_distances(points: Tensor) -> Tensor:
 
 @register_masker("fpgm")
 class FPGMMasker(StructuredWeightMasker):
-    """Cuts the filters nearest to all the others, which can best stand in (He et al., 2019).
+    """Cuts the filters nearest to all the others, as the most redundant (He et al., 2019).
 
     The score is `sum_j |F_i - F_j|` over the filters that are left.
     """

@@ -14,7 +14,7 @@ from nni_compress.maskers.wrapper import Wrapper
 
 class _MagnitudePlanner(Planner):
     def weight_scope(self, wrappers: list[Wrapper]) -> Scope:
-        """Compute `|w|` a piece at a time, unless a subclass has changed the score."""
+        """Return a scope that computes `|w|` in chunks, unless `score` or `compare` is changed."""
         if type(self.masker).score is not LevelMasker.score or self.masker.compare == "row":
             return super().weight_scope(wrappers)
         return WeightScope(wrappers, self.masker.score, pointwise=Tensor.abs)

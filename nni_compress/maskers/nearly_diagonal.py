@@ -1,4 +1,4 @@
-"""A band around the diagonal."""
+"""A masker that keeps only a band of weights around the diagonal."""
 
 from __future__ import annotations
 

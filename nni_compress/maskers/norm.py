@@ -20,7 +20,7 @@ _NAMED_NORMS = {"fro": 2.0, "inf": math.inf, "-inf": -math.inf}
 
 
 def filter_norms(filters: Tensor, order: float) -> Tensor:
-    """The norm of each slice along the first axis."""
+    """Return the norm of each slice along the first axis."""
     rows = at_least_float32(filters).flatten(1)
     if order == 1:
         return rows.abs().sum(1)  # vectorised, unlike the general norm
@@ -30,7 +30,7 @@ def filter_norms(filters: Tensor, order: float) -> Tensor:
 
 @register_masker("l1")
 class L1Masker(StructuredWeightMasker):
-    """Keeps the filters with the largest sum of magnitudes (Li et al., 2017)."""
+    """Keeps the filters with the largest L1 norm (Li et al., 2017)."""
 
     def score(self, wrapper: Wrapper) -> Tensor:
         return filter_norms(wrapper.weight, 1)

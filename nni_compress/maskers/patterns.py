@@ -151,8 +151,11 @@ class Blocks(Weights):
 def units_of(wrapper: Wrapper, score: Callable[[], Tensor]) -> Weights:
     """Return the `Weights`, `SemiStructured` or `Blocks` that the wrapper's config asks for."""
     config = wrapper.config
-    kind = SemiStructured if "pattern" in config else Blocks if "block_shape" in config else Weights
-    return kind(wrapper, score)
+    if "pattern" in config:
+        return SemiStructured(wrapper, score)
+    if "block_shape" in config:
+        return Blocks(wrapper, score)
+    return Weights(wrapper, score)
 
 
 def check_fit(wrappers: list[Wrapper]) -> None:

@@ -123,7 +123,7 @@ def checked_scores(
 def without_nan(scores: Tensor, wrapper: Wrapper, kept: Tensor | None) -> Tensor:
     """Return the scores in float32 or better. Raise for a NaN, unless its weight is cut already."""
     scores = at_least_float32(scores) if scores.is_floating_point() else scores.double()
-    if scores.sum().isnan():  # cheap, and also true if the scores hold both infinities
+    if scores.sum().isnan():  # a cheap first test, which inf plus -inf also triggers
         invalid = scores.isnan()
         if (invalid if kept is None else invalid & kept.to(scores.device)).any():
             raise ValueError(

@@ -26,8 +26,9 @@ from nni_compress.maskers.wrapper import Wrapper
 
 _Item = TypeVar("_Item")
 
-# Yields the given wrappers, each while it has its statistics. For a sequential masker these come
-# from a model that follows the plan so far, or from the unchanged model if the plan is None.
+# A function that yields the given wrappers one by one, each while its statistics are available. For
+# a sequential masker they come from the model with the plan so far applied, or from the unchanged
+# model if the plan is None.
 Stream = Callable[[Sequence[Wrapper], Plan | None], Iterator[Wrapper]]
 
 
@@ -93,7 +94,7 @@ class Planner:
         return WeightScope(wrappers, self.masker.score, by_row=self.masker.compare == "row")
 
     def scope_alone(self, wrapper: Wrapper) -> Scope:
-        """Return a scope for one layer by itself, whatever is coupled to it."""
+        """Return a scope for one layer by itself, ignoring the layers that are coupled to it."""
         return self.weight_scope([wrapper])
 
     def plan(self, targets: Mapping[Scope, float], stream: Stream) -> Plan:
@@ -134,7 +135,7 @@ class FilterPlanner(Planner):
         tensors: Mapping[str, TensorRef],
     ) -> list[Scope]:
         def links(selected: SelectedGroup) -> list[Any]:
-            """Groups are ranked together if they share a layer, or globally their entries."""
+            """Return the keys for pooling: the layers, and with `global_sort` their entries."""
             if not self.masker.pruner.global_sort:
                 return [*selected.wrappers]
             return [*selected.wrappers, frozenset(id(w.config) for w in selected.wrappers)]
@@ -182,7 +183,7 @@ class FilterPlanner(Planner):
 
 
 def _pools(items: Sequence[_Item], keys: Callable[[_Item], Iterable[Any]]) -> list[list[_Item]]:
-    """Put items together that have a key in common, directly or through other items."""
+    """Partition the items so that those sharing a key, directly or transitively, are together."""
     first: dict[Any, int] = {}
     pairs = [(i, first.setdefault(key, i)) for i, item in enumerate(items) for key in keys(item)]
     links = np.array(pairs, dtype=int).reshape(-1, 2)

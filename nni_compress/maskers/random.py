@@ -13,14 +13,14 @@ from nni_compress.maskers.wrapper import Wrapper
 
 
 def _draw(shape: Sequence[int], seed: int, wrapper: Wrapper) -> Tensor:
-    """The same numbers on any device."""
+    """Return uniform random scores. They are drawn on the CPU, to be the same for any device."""
     generator = torch.Generator().manual_seed(seed_for(seed, wrapper))
     return torch.rand(shape, generator=generator, dtype=torch.float32, device="cpu")
 
 
 @register_masker("random")
 class RandomMasker(WeightMasker):
-    """Cuts weights by chance, from the pruner's `seed`."""
+    """Cuts weights at random, using the pruner's `seed`."""
 
     def score(self, wrapper: Wrapper) -> Tensor:
         return _draw(wrapper.shape, self.pruner.seed, wrapper)
@@ -28,7 +28,7 @@ class RandomMasker(WeightMasker):
 
 @register_masker("random_filter")
 class RandomFilterMasker(StructuredWeightMasker):
-    """Cuts filters by chance, from the pruner's `seed`."""
+    """Cuts filters at random, using the pruner's `seed`."""
 
     def score(self, wrapper: Wrapper) -> Tensor:
         return _draw(wrapper.shape[:1], self.pruner.seed, wrapper)

@@ -1,4 +1,4 @@
-"""Maskers by name."""
+"""The registry that maps the names of pruning algorithms to masker classes."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ _Masker = TypeVar("_Masker", bound=type[WeightMasker])
 
 
 def register_masker(name: str) -> Callable[[_Masker], _Masker]:
-    """Class decorator: make `name` usable as a `pruning_algorithm`, in Python and in YAML."""
+    """Return a class decorator that makes `name` a `pruning_algorithm`, in Python and in YAML."""
     if not isinstance(name, str) or not name:
         raise ConfigError(f'register_masker needs a name, not {name!r}: @register_masker("mine")')
 
@@ -34,7 +34,7 @@ def register_masker(name: str) -> Callable[[_Masker], _Masker]:
 
 
 def find_masker(algorithm: Any) -> type[WeightMasker]:
-    """The class that a `pruning_algorithm` argument stands for."""
+    """Return the masker class that a `pruning_algorithm` argument stands for."""
     if isinstance(algorithm, str):
         if algorithm not in MASKERS:
             raise ConfigError(

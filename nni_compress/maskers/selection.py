@@ -124,7 +124,7 @@ def _sample(sources: Sequence[Source], stride: int) -> tuple[NDArray[Any], NDArr
 def _select_between(
     sources: Sequence[Source], count: int, low: _Bound, high: _Bound, low_memory: bool
 ) -> Iterator[Tensor] | None:
-    """Do the work of `select` if the cut-off lies between the two pivots, or else return None."""
+    """Do the work of `select` if the cut-off lies between the two bounds, or else return None."""
     offsets = [0, *itertools.accumulate(source.size for source in sources)]
     masks, bands, band_scores = {}, [], []
 
@@ -155,7 +155,7 @@ def _select_between(
 def _split(
     candidates: Candidates, offset: int, low: _Bound, high: _Bound
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Divide one source's eligible candidates at the two pivots.
+    """Divide one source's eligible candidates at the two bounds.
 
     Args:
         offset: The position of the source's first score among those of all sources.
@@ -183,15 +183,15 @@ def _split(
     return mask, positions, scores[positions]
 
 
-def _after(scores: Tensor, offset: int, pivot: _Bound) -> Any:
-    """Return which scores come after the pivot. `offset` is the position of the first score."""
+def _after(scores: Tensor, offset: int, bound: _Bound) -> Any:
+    """Return which scores come after the bound. `offset` is the position of the first score."""
     values = _array(scores)
-    ties_from = pivot.position + 1 - offset
+    ties_from = bound.position + 1 - offset
     if ties_from <= 0:
-        return values >= pivot.score
-    after = values > pivot.score
+        return values >= bound.score
+    after = values > bound.score
     if ties_from < len(values):
-        after[int(ties_from) :] = values[int(ties_from) :] >= pivot.score
+        after[int(ties_from) :] = values[int(ties_from) :] >= bound.score
     return after
 
 
@@ -216,9 +216,11 @@ def select_in_rows(scores: Tensor, count: int, kept: Tensor | None = None) -> Te
     """
     width = scores.shape[1]
     mask = torch.ones_like(scores, dtype=torch.bool, memory_format=torch.contiguous_format)
+    if count == 0:
+        return mask if kept is None else mask.logical_and_(kept)
     choose = _by_pairs if width <= _PAIRWISE_UP_TO else _by_threshold
     step = max(1, _CHUNK // width)
-    for start in range(0, len(scores) if count else 0, step):
+    for start in range(0, len(scores), step):
         rows = slice(start, start + step)
         chunk = scores[rows]
         if kept is not None:

@@ -25,7 +25,8 @@ class _ScalePlanner(FilterPlanner):
 class SlimMasker(StructuredWeightMasker):
     """Keeps the channels with the largest BatchNorm scale, `|gamma|` (Liu et al., 2017).
 
-    The config selects the BatchNorms themselves. Their scales compare across layers as they are.
+    The config selects the BatchNorms themselves. Scales are compared across layers without being
+    normalised.
     """
 
     planner_class = _ScalePlanner

@@ -1,4 +1,4 @@
-"""The methods of `torch.nn.utils.prune`, and users' own in its style, as maskers."""
+"""An adapter that turns a `torch.nn.utils.prune` method, built-in or custom, into a masker."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from nni_compress.maskers.wrapper import Wrapper
 
 
 class TorchMethodMasker(WeightMasker):
-    """Lets a `BasePruningMethod` choose among the weights, as stored, that are still left."""
+    """Lets a `BasePruningMethod` choose among the uncut weights, in the module's own layout."""
 
     method: ClassVar[type[prune.BasePruningMethod]]
 
@@ -62,7 +62,7 @@ def is_torch_method(value: Any) -> bool:
 
 
 def adapt(method: type[prune.BasePruningMethod]) -> type[WeightMasker]:
-    """A masker class, with the method's own name for messages."""
+    """Return a masker class for the method. It takes the method's name, for error messages."""
     if getattr(method, "PRUNING_TYPE", None) not in ("unstructured", "structured", "global"):
         raise ConfigError(
             f"{method.__name__} needs a PRUNING_TYPE: 'unstructured', 'structured' or 'global'"

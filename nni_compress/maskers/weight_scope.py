@@ -18,7 +18,7 @@ from nni_compress.maskers.wrapper import Wrapper
 
 @dataclass(eq=False)
 class WeightScope:
-    """One tensor, or under `global_sort` all those of a config entry.
+    """A `Scope` of weights: one tensor, or with `global_sort` all those of a config entry.
 
     Attributes:
         pointwise: The score as a function of each weight alone, if it is one. Then only a piece
@@ -57,7 +57,7 @@ class WeightScope:
         return checked_scores(self.score, wrapper, wrapper.shape, wrapper.kept)
 
     def _masks(self, layers: list[Weights], sparsity: float) -> Iterator[Tensor]:
-        """One at a time, so that a rank needs to keep only its shard of each."""
+        """Return the layers' masks lazily, so that a rank needs to keep only its shard of each."""
         if self.by_row and type(layers[0]) is Weights:
             return (_within_rows(units, sparsity) for units in layers)
         if isinstance(layers[0], SemiStructured) and layers[0].is_complete_at(sparsity):
@@ -76,6 +76,8 @@ class WeightScope:
 
 
 class _LazyScores:
+    """A layer's flat scores, computed from the weights only for the part that is indexed."""
+
     def __init__(self, wrapper: Wrapper, function: Callable[[Tensor], Tensor]) -> None:
         self._wrapper, self._function = wrapper, function
         self._weights = wrapper.weight.flatten()

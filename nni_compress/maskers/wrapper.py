@@ -26,12 +26,12 @@ class Wrapper(LayerWeight):
 
     @property
     def weight_mask(self) -> Tensor:
-        """True where a weight is kept, shaped as the tensor is stored."""
+        """A mask that is True where a weight is kept, in the shape of the module's parameter."""
         return self._mask(self.ref)
 
     @property
     def bias_mask(self) -> Tensor | None:
-        """True where a bias is kept. None if the layer has no bias."""
+        """A mask that is True where a bias is kept, or None if the layer has no bias."""
         return None if self.bias_ref is None else self._mask(self.bias_ref)
 
     @property

@@ -1,4 +1,4 @@
-"""What the calibrated maskers of single weights share."""
+"""Base classes for the maskers that prune single weights using calibration data."""
 
 from __future__ import annotations
 
@@ -33,14 +33,14 @@ class RefittingPlanner(MatrixPlanner):
     ranks_across_layers = False
 
     def weight_scope(self, wrappers: list[Wrapper]) -> Scope:
-        # Refitting a tied weight would damage its other user, such as an embedding.
+        # Refitting a tied weight would damage the other layer that uses it, such as an embedding.
         if wrappers[0].ref.is_tied:
             return super().weight_scope(wrappers)
         return _SolvedScope(wrappers, self.masker.solve)
 
 
 class RefittingMasker(WeightMasker):
-    """A masker that also changes the weights that stay. A tied weight is only cut, by `score`."""
+    """A masker that also refits the kept weights. A tied weight is only pruned, using `score`."""
 
     sequential = True
     planner_class = RefittingPlanner
@@ -50,12 +50,14 @@ class RefittingMasker(WeightMasker):
         """Return the plan with the mask and the new weights for one layer."""
 
     def has_new_score(self, built_in: type[RefittingMasker]) -> bool:
-        """Tell whether a subclass overrides `score`, which must then decide the mask."""
+        """Return whether a subclass overrides `built_in.score`. Its scores then decide the mask."""
         return type(self).score is not built_in.score
 
 
 @dataclass(eq=False)
 class _SolvedScope:
+    """A `Scope` of one layer, whose plan comes from the masker's `solve`."""
+
     wrappers: list[Wrapper]
     solve: Callable[[Wrapper, float], Plan]
 

@@ -12,7 +12,8 @@ from nni_compress.maskers.wrapper import Wrapper
 from nni_compress.solvers.admm import admm_prune
 from nni_compress.solvers.ridge import ridge_on_mask
 
-_POLISHING_MACS = 1 << 30  # the work that we spend on solving a layer exactly for its final mask
+# The budget, in multiply-accumulates, for refining a layer's weights once its mask is final.
+_POLISHING_MACS = 1 << 30
 
 
 @register_masker("refit")
@@ -38,7 +39,8 @@ def refit_sparse(
     """Return the plan with the mask and the new weights for one layer.
 
     Args:
-        fixed_scores: Scores that decide the mask, in place of the weights as they are refitted.
+        fixed_scores: Scores that decide the mask. By default the scores are recomputed from the
+            weights as they are refitted.
     """
     plan, system = Plan(), (problem.hessian, problem.cross, problem.prior)
 

@@ -1,4 +1,4 @@
-"""Pruning channels and heads by what the next layers can best do without.
+"""Pruning the channels and heads whose removal the following layers can best compensate for.
 
 A *reader* is a layer whose inputs are the channels in question.
 """
@@ -30,12 +30,12 @@ from nni_compress.solvers.rectified import rectified_ridge
 from nni_compress.solvers.ridge import ridge_on_columns, ridge_on_mask
 
 _MIN_RIDGE = 2e-4  # keeps the inverse accurate through many rounds of elimination
-_MASKED_STEPS = 30  # of conjugate gradients, for a layer that also has single weights cut
+_MASKED_STEPS = 30  # conjugate gradient steps, for a layer that also has single weights cut
 
 
 @dataclass(eq=False)
 class ReaderScope(FilterScope):
-    """A filter scope, with each reader of each of its groups and the member that the reader is."""
+    """A filter scope that also lists its readers, each as `(group, reader, reader's member)`."""
 
     readers: list[tuple[SelectedGroup, Wrapper, Member]] = field(default_factory=list)
 
@@ -48,7 +48,7 @@ class RefitFilterPlanner(FilterPlanner):
     """Scores filters from their readers' statistics, cuts them, and refits the readers.
 
     Attributes:
-        costs: For each selected layer, what losing each of its filters costs the readers.
+        costs: For each selected layer, the error that removing each filter causes in the readers.
     """
 
     needs_groups = True
@@ -81,7 +81,10 @@ class RefitFilterPlanner(FilterPlanner):
         return ReaderScope(**vars(super().filter_scope(groups)), readers=readers)
 
     def _reader(self, ref: TensorRef, mask_of: MaskLookup) -> Wrapper | None:
-        """Return the wrapper of a reader that can be refitted. It is made if it isn't selected."""
+        """Return a reader's wrapper, or None if the reader can't be refitted.
+
+        A reader that the config doesn't select has no wrapper yet, so one is created.
+        """
         if ref not in self._wrappers:
             place = ref.places[0]
             layouts = {layout.attribute: layout for layout in weights_of(place.module)}
@@ -96,7 +99,8 @@ class RefitFilterPlanner(FilterPlanner):
             return super().plan(targets, stream)
         self.costs, plan = {}, Plan()
         # A group with several readers needs all their costs before it can be cut, which takes an
-        # extra pass. One with a single reader is cut on the way, with the pruned model's data.
+        # extra pass. A group with a single reader is cut during the refitting pass, using
+        # statistics from the model as pruned so far.
         early = [scope for scope in scopes if len(scope.readers) != 1]
         for reader in stream(scored(early), None):
             self.add_costs(build_problem(reader), early)
@@ -116,7 +120,7 @@ class RefitFilterPlanner(FilterPlanner):
         return plan
 
     def add_costs(self, problem: LayerProblem, scopes: list[ReaderScope]) -> None:
-        """Add to `costs` what losing the scopes' filters costs the reader of this problem."""
+        """Add to `costs` the error that removing each filter causes in the problem's layer."""
         for selected, reader, member in (each for scope in scopes for each in scope.readers):
             if reader is problem.layer:
                 per_unit = unit_costs(problem, selected, member)
@@ -126,7 +130,7 @@ class RefitFilterPlanner(FilterPlanner):
 
 @register_masker("refit_filter")
 class RefitFilterMasker(StructuredWeightMasker):
-    """Cuts the channels whose loss the layers that read them can best make up for.
+    """Cuts the channels whose removal the layers that read them can best compensate for.
 
     Those layers are then refitted to the dense model's outputs.
     """
@@ -137,13 +141,13 @@ class RefitFilterMasker(StructuredWeightMasker):
     planner: RefitFilterPlanner
 
     def score(self, wrapper: Wrapper) -> Tensor:
-        """Return what each filter costs its readers, or its L1 norm if none can be refitted."""
+        """Return each filter's cost to its readers, or its L1 norm if no reader is refitted."""
         costs = self.planner.costs
         return costs[wrapper] if wrapper in costs else filter_norms(wrapper.weight, 1)
 
 
 def unit_costs(problem: LayerProblem, selected: SelectedGroup, member: Member) -> Tensor:
-    """Return what losing each unit costs one reader, as a share of its outputs' variance."""
+    """Return the error from removing each unit, as a fraction of one reader's output variance."""
     layer, group = problem.layer, selected.group
     units = torch.where(member.per_channel(group.pinned, elsewhere=True), -1, member.units)
     kernel_positions = layer.shape[2:].numel()
@@ -161,7 +165,7 @@ def unit_costs(problem: LayerProblem, selected: SelectedGroup, member: Member) -
 
 
 def refit_reader(reader: Wrapper, problem: LayerProblem, plan: Plan) -> None:
-    """Add to a plan the reader's best weights for the inputs that the plan leaves it."""
+    """Refit a reader's weights to the inputs that the plan keeps, and add them to the plan."""
     mask = reader.as_matrices(reader.outputs_first(reader.weight_mask & plan.kept(reader.ref)))
     keep, system = mask.any(1), (problem.hessian, problem.cross, problem.prior)
     inputs = int(keep.sum(1).max())

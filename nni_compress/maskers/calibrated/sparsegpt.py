@@ -1,4 +1,4 @@
-"""SparseGPT: one pass over the columns, in which later weights make up for each cut."""
+"""SparseGPT, which prunes column by column and updates later columns to compensate."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from nni_compress.maskers.wrapper import Wrapper
 from nni_compress.solvers.linalg import damped_inverse
 from nni_compress.solvers.obs import BLOCK_COLUMNS, ChooseMask, obs_update
 
-_DAMPING = 0.01  # of the mean diagonal
+_DAMPING = 0.01  # as a fraction of the mean of the Hessian's diagonal
 
 
 @register_masker("sparsegpt")
@@ -74,14 +74,14 @@ class SparseGPTMasker(RefittingMasker):
         elif can_adapt and "block_shape" not in config:
 
             def lowest(saliency: Tensor, start: int) -> Tensor:
-                # Counting from the start of the layer makes the blocks' counts add up exactly.
+                # Count from the start of the layer, so that rounding errors don't accumulate over
+                # the blocks of columns.
                 before = start * wrapper.shape[0]
                 count = cut_count(before + saliency.numel(), sparsity) - cut_count(before, sparsity)
                 source = Source(saliency.numel(), lambda: Candidates(saliency.flatten()))
                 return next(select([source], count)).view(saliency.shape)
 
             return lowest, BLOCK_COLUMNS
-        fixed = cut_lowest(wrapper, wrapper.as_matrices(self.score(wrapper)), sparsity)[1][
-            ..., order
-        ]
+        _, mask = cut_lowest(wrapper, wrapper.as_matrices(self.score(wrapper)), sparsity)
+        fixed = mask[..., order]
         return lambda _, start: fixed[..., start : start + BLOCK_COLUMNS], BLOCK_COLUMNS

@@ -1,4 +1,4 @@
-"""Pruning by weights and activations."""
+"""Wanda, which scores each weight by its magnitude times the norm of its input activations."""
 
 from __future__ import annotations
 
