@@ -16,14 +16,14 @@ from nni_compress.calibration.survey import Site
 from nni_compress.layers.weight import LayerWeight
 
 _BAND = 384  # columns of `X` for each product in `_symmetric_square`
-_MAX_HELD = 1 << 27  # elements of the patches that `Regression` keeps for one layer
+_MAX_HELD = 1 << 27  # `Regression` stops keeping a layer's patches at this many elements
 
 
 class Samples(NamedTuple):
     """Some rows of a layer's regression, kept because the layer is followed by a ReLU.
 
     Attributes:
-        slack: How far each output may move before it switches its ReLU on; 0 where that is on.
+        slack: How far each output may move before its ReLU becomes active; 0 where it already is.
     """
 
     patches: Tensor
@@ -59,12 +59,13 @@ class Hessian(Statistic):
 class Regression(Statistic):
     """The means and centred second moments of a layer's patches `X` and its targets `Y`.
 
-    The targets are what the layer should output, without its bias. If the stream gives none, as in
-    training, they are what it outputs now. Each batch is centred by itself and then merged (Chan et
-    al., 1979), because subtracting the means at the end would lose most of float32's digits.
+    The targets are what the layer should output, without its bias. If `update` is given none, as in
+    training, the layer's current outputs are used. Each batch is centred by itself and then merged
+    (Chan et al., 1979), because subtracting the means at the end would lose most of float32's
+    digits.
 
     Attributes:
-        site: What follows the layer in the model, if the stream knows.
+        site: What follows the layer in the model, if the code that collects the data has set it.
     """
 
     observes = "patches"

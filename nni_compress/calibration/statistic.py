@@ -1,4 +1,4 @@
-"""The base class of everything that maskers learn from data."""
+"""The base class of the statistics that maskers collect from data."""
 
 from __future__ import annotations
 
@@ -32,10 +32,10 @@ class Statistic(ABC):
         observes: What `update` receives, detached and in float32 or better.
             `"inputs"` and `"outputs"` are `[samples, channels]`, where each position of an image
             or a sequence is a sample. `"normalized_outputs"` are the outputs after the BatchNorm
-            that follows the layer, if one does. `"patches"` are the inputs as
-            the weights meet them, with the columns of `wrapper.weight.flatten(1)` for each of a
-            convolution's groups. `"gradient"` is laid out like `wrapper.weight`,
-            and is read before the optimizer changes the weight.
+            that follows the layer, if one does. `"patches"` are the unfolded inputs (im2col), with
+            the columns of `wrapper.weight.flatten(1)` for each of a convolution's groups.
+            `"gradient"` is laid out like `wrapper.weight`, and is read before the optimizer changes
+            the weight.
     """
 
     observes: ClassVar[Source]
@@ -46,7 +46,7 @@ class Statistic(ABC):
 
     @abstractmethod
     def update(self, value: Tensor, /) -> None:
-        """Take in one batch."""
+        """Add one batch to the statistic."""
 
     def add(self, **terms: Tensor | float) -> None:
         """Add each term to the running sum of its name."""
@@ -61,7 +61,7 @@ class Statistic(ABC):
         return self.sums[name]
 
     def merge(self, other: Statistic) -> None:
-        """Take in what another instance has seen. Override it for anything but sums."""
+        """Add another instance's data to this one. Override this if the state isn't plain sums."""
         self.add(**other.sums)
 
     def state_dict(self) -> dict[str, Tensor]:

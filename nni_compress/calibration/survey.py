@@ -25,18 +25,18 @@ _ROUTING = {"topk", "sort", "argsort"}
 
 @dataclass
 class Site:
-    """What surrounds a layer in the model.
+    """The operations around a layer that matter when its weights are refitted.
 
     Attributes:
         calls: How often the layer runs in one pass.
-        is_routed: Whether it runs after tokens have been chosen, as in a mixture of experts. A
-            changed model may then send it other tokens than the dense model does.
+        is_routed: Whether it runs after a top-k or a sort, as in a mixture of experts. A pruned
+            model may then send it different tokens than the dense model does.
         running_mean: The running mean of the BatchNorm that follows, if it can act as a bias.
-        gain: What that norm multiplies each output by.
-        shift: What that norm then adds.
+        gain: The factor by which that BatchNorm multiplies each output.
+        shift: The offset that the BatchNorm then adds.
         shortcut: The module whose input is added to the layer's output by a residual connection.
         projection: The module that this input goes through on the way, if any.
-        is_rectified: Whether a ReLU follows, with at most that norm and that shortcut in between.
+        is_rectified: Whether a ReLU follows, with at most the BatchNorm and the shortcut between.
     """
 
     calls: int = 0
@@ -49,7 +49,7 @@ class Site:
     is_rectified: bool = False
 
     def without_shortcut(self) -> Site:
-        """Return a copy for which only the layer's own output is to be matched."""
+        """Return a copy without the shortcut and the ReLU, to fit only the layer's own output."""
         return replace(self, shortcut=None, is_rectified=False)
 
 
@@ -58,7 +58,10 @@ def first_tensor(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Tensor | N
 
 
 class _Surveyor(LayerMode):
-    """Follows layers' outputs through a pass. Time is counted in layers that have run."""
+    """Tracks each layer's output through a forward pass, and fills in the layer's `Site`.
+
+    A "time" here is the number of layer calls so far.
+    """
 
     def __init__(self, tensors: Mapping[str, TensorRef]) -> None:
         super().__init__()
@@ -131,7 +134,10 @@ class _Surveyor(LayerMode):
         site.shift = (0 if given["bias"] is None else given["bias"]) - site.gain * mean
 
     def _note_shortcut(self, site: Site, added: Tensor, time: int) -> bool:
-        """Note `added` as the shortcut, if it stems from before the layer ran at `time`."""
+        """Record `added` as the shortcut if it predates the layer's call at `time`.
+
+        Return whether it was recorded.
+        """
         module, received = self._received_by.get(added, (None, time))
         projection = None
         if received >= time and added in self._made_by:
@@ -159,7 +165,8 @@ def survey(
             )
         with surveyor:
             run()
-    # A running mean can stand in for a bias only if the norm and the layer have just each other.
+    # A running mean can stand in for a bias only if the BatchNorm is the only reader of the layer's
+    # output, and no other layer feeds the same BatchNorm.
     means = [id(site.running_mean) for site in surveyor.sites.values()]
     for key, site in surveyor.sites.items():
         if site.running_mean is not None and (

@@ -1,7 +1,7 @@
-"""Whether an experiment's model fits its data.
+"""Checks that an experiment's model, loss and metric are compatible with its data.
 
-On a GPU an index that is out of range ends the process's use of it, with no word of the cause. So
-tokens, positions and labels are checked before they are used.
+On a GPU, an index that is out of range triggers a device-side assert, which doesn't name the cause
+and leaves the GPU unusable for the process. So tokens, positions and labels are checked before use.
 """
 
 from __future__ import annotations
@@ -20,10 +20,10 @@ from nni_compress.training.task import IGNORED, METRICS, Task, labelled
 
 
 def check_fit(model: nn.Module, task: Task, batch: Any, class_count: int | None) -> None:
-    """Try one batch.
+    """Run one batch, and raise a `ConfigError` if the model, loss or metric doesn't suit it.
 
     Args:
-        class_count: In all the data, if that is known.
+        class_count: The number of classes in the whole data set, if it is known.
     """
     labels = split_labels(batch)[1]
     with evaluating(model), torch.no_grad(), ExitStack() as stack:

@@ -1,4 +1,4 @@
-"""What the stages of a run work on, and making it from an experiment."""
+"""The `Job`, which holds the model and data that a run's stages share, and how it is built."""
 
 from __future__ import annotations
 
@@ -51,25 +51,25 @@ class Job:
 
     @property
     def dummy_input(self) -> Any:
-        """Two samples, for tracing."""
+        """The inputs of the batch's first two samples, for tracing."""
         return map_tensors(lambda tensor: tensor[:2], self.inputs)
 
     def metric(self, model: nn.Module | None = None) -> float:
-        """The metric to watch during a run: on the validation data, if there is any."""
+        """Evaluate the model on the validation data, or on the test data if there is none."""
         batches = self.data.test if self.data.validation is None else self.data.validation
         return self.task.evaluate(self.model if model is None else model, batches)
 
     def shared_metric(self) -> float:
-        """`metric`, which all ranks ask for, and rank 0 works out."""
+        """Compute `metric` on rank 0, and return it on every rank. All ranks must call this."""
         return self.ranks.first(self.metric() if self.ranks.rank == 0 else 0.0)
 
     def keep_dense(self) -> None:
-        """Call before cutting. The first call settles which model counts as the dense one."""
+        """Save a copy of the model as `dense`, unless there is one. Call this before pruning."""
         if self.dense is None:
             self.dense = clean_copy(self.model)
 
     def blank_model(self) -> nn.Module:
-        """A model that any saved state of this job loads into."""
+        """Return a fresh copy of the model as it was built, to load a saved state into."""
         return clean_copy(self.architecture)
 
 
@@ -77,7 +77,7 @@ def seed_everything(seed: int) -> None:
     random.seed(seed)
     np.random.seed(seed % 2**32)  # noqa: NPY002, since a user's factory may draw from it
     torch.manual_seed(seed)
-    torch.backends.cudnn.deterministic = True  # or no two runs on a GPU would end the same
+    torch.backends.cudnn.deterministic = True  # otherwise GPU runs aren't reproducible
 
 
 def make_job(spec: Spec, *, download: bool) -> Job:

@@ -1,4 +1,4 @@
-"""What each kind of stage does, through the same interface that Python users have."""
+"""The stages of an experiment. They use the same interface that Python users have."""
 
 from nni_compress.experiment.stages.base import Stage
 from nni_compress.experiment.stages.prune import PruneStage

@@ -1,4 +1,4 @@
-"""What the runner asks of a stage."""
+"""The interface between the experiment runner and a stage."""
 
 from __future__ import annotations
 
@@ -12,11 +12,13 @@ from nni_compress.experiment.sections import Spec
 
 
 class Stage(ABC):
-    """Making a stage checks its settings against the model, and changes nothing.
+    """One step of an experiment, such as training or pruning.
+
+    The constructor checks the settings against the model, and changes nothing.
 
     Attributes:
-        figures: What `result.json` should say of it. Under `notes`, a layer's name with what a
-            reader should know, such as why it wasn't cut.
+        figures: The stage's results, for `result.json`. Its `notes` entry maps a layer's name to a
+            remark, such as why the layer wasn't cut.
     """
 
     def __init__(self, job: Job, settings: Spec) -> None:
@@ -25,7 +27,7 @@ class Stage(ABC):
 
     @abstractmethod
     def run(self, log: RunLog) -> Iterator[None]:
-        """Do what is left of the stage, and pause wherever it could be resumed."""
+        """Run the rest of the stage, yielding at each point from which it could be resumed."""
 
     def state_dict(self) -> dict[str, Any]:
         return {"figures": self.figures}

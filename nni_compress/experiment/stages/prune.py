@@ -1,4 +1,4 @@
-"""A pruner, with the training before and during its cuts."""
+"""The `prune` stage, which runs a pruner with optional training before and during pruning."""
 
 from __future__ import annotations
 
@@ -71,7 +71,8 @@ class PruneStage(Stage):
 
     def run(self, log: RunLog) -> Iterator[None]:
         job, pruner, training = self.job, self.pruner, self.training
-        if not isinstance(pruner, LotteryTicketPruner):  # whose round 0 trains the dense model
+        # A lottery ticket pruner trains the dense model in round 0, so its copy is saved later.
+        if not isinstance(pruner, LotteryTicketPruner):
             job.keep_dense()
         if self.pretraining:
             yield from self.pretraining.train_until(self.pretraining.epochs, log, "pretrain")
@@ -83,7 +84,8 @@ class PruneStage(Stage):
 
         if training and isinstance(pruner, LotteryTicketPruner):
             waiting = pruner.get_prune_iterations()
-            for index in range(max(0, waiting.start - 1), waiting.stop):  # one may be under way
+            # Start one round early, because a resumed run may not have finished that round.
+            for index in range(max(0, waiting.start - 1), waiting.stop):
                 if index > 0:
                     job.keep_dense()
                 if index in waiting:
@@ -98,10 +100,15 @@ class PruneStage(Stage):
         report, masks = pruner.report(), held_masks(job.model) | pruner.masks
         self.figures["notes"] = {row.name: row.note for row in report if row.note}
         log.say(f"\n{report}\n")
-        hold(finalize(job.model), masks)  # the schedule ends here, and the masks don't
+        # End the pruner's schedule, but keep its masks enforced in later stages.
+        hold(finalize(job.model), masks)
 
     def _calibration(self) -> list[Any] | None:
-        """This rank's batches, if they were asked for, or if no training brings the statistics."""
+        """Return this rank's calibration batches, or None if none are needed.
+
+        They are needed if the masker uses statistics, and either the settings ask for calibration
+        or there is no training to collect the statistics from.
+        """
         count, job = self.settings.get("calibration"), self.job
         if count is None and not (self.training and self.training.epochs):
             count = self.settings.get("statistics_batch_num", 8)

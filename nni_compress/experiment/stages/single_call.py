@@ -1,4 +1,4 @@
-"""The stages that are one call each. Rank 0 makes it, and hands the other ranks its model."""
+"""Stages that consist of one function call. Rank 0 runs it, and broadcasts the resulting model."""
 
 from __future__ import annotations
 
@@ -29,9 +29,10 @@ class _SingleCallStage(Stage):
 
     @abstractmethod
     def _apply(self, model: nn.Module, log: RunLog) -> nn.Module:
-        """The new model, from one without masks."""
+        """Return the new model. The model that is passed in has had its masks removed."""
 
     def _also_masked(self) -> list[str]:
+        """Return the names of further tensors whose zeros must be kept after this stage."""
         return []
 
     def run(self, log: RunLog) -> Iterator[None]:
@@ -42,7 +43,7 @@ class _SingleCallStage(Stage):
         with ranks.together():
             model = self._apply(finalize(job.model), log) if ranks.rank == 0 else job.model
         job.model = ranks.first(clean_copy(model).cpu()).to(device) if ranks.size > 1 else model
-        # Or later training would fill in the zeros that are left.
+        # Mask the remaining zeros again, so that later training doesn't fill them in.
         hold_zeros(job.model, index_tensors(job.model).keys() & set(masked))
         yield from ()
 

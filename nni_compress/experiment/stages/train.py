@@ -26,7 +26,11 @@ _PRECISIONS = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 class TrainStage(Stage):
-    """It counts the epochs that are `done`. A lottery ticket goes through them several times."""
+    """Trains the model for a number of epochs.
+
+    `done` counts the finished epochs. It can exceed `epochs`, because lottery ticket pruning
+    repeats the training in each round.
+    """
 
     def __init__(self, job: Job, settings: Spec) -> None:
         super().__init__(job, settings)
@@ -57,7 +61,7 @@ class TrainStage(Stage):
             return loss
         with torch.no_grad():
             teacher_outputs = task.forward(self.job.dense.eval(), batch)
-        if task.own_loss is None:  # then they are logits, compared where there is a label
+        if task.own_loss is None:  # the outputs are logits; compare them at labelled positions
             labels = split_labels(batch)[1]
             outputs = {LOGITS: labelled(outputs, labels)[0]}
             teacher_outputs = {LOGITS: labelled(teacher_outputs, labels)[0]}
@@ -75,6 +79,7 @@ class TrainStage(Stage):
         pruner: Pruner | None = None,
         before_epoch: Callable[[int], None] = lambda epoch: None,
     ) -> Iterator[None]:
+        """Train until `done` epochs have finished in total, yielding after each epoch."""
         while self.done < done:
             epoch = self.done % self.epochs
             title = f"{name} epoch {epoch + 1}/{self.epochs}"
