@@ -113,7 +113,7 @@ def traces_of_pruning(model):
     for name, module in model.named_modules():
         found += [(name, key) for key, value in vars(module).items() if "hooks" in key and value]
         found += [(name, key) for key in vars(module) if "prun" in key]
-    return found + [n for n, p in model.named_parameters() if p._post_accumulate_grad_hooks]
+    return found + [n for n, p in model.named_parameters() if p._post_accumulate_grad_hooks]  # noqa: SLF001
 
 
 def environment():

@@ -146,7 +146,7 @@ def enliven(model, inputs):
             parameter.normal_(0, 0.05)
     model.eval()
     for norm in model.modules():
-        if isinstance(norm, nn.modules.batchnorm._BatchNorm):
+        if isinstance(norm, nn.BatchNorm1d | nn.BatchNorm2d | nn.BatchNorm3d):
             norm.reset_running_stats()
             norm.momentum = None
             norm.train()

@@ -29,10 +29,13 @@ class LatestGradients:
 
         def hold(parameter: Tensor) -> None:
             if (alive := watcher()) is not None and parameter.grad is not None:
-                alive._held[id(parameter)] = parameter.grad
+                alive.hold(parameter, parameter.grad)
 
         trained = (parameter for parameter in model.parameters() if parameter.requires_grad)
         return [parameter.register_post_accumulate_grad_hook(hold) for parameter in trained]
+
+    def hold(self, parameter: Tensor, gradient: Tensor) -> None:
+        self._held[id(parameter)] = gradient
 
     def forget(self) -> None:
         self._held = {}

@@ -15,7 +15,7 @@ VERSIONS = (1, 2)
 Manifest = dict[str, Any]
 
 _SHAPE: list[Any] = [And(int, lambda size: size >= 0)]
-_DENSE_SHAPE = Or(None, _SHAPE)  # type: ignore[arg-type]
+_DENSE_SHAPE: Any = Or(None, _SHAPE)
 _TENSOR: dict[Any, Any] = {
     "shape": _SHAPE,
     "coding": Or(*coding.PARTS),

@@ -20,7 +20,7 @@ from nni_compress.pruners.lottery import LotteryTicketPruner
 
 
 class PrunerDriver:
-    """What `PruningCallback(pruner_class, config_list, ...)` is under any trainer.
+    """The base of `PruningCallback(pruner_class, config_list, ...)` for every trainer.
 
     Import it from `nni_compress.integrations.lightning` or `.transformers`.
 
@@ -47,8 +47,8 @@ class PrunerDriver:
                 f"pruner_class is {pruner_class!r:.60}, but must be a pruner's class, such as "
                 "AGPPruner; the callback makes the pruner itself"
             )
-        for key in pruner_kwargs.keys() & {"model", "optimizer", "lr_scheduler"}:
-            raise ConfigError(f"the callback takes {key!r} from the trainer; leave it out")
+        if taken := sorted(pruner_kwargs.keys() & {"model", "optimizer", "lr_scheduler"}):
+            raise ConfigError(f"the callback takes {taken[0]!r} from the trainer; leave it out")
         if pruner_kwargs.get("penalty"):
             raise ConfigError(
                 "'penalty' acts before the cut, and the callback cuts when training starts; make "
@@ -65,8 +65,8 @@ class PrunerDriver:
         self._check_arguments()
 
     def _check_arguments(self) -> None:
-        """A pruner checks all its arguments before it looks for the layers."""
-        # A user's masker may reach into the model as it is made, which has to wait as well.
+        """Find mistakes before training starts, by making a pruner for an empty model."""
+        # A user's masker may look into the model in its constructor, and fail on the empty one.
         lacks_layers = suppress(SelectionError, AttributeError, LookupError, StopIteration)
         with lacks_layers, warnings.catch_warnings():
             warnings.simplefilter("ignore")
@@ -77,7 +77,7 @@ class PrunerDriver:
     ) -> None:
         """Make the pruner, and start it, or let it go on from the stored state."""
         arguments: dict[str, Any] = {"optimizer": optimizers[0] if len(optimizers) == 1 else None}
-        if self._is_lottery:  # it rewinds whatever it is given as a scheduler
+        if self._is_lottery:  # it rewinds its scheduler, so all else to rewind is passed as that
             others = [*schedulers] if len(optimizers) == 1 else [*optimizers, *schedulers]
             arguments["lr_scheduler"] = _Several(others)
         pruner = self._class(model, self._config_list, **arguments, **self._arguments)
@@ -96,7 +96,7 @@ class PrunerDriver:
             self.pruner.update_epoch(epoch)
 
     def _figures(self) -> dict[str, float]:
-        """The share of zeros in all pruned tensors, and in each."""
+        """Return the share of zeros in all pruned tensors together, and in each."""
         if self.pruner is None:
             return {}
         report = self.pruner.report()

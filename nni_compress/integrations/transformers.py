@@ -29,9 +29,9 @@ class PruningCallback(PrunerDriver, TrainerCallback):
     """
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
-        self._trainer, checkpoint = _running_trainer()
-        handler = self._trainer.callback_handler
-        # Loggers come before users' callbacks, and would miss what `on_log` adds.
+        trainer, checkpoint = _running_trainer()
+        handler = trainer.callback_handler
+        # Loggers normally come before users' callbacks, and would then miss what `on_log` adds.
         handler.callbacks = sorted(handler.callbacks, key=lambda c: not isinstance(c, PrunerDriver))
         index = [c for c in handler.callbacks if isinstance(c, PrunerDriver)].index(self)
         self._file = f"pruner-{index + 1}.pt" if index else "pruner.pt"
@@ -39,6 +39,8 @@ class PruningCallback(PrunerDriver, TrainerCallback):
         self._stored = self._read(checkpoint) if checkpoint and state.global_step else None
         self._epoch = int((state.epoch or 0) + 1e-6)
         self._begin(parts["model"], [parts["optimizer"]], [parts["lr_scheduler"]])
+        if not isinstance(trainer.save_model, _SaveWithPruners):
+            trainer.save_model = _SaveWithPruners(trainer)
 
     def on_epoch_begin(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
         self._begin_epoch(self._epoch)
@@ -49,18 +51,18 @@ class PruningCallback(PrunerDriver, TrainerCallback):
             for logs in (parts["logs"], *state.log_history[-1:]):
                 logs["sparsity"] = figures["sparsity"]
 
-    def on_save(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
-        stored = self._state()  # a sharded model needs every rank for this
-        if args.should_save:
-            run = Path(self._trainer._get_output_dir(self._trainer._trial))
-            with atomic_write(run / f"checkpoint-{state.global_step}" / self._file) as temporary:
-                torch.save(stored, temporary)
-
     def on_train_end(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
         if args.load_best_model_at_end and state.best_model_checkpoint and self.pruner:
             # Under the last masks, the best weights would be a model that was never evaluated.
             self.pruner.load_state_dict(self._read(state.best_model_checkpoint))
         self._end()
+
+    def write_state(self, checkpoint: Path, *, is_writer: bool) -> None:
+        """Add the pruner's state to a checkpoint. All ranks call it, since masks may be sharded."""
+        stored = self._state()
+        if is_writer and stored:
+            with atomic_write(checkpoint / self._file) as temporary:
+                torch.save(stored, temporary)
 
     def _read(self, checkpoint: str) -> Any:
         if not (path := Path(checkpoint, self._file)).exists():
@@ -71,8 +73,31 @@ class PruningCallback(PrunerDriver, TrainerCallback):
         return read_tensors(path)
 
 
+class _SaveWithPruners:
+    """Stands in for a trainer's `save_model`, and adds the pruners' states to each checkpoint.
+
+    The callbacks' `on_save` won't do. It isn't called for a just-in-time checkpoint, and it comes
+    only after the folder was pushed to the hub and older checkpoints were deleted.
+    """
+
+    def __init__(self, trainer: Any) -> None:
+        self._trainer, self._save_model = trainer, trainer.save_model
+
+    def __call__(self, output_dir: Any = None, *args: Any, **kwargs: Any) -> None:
+        trainer = self._trainer
+        self._save_model(output_dir, *args, **kwargs)
+        if output_dir and Path(output_dir).name == f"checkpoint-{trainer.state.global_step}":
+            for callback in trainer.callback_handler.callbacks:
+                if isinstance(callback, PruningCallback):
+                    callback.write_state(Path(output_dir), is_writer=trainer.args.should_save)
+
+
 def _running_trainer() -> tuple[Any, str | None]:
-    """The trainer, and the checkpoint that it resumes from. It tells its callbacks neither."""
+    """Return the trainer that is calling us, and the checkpoint that it resumes from.
+
+    This walks the call stack, because a trainer tells its callbacks neither. The checkpoint is only
+    an argument of `Trainer.train`, and to ask users for it again would let the two disagree.
+    """
     frame = inspect.currentframe()
     while frame is not None:
         trainer = frame.f_locals.get("self")

@@ -28,7 +28,7 @@ HALF = [CONVS | {"sparsity": 0.5}]
 
 
 def forward_hooks(model):
-    return sum(len(module._forward_hooks) for module in model.modules())
+    return sum(len(vars(module)["_forward_hooks"]) for module in model.modules())
 
 
 def samples(pruner, name="fc1"):

@@ -178,3 +178,17 @@ def test_lightnings_ranks_end_with_the_same_sparse_weights(strategy, tmp_path):
     first, second = (torch.load(tmp_path / f"rank{rank}.pt") for rank in range(2))
     assert_same(first, second)
     assert zeros(first[f"net.{LAYER}.weight"]) == 80
+
+
+def test_a_just_in_time_checkpoint_resumes_to_the_same_end(tmp_path, monkeypatch):
+    from transformers.trainer_jit_checkpoint import JITCheckpointCallback
+
+    def request_at_step_5(self, args, state, control, **_):
+        self.jit_manager.is_checkpoint_requested = state.global_step == 4
+
+    expected = outcome(*trainers.with_transformers("steps", tmp_path, saves=False))
+    monkeypatch.setattr(JITCheckpointCallback, "on_optimizer_step", request_at_step_5)
+    with pytest.warns(UserWarning, match="unfinished"):
+        trainers.with_transformers("steps", tmp_path, saves=False, enable_jit_checkpoint=True)
+    resumed = trainers.with_transformers("steps", tmp_path, resume=tmp_path / "checkpoint-5")
+    assert_same(outcome(*resumed), expected)

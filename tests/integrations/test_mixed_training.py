@@ -89,7 +89,8 @@ def test_accelerate_with_accumulation(masker):
     from accelerate import Accelerator
     from accelerate.state import GradientState
 
-    GradientState._reset_state()  # it is global, and other tests' Trainers leave their loader in it
+    # It is global, and other tests' Trainers leave their loader in it.
+    GradientState._reset_state()  # noqa: SLF001
     model, plain = start(masker)
     train(model, sgd(model), batches())
     torch.manual_seed(0)
