@@ -141,7 +141,11 @@ def test_refit_filter_shrinks_exactly_and_beats_l1(name, arguments):
     model = pruned(dense, default(0.5), "refit_filter", batches, **arguments)
     result, inputs = nc.shrink(model, batches[0]), zoo.inputs_for(dense, 8, 20, 16)
     assert_computes_the_same(result.model, model, inputs, 1e-4)
-    assert zoo.parameters(result.model) < 0.85 * zoo.parameters(dense)
+    # Embeddings can't be cut, and are 42% of this GPT-2. Of the rest a bit more than half stays,
+    # or two thirds if `global_sort` takes all its cuts from the feed-forward layers.
+    fixed = sum(m.weight.numel() for m in dense.modules() if isinstance(m, nn.Embedding))
+    share = (zoo.parameters(result.model) - fixed) / (zoo.parameters(dense) - fixed)
+    assert share < (0.7 if arguments else 0.56)
     by_norm = nc.L1FilterPruner(copy.deepcopy(dense), default(0.5), dummy_input=inputs).compress()
     assert error(model, dense, inputs) < error(by_norm, dense, inputs)
 
