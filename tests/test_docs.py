@@ -1,11 +1,13 @@
 """The examples run, and so does the code in the README and the docs."""
 
+import inspect
 import json
 import re
 
 import pytest
 import torch
 
+import nni_compress as nc
 from nni_compress.experiment import yaml_file
 from nni_compress.experiment.commands import check_experiment, load_experiment
 from tests import zoo
@@ -34,6 +36,23 @@ def programs():
 def test_a_pages_python_runs_from_top_to_bottom(program, tmp_path):
     (tmp_path / "page.py").write_text(program)
     assert run_python("-W", "error::UserWarning:__main__", "page.py", cwd=tmp_path)
+
+
+_RUN_DOCSTRINGS = """
+import doctest, sys, torch, nni_compress as nc
+names, runner = {"torch": torch, "nn": torch.nn, "nc": nc}, doctest.DocTestRunner()
+for name in sys.argv[1:]:
+    torch.manual_seed(0)
+    runner.run(doctest.DocTestParser().get_doctest(getattr(nc, name).__doc__, names, name, "", 0))
+print("failures:", runner.failures)
+"""
+
+
+def test_each_public_function_has_an_example_that_runs(tmp_path):
+    functions = [name for name in nc.__all__ if inspect.isfunction(getattr(nc, name))]
+    assert [name for name in functions if ">>>" not in getattr(nc, name).__doc__] == []
+    # In a process of its own, since some examples register a masker or a rule.
+    assert run_python("-c", _RUN_DOCSTRINGS, *functions, cwd=tmp_path).strip() == "failures: 0"
 
 
 @pytest.mark.parametrize("page", pages_with("yaml"))

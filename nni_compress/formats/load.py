@@ -38,6 +38,12 @@ def load(model: _Model, path: PathLike) -> _Model:
         model: A model built as the original was before pruning, perhaps on the meta device. It is
             changed in place, and takes the file's dtypes. After an error it is as it was. If the
             saved model came from `compile_sparse`, the same layers become sparse where they can.
+
+    Examples:
+        >>> model = nn.Linear(8, 4)
+        >>> nc.save(model, "model.safetensors")
+        >>> torch.equal(nc.load(nn.Linear(8, 4), "model.safetensors").weight, model.weight)
+        True
     """
     file = read_model_file(path)
     load_file(model, file, path)

@@ -53,6 +53,9 @@ def export_onnx(model: nn.Module, dummy_input: Any, path: PathLike) -> None:
     The file is kept only if onnxruntime computes from it what torch does, at two batch sizes. The
     model itself isn't touched. Above ONNX's limit of 2 GB, the weights go in a `.data` file
     beside it.
+
+    Examples:
+        >>> nc.export_onnx(nn.Linear(8, 4), torch.randn(2, 8), "model.onnx")
     """
     runtime, target = require_onnx(), Path(path).resolve()
     twin = clean_copy(as_dense(unwrap(model))).cpu().eval()

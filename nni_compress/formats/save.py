@@ -30,6 +30,9 @@ def save(model: nn.Module, path: PathLike) -> None:
     """Write the model's tensors and sizes to one safetensors file, losslessly and atomically.
 
     Zeros take almost no room. `load` reads the file into a freshly built dense model.
+
+    Examples:
+        >>> nc.save(nn.Linear(8, 4), "model.safetensors")
     """
     to_file(model).write(path)
 

@@ -15,7 +15,18 @@ _Masker = TypeVar("_Masker", bound=type[WeightMasker])
 
 
 def register_masker(name: str) -> Callable[[_Masker], _Masker]:
-    """Return a class decorator that makes `name` a `pruning_algorithm`, in Python and in YAML."""
+    """Return a class decorator that makes `name` a `pruning_algorithm`, in Python and in YAML.
+
+    Examples:
+        >>> @nc.register_masker("keep_positive")
+        ... class KeepPositive(nc.WeightMasker):
+        ...     def score(self, wrapper):
+        ...         return wrapper.weight
+        >>> config_list = [{"op_types": ["Linear"], "sparsity": 0.9}]
+        >>> model = nc.OneshotPruner(nn.Linear(20, 20), config_list, "keep_positive").compress()
+        >>> bool((model.weight >= 0).all())
+        True
+    """
     if not isinstance(name, str) or not name:
         raise ConfigError(f'register_masker needs a name, not {name!r}: @register_masker("mine")')
 

@@ -64,7 +64,13 @@ class Profile(Rows[LayerProfile]):
 
 
 def profile(model: nn.Module, dummy_input: Any) -> Profile:
-    """Measure a model's costs in eval mode, without changing it. Tied tensors count once."""
+    """Measure a model's costs in eval mode, without changing it. Tied tensors count once.
+
+    Examples:
+        >>> costs = nc.profile(nn.Linear(8, 4), torch.randn(10, 8))
+        >>> costs.params, costs.macs
+        (36, 320)
+    """
     dense = as_dense(unwrap(model))
     macs = count_macs(dense, dummy_input)
     params: Counter[str] = Counter()

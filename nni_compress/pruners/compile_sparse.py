@@ -84,10 +84,17 @@ class SparseReport(Rows[LayerChoice]):
 
 
 def compile_sparse(model: _Model, dummy_input: Any) -> Result[_Model, SparseReport]:
-    """A copy for inference on the CPU, with a sparse kernel in the layers where that is faster.
+    """Return a copy for CPU inference, with a sparse kernel in the layers where that is faster.
 
-    Linear layers, `Conv1D` and 1x1 convolutions are timed on what they see of `dummy_input`, with
-    the present number of threads. The copy is in eval mode, and its parameters are frozen.
+    Linear layers, `Conv1D` and 1x1 convolutions are timed on the inputs that `dummy_input` gives
+    them, with the current number of threads. The copy is in eval mode, with frozen parameters.
+
+    Examples:
+        >>> model, x = nn.Linear(512, 512), torch.randn(64, 512)
+        >>> pruner = nc.LevelPruner(model, [{"op_types": ["Linear"], "sparsity": 0.95}])
+        >>> fast = nc.compile_sparse(pruner.compress(), x).model
+        >>> torch.allclose(fast(x), model(x), atol=1e-5)
+        True
     """
     dense = clean_copy(as_dense(unwrap(model))).requires_grad_(False).eval()
     candidates = {module: name for name, module in dense.named_modules() if is_candidate(module)}

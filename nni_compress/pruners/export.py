@@ -163,6 +163,14 @@ def apply_compression_results(
 
     The file is one from `export_model`, or from NNI. Nothing keeps the zeros if the model is
     trained afterwards.
+
+    Examples:
+        >>> model = nn.Linear(8, 4)
+        >>> pruner = nc.LevelPruner(model, [{"op_types": ["Linear"], "sparsity": 0.5}])
+        >>> _ = pruner.compress()
+        >>> pruner.export_model("model.pt", "masks.pt")
+        >>> int(nc.apply_compression_results(nn.Linear(8, 4), "masks.pt").weight.count_nonzero())
+        16
     """
     zero_once(read_masks(unwrap(model), masks_file, map_location).masks)
     return model

@@ -177,6 +177,12 @@ def finalize(model: nn.Module) -> nn.Module:
     """Remove all pruning hooks from `model`, leave its cut weights at zero, and return it.
 
     From then on, training is free to change the zeros.
+
+    Examples:
+        >>> model = nn.Linear(8, 4)
+        >>> pruner = nc.LevelPruner(model, [{"op_types": ["Linear"], "sparsity": 0.5}])
+        >>> int(nc.finalize(pruner.compress()).weight.count_nonzero())
+        16
     """
     reshard(inner := unwrap(model))
     guards = list(guards_in(inner))

@@ -67,6 +67,13 @@ def auto_compress(
 
     Returns:
         A result with `model`, `report`, and the `config_list` that reproduces the model.
+
+    Examples:
+        >>> model = nn.Sequential(nn.Linear(8, 64), nn.ReLU(), nn.Linear(64, 2))
+        >>> batches = list(torch.randn(256, 8).split(32))
+        >>> result = nc.auto_compress(model, batches[0], batches, macs=0.5)
+        >>> result.model[0]
+        Linear(in_features=8, out_features=32, bias=True)
     """
     asked = dict(zip(KINDS, (macs, params, nonzeros, latency), strict=True))
     budgets = check_goal(asked, max_drop, round_to)

@@ -97,6 +97,12 @@ def sensitivity(
         config_list: Selects the layers to analyse.
         unstructured: If true, prune individual weights from each layer instead of channels and
             heads from each group.
+
+    Examples:
+        >>> model = nn.Sequential(nn.Linear(8, 64), nn.ReLU(), nn.Linear(64, 2))
+        >>> batches = list(torch.randn(256, 8).split(32))
+        >>> [(row.name, row.size) for row in nc.sensitivity(model, batches[0], batches)]
+        [('0', 64)]
     """
     calibration_data = Calibration(calibration, forward, dummy_input=dummy_input).in_memory()
     twin = clean_copy(unwrap(model))

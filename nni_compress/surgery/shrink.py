@@ -45,6 +45,12 @@ def shrink(model: _Model, dummy_input: Any, *, exact: bool = True) -> Result[_Mo
         dummy_input: A tensor, a tuple of positional arguments, or a mapping of keyword arguments.
         exact: False also removes channels that emit a constant into a padded convolution. That
             changes the result near the borders, and warns by how much.
+
+    Examples:
+        >>> model = nn.Sequential(nn.Linear(8, 64), nn.ReLU(), nn.Linear(64, 2))
+        >>> _ = nc.L1FilterPruner(model, [{"op_names": ["0"], "sparsity": 0.75}]).compress()
+        >>> nc.shrink(model, torch.randn(2, 8)).model[2]
+        Linear(in_features=16, out_features=2, bias=True)
     """
     shrinker = Shrinker(model, dummy_input, exact=exact)
     return Result(shrinker.model, shrinker.report)

@@ -63,6 +63,13 @@ def recover(
 
     Returns:
         The model that was passed in.
+
+    Examples:
+        >>> model = nn.Sequential(nn.Linear(8, 64), nn.ReLU(), nn.Linear(64, 2))
+        >>> batches = list(torch.randn(256, 8).split(32))
+        >>> small = nc.auto_compress(model, batches[0], batches, macs=0.25).model
+        >>> nc.recover(small, batches, teacher=model, steps=20) is small
+        True
     """
     original = unwrap(model)
     if (values.check(steps, values.integer(0), "steps") > 0) != (teacher is not None):

@@ -39,15 +39,16 @@ def rule(names: str, *, in_place: bool = False) -> Callable[[_Rule], _Rule]:
 def register_rule(operation: Any) -> Callable[[_Rule], _Rule]:
     """Register the decorated function as the rule for how channels go through an operation.
 
+    The rule takes one argument, the call, and describes the operation with that object's methods.
+
     Args:
         operation: A torch function, a custom operator, or an `nn.Module` subclass. What happens
-            inside such a module isn't traced: the rule must describe all of it.
+            inside such a module isn't traced, so the rule must describe all of it.
 
-    The rule takes one argument, the call, and describes it with its methods:
-
-        @register_rule(torch.fft.fft2)
-        def _(call):
-            call.passes(call.args[0], fixed=[-2, -1])
+    Examples:
+        >>> @nc.register_rule(torch.fft.fft2)
+        ... def _(call):
+        ...     call.passes(call.args[0], fixed=[-2, -1])
     """
     is_layer = isinstance(operation, type) and issubclass(operation, nn.Module)
     # A plain Python function doesn't dispatch to `__torch_function__`, so a trace never sees it.
