@@ -1,5 +1,7 @@
 """Make PyTorch models smaller and faster. What is listed in `__all__` is the public interface."""
 
+import logging as _logging
+
 from nni_compress.calibration.statistic import Statistic
 from nni_compress.compat import pickles as _pickles
 from nni_compress.errors import ConfigError
@@ -33,6 +35,7 @@ from nni_compress.search.sensitivity import sensitivity
 from nni_compress.surgery.shrink import shrink
 from nni_compress.training.recover import recover
 
+_logging.getLogger(__name__).addHandler(_logging.NullHandler())
 _pickles.register_old_paths()
 
 __version__ = "0.1.0"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -25,6 +26,8 @@ from nni_compress.pruners.watcher import TrainingWatcher
 from nni_compress.support.interrupts import uninterrupted
 
 Config = Mapping[str, Any]
+
+_log = logging.getLogger(__name__)
 
 
 class Schedule(Protocol):
@@ -128,6 +131,9 @@ class MaskUpdater:
                     self.watcher.stream.stop(scope.scored)
                     for wrapper in scope.wrappers:
                         self.progress[wrapper] = Progress(update, plan.outcomes[wrapper])
+        if plan.outcomes:
+            names = listing(wrapper.label for wrapper in plan.outcomes)
+            _log.info("updated the masks of %s at step %d", names, self.schedule.step)
         if observed and self.calibration is None:
             self.watcher.start(scored(self.due_scopes()))
 

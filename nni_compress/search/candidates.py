@@ -6,6 +6,7 @@ also refitted on the calibration data, so that it stays accurate.
 
 from __future__ import annotations
 
+import logging
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -27,6 +28,8 @@ from nni_compress.search.costs import CostMeter, CostModel, cost_model
 from nni_compress.search.curves import ErrorCurve, measure_curves
 from nni_compress.search.dimensions import SearchSpace
 from nni_compress.surgery.shrink import shrink
+
+_log = logging.getLogger(__name__)
 
 CLOSE_ENOUGH = 0.97  # a candidate that uses this fraction of a budget needs no more tuning
 
@@ -180,7 +183,10 @@ class CandidateBuilder:
                 if is_draft:
                     warnings.simplefilter("ignore")
                 model = shrink(model, self._input).model
-        return Candidate(model, cuts, {kind: self.meter.share(model, kind) for kind in self._kinds})
+        costs = {kind: self.meter.share(model, kind) for kind in self._kinds}
+        summary = ", ".join(f"{kind} {share:.1%}" for kind, share in costs.items())
+        _log.info("built a %s with %s", "draft" if is_draft else "refitted model", summary)
+        return Candidate(model, cuts, costs)
 
     def _masked(self, cuts: Sequence[int], *, is_draft: bool) -> nn.Module:
         model = clean_copy(self.dense)

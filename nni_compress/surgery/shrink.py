@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
@@ -29,6 +30,7 @@ from nni_compress.surgery.edits import SetConfig, Surgery
 from nni_compress.surgery.report import GroupReport, Result, ShrinkReport
 
 _Model = TypeVar("_Model", bound=nn.Module)
+_log = logging.getLogger(__name__)
 _REMEDY = (
     "let that code infer the size, as x.flatten(1) or view(batch, length, heads, -1) do, or "
     "leave these layers unpruned"
@@ -107,6 +109,7 @@ class Shrinker(Generic[_Model]):
     def _bisect(self, good: _Attempt[_Model], groups: list[int], failure: str) -> _Attempt[_Model]:
         """Add to `good` as many of `groups` as possible. Adding all of them has given `failure`."""
         if len(groups) == 1:
+            _log.info("can't cut %r: %s", self._graph.groups[groups[0]].layers[0], failure)
             self._cuts[groups[0]].notes.append(f"{failure}; {_REMEDY}")
             return good
         for half in (groups[: len(groups) // 2], groups[len(groups) // 2 :]):

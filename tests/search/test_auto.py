@@ -14,7 +14,7 @@ import nni_compress as nc
 from nni_compress.search.allocation import Options, allocate
 from nni_compress.search.costs import CostMeter, CostModel
 from tests import zoo
-from tests.support import assert_same, named, snapshot, traces_of_pruning
+from tests.support import assert_same, mlp, named, snapshot, traces_of_pruning
 from tests.surgery.support import Net
 
 
@@ -240,3 +240,11 @@ def test_the_allocation_is_within_the_limit_and_near_the_best(seed, limit):
     errors = sum(knob.errors[every[:, index]] for index, knob in enumerate(options))
     ours = sum(knob.errors[index] for knob, index in zip(options, chosen, strict=True))
     assert ours <= 1.25 * errors[costs <= limit].min() + 0.005
+
+
+def test_the_search_reports_to_the_packages_logger(caplog):
+    model, batches = mlp(), list(torch.randn(64, 8).split(16))
+    with caplog.at_level("INFO", logger="nni_compress"):
+        nc.auto_compress(model, batches[0], batches, macs=0.5)
+    assert "updated the masks of 'fc1' at step 0" in caplog.messages
+    assert caplog.messages[-1] == "built a refitted model with macs 50.0%"
