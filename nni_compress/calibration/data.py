@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+import operator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -17,8 +18,12 @@ from nni_compress.execution.batches import (
     check_dummy_input,
     inputs_of,
     private_copy,
+    tensors_in,
     to_device,
 )
+
+# Where we stop reading batches from a source that doesn't say how long it is.
+_MAX_BATCHES, _MAX_GIB = 10_000, 8
 
 
 @dataclass(frozen=True)
@@ -50,13 +55,29 @@ class Calibration:
     def with_batches(self, batches: Iterable[Any]) -> Calibration:
         return replace(self, batches=batches)
 
+    def read(self) -> Iterator[Any]:
+        """Yield the batches. Each stays valid, even if its source then refills the same buffer."""
+        if isinstance(self.batches, list | tuple):
+            yield from self.batches
+            return
+        may_be_endless, size = operator.length_hint(self.batches, -1) < 0, 0
+        for count, batch in enumerate(self.batches, 1):
+            size += sum(tensor.nbytes for tensor in tensors_in(batch) if not tensor.is_sparse)
+            if may_be_endless and (count > _MAX_BATCHES or size > _MAX_GIB << 30):
+                raise ConfigError(
+                    f"calibration has no length, and still goes on after {_MAX_BATCHES:,} batches "
+                    f"or {_MAX_GIB} GiB; take as many as you want with itertools.islice, and put "
+                    "them in a list if they are more than that"
+                )
+            yield private_copy(batch)
+
     def in_memory(self) -> Calibration:
         """Read the batches into a list, so that they can be used more than once."""
-        return self.with_batches(list(self.batches))
+        return self.with_batches(list(self.read()))
 
     def batches_on(self, device: torch.device) -> list[Any]:
         """Return all the batches, moved to a device. There must be at least one."""
-        batches = [to_device(batch, device) for batch in self.batches]
+        batches = [to_device(batch, device) for batch in self.read()]
         require_batches(len(batches))
         return batches
 

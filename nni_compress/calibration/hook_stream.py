@@ -153,7 +153,7 @@ def calibrate(
     device, count = device_of(model), 0
     try:
         with evaluating(model), unfused_attention(), _differentiating(model, weights):
-            for given in calibration.batches:
+            for given in calibration.read():
                 batch = to_device(given, device)
                 if isinstance(batch, Mapping):  # a user's `forward` may not call the whole model
                     stream.arguments.update(batch)

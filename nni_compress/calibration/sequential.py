@@ -20,6 +20,7 @@ from nni_compress.calibration.collector import Collector, has_data, takes_target
 from nni_compress.calibration.data import Calibration
 from nni_compress.calibration.hook_stream import calibrate
 from nni_compress.calibration.lockstep import Pass, Substitutes, current_pass
+from nni_compress.calibration.merging import MAX_BATCHES, at_most
 from nni_compress.calibration.regression import Regression
 from nni_compress.calibration.statistic import StatisticKinds
 from nni_compress.calibration.survey import Site, first_tensor, survey
@@ -57,8 +58,9 @@ def calibrate_in_order(
         optional: Layers that are skipped, without an error, if the data doesn't reach them.
     """
     batches = calibration.batches_on(device_of(model))
-    runs = [partial(calibration.run, model, batch) for batch in batches]
     with evaluating(model), unfused_attention(), ExitStack() as stack:
+        batches = at_most(MAX_BATCHES, batches, partial(calibration.run, model))
+        runs = [partial(calibration.run, model, batch) for batch in batches]
         sites = survey(model, tensors, runs[0])
         # If batches take different branches, we serve their layers in the model's own order.
         by_ref = {layer.ref: layer for layer in layers}

@@ -56,7 +56,7 @@ def agreed_plan(
 def _equally_long(calibration: Calibration | None, ranks: Ranks) -> Calibration | None:
     if calibration is None:
         return None
-    batches = list(calibration.batches)
+    batches = list(calibration.read())
     if len(set(counts := ranks.gather(len(batches)))) > 1:
         raise ConfigError(
             f"the ranks have {counts} calibration batches, but a sharded model runs on all of "
@@ -105,7 +105,7 @@ def _from_all_ranks(calibration: Calibration, ranks: Ranks) -> Calibration:
     """Give each rank all ranks' batches, since a refit needs samples and not only their sums."""
     if ranks.size == 1:
         return calibration.in_memory()
-    own = [private_copy(to_device(batch, torch.device("cpu"))) for batch in calibration.batches]
+    own = [private_copy(to_device(batch, torch.device("cpu"))) for batch in calibration.read()]
     return calibration.with_batches([batch for part in ranks.gather(own) for batch in part])
 
 
