@@ -8,16 +8,18 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from functools import cache, partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from nni_compress.calibration.regression import Regression
 from nni_compress.calibration.statistic import Source, Statistic, StatisticKinds
 from nni_compress.errors import ConfigError, listing
 from nni_compress.execution.padding import real_tokens
 from nni_compress.execution.precision import at_least_float32, full_precision
+from nni_compress.layers.attention import is_batch_first
 from nni_compress.layers.calls import LayerInput
 from nni_compress.layers.weight import LayerWeight
 
@@ -33,15 +35,18 @@ class Collector:
         chunk_rows: About how many samples to pass to `update` at a time. Then `flush` must be
             called at the end. With None, each call of the layer is one update.
         max_positions: The most positions to take from one call of a convolution.
+        inside_attention: Whether an attention layer's inputs come from inside its `forward`.
     """
 
     def __init__(
         self,
+        model: nn.Module,
         layer: LayerWeight,
         kinds: StatisticKinds,
         *,
         chunk_rows: int | None = None,
         max_positions: int | None = None,
+        inside_attention: bool = False,
     ) -> None:
         self.statistics = {name: kind(layer) for name, kind in kinds.items()}
         self.sources = {statistic.observes for statistic in self.statistics.values()}
@@ -49,6 +54,9 @@ class Collector:
         self._layer, self._kinds = layer, kinds
         self._chunk_rows, self._max_positions = chunk_rows, max_positions
         self._pending: dict[Source, list[Rows]] = {}
+        self._is_batch_first = cache(
+            partial(is_batch_first, model, layer.name, inside_attention=inside_attention)
+        )
 
     def add_input(
         self, received: LayerInput, arguments: Mapping[str, Any], targets: Sequence[Tensor] = ()
@@ -95,7 +103,7 @@ class Collector:
             self._flush(source)
 
     def _real_samples(self, shape: torch.Size, arguments: Mapping[str, Any]) -> Tensor | None:
-        is_real = real_tokens(arguments, self._layer.name, shape)
+        is_real = real_tokens(arguments, self._layer.name, shape, self._is_batch_first)
         return None if is_real is None else is_real.nonzero().flatten()
 
     def _some_positions(self, count: int) -> Tensor | None:

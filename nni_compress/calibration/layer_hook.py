@@ -115,7 +115,7 @@ class LayerHook:
 
     def _collector(self) -> Collector:
         if self._model.training not in self._staged:
-            self._staged[self._model.training] = Collector(self.layer, self._kinds)
+            self._staged[self._model.training] = Collector(self._model, self.layer, self._kinds)
         return self._staged[self._model.training]
 
     def _pass_counts(self) -> bool:

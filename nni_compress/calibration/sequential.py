@@ -110,7 +110,7 @@ def calibrate_in_order(
                 site = site.without_shortcut()  # the shortcut's own layer has yet to be changed
             bar.set_postfix_str(layer.label)
             pairs = [pair for pair in zip(changed, dense, strict=True) if pair[0].paused_at == key]
-            _collect(layer, site, kinds, pairs)
+            _collect(model, layer, site, kinds, pairs)
             yield layer
             layer.statistics = {}
             bar.update()
@@ -138,12 +138,21 @@ def _take_notes(stack: ExitStack, model: nn.Module, sites: Iterable[Site]) -> No
 
 @torch.no_grad()
 def _collect(
-    layer: LayerWeight, site: Site, kinds: StatisticKinds, pairs: Sequence[tuple[Pass, Pass | None]]
+    model: nn.Module,
+    layer: LayerWeight,
+    site: Site,
+    kinds: StatisticKinds,
+    pairs: Sequence[tuple[Pass, Pass | None]],
 ) -> None:
     """Fill a layer's statistics from the passes that wait at it, each with its dense twin."""
     enough = max(_ENOUGH_ROWS, _ENOUGH_ROWS_PER_INPUT * layer.shape[1:].numel())
     collector = Collector(
-        layer, kinds, chunk_rows=_CHUNK_ROWS, max_positions=enough // len(pairs) + 1
+        model,
+        layer,
+        kinds,
+        chunk_rows=_CHUNK_ROWS,
+        max_positions=enough // len(pairs) + 1,
+        inside_attention=True,
     )
     for statistic in collector.statistics.values():
         if isinstance(statistic, Regression):

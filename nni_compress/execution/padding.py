@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -21,7 +21,12 @@ def named_arguments(
     return dict(kwargs)
 
 
-def real_tokens(arguments: Mapping[str, Any], layer: str, shape: Sequence[int]) -> Tensor | None:
+def real_tokens(
+    arguments: Mapping[str, Any],
+    layer: str,
+    shape: Sequence[int],
+    is_batch_first: Callable[[], bool | None] = lambda: None,
+) -> Tensor | None:
     """Return a flat boolean tensor that is True for each of a layer's tokens that isn't padding.
 
     We know two kinds of mask: transformers' `attention_mask`, in which padding is 0, and torch's
@@ -31,6 +36,8 @@ def real_tokens(arguments: Mapping[str, Any], layer: str, shape: Sequence[int]) 
         arguments: The model's arguments, by name.
         layer: The layer's name. In an encoder-decoder model it says which side's mask to try first.
         shape: The shape of the layer's input without the channels.
+        is_batch_first: Tells whether the batch comes before the sequence in that input, or returns
+            None if that isn't known. It is asked only where the shape fits both orders.
     """
     in_decoder = "decoder" in layer
     masks = {}
@@ -44,10 +51,17 @@ def real_tokens(arguments: Mapping[str, Any], layer: str, shape: Sequence[int]) 
         masks.setdefault("decoder_attention_mask", torch.ones_like(tokens, dtype=torch.bool))
 
     for name in sorted(masks, key=lambda name: name.startswith(("decoder", "tgt")) != in_decoder):
-        if tuple(shape) in (masks[name].shape, (masks[name].numel(),)):
-            return masks[name].flatten()
-        if tuple(shape) == masks[name].T.shape:
-            return masks[name].T.flatten()
+        mask, shape = masks[name], tuple(shape)
+        orders = [
+            each.flatten() for each in (mask, mask.T) if shape in (each.shape, (each.numel(),))
+        ]
+        if len(orders) == 1:
+            return orders[0]
+        if orders:
+            batch_first = is_batch_first()
+            if batch_first is None and name.endswith("padding_mask"):
+                return orders[0] & orders[1]  # these tokens are real in either order
+            return orders[1] if batch_first is False else orders[0]
     return None
 
 

@@ -17,7 +17,7 @@ from torch.nn import functional as F
 
 from nni_compress.execution.modes import disable_fused_paths
 from nni_compress.execution.torch_private import disable_fused_attention
-from nni_compress.layers.adapter import LayerAdapter
+from nni_compress.layers.adapter import LayerAdapter, host_of
 from nni_compress.layers.calls import LayerInput, ModuleCall
 from nni_compress.layers.layout import Kind, WeightLayout
 from nni_compress.layers.shrunk_attention import ShrunkMultiheadAttention, input_projections
@@ -115,3 +115,22 @@ def _mixed_heads(attention: nn.MultiheadAttention, call: ModuleCall) -> Tensor:
     finally:
         attention.training = training
     return heads
+
+
+def is_batch_first(model: nn.Module, name: str, *, inside_attention: bool) -> bool | None:
+    """Tell whether the batch comes before the sequence in a layer's input, or None if we can't.
+
+    Args:
+        inside_attention: Whether an attention layer's input is taken from inside its `forward`,
+            which has brought it into the order that it works in.
+    """
+    host = host_of(model, name)
+    if isinstance(host, nn.MultiheadAttention):
+        return isinstance(host, ShrunkMultiheadAttention) if inside_attention else host.batch_first
+    parent = model.get_submodule(name.rpartition(".")[0])
+    if isinstance(parent, nn.TransformerEncoderLayer | nn.TransformerDecoderLayer):
+        return parent.self_attn.batch_first
+    flags = {
+        vars(module)["batch_first"] for module in model.modules() if "batch_first" in vars(module)
+    }
+    return True if flags == {True} else None
