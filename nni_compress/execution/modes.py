@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+import functools
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -13,6 +14,9 @@ from nni_compress.execution.eager import eager_mode
 from nni_compress.execution.torch_private import (
     buffer_slots,
 )
+
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
 
 
 def _gpus_of(tensors: Iterable[Tensor]) -> list[int]:
@@ -101,3 +105,20 @@ def disable_fused_paths(model: nn.Module, modules: Iterable[nn.Module]) -> None:
             outer.activation_relu_or_gelu = 0
         elif isinstance(outer, nn.TransformerEncoder) and modules & set(outer.modules()):
             outer.use_nested_tensor = False
+
+
+def outside_inference_mode(function: Callable[_P, _R]) -> Callable[_P, _R]:
+    """Make an entry point work for a caller in `torch.inference_mode`.
+
+    Tensors that are created in that mode have no version counter and can't be trained, so neither
+    our masks nor the models that we return may be created in it.
+    """
+
+    @functools.wraps(function)
+    def wrapper(*args: _P.args, **kwargs: _P.kwargs) -> _R:
+        if not torch.is_inference_mode_enabled():
+            return function(*args, **kwargs)
+        with torch.inference_mode(False), torch.no_grad():
+            return function(*args, **kwargs)
+
+    return wrapper

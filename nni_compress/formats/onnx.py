@@ -21,6 +21,7 @@ from nni_compress.execution.batches import (
     run_example,
 )
 from nni_compress.execution.models import clean_copy, unwrap
+from nni_compress.execution.modes import outside_inference_mode
 from nni_compress.execution.outputs import output_tensors
 from nni_compress.kernels.sparse.layers import as_dense
 from nni_compress.support.extras import require
@@ -47,6 +48,7 @@ def require_onnx() -> Any:
     return require("onnxruntime", extra="onnx", purpose="export to ONNX")
 
 
+@outside_inference_mode
 def export_onnx(model: nn.Module, dummy_input: Any, path: PathLike) -> None:
     """Write the model, in eval mode, as an ONNX file whose first axis is a dynamic batch.
 

@@ -32,6 +32,8 @@ def obstacle(module: nn.Module, attribute: str) -> str | None:
         return "is quantised; prune the float model first, and quantise afterwards"
     if parameter_slots(module).get(attribute) is None:
         return "isn't a parameter; make it an nn.Parameter"
+    if tensor.is_inference():
+        return "was created in torch.inference_mode, so it can't be changed; prune a deepcopy"
     if tensor.is_meta:
         return "is on the meta device; load the real weights first"
     if type(local_shard(tensor)) is not Tensor:

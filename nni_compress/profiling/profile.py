@@ -14,7 +14,12 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from nni_compress.execution.batches import fresh_example, run_example
 from nni_compress.execution.models import unwrap
-from nni_compress.execution.modes import backend_disabled, evaluating, unfused_attention
+from nni_compress.execution.modes import (
+    backend_disabled,
+    evaluating,
+    outside_inference_mode,
+    unfused_attention,
+)
 from nni_compress.formats.save import to_file
 from nni_compress.kernels.sparse.layers import as_dense
 from nni_compress.layers.adapter import adapter_for, weights_of
@@ -63,6 +68,7 @@ class Profile(Rows[LayerProfile]):
         return f"{table}\n{self.bytes:,} bytes when saved; {self.latency_ms:.3g} ms a call"
 
 
+@outside_inference_mode
 def profile(model: nn.Module, dummy_input: Any) -> Profile:
     """Measure a model's costs in eval mode, without changing it. Tied tensors count once.
 

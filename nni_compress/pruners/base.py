@@ -26,6 +26,7 @@ from nni_compress.config.entries import (
 from nni_compress.errors import ConfigError
 from nni_compress.execution.batches import Forward, Loss, check_dummy_input
 from nni_compress.execution.models import unwrap
+from nni_compress.execution.modes import outside_inference_mode
 from nni_compress.execution.precision import full_precision
 from nni_compress.execution.ranks import Ranks
 from nni_compress.execution.sharding import reshard
@@ -76,6 +77,7 @@ class Pruner:
 
     config_keys: ClassVar[Mapping[str, Any]] = ONESHOT_KEYS
 
+    @outside_inference_mode
     def __init__(
         self,
         model: nn.Module,
@@ -137,6 +139,7 @@ class Pruner:
         values.check(masker, values.instance(WeightMasker, "a WeightMasker instance"), "masker")
         self._bind(masker, {})
 
+    @outside_inference_mode
     def compress(
         self,
         calibration: Iterable[Any] | None = None,
@@ -169,6 +172,7 @@ class Pruner:
             raise
         return self._given_model
 
+    @outside_inference_mode
     def update_epoch(self, epoch: int) -> None:
         """Tell the pruner that an epoch begins, counting from 0."""
         self._check_not_finalized()
@@ -195,6 +199,7 @@ class Pruner:
         """Return the wrapper for a module's name, or for a tensor's if the module has several."""
         return self._binding.find_wrapper(name)
 
+    @outside_inference_mode
     def calc_mask(self, wrapper_or_module: Wrapper | nn.Module) -> dict[str, Any] | None:
         """Return the masks that the masker would give one layer now, without applying them.
 
@@ -231,6 +236,7 @@ class Pruner:
         """Return the masks, progress and statistics, as tensors and plain data, but no weights."""
         return dump_state(self._updater)
 
+    @outside_inference_mode
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from where `state_dict` was called. Load the weights before this or after it."""
         self._check_not_finalized()

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from nni_compress.execution.batches import fresh_example, run_example
 from nni_compress.execution.models import clean_copy, unwrap
-from nni_compress.execution.modes import evaluating, unfused_attention
+from nni_compress.execution.modes import evaluating, outside_inference_mode, unfused_attention
 from nni_compress.kernels.sparse import operators
 from nni_compress.kernels.sparse.layers import (
     SparseLayer,
@@ -83,6 +83,7 @@ class SparseReport(Rows[LayerChoice]):
         return "\n".join([table, summary, *self.notes])
 
 
+@outside_inference_mode
 def compile_sparse(model: _Model, dummy_input: Any) -> Result[_Model, SparseReport]:
     """Return a copy for CPU inference, with a sparse kernel in the layers where that is faster.
 

@@ -14,7 +14,7 @@ from nni_compress.config.entries import ConfigList
 from nni_compress.errors import ConfigError
 from nni_compress.execution.batches import Forward
 from nni_compress.execution.models import clean_copy, unwrap
-from nni_compress.execution.modes import evaluating
+from nni_compress.execution.modes import evaluating, outside_inference_mode
 from nni_compress.search.candidates import Candidate, CandidateBuilder, Shares
 from nni_compress.search.dimensions import find_search_space
 from nni_compress.search.feedback import within_budgets
@@ -28,6 +28,7 @@ KINDS = ("macs", "params", "nonzeros", "latency")
 _RESOLUTION = 0.05
 
 
+@outside_inference_mode
 def auto_compress(
     model: _Model,
     dummy_input: Any,

@@ -13,6 +13,7 @@ from nni_compress.calibration.data import Calibration
 from nni_compress.config.entries import ConfigList
 from nni_compress.execution.batches import Forward
 from nni_compress.execution.models import clean_copy, unwrap
+from nni_compress.execution.modes import outside_inference_mode
 from nni_compress.search.curves import measure_curves
 from nni_compress.search.dimensions import find_search_space
 from nni_compress.support.extras import require
@@ -79,6 +80,7 @@ class Sensitivity(Rows[Curve]):
         return figure
 
 
+@outside_inference_mode
 def sensitivity(
     model: nn.Module,
     dummy_input: Any,

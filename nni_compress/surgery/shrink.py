@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from nni_compress.errors import ConfigError, listing, warn
 from nni_compress.execution.models import unwrap
+from nni_compress.execution.modes import outside_inference_mode
 from nni_compress.execution.tensors import index_tensors, join
 from nni_compress.execution.torch_private import (
     buffer_slots,
@@ -37,6 +38,7 @@ _REMEDY = (
 )
 
 
+@outside_inference_mode
 def shrink(model: _Model, dummy_input: Any, *, exact: bool = True) -> Result[_Model, ShrinkReport]:
     """Return a copy of the model without its dead channels and heads, and a report.
 

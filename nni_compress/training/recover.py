@@ -20,7 +20,12 @@ from nni_compress.execution.batches import (
     to_device,
 )
 from nni_compress.execution.models import clean_copy, unwrap
-from nni_compress.execution.modes import evaluating, gradients_in_eval_mode, keeping_random_state
+from nni_compress.execution.modes import (
+    evaluating,
+    gradients_in_eval_mode,
+    keeping_random_state,
+    outside_inference_mode,
+)
 from nni_compress.execution.tensors import index_tensors
 from nni_compress.layers.adapter import (
     kind_of,
@@ -40,6 +45,7 @@ _HELD_OUT = 8  # one batch in this many is held out for validation
 _Pairs = Sequence[tuple[Any, Tensor]]
 
 
+@outside_inference_mode
 def recover(
     model: _Model,
     calibration: Iterable[Any],
@@ -76,6 +82,8 @@ def recover(
         raise ConfigError("distillation needs both teacher=... and steps=...; give both or neither")
     if teacher is not None and unwrap(teacher, "teacher") is original:
         raise ConfigError("the teacher is the model itself; deepcopy the model before pruning it")
+    if any(parameter.is_inference() for parameter in original.parameters()):
+        raise ConfigError("the model was created in torch.inference_mode; recover a deepcopy")
     calibration_data = Calibration(calibration, forward)
     batches, run = calibration_data.batches_on(device_of(model)), calibration_data.run
 
