@@ -19,10 +19,11 @@ def without_tf32() -> Iterator[None]:
     """Turn off TF32 matrix products, which keep only three decimal digits, inside the block."""
     # Since torch 2.9 each backend has its own setting too. The common setting can't be read while
     # the two disagree, so we align them first.
-    own = [(each, each.fp32_precision) for each in _PRODUCTS if hasattr(each, "fp32_precision")]
-    if own and all(setting in ("none", "ieee") for _, setting in own):
+    backends = [each for each in _PRODUCTS if hasattr(each, "fp32_precision")]
+    if backends and all(each.fp32_precision in ("none", "ieee") for each in backends):
         yield
         return
+    own = [(each, _own_setting(each)) for each in backends]
     for library, _ in own:
         library.fp32_precision = "ieee"
     common = torch.get_float32_matmul_precision()
@@ -33,6 +34,20 @@ def without_tf32() -> Iterator[None]:
         torch.set_float32_matmul_precision(common)
         for library, setting in own:
             library.fp32_precision = setting
+
+
+def _own_setting(backend: Any) -> str:
+    """Return a backend's precision, or "none" if it just follows `torch.backends.fp32_precision`.
+
+    Reading it gives the inherited value, and writing that back would pin it. So we change the
+    general setting for a moment, and see whether the backend follows.
+    """
+    general: Any = torch.backends
+    before, setting = general.fp32_precision, backend.fp32_precision
+    general.fp32_precision = "tf32" if setting == "ieee" else "ieee"
+    follows = backend.fp32_precision != setting
+    general.fp32_precision = before
+    return "none" if follows else str(setting)
 
 
 @contextmanager

@@ -122,7 +122,9 @@ def checked_scores(
 
 def without_nan(scores: Tensor, wrapper: Wrapper, kept: Tensor | None) -> Tensor:
     """Return the scores in float32 or better. Raise for a NaN, unless its weight is cut already."""
-    scores = at_least_float32(scores) if scores.is_floating_point() else scores.double()
+    if not scores.is_floating_point():  # Apple's GPUs have no float64
+        scores = scores.float() if scores.is_mps else scores.double()
+    scores = at_least_float32(scores)
     if scores.sum().isnan():  # a cheap first test, which inf plus -inf also triggers
         invalid = scores.isnan()
         if (invalid if kept is None else invalid & kept.to(scores.device)).any():

@@ -5,7 +5,7 @@ import torch
 
 import nni_compress as nc
 from nni_compress.execution.precision import without_tf32
-from tests.support import CONVS, assert_same, cnn, images, snapshot
+from tests.support import CONVS, assert_same, cnn, images, run_python, snapshot
 
 
 @pytest.mark.parametrize("masker", ["fpgm", "sparsegpt", "refit", "refit_filter", "auto"])
@@ -44,3 +44,16 @@ def test_so_does_that_of_one_backend():
     with without_tf32():
         assert torch.backends.cuda.matmul.fp32_precision == "ieee"
     assert torch.backends.cuda.matmul.fp32_precision == "tf32"
+
+
+@pytest.mark.skipif(torch.__version__ < "2.9", reason="the setting is newer")
+def test_a_backend_that_followed_the_general_setting_still_does():
+    program = """
+import torch, nni_compress as nc
+torch.backends.fp32_precision = "tf32"
+nc.shrink(torch.nn.Linear(4, 4), torch.randn(2, 4))
+for setting in ("tf32", "ieee", "tf32"):
+    torch.backends.fp32_precision = setting
+    print(torch.backends.cuda.matmul.fp32_precision, torch.backends.mkldnn.matmul.fp32_precision)
+"""
+    assert run_python("-c", program).split() == ["tf32"] * 2 + ["ieee"] * 2 + ["tf32"] * 2
