@@ -13,6 +13,7 @@ from nni_compress.errors import warn
 from nni_compress.execution.models import clean_copy
 from nni_compress.execution.modes import disable_fused_paths
 from nni_compress.execution.sharding import is_sharded
+from nni_compress.kernels.read_only import read_only
 from nni_compress.kernels.sparse import operators, packing
 from nni_compress.layers import obstacles
 from nni_compress.layers.adapter import (
@@ -99,7 +100,10 @@ class SparseLayer(nn.Module):
 
     @property
     def weight(self) -> Tensor:
-        """A dense copy of the weight, in the shape that the original layer had."""
+        """A dense, read-only copy of the weight, in the shape that the original layer had."""
+        return read_only(self._unpacked())
+
+    def _unpacked(self) -> Tensor:
         self.dense_reads += 1
         inputs = self._shape.numel() // self._outputs
         if self._is_packed:
@@ -113,7 +117,7 @@ class SparseLayer(nn.Module):
     def dense(self) -> nn.Module:
         """Return an ordinary layer with the same weights."""
         layer = clean_copy(self._shell[0]).train(self.training)
-        layer._parameters.update(self._parameters, weight=nn.Parameter(self.weight, False))
+        layer._parameters.update(self._parameters, weight=nn.Parameter(self._unpacked(), False))
         return layer
 
     def forward(self, input: Tensor) -> Tensor:
@@ -154,7 +158,7 @@ class SparseLayer(nn.Module):
         return f"{type(self._shell[0]).__name__}, weight={list(self._shape)}"
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        destination[prefix + "weight"] = self.weight
+        destination[prefix + "weight"] = self._unpacked()
         super()._save_to_state_dict(destination, prefix, keep_vars)
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *details: Any) -> None:

@@ -1,0 +1,51 @@
+"""The dense copy that a packed layer gives out as its `weight`, which refuses to be edited."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nni_compress.execution.batches import map_tensors, tensors_in
+
+
+class ReadOnlyWeight(Tensor):
+    """A tensor whose in-place operations raise, as do those of its views.
+
+    The layer computes from its packed form, so an edit to this copy would be lost in silence.
+    """
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        kwargs, name = kwargs or {}, getattr(func, "__name__", "")
+        is_in_place = name in ("__setitem__", "__set__") or (name[-1:] == "_" and name[-2:] != "__")
+        written = [*args[:1], kwargs.get("tensor")] if is_in_place else [kwargs.get("out")]
+        if name != "requires_grad_" and any(isinstance(t, cls) for t in tensors_in(written)):
+            raise RuntimeError(
+                "this layer's weight is packed, so an edit to it would be lost; pass the new weight "
+                "to load_state_dict, or edit the original model and convert that again"
+            )
+        with torch._C.DisableTorchFunctionSubclass():
+            result = func(*args, **kwargs)
+            own = {_storage(t) for t in tensors_in((args, kwargs)) if isinstance(t, cls)}
+            if next(tensors_in(result), None) is None or type(result) not in (Tensor, tuple, list):
+                return result
+            return map_tensors(lambda t: t.as_subclass(cls) if _storage(t) in own else t, result)
+
+    def __deepcopy__(self, memo: Any) -> Tensor:
+        return self.clone()
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.clone().__reduce_ex__(protocol)
+
+
+def _storage(tensor: Tensor) -> int | None:
+    return tensor.untyped_storage().data_ptr() if tensor.layout == torch.strided else None
+
+
+def read_only(weight: Tensor) -> Tensor:
+    """Return the weight as a `ReadOnlyWeight`, except in compiled code, which only reads it."""
+    return weight if torch.compiler.is_compiling() else weight.as_subclass(ReadOnlyWeight)
