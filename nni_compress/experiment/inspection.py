@@ -20,13 +20,13 @@ def describe_file(path: Path) -> str:
     resized = dense_shapes(file.manifest)
     for name, entry in file.manifest["tensors"].items():
         parts = list(file.parts_of(name).values())
-        size = math.prod(entry["shape"])
+        size = math.prod(entry["shape"]) * (2 if "complex" in entry.get("dtype", "") else 1)
         rows.append(
             [
                 " = ".join([name, *entry.get("tied", [])]),
                 str(entry["shape"]),
                 str(resized.get(name) or ""),
-                str(parts[0].dtype).removeprefix("torch."),
+                entry.get("dtype", str(parts[0].dtype).removeprefix("torch.")),
                 f"{1 - int((parts[0] != 0).sum()) / size:.1%}" if size else "",
                 entry["coding"],
                 f"{sum(part.nbytes for part in parts):,}",

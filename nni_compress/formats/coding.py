@@ -4,15 +4,45 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 PARTS = {"dense": ("",), "bitmask": (":values", ":bitmask"), "gaps": (":values", ":gaps")}
+# Types that not every release of safetensors knows, and the types in which we store their bits.
+STORED_AS = {
+    "complex32": torch.float16,
+    "complex64": torch.float32,
+    "complex128": torch.float64,
+    "float8_e4m3fnuz": torch.uint8,
+    "float8_e5m2fnuz": torch.uint8,
+}
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _SKIP = 255  # a gap byte that stands for 255 zeros, and for no value
 _HEADER_BYTES = 100  # about what a second entry costs in the file's header
+
+
+def encode_entry(tensor: Tensor) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    """Return what the manifest says of a tensor, and its parts by their names' suffixes."""
+    entry: dict[str, Any] = {"shape": list(tensor.shape)}
+    if (dtype := str(tensor.dtype).removeprefix("torch.")) in STORED_AS:
+        entry["dtype"] = dtype
+        tensor = tensor.detach().resolve_conj().contiguous().flatten().view(STORED_AS[dtype])
+    entry["coding"], parts = encode(tensor)
+    return entry, parts
+
+
+def decode_entry(entry: Mapping[str, Any], parts: Mapping[str, Tensor]) -> Tensor:
+    """Undo `encode_entry`. It raises `ValueError` if the parts don't fit the entry."""
+    if "dtype" not in entry:
+        return decode(entry["coding"], parts, entry["shape"])
+    dtype, stored = getattr(torch, entry["dtype"]), STORED_AS[entry["dtype"]]
+    size = math.prod(entry["shape"]) * dtype.itemsize // stored.itemsize
+    if (flat := decode(entry["coding"], parts, [size])).dtype != stored:
+        raise ValueError("its parts have the wrong type")
+    return flat.view(dtype).view(entry["shape"])
 
 
 def encode(tensor: Tensor) -> tuple[str, dict[str, Tensor]]:

@@ -104,7 +104,7 @@ def _decode(file: ModelFile, names: list[str], index: Mapping[str, TensorRef]) -
     tensors = {}
     for name in names:
         entry = file.manifest["tensors"][name]
-        tensors[name] = value = coding.decode(entry["coding"], file.parts_of(name), entry["shape"])
+        tensors[name] = value = coding.decode_entry(entry, file.parts_of(name))
         is_float = name not in index or index[name].tensor.is_floating_point()
         if is_float != value.is_floating_point():
             raise ValueError(f"{name!r}, the type is {value.dtype}")

@@ -31,7 +31,11 @@ _EDITS: list[Any] = [
     {"edit": "replace_module", "name": str, "with": "sparse"},
 ]
 _VERSION_2 = Schema(
-    {"tensors": {Optional(str): _TENSOR}, "layers": {Optional(str): str}, "edits": _EDITS}
+    {
+        "tensors": {Optional(str): _TENSOR | {Optional("dtype"): Or(*coding.STORED_AS)}},
+        "layers": {Optional(str): str},
+        "edits": _EDITS,
+    }
 )
 _VERSION_1 = Schema(
     {

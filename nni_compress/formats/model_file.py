@@ -43,7 +43,13 @@ class ModelFile:
         manifest = json.dumps(self.manifest, separators=(",", ":"))
         metadata = {"format": FORMAT, "version": str(VERSION), "manifest": manifest}
         metadata["sha256"] = _digest(manifest, self.parts)
-        return safetensors.torch.save(self.parts, metadata)
+        content = safetensors.torch.save(self.parts, metadata)
+        # safetensors writes the metadata in a random order. Sorted, equal models give equal files.
+        end = 8 + int.from_bytes(content[:8], "little")
+        header = json.dumps(
+            json.loads(content[8:end]), sort_keys=True, separators=(",", ":"), ensure_ascii=False
+        )
+        return b"".join([content[:8], header.encode().ljust(end - 8), memoryview(content)[end:]])
 
     def parts_of(self, name: str) -> dict[str, Tensor]:
         suffixes = coding.PARTS[self.manifest["tensors"][name]["coding"]]

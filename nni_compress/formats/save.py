@@ -50,8 +50,8 @@ def to_file(model: nn.Module) -> ModelFile:
 
     entries, parts, storages = {}, {}, set()
     for ref in dict.fromkeys(index.values()):
-        name, encoded = coding.encode(_plain(ref))
-        entries[ref.name] = _describe(ref) | {"coding": name}
+        entry, encoded = coding.encode_entry(_plain(ref))
+        entries[ref.name] = entry | _describe(ref)
         for suffix, part in encoded.items():
             storage = part.untyped_storage().data_ptr()  # safetensors refuses views of one buffer
             parts[ref.name + suffix] = part.clone() if storage in storages else part
@@ -93,7 +93,7 @@ def _plain(ref: TensorRef) -> Tensor:
 
 def _describe(ref: TensorRef) -> dict[str, Any]:
     first, *others = ref.places
-    entry: dict[str, Any] = {"shape": list(ref.tensor.shape)}
+    entry: dict[str, Any] = {}
     if others:
         entry["tied"] = [place.name for place in others]
     if not is_persistent(first.module, first.attribute):

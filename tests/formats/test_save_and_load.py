@@ -172,3 +172,28 @@ class TestBadFiles:
         change(file)
         file.write(path)
         self.refuses(path, message)
+
+
+@pytest.mark.parametrize(
+    "dtype", [torch.complex64, torch.complex128, torch.float8_e4m3fnuz], ids=str
+)
+@pytest.mark.parametrize("shape", [(), (3, 5), (900,)])
+def test_unusual_dtypes_come_back_bit_for_bit(tmp_path, dtype, shape):
+    model, fresh = mlp(), mlp()
+    values = torch.randn(shape, dtype=dtype if dtype.is_complex else None) * (
+        torch.rand(shape) < 0.3
+    )
+    model.register_buffer("table", values.to(dtype).conj())
+    fresh.register_buffer("table", torch.ones(shape).to(dtype))
+    nc.save(model, tmp_path / "model")
+    assert nc.load(fresh, tmp_path / "model").table.tolist() == model.table.resolve_conj().tolist()
+    assert fresh.table.dtype == dtype
+
+
+def test_the_same_model_gives_the_same_bytes(tmp_path):
+    model, contents = named(**{"größe\t": nn.Linear(2, 2)}), set()
+    for _ in range(8):
+        nc.save(model, tmp_path / "model")
+        contents.add((tmp_path / "model").read_bytes())
+    assert len(contents) == 1
+    nc.load(model, tmp_path / "model")
