@@ -8,7 +8,6 @@
  * byte. The caller must make sure that the addresses and sizes are right.
  */
 
-#define Py_LIMITED_API 0x030A0000
 #include <Python.h>
 #include <stdatomic.h>
 #include <stdbool.h>
@@ -198,4 +197,10 @@ static PyMethodDef methods[] = {
 };
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_kernel", NULL, 0, methods};
 
-PyMODINIT_FUNC PyInit__kernel(void) { return PyModule_Create(&definition); }
+PyMODINIT_FUNC PyInit__kernel(void) {
+    PyObject *module = PyModule_Create(&definition);
+#ifdef Py_GIL_DISABLED
+    if (module) PyUnstable_Module_SetGIL(module, Py_MOD_GIL_NOT_USED); /* it has no shared state */
+#endif
+    return module;
+}
