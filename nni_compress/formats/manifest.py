@@ -32,7 +32,7 @@ _EDITS: list[Any] = [
 ]
 _VERSION_2 = Schema(
     {
-        "tensors": {Optional(str): _TENSOR | {Optional("dtype"): Or(*coding.STORED_AS)}},
+        "tensors": {Optional(str): _TENSOR | {Optional("dtype"): coding.STORED_AS.__contains__}},
         "layers": {Optional(str): str},
         "edits": _EDITS,
     }

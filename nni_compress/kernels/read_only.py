@@ -25,8 +25,8 @@ class ReadOnlyWeight(Tensor):
         written = [*args[:1], kwargs.get("tensor")] if is_in_place else [kwargs.get("out")]
         if name != "requires_grad_" and any(isinstance(t, cls) for t in tensors_in(written)):
             raise RuntimeError(
-                "this layer's weight is packed, so an edit to it would be lost; pass the new weight "
-                "to load_state_dict, or edit the original model and convert that again"
+                "this layer's weight is packed, so an edit to it would be lost; pass the new "
+                "weight to load_state_dict, or edit the original model and convert that again"
             )
         with torch._C.DisableTorchFunctionSubclass():
             result = func(*args, **kwargs)

@@ -126,10 +126,14 @@ def is_batch_first(model: nn.Module, name: str, *, inside_attention: bool) -> bo
     """
     host = host_of(model, name)
     if isinstance(host, nn.MultiheadAttention):
-        return isinstance(host, ShrunkMultiheadAttention) if inside_attention else host.batch_first
+        return (
+            isinstance(host, ShrunkMultiheadAttention)
+            if inside_attention
+            else bool(host.batch_first)
+        )
     parent = model.get_submodule(name.rpartition(".")[0])
     if isinstance(parent, nn.TransformerEncoderLayer | nn.TransformerDecoderLayer):
-        return parent.self_attn.batch_first
+        return bool(parent.self_attn.batch_first)
     flags = {
         vars(module)["batch_first"] for module in model.modules() if "batch_first" in vars(module)
     }
