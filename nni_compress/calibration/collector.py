@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from nni_compress.calibration.regression import Regression
 from nni_compress.calibration.statistic import Source, Statistic, StatisticKinds
 from nni_compress.errors import ConfigError, listing
-from nni_compress.execution.padding import real_tokens
+from nni_compress.execution.padding import real_indices
 from nni_compress.execution.precision import at_least_float32, full_precision
 from nni_compress.layers.attention import is_batch_first
 from nni_compress.layers.calls import LayerInput
@@ -72,7 +72,7 @@ class Collector:
                 view, leading = received.channels_last(received.tensor), 1
             shape = view.shape[:leading]
             if received.window is None:
-                chosen = self._real_samples(shape, arguments)
+                chosen = self.real_samples(shape, arguments)
             else:
                 chosen = self._some_positions(math.prod(shape))
             for rows in self._chunks(view, shape, chosen, targets if source == "patches" else ()):
@@ -83,7 +83,7 @@ class Collector:
         if source in self.sources:
             view = torch.atleast_2d(output)
             shape = view.shape[:-1]
-            for rows in self._chunks(view, shape, self._real_samples(shape, arguments), ()):
+            for rows in self._chunks(view, shape, self.real_samples(shape, arguments), ()):
                 self._add(source, rows)
 
     def add_gradient(self, gradient: Tensor) -> None:
@@ -102,9 +102,9 @@ class Collector:
         for source in list(self._pending):
             self._flush(source)
 
-    def _real_samples(self, shape: torch.Size, arguments: Mapping[str, Any]) -> Tensor | None:
-        is_real = real_tokens(arguments, self._layer.name, shape, self._is_batch_first)
-        return None if is_real is None else is_real.nonzero().flatten()
+    def real_samples(self, shape: torch.Size, arguments: Mapping[str, Any]) -> Tensor | None:
+        """Return the flat indices of the tokens that aren't padding, or None for all of them."""
+        return real_indices(arguments, self._layer.name, shape, self._is_batch_first)
 
     def _some_positions(self, count: int) -> Tensor | None:
         if self._max_positions is None or count <= self._max_positions:

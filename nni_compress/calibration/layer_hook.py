@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -137,7 +138,8 @@ class LayerHook:
     ) -> None:
         self._latest_output = None
         if self._pass_counts():
-            self._observe_call(host, ModuleCall(args, kwargs, result))
+            real_tokens = partial(self._collector().real_samples, arguments=self._arguments)
+            self._observe_call(host, ModuleCall(args, kwargs, result, real_tokens))
 
     @torch.no_grad()
     def _observe_call(self, host: nn.Module, call: ModuleCall) -> None:

@@ -27,8 +27,10 @@ from nni_compress.calibration.survey import Site, first_tensor, survey
 from nni_compress.calibration.targets import find_targets
 from nni_compress.execution.batches import device_of
 from nni_compress.execution.modes import evaluating, unfused_attention
-from nni_compress.execution.padding import named_arguments
+from nni_compress.execution.padding import named_arguments, real_indices
 from nni_compress.execution.tensors import TensorRef
+from nni_compress.layers.adapter import adapter_for
+from nni_compress.layers.calls import LayerCall, ModuleCall
 from nni_compress.layers.weight import LayerWeight
 from nni_compress.support.progress import progress
 
@@ -88,6 +90,7 @@ def calibrate_in_order(
             sites.update({key: site.without_shortcut() for key, site in sites.items()})
         passes = list(dict.fromkeys(filter(None, [*changed, *dense])))
         _take_notes(stack, model, (sites[key] for key in waiting))
+        _announce_hidden_calls(stack, waiting)
         for each, batch in zip(changed, batches, strict=True):
             each.notes[_ARGUMENTS] = dict(batch) if isinstance(batch, Mapping) else {}
         for each in passes:
@@ -134,6 +137,23 @@ def _take_notes(stack: ExitStack, model: nn.Module, sites: Iterable[Site]) -> No
     stack.enter_context(model.register_forward_pre_hook(note_arguments, with_kwargs=True))
     for module in {site.shortcut for site in sites if site.shortcut is not None}:
         stack.enter_context(module.register_forward_pre_hook(note_input, with_kwargs=True))
+
+
+def _announce_hidden_calls(stack: ExitStack, waiting: Mapping[int, LayerWeight]) -> None:
+    """Make the passes pause before weights that no torch function is seen to apply."""
+
+    def announce(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if (each := current_pass()) is None:
+            return
+        adapter, arguments = adapter_for(module), each.notes.get(_ARGUMENTS, {})
+        for layout in adapter.weights():
+            if layer := waiting.get(id(weight := getattr(module, layout.attribute))):
+                call = ModuleCall(args, kwargs, None, partial(real_indices, arguments, layer.name))
+                each.on_fused(LayerCall(adapter.input_of(layout.attribute, call), weight))
+
+    for module in {layer.module for layer in waiting.values()}:
+        if adapter_for(module).hides_calls:
+            stack.enter_context(module.register_forward_pre_hook(announce, with_kwargs=True))
 
 
 @torch.no_grad()

@@ -65,6 +65,17 @@ def real_tokens(
     return None
 
 
+def real_indices(
+    arguments: Mapping[str, Any],
+    layer: str,
+    shape: Sequence[int],
+    is_batch_first: Callable[[], bool | None] = lambda: None,
+) -> Tensor | None:
+    """Return the flat indices of the tokens that `real_tokens` flags, or None without a mask."""
+    is_real = real_tokens(arguments, layer, shape, is_batch_first)
+    return None if is_real is None else is_real.nonzero().flatten()
+
+
 def without_padding(output: Tensor, batch: Any) -> Tensor:
     """Reduce a model's output to one row for each real token, if the batch has a mask for it."""
     is_masked = isinstance(batch, Mapping) and output.ndim > 1

@@ -164,6 +164,8 @@ def _add_members(graph: Graph) -> None:
     for ids, unit in graph.record.ids.named:
         if (index := graph.group_of[ids.flat[0]]) >= 0:
             graph.groups[index].unit = unit
+    for ids, multiple in graph.record.ids.multiples:
+        graph.groups[graph.group_of[ids.flat[0]]].multiple = multiple
 
 
 def _add_pins(graph: Graph) -> None:

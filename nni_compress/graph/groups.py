@@ -64,6 +64,7 @@ class Group:
             of units, as the groups of a grouped convolution must.
         pins: For each reason why units can't be cut, a flag for each unit that says if it applies.
         unit: What reports call the units, such as "filters" or "heads".
+        multiple: The number of units that each part keeps must be a multiple of this.
     """
 
     size: int
@@ -71,6 +72,7 @@ class Group:
     parts: Tensor
     pins: dict[str, Tensor] = field(default_factory=dict)
     unit: str = "filters"
+    multiple: int = 1
 
     @property
     def pinned(self) -> Tensor:

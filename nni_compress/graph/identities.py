@@ -80,6 +80,7 @@ class Identities:
         balances: Arrays of shape `[parts, width]`. Every row of one must lose the same number.
         grids: Labels with several labelled axes. A tensor must stay rectangular, so the analysis
             lets only one of those axes shrink, unless the rows are already balanced.
+        multiples: Identities of which each balanced part must keep a multiple of some number.
         named: Identities that reports call something other than "filters", with that word, such as
             "heads".
     """
@@ -89,6 +90,7 @@ class Identities:
         self.pins: dict[str, list[Labels]] = {}
         self.balances: list[Labels] = []
         self.grids: list[Labels] = []
+        self.multiples: list[tuple[Labels, int]] = []
         self.named: list[tuple[Labels, str]] = []
         self._states = np.empty(1024, dtype=np.int8)
         self._pairs: list[tuple[Labels, Labels]] = []

@@ -13,6 +13,7 @@ from nni_compress.layers.layout import Kind, WeightLayout
 
 _BY_TYPE_NAME: dict[str, type[LayerAdapter]] = {}
 _BY_FUNCTION_NAME: dict[str, type[LayerAdapter]] = {}
+_NAMELESS: list[type[LayerAdapter]] = []
 
 
 class LayerAdapter:
@@ -24,10 +25,13 @@ class LayerAdapter:
     Attributes:
         type_names: The names of the classes that it describes, along with their subclasses. They
             are names so that we needn't import transformers, and so that a quantised class of the
-            same name is selected and then refused, instead of being left dense in silence.
+            same name is selected and then refused, instead of being left dense in silence. An
+            adapter without names is offered every module, and recognises its own in `fits`.
         function_names: The torch functions that apply its weight, which `parse_call` understands.
         is_matrix: Whether each output is a weighted sum of inputs, so that it can be refitted.
         runs_children: Whether it uses its children's weights without calling the children.
+        hides_calls: Whether it applies its weights in a way that no single torch function shows.
+            Its `input_of` must then work before `forward` has run.
         input_sizes: The module's attributes that hold its number of input channels.
         output_sizes: Those that hold its number of output channels.
     """
@@ -37,12 +41,15 @@ class LayerAdapter:
     kind: ClassVar[Kind] = Kind.OTHER
     is_matrix: ClassVar[bool] = False
     runs_children: ClassVar[bool] = False
+    hides_calls: ClassVar[bool] = False
     input_sizes: ClassVar[Sequence[str]] = ()
     output_sizes: ClassVar[Sequence[str]] = ()
 
     def __init_subclass__(cls) -> None:
         _BY_TYPE_NAME.update(dict.fromkeys(vars(cls).get("type_names", ()), cls))
         _BY_FUNCTION_NAME.update(dict.fromkeys(vars(cls).get("function_names", ()), cls))
+        if not cls.type_names:
+            _NAMELESS.append(cls)
 
     def __init__(self, module: Any) -> None:
         self.module = module
@@ -103,9 +110,9 @@ class LayerAdapter:
         output: Tensor = call.result
         return output
 
-    def uncounted_macs(self, output: Any) -> int:
-        """Return the multiply-accumulates of one call that torch's FLOP counter doesn't see."""
-        return 0
+    def macs(self, call: ModuleCall) -> int | None:
+        """Return the multiply-accumulates of one call, or None if torch's FLOP counter is right."""
+        return None
 
     @staticmethod
     def parse_call(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> LayerCall | None:
@@ -123,7 +130,8 @@ def adapter_for(module: nn.Module) -> LayerAdapter:
     for name in type_names(module):
         if name in _BY_TYPE_NAME and (adapter := _BY_TYPE_NAME[name](module)).fits():
             return adapter
-    return LayerAdapter(module)
+    offers = (kind(module) for kind in _NAMELESS)
+    return next((adapter for adapter in offers if adapter.fits()), None) or LayerAdapter(module)
 
 
 def kind_of(module: nn.Module) -> Kind:

@@ -8,7 +8,7 @@ by its weight, flattened to a matrix.
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -96,6 +96,8 @@ class LayerCall:
     Attributes:
         inputs: The weight's axis of input channels.
         outputs: Its axis of output channels.
+        input_parts: The number of parts of the input channels that must stay equally large, apart
+            from its `groups`.
     """
 
     input: LayerInput
@@ -104,15 +106,22 @@ class LayerCall:
     inputs: Axis = Axis(1)
     outputs: Axis = Axis(0)
     groups: int = 1
+    input_parts: int = 1
 
 
 @dataclass(frozen=True)
 class ModuleCall:
-    """The arguments and the result of a module's `forward`, as a forward hook receives them."""
+    """The arguments and the result of a module's `forward`, as a forward hook receives them.
+
+    Attributes:
+        real_tokens: Takes the shape of some tokens, and returns the flat indices of those that
+            aren't padding, or None for all.
+    """
 
     args: tuple[Any, ...]
     kwargs: Mapping[str, Any]
     result: Any
+    real_tokens: Callable[[torch.Size], Tensor | None] = lambda _: None
 
     @property
     def first_argument(self) -> Any:

@@ -62,6 +62,26 @@ class Axis:
 
 
 @dataclass(frozen=True)
+class StackedAxis(Axis):
+    """The channels of `groups` matrices that are stacked along dimension 0, as experts are.
+
+    Channel `g * n + i` is index `i` along `dim` of matrix `g`.
+    """
+
+    def first(self, tensor: Tensor) -> Tensor:
+        return tensor.movedim(self.dim, 1).flatten(0, 1)
+
+    def restore(self, rows: Tensor) -> Tensor:
+        return torch.unflatten(rows, 0, (self.groups, -1)).movedim(1, self.dim)
+
+    def take(self, tensor: Tensor, keep: Tensor) -> Tensor:
+        return self.restore(self.first(tensor)[keep.to(tensor.device)]).contiguous()
+
+    def spread(self, per_channel: Tensor, shape: Sequence[int]) -> Tensor:
+        return self.restore(per_channel.view(-1, *[1] * (len(shape) - 2)))
+
+
+@dataclass(frozen=True)
 class WeightLayout:
     """How a layer stores one of its weights.
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from nni_compress.layers.adapter import LayerAdapter
-from nni_compress.layers.calls import LayerCall, LayerInput, by_name
+from nni_compress.layers.calls import LayerCall, LayerInput, ModuleCall, by_name
 from nni_compress.layers.layout import Axis, Kind, WeightLayout
 
 
@@ -58,7 +58,7 @@ class BilinearAdapter(LayerAdapter):
     def sizes(self) -> dict[str, int]:
         return super().sizes() | {"in2_features": self.module.weight.shape[-1]}
 
-    def uncounted_macs(self, output: Any) -> int:
+    def macs(self, call: ModuleCall) -> int:
         """Each output is `x1 @ W @ x2`: a product with a matrix, and then a dot product."""
         _, first, second = self.module.weight.shape
-        return int(output.numel() * (first * second + second))
+        return int(call.result.numel() * (first * second + second))

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,7 +12,7 @@ from torch import Tensor, nn
 
 from nni_compress.execution.sharding import full_tensor
 from nni_compress.execution.tensors import Place, TensorRef
-from nni_compress.layers.adapter import adapter_for
+from nni_compress.layers.adapter import LayerAdapter, adapter_for
 from nni_compress.layers.layout import Kind, WeightLayout
 
 
@@ -106,3 +108,21 @@ class LayerWeight:
 
     def __repr__(self) -> str:
         return f"{self.__class__.__name__}({self.tensor_fqn!r}, {self.type}, {self.config})"
+
+
+def unknown_weights(model: nn.Module) -> dict[str, Tensor]:
+    """Return the matrices that belong to no known type of layer, and hold 1% of all parameters."""
+    known = {
+        id(parameter)
+        for module in model.modules()
+        if type(adapter_for(module)) is not LayerAdapter
+        for owner in (module, *getattr(module, "parametrizations", {}).values())
+        for parameter in owner.parameters(recurse=False)
+    }
+    unknown = {n: p for n, p in model.named_parameters() if id(p) not in known and p.ndim > 1}
+    # The layers of a deep model are each small, so equally named tensors are counted together.
+    sizes: Counter[str] = Counter()
+    for name, parameter in unknown.items():
+        sizes[re.sub(r"\d+", "", name)] += parameter.numel()
+    least = sum(parameter.numel() for parameter in model.parameters()) / 100
+    return {name: p for name, p in unknown.items() if sizes[re.sub(r"\d+", "", name)] >= least}

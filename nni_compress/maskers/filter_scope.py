@@ -91,7 +91,8 @@ class SelectedGroup:
         _, member = self.selected[0]
         units = member.units[member.units >= 0]
         channels_per_unit = int((units == units[0]).sum())
-        return math.lcm(round_to // math.gcd(round_to, channels_per_unit), len(self.group.parts))
+        per_part = len(self.group.parts) * self.group.multiple
+        return math.lcm(round_to // math.gcd(round_to, channels_per_unit), per_part)
 
 
 def _alive_channels(wrapper: Wrapper, member: Member) -> Tensor:
@@ -184,7 +185,12 @@ class _Ranking:
         rounded = max(0, group.size - math.ceil((group.size - count) / step) * step)
         if rounded < count:
             parts = len(group.parts)
-            notes.append(f"{parts} parts stay equal" if step == parts else f"round_to={round_to}")
+            if step != parts * group.multiple:
+                notes.append(f"round_to={round_to}")
+            elif group.multiple > 1:
+                notes.append(f"{parts} parts each keep the same multiple of {group.multiple}")
+            else:
+                notes.append(f"{parts} parts stay equal")
 
         keep = self.alive.clone()
         for part in group.parts:

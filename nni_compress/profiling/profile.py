@@ -3,27 +3,21 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import nn
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from nni_compress.execution.batches import fresh_example, run_example
+from nni_compress.errors import listing
 from nni_compress.execution.models import unwrap
 from nni_compress.execution.modes import (
-    backend_disabled,
-    evaluating,
     outside_inference_mode,
-    unfused_attention,
 )
 from nni_compress.formats.save import to_file
 from nni_compress.kernels.sparse.layers import as_dense
-from nni_compress.layers.adapter import adapter_for, weights_of
+from nni_compress.profiling.macs import count_macs
 from nni_compress.profiling.timing import latencies_ms
+from nni_compress.profiling.unhandled import unhandled_weights
 from nni_compress.support.tables import Rows, format_table
 
 
@@ -49,6 +43,7 @@ class Profile(Rows[LayerProfile]):
             Multiplications by zero weights are counted too.
         bytes: The size of the file that `save` writes.
         latency_ms: The median time of a forward pass on the model's device.
+        uncounted: The large weights whose products are missing from `macs`.
     """
 
     layers: tuple[LayerProfile, ...]
@@ -57,6 +52,7 @@ class Profile(Rows[LayerProfile]):
     macs: int
     bytes: int
     latency_ms: float
+    uncounted: tuple[str, ...] = ()
 
     def __repr__(self) -> str:
         total = LayerProfile("total", "", self.params, self.nonzeros, self.macs)
@@ -65,7 +61,12 @@ class Profile(Rows[LayerProfile]):
             for row in (*self.layers, total)
         ]
         table = format_table(["layer", "type", "params", "non-zeros", "MACs"], rows, "<<>>>")
-        return f"{table}\n{self.bytes:,} bytes when saved; {self.latency_ms:.3g} ms a call"
+        lines = [table, f"{self.bytes:,} bytes when saved; {self.latency_ms:.3g} ms a call"]
+        if self.uncounted:
+            lines.append(
+                f"The MACs of {listing(self.uncounted)} can't be counted, and are missing."
+            )
+        return "\n".join(lines)
 
 
 @outside_inference_mode
@@ -90,58 +91,8 @@ def profile(model: nn.Module, dummy_input: Any) -> Profile:
         if params[name] or macs[name]
     )
     size, (latency,) = len(to_file(model).to_bytes()), latencies_ms([model], dummy_input)
-    return Profile(layers, params.total(), nonzeros.total(), macs.total(), size, latency)
-
-
-def count_macs(model: nn.Module, dummy_input: Any) -> Counter[str]:
-    """Return the MACs of each module's own `forward`, without its submodules', by module name."""
-    scopes, counted = [""], 0
-    macs: Counter[str] = Counter()
-
-    # Whenever a module is entered or left, the MACs since the previous hook are credited to the
-    # innermost module that was running.
-    def make_hook(update_scopes: Callable[[], object]) -> Callable[..., None]:
-        def hook(*_: Any) -> None:
-            nonlocal counted
-            macs[scopes[-1]] += total() - counted
-            counted = total()
-            update_scopes()
-
-        return hook
-
-    with ExitStack() as stack, evaluating(model), counting_macs(model) as total:
-        for name, module in model.named_modules():
-            enter = make_hook(lambda name=name: scopes.append(name))  # type: ignore[misc]
-            stack.enter_context(module.register_forward_pre_hook(enter))
-            stack.enter_context(module.register_forward_hook(make_hook(scopes.pop)))
-        run_example(model, fresh_example(model, dummy_input))
-    return macs
-
-
-@contextmanager
-def counting_macs(*models: nn.Module) -> Iterator[Callable[[], int]]:
-    """Count the models' MACs inside the block, and yield a function that returns the total so far.
-
-    Fused kernels are turned off, so that attention and recurrent layers run as the matrix products
-    that torch's `FlopCounterMode` can count. Each layer's adapter adds any MACs it still misses.
-    """
-    from torch.utils.flop_counter import FlopCounterMode
-
-    uncounted = 0
-
-    def add_uncounted(module: nn.Module, _: Any, output: Any) -> None:
-        nonlocal uncounted
-        uncounted += adapter_for(module).uncounted_macs(output)
-
-    with (
-        ExitStack() as stack,
-        backend_disabled(torch.backends.mkldnn),
-        backend_disabled(torch.backends.cudnn),
-        unfused_attention(),
-        sdpa_kernel(SDPBackend.MATH),
-        FlopCounterMode(display=False) as counter,
-    ):
-        for module in {module for model in models for module in model.modules()}:
-            if weights_of(module) and not isinstance(module, torch.jit.ScriptModule):
-                stack.enter_context(module.register_forward_hook(add_uncounted))
-        yield lambda: counter.get_total_flops() // 2 + uncounted
+    uncounted = [
+        n for n, use in unhandled_weights(dense, dummy_input).items() if not use.is_counted
+    ]
+    totals = params.total(), nonzeros.total(), macs.total()
+    return Profile(layers, *totals, size, latency, tuple(uncounted))

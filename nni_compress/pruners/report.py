@@ -10,6 +10,7 @@ from torch import nn
 from nni_compress.errors import listing
 from nni_compress.layers.adapter import kind_of
 from nni_compress.layers.layout import Kind
+from nni_compress.layers.weight import unknown_weights
 from nni_compress.maskers.plan import Outcome
 from nni_compress.maskers.wrapper import Wrapper
 from nni_compress.support.tables import Rows, format_table
@@ -93,11 +94,15 @@ def report_layer(
 
 
 def skipped_layers(model: nn.Module, wrappers: Sequence[Wrapper]) -> str:
-    """Return a note naming the recurrent layers that `op_types: [default]` left out, or ""."""
+    """Return a note naming the large weights that `op_types: [default]` left out, or ""."""
     if not any("default" in wrapper.config.get("op_types", ()) for wrapper in wrappers):
         return ""
     pruned = {wrapper.module for wrapper in wrappers}
     names = [
         n for n, m in model.named_modules() if kind_of(m) is Kind.RECURRENT and m not in pruned
     ]
-    return f"without {listing(names)}: 'default' leaves recurrent layers out" if names else ""
+    notes = [f"without {listing(names)}: 'default' leaves recurrent layers out"] if names else []
+    selected = {id(wrapper.ref.tensor) for wrapper in wrappers}
+    if unknown := [n for n, weight in unknown_weights(model).items() if id(weight) not in selected]:
+        notes.append(f"without {listing(unknown)}: in no known layer type; select by 'tensor_fqn'")
+    return "; ".join(notes)

@@ -11,12 +11,13 @@ from torch import Tensor, nn
 from nni_compress.calibration.data import Calibration
 from nni_compress.config import values
 from nni_compress.config.entries import ConfigList
-from nni_compress.errors import ConfigError
+from nni_compress.errors import ConfigError, listing, warn
 from nni_compress.execution.batches import Forward
 from nni_compress.execution.models import clean_copy, unwrap
 from nni_compress.execution.modes import evaluating, outside_inference_mode
+from nni_compress.profiling.unhandled import unhandled_weights
 from nni_compress.search.candidates import Candidate, CandidateBuilder, Shares
-from nni_compress.search.dimensions import find_search_space
+from nni_compress.search.dimensions import SearchSpace, find_search_space
 from nni_compress.search.feedback import within_budgets
 from nni_compress.search.report import AutoReport, AutoResult, Choice
 
@@ -88,6 +89,7 @@ def auto_compress(
     scores = {"dense": _score(evaluator, dense, "the dense model")} if evaluator else {}
 
     space = find_search_space(dense, dummy_input, config_list, unstructured=nonzeros is not None)
+    _note_unhandled(dense, dummy_input, space, budgets)
     builder = CandidateBuilder(
         dense, dummy_input, calibration_data, space, [*budgets] or ["params"], round_to
     )
@@ -137,6 +139,21 @@ def check_goal(asked: Mapping[str, Any], max_drop: Any, round_to: Any) -> dict[s
                 path=("nonzeros",),
             )
     return budgets
+
+
+def _note_unhandled(
+    model: nn.Module, dummy_input: Any, space: SearchSpace, budgets: Shares
+) -> None:
+    """Name the large weights that can't be cut, and warn if they falsify a budget for MACs."""
+    unhandled = unhandled_weights(model, dummy_input)
+    cut = {ref.name for dimension in space.free for ref, _, _ in dimension.axes()}
+    space.pins.update({name: str(use) for name, use in unhandled.items() if name not in cut})
+    uncounted = [name for name, use in unhandled.items() if not use.is_counted]
+    if uncounted and "macs" in budgets:
+        warn(
+            f"the MACs of {listing(uncounted)} can't be counted, so the budget covers only the "
+            "rest of the model; use params or latency for the whole"
+        )
 
 
 def _smallest_within(

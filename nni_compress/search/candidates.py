@@ -26,7 +26,7 @@ from nni_compress.pruners.oneshot import OneshotPruner
 from nni_compress.search.allocation import Options, allocate
 from nni_compress.search.costs import CostMeter, CostModel, cost_model
 from nni_compress.search.curves import ErrorCurve, measure_curves
-from nni_compress.search.dimensions import SearchSpace
+from nni_compress.search.dimensions import FilterDimension, SearchSpace
 from nni_compress.surgery.shrink import shrink
 
 _log = logging.getLogger(__name__)
@@ -89,9 +89,9 @@ class CandidateBuilder:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             result = shrink(masked, self._input)
-        stayed = {name: g.note for g in result.report if g.after == g.before for name in g.layers}
+        stayed = {index: g.note for index, g in enumerate(result.report) if g.after == g.before}
         for dimension in list(self.space.free):
-            if reason := stayed.get(dimension.wrappers[0].name):
+            if isinstance(dimension, FilterDimension) and (reason := stayed.get(dimension.index)):
                 self.space.pin(dimension, reason)
         return result.model
 

@@ -20,7 +20,7 @@ from nni_compress.layers.adapter import (
     kind_of,
 )
 from nni_compress.layers.layout import Kind
-from nni_compress.profiling.profile import count_macs, counting_macs
+from nni_compress.profiling.macs import count_macs, counting_macs
 from nni_compress.profiling.timing import clock, latencies_ms
 from nni_compress.search.dimensions import Floats, SearchSpace
 

@@ -112,7 +112,8 @@ class SearchDimension(ABC):
 class FilterDimension(SearchDimension):
     """A group of coupled channels or attention heads, for structured pruning."""
 
-    def __init__(self, planner: RefitFilterPlanner, scope: ReaderScope) -> None:
+    def __init__(self, planner: RefitFilterPlanner, scope: ReaderScope, index: int) -> None:
+        self.index = index  # of its group, among those that a trace of the model finds
         self._planner, self._scope, (self._selected,) = planner, scope, scope.groups
         self.wrappers, self.readers, self.group = scope.wrappers, scope.scored, self._selected.group
         self.unit, self.size = self.group.unit, int(self._selected.units().sum())
@@ -226,12 +227,14 @@ def find_search_space(
     binding = Binding(model, masker, entries, dummy_input, MaskSet().mask_of)
     space = SearchSpace([], algorithm, binding.tensors)
     if isinstance(planner := masker.planner, RefitFilterPlanner):
+        indices = {group: index for index, group in enumerate(binding.groups or ())}
         for group in (g for s in binding.scopes if isinstance(s, ReaderScope) for g in s.groups):
             # Keep only the layers that produce the channels. One that just passes them on, like a
             # depthwise convolution, may be in other groups too.
             group.selected = [(w, m) for w, m in group.selected if m.role is Role.PRODUCES]
             if group.selected:
-                space.free.append(FilterDimension(planner, planner.filter_scope([group])))
+                index = indices.get(group.group, -1)
+                space.free.append(FilterDimension(planner, planner.filter_scope([group]), index))
         if excluded := [ref.name for ref in binding.tensors.values() if ref in binding.excluded]:
             space.exclusions = [{"tensor_fqn": list(dict.fromkeys(excluded)), "exclude": True}]
     else:

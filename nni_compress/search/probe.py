@@ -16,7 +16,7 @@ from nni_compress.execution.modes import evaluating
 from nni_compress.execution.outputs import LOGITS, predictions
 from nni_compress.execution.padding import without_padding
 from nni_compress.maskers.plan import Plan
-from nni_compress.profiling.profile import counting_macs
+from nni_compress.profiling.macs import counting_macs
 
 _ENOUGH_MACS = 5e10  # enough work for one measurement: about 32 images for ResNet-18
 

@@ -6,6 +6,7 @@ constant from it. A constant other than zero is folded into that layer's bias.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
@@ -140,7 +141,7 @@ def _cut(graph: Graph, group: Group, needs: dict[str, Tensor]) -> Cut:
     for member in group.members:
         if member.role is Role.PRODUCES and not cut.keep[member.units].any():
             cut.keep[member.units[0]] = True
-    most = int(cut.keep[group.parts].sum(1).max())
+    most = math.ceil(int(cut.keep[group.parts].sum(1).max()) / group.multiple) * group.multiple
     before = int(cut.keep.sum())
     for part in group.parts:
         dead = part[~cut.keep[part]]

@@ -13,9 +13,10 @@ from nni_compress.graph.call import Call
 from nni_compress.graph.groups import Role
 from nni_compress.graph.identities import Labels, State, along
 from nni_compress.graph.record import Extent, Reading
-from nni_compress.graph.rules.registry import rule
+from nni_compress.graph.rules.registry import adapter_rule, rule
 from nni_compress.layers.adapter import parse_call
-from nni_compress.layers.layout import Axis
+from nni_compress.layers.experts import ExpertsAdapter
+from nni_compress.layers.layout import Axis, StackedAxis
 
 
 def describe_layer(
@@ -41,6 +42,8 @@ def weighted_sum(call: Call) -> None:
     if applied is None or (weight := call.ref(applied.weight)) is None:
         return
     x, dim, groups = applied.input.tensor, applied.input.channel_dim, applied.groups
+    if applied.input_parts > 1 and (received := call.channels(x, dim)) is not None:
+        call.ids.balances.append(received.reshape(applied.input_parts, -1))
     if 1 < groups == x.shape[dim]:
         _depthwise(call, weight, applied.outputs, applied.bias, groups)
         return
@@ -55,6 +58,34 @@ def weighted_sum(call: Call) -> None:
         call.record.note_size(groups, None)
         made = call.own_ids(weight, applied.outputs, Role.PRODUCES)
         call.ids.balances += [ids.reshape(groups, -1) for ids in (reading.ids, made)]
+
+
+@adapter_rule(ExpertsAdapter)
+def _experts(call: Call) -> None:
+    """Let each expert lose its own neurons, as long as all lose equally many."""
+    adapter = ExpertsAdapter(call.module)
+    up, down = adapter.weights()
+    count, down_ref = up.outputs.groups, call.parameter(adapter.module.down_proj)
+    made = call.own_ids(
+        call.parameter(getattr(call.module, up.attribute)), up.outputs, Role.PRODUCES
+    )
+    if (bias := adapter.bias(up.attribute)) is not None:
+        call.ids.merge(
+            made, call.own_ids(call.parameter(bias), StackedAxis(1, count), Role.FOLLOWS)
+        )
+
+    # A neuron's gate is a whole half of the matrix away from it, or else right next to it.
+    width = down.inputs.size(down_ref.tensor.shape) // count
+    if getattr(call.module, "is_concatenated", True):
+        neurons = call.ids.tie(made.reshape(count, -1, width), 1).reshape(count, width)
+    else:
+        neurons = call.ids.tie(made.reshape(count, width, -1), 2).reshape(count, width)
+    call.read_ids(neurons.ravel(), down_ref, down.inputs, down.outputs)
+    call.ids.balances.append(neurons)
+    # Torch's grouped product needs rows that are a multiple of 16 bytes, even in half precision.
+    call.ids.multiples.append((neurons, math.gcd(width, 8)))
+    outputs = call.own_ids(down_ref, down.outputs, Role.PRODUCES)
+    call.ids.pin(outputs, "the experts' outputs are added up")
 
 
 @rule("bilinear")

@@ -10,6 +10,7 @@ from torch import nn
 
 from nni_compress.errors import ConfigError
 from nni_compress.graph.call import Call
+from nni_compress.layers.adapter import LayerAdapter, adapter_for
 
 Rule = Callable[[Call], None]
 _Rule = TypeVar("_Rule", bound=Rule)
@@ -31,6 +32,16 @@ def rule(names: str, *, in_place: bool = False) -> Callable[[_Rule], _Rule]:
             _BY_NAME[name] = function
             if in_place:
                 _BY_NAME[f"{name}_"] = function
+        return function
+
+    return register
+
+
+def adapter_rule(adapter: type[LayerAdapter]) -> Callable[[_Rule], _Rule]:
+    """Register a built-in rule for whole calls of the modules that an adapter describes."""
+
+    def register(function: _Rule) -> _Rule:
+        _BY_OPERATION[adapter] = function
         return function
 
     return register
@@ -85,17 +96,19 @@ def name_of(function: Any) -> str:
 def rule_for_function(function: Any) -> Rule | None:
     """Return the rule registered for this very function, or else the built-in one for its name.
 
-    Functions from other libraries and operators in `torch.ops` aren't looked up by name, since one
-    could share a name with a torch function and do something else.
+    A function from another library could share its name with one of torch's, and do something else.
+    So an operator in `torch.ops` is looked up by its full name, such as `torchvision.roi_align`.
     """
     key = _canonical(function)
     if key in _BY_OPERATION:
         return _BY_OPERATION[key]
     home = getattr(function, "__module__", None) or "torch"
-    is_foreign = home.startswith("torch._ops") or not home.startswith(("torch", "nni_compress"))
-    return None if is_foreign else _BY_NAME.get(name_of(function))
+    if home.startswith("torch._ops"):
+        return _BY_NAME.get(str(key))
+    return _BY_NAME.get(name_of(function)) if home.startswith(("torch", "nni_compress")) else None
 
 
 def rule_for_layer(module: nn.Module) -> Rule | None:
-    """Return the rule for the module's class or its nearest base class that has one, or None."""
-    return next((_BY_OPERATION[cls] for cls in type(module).__mro__ if cls in _BY_OPERATION), None)
+    """Return the rule for the module's class or its nearest base, or else for its adapter."""
+    classes = *type(module).__mro__, type(adapter_for(module))
+    return next((_BY_OPERATION[cls] for cls in classes if cls in _BY_OPERATION), None)

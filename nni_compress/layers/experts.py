@@ -1,0 +1,104 @@
+"""The adapter for the experts of a mixture, as transformers stores them since version 5.
+
+One module holds the feed-forward networks of all its experts in two tensors: `gate_up_proj` (or
+`up_proj`, without a gate) and `down_proj`. It is called with the tokens, the experts that the
+router chose for each, and the router's weights. We treat each tensor as a grouped linear layer with
+one group for each expert.
+"""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+from torch.nn.utils.rnn import pad_sequence
+
+from nni_compress.execution.torch_private import parameter_slots
+from nni_compress.layers.adapter import LayerAdapter
+from nni_compress.layers.calls import LayerInput, ModuleCall
+from nni_compress.layers.layout import Kind, StackedAxis, WeightLayout
+
+DOWN = "down_proj"
+_WIDTHS = ("intermediate_dim", "intermediate_size", "expert_dim", "moe_intermediate_size")
+
+
+class ExpertsAdapter(LayerAdapter):
+    """Each model has its own class of experts, so they are recognised by their attributes."""
+
+    kind = Kind.FILTERS
+    is_matrix = True
+    hides_calls = True
+
+    @property
+    def up(self) -> str:
+        """The name of the tensor that makes the experts' neurons."""
+        return "gate_up_proj" if "gate_up_proj" in parameter_slots(self.module) else "up_proj"
+
+    def fits(self) -> bool:
+        if not hasattr(self.module, "is_transposed"):  # transformers gives that to all its experts
+            return False
+        tensors = [parameter_slots(self.module).get(name) for name in (self.up, DOWN)]
+        return all(tensor is not None and tensor.ndim == 3 for tensor in tensors)
+
+    def weights(self) -> list[WeightLayout]:
+        dims = (2, 1) if self.module.is_transposed else (1, 2)
+        outputs, inputs = (StackedAxis(dim, len(self.module.down_proj)) for dim in dims)
+        return [WeightLayout(name, self.kind, None, outputs, inputs) for name in (self.up, DOWN)]
+
+    def bias(self, attribute: str) -> Tensor | None:
+        """Return the bias of one of the two tensors, as `[experts, outputs]`, if it has one."""
+        return parameter_slots(self.module).get(f"{attribute}_bias")
+
+    def sizes(self) -> dict[str, int]:
+        return dict.fromkeys(_WIDTHS, self._matrices(DOWN).shape[2])
+
+    def macs(self, call: ModuleCall) -> int:
+        one_expert = sum(self._matrices(name)[0].numel() for name in (self.up, DOWN))
+        return _arguments(call)[1].numel() * one_expert
+
+    def input_of(self, attribute: str, call: ModuleCall) -> LayerInput:
+        return LayerInput(_side_by_side(self._inputs(attribute, call)))
+
+    def output_of(self, attribute: str, call: ModuleCall) -> Tensor:
+        return _side_by_side(self._outputs(attribute, self._inputs(attribute, call)))
+
+    def _matrices(self, attribute: str) -> Tensor:
+        """Return one of the two tensors as `[experts, outputs, inputs]`."""
+        tensor: Tensor = getattr(self.module, attribute)
+        return tensor.mT if self.module.is_transposed else tensor
+
+    def _inputs(self, attribute: str, call: ModuleCall) -> list[Tensor]:
+        """Return the rows that each expert's matrix is applied to.
+
+        The neurons are multiplied by the router's weight, as their effect on the output is.
+        """
+        tokens, chosen, weights = _arguments(call)
+        if (real := call.real_tokens(tokens.shape[:1])) is not None:
+            tokens, chosen, weights = tokens[real], chosen[real], weights[real]
+        places = [torch.where(chosen == index) for index in range(len(self._matrices(DOWN)))]
+        inputs = [tokens[rows] for rows, _ in places]
+        if attribute != DOWN:
+            return inputs
+        # A class overrides `_apply_gate` to say how it combines the two halves.
+        activate = getattr(self.module, "act_fn" if self.up == "up_proj" else "_apply_gate")
+        neurons = map(activate, self._outputs(self.up, inputs))
+        return [x * weights[place][:, None].to(x) for x, place in zip(neurons, places, strict=True)]
+
+    def _outputs(self, attribute: str, inputs: list[Tensor]) -> list[Tensor]:
+        matrices, bias = self._matrices(attribute), self.bias(attribute)
+        return [
+            F.linear(x, matrices[index], None if bias is None else bias[index])
+            for index, x in enumerate(inputs)
+        ]
+
+
+def _arguments(call: ModuleCall) -> tuple[Tensor, Tensor, Tensor]:
+    """Return the tokens, the chosen experts and the router's weights, with a row for each token."""
+    given = [*call.args, *call.kwargs.values()]
+    tokens, chosen, weights = (tensor.flatten(0, -2) for tensor in given[:3])
+    return tokens, chosen, weights
+
+
+def _side_by_side(rows: list[Tensor]) -> Tensor:
+    """Join the experts' rows as `[samples, experts * width]`, filling up with zeros."""
+    return pad_sequence(rows).flatten(1)
