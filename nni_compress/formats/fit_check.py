@@ -17,7 +17,7 @@ from nni_compress.execution.tensors import index_tensors
 from nni_compress.execution.torch_private import parameter_slots
 from nni_compress.formats.manifest import Manifest, dense_shapes, edits_of
 from nni_compress.layers.adapter import type_names, weights_of
-from nni_compress.layers.pretrained import is_pretrained, is_size_key
+from nni_compress.layers.pretrained import config_of, is_size_key
 
 _Modules = Mapping[str, nn.Module]
 
@@ -98,7 +98,8 @@ def _check_attributes(modules: _Modules, manifest: Manifest) -> None:
 def _check_configs(modules: _Modules, manifest: Manifest) -> None:
     for edit in edits_of(manifest, "set_config"):
         module, key = modules.get(edit["name"]), edit["key"]
-        if module is None or not is_pretrained(module) or not is_size_key(module.config, key):
+        config = None if module is None else config_of(module)
+        if config is None or not is_size_key(config, key):
             raise MisfitError(f"it sets {key!r} in a config, and the model has no such size")
 
 
@@ -106,4 +107,4 @@ def _is_within(size: Any, limit: Any, *, minimum: int) -> bool:
     if isinstance(size, list):
         pairs = zip(size, limit, strict=False)
         return len(size) == len(limit) and all(_is_within(*p, minimum=minimum) for p in pairs)
-    return bool(size == limit or minimum <= size < limit)
+    return bool(size == limit or minimum <= size < limit or (limit == -1 and size > 0))

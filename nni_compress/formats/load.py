@@ -143,6 +143,8 @@ def _note_history(model: nn.Module, manifest: Manifest, tensors: Mapping[str, Te
             history.note_dense(*locate(model, name), shape)
     for edit in edits_of(manifest, "set_attribute"):
         history.note_dense(*locate(model, edit["name"]), edit["dense"])
+    for edit in edits_of(manifest, "set_config"):
+        history.note_config(model.get_submodule(edit["name"]), edit["key"], edit["value"])
     for edit in edits_of(manifest, "drop_module"):
         history.note_drop(*locate(model, edit["name"]), edit["children"])
 

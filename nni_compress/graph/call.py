@@ -193,6 +193,8 @@ class Call:
         """
         if id(tensor) in self.record.given or self.ref(tensor) is not None:
             return False
+        if tensor in self.record.filled:  # this call may have overwritten it already
+            return True
         return tensor.stride(dim) == 0 or bool((tensor == tensor.narrow(dim, 0, 1)).all())
 
     # Layers
@@ -295,7 +297,12 @@ class Call:
                 record.fix(ref, why, but=tuple(self._described.get(id(tensor), ())))
             elif id(tensor) not in self._described and tensor in record.labels:
                 self.ids.pin(record.labels[tensor], why)
-        for tensor in tensors_in(self.output):
+        outputs = list(tensors_in(self.args[0] if self.name == "__setitem__" else self.output))
+        for tensor in outputs:
+            if any(tensor is argument for argument in arguments):
+                record.filled.pop(tensor, None)
+                if self.name == "__setitem__" and id(tensor) not in self._results:
+                    continue
             labels = self._results.get(id(tensor), (tensor, None))[1]
             if labels is None:
                 record.labels.pop(tensor, None)

@@ -6,8 +6,10 @@ received in each input channel, and *extents*, which say how a size depends on w
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import re
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,8 +21,43 @@ from nni_compress.graph.groups import Role
 from nni_compress.graph.identities import Identities, Labels
 from nni_compress.layers.layout import Axis
 
+COUNTS_HEADS = re.compile(r"(^|_|n|num)heads?($|_(q|k|v|kv)$)")
+IN_CONFIG = "config."  # how the name of a head count begins if it is in a module's config
 
-class Size(int):
+
+class Marked(int):
+    """An `int` that remembers which head counts it was computed from, by sums and products.
+
+    A slice that ends at `num_heads * head_dim` moves along when heads are cut. One that ends at a
+    plain number doesn't.
+
+    Attributes:
+        heads: The attributes' names, such as `num_heads` or `config.num_attention_heads`.
+    """
+
+    heads: frozenset[str] = frozenset()
+
+    def _combined(self, other: Any, result: Any) -> Any:
+        heads = self.heads | heads_in(other)
+        if heads and type(result) is int:
+            result = Marked(result)
+            result.heads = heads
+        return result
+
+    def __add__(self, other: Any) -> Any:
+        return self._combined(other, int.__add__(self, other))
+
+    def __mul__(self, other: Any) -> Any:
+        return self._combined(other, int.__mul__(self, other))
+
+    __radd__, __rmul__ = __add__, __mul__
+
+
+def heads_in(value: object) -> frozenset[str]:
+    return value.heads if isinstance(value, Marked) else frozenset()
+
+
+class Size(Marked):
     """An `int` that remembers which attribute of which module it came from.
 
     It replaces the attribute during a trace. When `self.num_heads` is passed to `view`, for
@@ -35,6 +72,8 @@ class Size(int):
     def of(cls, module: str, attribute: str, value: int, position: int | None = None) -> Size:
         size = cls(value)
         size.module, size.attribute, size.position = module, attribute, position
+        if COUNTS_HEADS.search(attribute):
+            size.heads = frozenset([attribute])
         return size
 
 
@@ -119,6 +158,8 @@ class Record:
             averaged over the heads, the identities to pin if the tensor is used, and the reason.
         sizes: For each `(module, attribute)` that was used as a size, the extent that it stood for
             at each use. None means that this use needs the value to stay as it is.
+        config_sizes: For each module, the head counts that its `forward` took from its config.
+        filled: The tensors that were created with one value, and haven't been written to since.
         reshapes: For each module, the labels of the tensors that its own `forward` reshaped or
             split.
     """
@@ -137,6 +178,8 @@ class Record:
         self.summaries = WeakIdKeyDictionary()
         self.sizes: dict[tuple[str, str], list[tuple[Size, Extent | None]]] = {}
         self.reshapes: dict[str, list[Labels]] = {}
+        self.config_sizes: dict[str, set[str]] = {}
+        self.filled = WeakIdKeyDictionary()
         self._nonzero: dict[tuple[TensorRef, Axis], NDArray[np.bool_]] = {}
 
     def axis_ids(self, ref: TensorRef, axis: Axis, role: Role) -> Labels:
@@ -174,8 +217,14 @@ class Record:
 
     def note_size(self, value: object, extent: Extent | None) -> None:
         """Record that `value` is the size of `extent`, if `value` is a module's attribute."""
-        if isinstance(value, Size):
+        if isinstance(value, Size) and value >= 0:  # -1 stands for any size
             self.sizes.setdefault((value.module, value.attribute), []).append((value, extent))
+
+    def note_config_sizes(self, module: str, values: Iterable[object]) -> None:
+        """Record the head counts of a config from which a module has computed these sizes."""
+        for name in (name for value in values for name in heads_in(value)):
+            if name.startswith(IN_CONFIG):
+                self.config_sizes.setdefault(module, set()).add(name.removeprefix(IN_CONFIG))
 
 
 def any_nonzero(tensor: Tensor, axis: Axis) -> NDArray[np.bool_]:

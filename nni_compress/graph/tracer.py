@@ -21,7 +21,7 @@ from nni_compress.execution.torch_private import (
     parameter_slots,
 )
 from nni_compress.graph.call import Call
-from nni_compress.graph.record import Record, Size
+from nni_compress.graph.record import COUNTS_HEADS, IN_CONFIG, Marked, Record, Size
 from nni_compress.graph.rules.layers import weighted_sum
 from nni_compress.graph.rules.registry import Rule, name_of, rule_for_function, rule_for_layer
 from nni_compress.layers.adapter import (
@@ -29,6 +29,7 @@ from nni_compress.layers.adapter import (
     weights_of,
 )
 from nni_compress.layers.layout import Kind
+from nni_compress.layers.pretrained import config_of
 
 # Operations that return no tensor are normally ignored. These can't be, because they pass a
 # tensor's values on to where labels can't follow.
@@ -122,6 +123,20 @@ def _sizes_marked(name: str, module: nn.Module) -> Iterator[None]:
         attributes.update(before)
 
 
+@contextmanager
+def _head_counts_marked(config: Any) -> Iterator[None]:
+    """Temporarily replace the head counts in a config of transformers by `Marked` integers."""
+    keys = vars(config)
+    before = {key: n for key, n in keys.items() if type(n) is int and COUNTS_HEADS.search(key)}
+    for key, count in before.items():
+        keys[key] = Marked(count)
+        keys[key].heads = frozenset([IN_CONFIG + key])
+    try:
+        yield
+    finally:
+        keys.update(before)
+
+
 def trace(model: nn.Module, dummy_input: Any, tensors: Mapping[str, TensorRef]) -> Record:
     """Trace the model in eval mode, and then its training-mode branches if it may have any.
 
@@ -179,6 +194,8 @@ def _run(model: nn.Module, dummy_input: Any, record: Record) -> None:
             if not isinstance(module, torch.jit.ScriptModule):
                 stack.enter_context(_sizes_marked(name, module))
                 stack.enter_context(tracer.watching(name, module))
+                if (config := config_of(module)) is not None:
+                    stack.enter_context(_head_counts_marked(config))
         with tracer:
             outputs = run_example(model, example)
 

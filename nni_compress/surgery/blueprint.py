@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import torch
@@ -14,8 +14,8 @@ from nni_compress.graph.analysis import Graph
 from nni_compress.graph.groups import Role
 from nni_compress.layers.layout import Axis
 from nni_compress.surgery.dead_units import Cut, Fold
-from nni_compress.surgery.edits import ResizeTensor, SetAttribute, Sizes, Surgery
-from nni_compress.surgery.sizes import guessed_sizes, head_counts, used_sizes
+from nni_compress.surgery.edits import Edit, ResizeTensor, SetAttribute, Surgery
+from nni_compress.surgery.sizes import guessed_configs, guessed_sizes, head_counts, used_sizes
 
 
 class Blueprint:
@@ -34,18 +34,23 @@ class Blueprint:
         cuts: Mapping[int, Cut],
     ) -> None:
         self._model, self._record, self._folds = model, graph.record, folds
-        self._kept: NDArray[np.bool_] = np.ones(len(graph.group_of), dtype=bool)
-        for index, cut in cuts.items():
-            own = graph.group_of == index
-            self._kept[own] = cut.keep.numpy()[graph.unit_of[own]]
+        # All groups' flags in one array, and after them one for the identities of no group.
+        flags = [
+            cuts[index].keep.numpy() if index in cuts else np.ones(group.size, dtype=bool)
+            for index, group in enumerate(graph.groups)
+        ]
+        starts = np.cumsum([0, *map(len, flags)])
+        places = np.where(graph.group_of < 0, -1, starts[graph.group_of] + graph.unit_of)
+        self._kept: NDArray[np.bool_] = np.concatenate([*flags, [True]])[places]
 
-    def sizes(self, *, guess: bool) -> dict[str, Sizes]:
-        """Return the new size attributes that the trace proves, and perhaps the guessed ones."""
-        guessed = guessed_sizes(self._model, self._record, self._kept) if guess else {}
-        return guessed | used_sizes(self._model, self._record, self._kept)
+    def sizes(self, *, guess: bool) -> list[Edit]:
+        """Return the edits of sizes that the trace proves, and perhaps the guessed ones too."""
+        facts = self._model, self._record, self._kept
+        sizes = (guessed_sizes(*facts) if guess else {}) | used_sizes(*facts)
+        return [*(SetAttribute(*item) for item in sizes.items()), *guessed_configs(*facts)]
 
-    def surgery(self, sizes: Mapping[str, Sizes]) -> Surgery:
-        """Return the edits that remove the cut units, and set these size attributes."""
+    def surgery(self, sizes: Sequence[Edit]) -> Surgery:
+        """Return the edits that remove the cut units, followed by `sizes`."""
         tensors = self._folded()
         for name, fold in ((f.target, f) for f in self._folds.values() if f.target in tensors):
             if (
@@ -63,7 +68,7 @@ class Blueprint:
                 tensors[ref.name] = _laid_out_like(
                     axis.axis.take(tensor, torch.from_numpy(keep)), ref.tensor
                 )
-        return _as_surgery(tensors, sizes)
+        return Surgery([*(ResizeTensor(*item) for item in tensors.items()), *sizes])
 
     def at_full_size(self) -> Surgery:
         """Return edits that give the shrunk model's function without changing any shape.
@@ -76,7 +81,7 @@ class Blueprint:
                 tensor = tensors.get(ref.name, ref.tensor.detach())
                 mask = axis.axis.spread(torch.from_numpy(keep), tensor.shape)
                 tensors[ref.name] = tensor * mask.to(tensor.device)
-        return _as_surgery(tensors, {})
+        return Surgery([ResizeTensor(*item) for item in tensors.items()])
 
     def head_counts(self) -> dict[int, set[int]]:
         """Return, for each number of heads in the dense model, the numbers that it has become."""
@@ -106,11 +111,6 @@ class Blueprint:
             old = index[fold.target].tensor.detach() if fold.target in index else None
             tensors[fold.target] = shift.to(weight) if old is None else (old.cpu() + shift).to(old)
         return tensors
-
-
-def _as_surgery(tensors: Mapping[str, Tensor], sizes: Mapping[str, Sizes]) -> Surgery:
-    resizes = [ResizeTensor(name, value) for name, value in tensors.items()]
-    return Surgery([*resizes, *(SetAttribute(name, size) for name, size in sizes.items())])
 
 
 def _laid_out_like(tensor: Tensor, original: Tensor) -> Tensor:

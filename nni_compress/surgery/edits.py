@@ -17,6 +17,7 @@ from nni_compress.execution.models import clean_copy
 from nni_compress.execution.tensors import TensorRef, index_tensors
 from nni_compress.execution.torch_private import child_slots
 from nni_compress.layers.adapter import adapter_for, size_attributes
+from nni_compress.layers.pretrained import config_of, own_config
 from nni_compress.surgery import history
 from nni_compress.surgery.retired import retire
 
@@ -74,7 +75,9 @@ class SetAttribute:
 
 @dataclass(frozen=True)
 class SetConfig:
-    """Set a size in the config of a transformers model.
+    """Set a size in the config of a transformers model, or of one of its layers.
+
+    The module gets a copy of the config first, so that whatever shared it is unaffected.
 
     Attributes:
         name: The module that holds the config. It is empty for the whole model.
@@ -86,8 +89,9 @@ class SetConfig:
 
     def apply(self, target: Target) -> None:
         module = target.model.get_submodule(self.name)
-        vars(module.config)[self.key] = self.value
-        history.note_config(module, self.key, self.value)
+        if vars(config_of(module)).get(self.key) != self.value:
+            vars(own_config(module))[self.key] = self.value
+            history.note_config(module, self.key, self.value)
 
 
 @dataclass(frozen=True)

@@ -15,13 +15,13 @@ from torch import nn
 
 from nni_compress.execution.tensors import join
 from nni_compress.graph.identities import Labels, labelled_axes
-from nni_compress.graph.record import Extent, Record
+from nni_compress.graph.record import COUNTS_HEADS, Extent, Record
 from nni_compress.layers.adapter import (
     size_attributes,
 )
-from nni_compress.surgery.edits import Sizes
+from nni_compress.layers.pretrained import config_of
+from nni_compress.surgery.edits import SetConfig, Sizes
 
-_COUNTS_HEADS = re.compile(r"(^|_|n|num)heads?($|_(q|k|v|kv)$)")
 _IS_WIDTH = re.compile(r"dim|size|channels|chs|features|width|planes|hidden|inner")
 # In attention the width of all heads usually equals the model's. These names mean the former.
 _IS_INNER = re.compile(r"all_head|inner|intermediate|attn_dim")
@@ -55,7 +55,7 @@ def guessed_sizes(model: nn.Module, record: Record, kept: NDArray[np.bool_]) -> 
         for attribute, value in vars(module).items():
             if type(value) is not int or (name, attribute) in record.sizes:
                 continue
-            if _COUNTS_HEADS.search(attribute):
+            if COUNTS_HEADS.search(attribute):
                 options = heads.get(value, set()) - {value}
             elif _IS_WIDTH.search(attribute) and not attribute.startswith("_"):
                 options = widths.get(value, set()) - (
@@ -66,6 +66,19 @@ def guessed_sizes(model: nn.Module, record: Record, kept: NDArray[np.bool_]) -> 
             if len(options) == 1:
                 sizes[join(name, attribute)] = next(iter(options))
     return sizes
+
+
+def guessed_configs(model: nn.Module, record: Record, kept: NDArray[np.bool_]) -> list[SetConfig]:
+    """Return edits for the modules that read a number of heads from their config as they run."""
+    edits = []
+    for name, keys in record.config_sizes.items():
+        config = config_of(model.get_submodule(name))
+        heads = head_counts(record.reshapes.get(name, []), kept)
+        for key in sorted(keys):
+            old = getattr(config, key, 0)
+            if len(options := heads.get(old, set()) - {old}) == 1:
+                edits.append(SetConfig(name, key, options.pop()))
+    return edits
 
 
 def head_counts(reshapes: Iterable[Labels], kept: NDArray[np.bool_]) -> dict[int, set[int]]:

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.nn import functional as F
 
 import nni_compress as nc
@@ -40,8 +40,36 @@ def scaled_by(shape, use):
     return between(lambda m, x: use(x, m.scale), scale=nn.Parameter(torch.rand(shape) + 0.5))
 
 
+ROWS = torch.tensor([0, 0, 1, 5, 2, 7, 7, 3])
+
+
+def row_by_row(x):
+    result = torch.zeros(x.shape)
+    for index in range(len(x)):
+        result[torch.tensor([index])] = x[index : index + 1].relu()
+    return result
+
+
+def scattered(x, scatter):
+    return scatter(x.new_zeros(x.shape), 2, ROWS[:, None].expand_as(x), x)
+
+
 # Each case: the model, and how many channels its last layer reads afterwards.
 CUT = {
+    "unflatten with -1": (
+        lambda: between(lambda m, x: m.u(x).flatten(1, 2), u=nn.Unflatten(1, (-1, 2))),
+        4,
+    ),
+    "rows written into zeros": (lambda: between(lambda m, x: row_by_row(x)), 4),
+    "scatter in place": (lambda: between(lambda m, x: scattered(x, Tensor.scatter_add_)), 4),
+    "scatter": (lambda: between(lambda m, x: scattered(x, torch.scatter_add)), 4),
+    "gather": (lambda: between(lambda m, x: x.gather(2, (ROWS[:, None]).expand(x.shape))), 4),
+    "index_add in place": (
+        lambda: between(
+            lambda m, x: x.new_zeros(x.shape).index_add_(2, ROWS, x.index_select(2, ROWS))
+        ),
+        4,
+    ),
     "residual": (lambda: between(lambda m, x: x + m.a(x).relu(), a=conv(8, 8, 3)), 4),
     "in place": (lambda: between(lambda m, x: m.a(x).add_(x).relu_(), a=conv(8, 8)), 4),
     "concatenation": (lambda: between(lambda m, x: torch.cat([x, m.a(x)], 1), 12, a=conv(8, 4)), 6),

@@ -7,6 +7,7 @@ simply return. See `graph.identities` for the terms. Importing a module register
 
 from nni_compress.graph.rules import (  # noqa: F401
     attention,
+    indexing,
     layers,
     pointwise,
     products,

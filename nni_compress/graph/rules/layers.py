@@ -9,6 +9,7 @@ import numpy as np
 from torch import Tensor
 
 from nni_compress.execution.tensors import TensorRef
+from nni_compress.execution.torch_private import NormBase
 from nni_compress.graph.call import Call
 from nni_compress.graph.groups import Role
 from nni_compress.graph.identities import Labels, State, along
@@ -143,6 +144,8 @@ def _batch_norm(call: Call) -> None:
         names = names[2:] + names[:2]
     given = {name: call.arg(index, name) for index, name in enumerate(names, start=1)}
     ids = call.channels(call.input, 1)
+    if ids is not None and isinstance(call.module, NormBase):  # it may have no tensor to tell it
+        call.record.note_size(call.module.num_features, Extent(ids))
     for statistic in (given["running_mean"], given["running_var"]):
         if statistic is not None and ids is not None:
             call.attach(statistic, ids, Role.CARRIES)

@@ -67,6 +67,7 @@ def _filled(call: Call) -> None:
     This lets an initial state such as `torch.zeros(batch, self.hidden_size)` shrink with its layer.
     """
     call.ignore(call.args)
+    call.record.filled[call.output] = True
     # The `new_*` methods have a tensor as their first argument, and the sizes after it.
     sizes = call.args[call.name.startswith("new_") :] or [call.kwargs.get("size", ())]
     shape = sizes[0] if isinstance(sizes[0], tuple | list) else sizes

@@ -12,7 +12,6 @@ from torch import Tensor
 
 from nni_compress.execution.batches import tensors_in
 from nni_compress.graph.call import Call
-from nni_compress.graph.rules.broadcast import line_up, meet
 from nni_compress.graph.rules.pointwise import elementwise
 from nni_compress.graph.rules.registry import rule
 
@@ -65,16 +64,6 @@ def _sort(call: Call) -> None:
     _give_all(call, _axes(call.arg(1 + (call.name == "topk"), "dim", -1), call.input))
 
 
-@rule("index_add", in_place=True)
-def _scatter_sum(call: Call) -> None:
-    dim, ndim = call.arg(1, "dim") % call.output.ndim, call.output.ndim
-    tensors = call.input, call.arg(3, "source")
-    dims = [None if axis == dim else axis for axis in range(ndim)]
-    call.label_output(
-        meet(call, [line_up(tensor, call.held(tensor, [dim]), dims) for tensor in tensors])
-    )
-
-
 @rule("flip")
 def _flip(call: Call) -> None:
     _give_all(call, _axes(call.args[1:] if len(call.args) > 2 else call.arg(1, "dims"), call.input))
@@ -101,7 +90,7 @@ def _resize(call: Call) -> None:
     _give_all(call, list(range(2, call.input.ndim)))
 
 
-@rule("grid_sample")
+@rule("grid_sample torchvision.roi_align torchvision.roi_pool")
 def _sample(call: Call) -> None:
     call.passes(call.input, fixed=[0, *range(2, call.input.ndim)])
 

@@ -68,6 +68,7 @@ def _reshape(call: Call) -> None:
         sizes = dict(enumerate(_listed(call, 1, "shape", "size")))
     elif call.name == "unflatten":
         sizes = dict(enumerate(call.arg(2, "sizes"), start=call.arg(1, "dim") % source.ndim))
+    call.record.note_config_sizes(call.scope, (sizes.get(axis) for axis in labelled_axes(labels)))
     for axis in labelled_axes(labels):
         call.record.note_size(sizes.get(axis), Extent(labels, axis))  # type: ignore[arg-type]
 
@@ -184,72 +185,6 @@ def _remove_axis(call: Call) -> None:
     labels = call.held(call.input, [dim], f"{call.place} picks them by position")
     for output in tensors_in(call.output):
         call.label_output(None if labels is None else labels.squeeze(dim), output)
-
-
-@rule("narrow index_select")
-def _pick(call: Call) -> None:
-    call.label_output(
-        call.held(call.input, [call.arg(1, "dim")], f"{call.place} picks them by position")
-    )
-
-
-def _indexed(call: Call) -> Labels | None:
-    """Return the labels of `tensor[index]`, after holding each axis that isn't taken whole."""
-    tensor, index = call.args[:2]
-    given = index if isinstance(index, tuple) else (index,)
-    items = [
-        torch.as_tensor(item) if isinstance(item, list | np.ndarray) else item for item in given
-    ]
-    spans = [_span(item) for item in items]
-    held: list[int] = []
-    same_on_labels: list[Any] = []  # the same index, adapted to labels of size 1 on the held axes
-    axis = 0
-    for item, span in zip(items, spans, strict=True):
-        if item is Ellipsis:
-            axis += tensor.ndim - sum(spans)
-        elif span and not (isinstance(item, slice) and _is_whole(item, tensor.shape[axis])):
-            held += range(axis, axis + span)
-        axis += span
-        if isinstance(item, Tensor):
-            shape = (1,) if item.dtype == torch.bool else (1,) * item.ndim
-            same_on_labels += [torch.zeros(shape, dtype=torch.long, device="cpu")] * span
-        else:
-            same_on_labels.append(slice(None) if isinstance(item, slice) else 0 if span else item)
-    labels = call.held(
-        tensor, held, f"indexing in {call.scope or 'forward'!r} picks them by position"
-    )
-    return (
-        None
-        if labels is None
-        else torch.tensor(labels, device="cpu")[tuple(same_on_labels)].numpy()
-    )
-
-
-def _span(item: Any) -> int:
-    """Return how many of the tensor's axes one item of an index applies to."""
-    if isinstance(item, Tensor) and item.dtype == torch.bool:
-        return item.ndim
-    return 0 if item is None or item is Ellipsis or isinstance(item, bool) else 1
-
-
-def _is_whole(part: slice, size: int) -> bool:
-    return part.indices(size) == (0, size, 1)
-
-
-@rule("__getitem__")
-def _get_item(call: Call) -> None:
-    labels = _indexed(call)
-    if labels is not None and labels.ndim != call.output.ndim:
-        call.ids.pin(labels, f"{call.place} picks them by position")
-    elif labels is not None:
-        call.label_output(labels)
-
-
-@rule("__setitem__")
-def _set_item(call: Call) -> None:
-    """Hold the indexed axes if a scalar is assigned. Assigning a tensor pins both sides."""
-    if not isinstance(call.args[2], Tensor):
-        _indexed(call)
 
 
 @rule("pixel_shuffle")
