@@ -47,6 +47,13 @@ def remove_hooks(module: nn.Module, condition: Callable[[Any], bool]) -> None:
             module._forward_hooks_with_kwargs.pop(key, None)
 
 
+def remove_load_hooks(module: nn.Module, name: str) -> None:
+    """Remove the hooks before `load_state_dict` whose function has `name` in its own."""
+    hooks = module._load_state_dict_pre_hooks
+    for key in [key for key, hook in hooks.items() if name in repr(getattr(hook, "hook", hook))]:
+        del hooks[key]
+
+
 def version_of(tensor: Tensor) -> int:
     """Return a counter that rises whenever the tensor is changed in place."""
     return tensor._version

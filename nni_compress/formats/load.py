@@ -26,6 +26,7 @@ from nni_compress.surgery.edits import (
     SetConfig,
     Surgery,
     locate,
+    weight_folds,
 )
 
 _Model = TypeVar("_Model", bound=nn.Module)
@@ -62,7 +63,7 @@ def load_file(model: nn.Module, file: ModelFile, path: PathLike) -> None:
     if sparse.sparse_names(model):
         raise ConfigError("the model comes from compile_sparse; load into a fresh, dense one")
     try:
-        preview, drops = _rehearse_drops(model, file.manifest)
+        preview, restructuring = _rehearse(model, file.manifest)
         names = check_fit(preview, file.manifest)
     except MisfitError as error:
         raise ConfigError(f"{str(path)!r} is for another architecture: {error}") from None
@@ -71,7 +72,7 @@ def load_file(model: nn.Module, file: ModelFile, path: PathLike) -> None:
     except ValueError as error:
         raise ConfigError(f"{str(path)!r} is damaged: in one tensor, {error}") from None
 
-    Surgery(drops).in_place(model)
+    Surgery(restructuring).in_place(model)
     edits = _write_tensors(model, file.manifest, tensors)
     edits += [SetAttribute(e["name"], e["value"]) for e in edits_of(file.manifest, "set_attribute")]
     for edit in edits_of(file.manifest, "set_config"):
@@ -80,24 +81,28 @@ def load_file(model: nn.Module, file: ModelFile, path: PathLike) -> None:
     _note_history(model, file.manifest, tensors)
 
 
-def _rehearse_drops(model: nn.Module, manifest: Manifest) -> tuple[nn.Module, list[DropModule]]:
-    """Return the model as it will be without the dropped modules, and the drops that it needs.
+def _rehearse(model: nn.Module, manifest: Manifest) -> tuple[nn.Module, list[Edit]]:
+    """Return the model as it will be after the drops and folds that it needs, and those edits.
 
-    The drops are tried on a copy that shares the model's tensors, so the model doesn't change.
+    They are tried on a copy that shares the model's tensors, so the model doesn't change.
     """
-    stored, drops = edits_of(manifest, "drop_module"), []
-    if stored:
-        model = clean_copy(model, {id(r.tensor): r.tensor for r in index_tensors(model).values()})
-    for edit in stored:
+    drops = edits_of(manifest, "drop_module")
+    folded = {edit["name"] for edit in edits_of(manifest, "fold_weight")}
+    if not drops and not folded:
+        return model, []
+    model = clean_copy(model, {id(r.tensor): r.tensor for r in index_tensors(model).values()})
+    edits: list[Edit] = []
+    for edit in drops:
         try:
             parent, child = locate(model, edit["name"])
         except AttributeError:
             raise MisfitError(f"it drops {edit['name']!r}, which the model lacks") from None
         # With fewer children, the model was built from a config that has the new depth already.
         if len(child_slots(parent)) == edit["children"] and child in child_slots(parent):
-            drops.append(DropModule(edit["name"]))
-            Surgery(drops[-1:]).apply(model)
-    return model, drops
+            edits.append(DropModule(edit["name"]))
+            Surgery(edits[-1:]).apply(model)
+    folds = [fold for fold in weight_folds(model) if fold.name in folded]
+    return Surgery(folds).apply(model), [*edits, *folds]
 
 
 def _decode(file: ModelFile, names: list[str], index: Mapping[str, TensorRef]) -> dict[str, Tensor]:

@@ -27,6 +27,7 @@ from nni_compress.kernels.sparse.layers import as_dense
 from nni_compress.support.extras import require
 from nni_compress.support.files import PathLike, atomic_write
 from nni_compress.surgery import check
+from nni_compress.surgery.probes import with_noise
 
 
 class _Flat(nn.Module):
@@ -61,7 +62,7 @@ def export_onnx(model: nn.Module, dummy_input: Any, path: PathLike) -> None:
     """
     runtime, target = require_onnx(), Path(path).resolve()
     twin = clean_copy(as_dense(unwrap(model))).cpu().eval()
-    example = fresh_example(twin, check.probe_for(dummy_input))
+    example = fresh_example(twin, with_noise(dummy_input))
     inputs = _named_inputs(example)
     outputs = [name or "output" for name in output_tensors(run_example(twin, example))]
     flat = _Flat(twin, example).eval()

@@ -69,6 +69,8 @@ def _edits_made(model: nn.Module, tensor_names: Container[str]) -> list[dict[str
     for path, module in model.named_modules():
         for child, children in history.drops(module):
             drops.append({"edit": "drop_module", "name": join(path, child), "children": children})
+        if history.was_folded(module):
+            others.append({"edit": "fold_weight", "name": path})
         for attribute, dense in history.dense_values(module).items():
             edit = {"name": join(path, attribute), "dense": dense}
             if attribute in vars(module):

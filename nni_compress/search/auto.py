@@ -20,6 +20,8 @@ from nni_compress.search.candidates import Candidate, CandidateBuilder, Shares
 from nni_compress.search.dimensions import SearchSpace, find_search_space
 from nni_compress.search.feedback import within_budgets
 from nni_compress.search.report import AutoReport, AutoResult, Choice
+from nni_compress.surgery.edits import Surgery, weight_folds
+from nni_compress.surgery.report import describe_edits
 
 _Model = TypeVar("_Model", bound=nn.Module)
 Evaluator = Callable[[nn.Module], float]
@@ -85,7 +87,7 @@ def auto_compress(
             f"evaluator is {evaluator!r:.60}, but must be a function from a model to its score"
         )
     calibration_data = Calibration(calibration, forward, dummy_input=dummy_input).in_memory()
-    dense = clean_copy(unwrap(model))
+    dense = Surgery(weight_folds(unwrap(model))).on_copy(unwrap(model))
     scores = {"dense": _score(evaluator, dense, "the dense model")} if evaluator else {}
 
     space = find_search_space(dense, dummy_input, config_list, unstructured=nonzeros is not None)
@@ -220,6 +222,5 @@ def _report(
     )
     others = [] if "nonzeros" in budgets else ["macs", "params"]
     reached = {k: builder.meter.share(best.model, k) for k in others if k not in best.costs}
-    return AutoReport(
-        choices, space.algorithm, budgets, {**best.costs, **reached}, scores, space.pins
-    )
+    costs, notes = {**best.costs, **reached}, describe_edits(best.model)
+    return AutoReport(choices, space.algorithm, budgets, costs, scores, space.pins, tuple(notes))

@@ -27,7 +27,7 @@ from nni_compress.search.allocation import Options, allocate
 from nni_compress.search.costs import CostMeter, CostModel, cost_model
 from nni_compress.search.curves import ErrorCurve, measure_curves
 from nni_compress.search.dimensions import FilterDimension, SearchSpace
-from nni_compress.surgery.shrink import shrink
+from nni_compress.surgery.shrink import Shrinker
 
 _log = logging.getLogger(__name__)
 
@@ -88,7 +88,7 @@ class CandidateBuilder:
         masked = self._masked([cuts[len(cuts) // 2] for cuts in choices], is_draft=True)
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            result = shrink(masked, self._input)
+            result = self._shrink(masked, is_draft=False)
         stayed = {index: g.note for index, g in enumerate(result.report) if g.after == g.before}
         for dimension in list(self.space.free):
             if isinstance(dimension, FilterDimension) and (reason := stayed.get(dimension.index)):
@@ -182,11 +182,16 @@ class CandidateBuilder:
             with warnings.catch_warnings():
                 if is_draft:
                     warnings.simplefilter("ignore")
-                model = shrink(model, self._input).model
+                model = self._shrink(model, is_draft=is_draft).model
         costs = {kind: self.meter.share(model, kind) for kind in self._kinds}
         summary = ", ".join(f"{kind} {share:.1%}" for kind, share in costs.items())
         _log.info("built a %s with %s", "draft" if is_draft else "refitted model", summary)
         return Candidate(model, cuts, costs)
+
+    def _shrink(self, masked: nn.Module, *, is_draft: bool) -> Shrinker[nn.Module]:
+        """Shrink a model. Unless it is a draft, check it on all the calibration data too."""
+        calibration = None if is_draft else self._calibration
+        return Shrinker(masked, self._input, exact=True, calibration=calibration)
 
     def _masked(self, cuts: Sequence[int], *, is_draft: bool) -> nn.Module:
         model = clean_copy(self.dense)

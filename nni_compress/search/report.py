@@ -38,7 +38,8 @@ class AutoReport(Rows[Choice]):
         reached: The measured costs, as fractions of the dense model's.
         scores: The evaluator's scores under the keys `dense` and `compressed`. It is empty if there
             was no evaluator.
-        pinned: For each selected layer that couldn't be pruned, the reason.
+        pinned: For each selected layer or large weight that couldn't be pruned, the reason.
+        notes: What else the user should know of the result.
     """
 
     choices: tuple[Choice, ...]
@@ -47,6 +48,7 @@ class AutoReport(Rows[Choice]):
     reached: Mapping[str, float]
     scores: Mapping[str, float]
     pinned: Mapping[str, str]
+    notes: tuple[str, ...] = ()
 
     def __repr__(self) -> str:
         rows = [[c.name, c.unit, f"{c.before:,}", f"{c.after:,}", f"{c.error:.1e}"] for c in self]
@@ -59,7 +61,7 @@ class AutoReport(Rows[Choice]):
             lines.append(
                 f"score: {self.scores['compressed']:.4g}, dense {self.scores['dense']:.4g}"
             )
-        return "\n".join(lines)
+        return "\n".join([*lines, *self.notes])
 
 
 @dataclass(frozen=True, repr=False)

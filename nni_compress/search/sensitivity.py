@@ -12,13 +12,14 @@ from torch import nn
 from nni_compress.calibration.data import Calibration
 from nni_compress.config.entries import ConfigList
 from nni_compress.execution.batches import Forward
-from nni_compress.execution.models import clean_copy, unwrap
+from nni_compress.execution.models import unwrap
 from nni_compress.execution.modes import outside_inference_mode
 from nni_compress.search.curves import measure_curves
 from nni_compress.search.dimensions import find_search_space
 from nni_compress.support.extras import require
 from nni_compress.support.files import PathLike, atomic_write
 from nni_compress.support.tables import Rows, format_table
+from nni_compress.surgery.edits import Surgery, weight_folds
 
 _POINTS = 41  # the largest number of points in a curve
 _SHOWN = (0.1, 0.25, 0.5, 0.75, 0.9)  # the sparsities in the printed table
@@ -107,7 +108,7 @@ def sensitivity(
         [('0', 64)]
     """
     calibration_data = Calibration(calibration, forward, dummy_input=dummy_input).in_memory()
-    twin = clean_copy(unwrap(model))
+    twin = Surgery(weight_folds(unwrap(model))).on_copy(unwrap(model))
     space = find_search_space(twin, dummy_input, config_list, unstructured=unstructured)
     curves = []
     for curve, dimension in zip(

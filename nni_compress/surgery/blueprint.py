@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 import torch
@@ -14,7 +14,7 @@ from nni_compress.graph.analysis import Graph
 from nni_compress.graph.groups import Role
 from nni_compress.layers.layout import Axis
 from nni_compress.surgery.dead_units import Cut, Fold
-from nni_compress.surgery.edits import Edit, ResizeTensor, SetAttribute, Surgery
+from nni_compress.surgery.edits import ResizeTensor, SetAttribute, Surgery
 from nni_compress.surgery.sizes import guessed_configs, guessed_sizes, head_counts, used_sizes
 
 
@@ -43,14 +43,19 @@ class Blueprint:
         places = np.where(graph.group_of < 0, -1, starts[graph.group_of] + graph.unit_of)
         self._kept: NDArray[np.bool_] = np.concatenate([*flags, [True]])[places]
 
-    def sizes(self, *, guess: bool) -> list[Edit]:
-        """Return the edits of sizes that the trace proves, and perhaps the guessed ones too."""
-        facts = self._model, self._record, self._kept
-        sizes = (guessed_sizes(*facts) if guess else {}) | used_sizes(*facts)
-        return [*(SetAttribute(*item) for item in sizes.items()), *guessed_configs(*facts)]
+    def surgeries(self) -> Iterator[Surgery]:
+        """Yield the edits that remove the cut units: with guessed sizes, and then without them.
 
-    def surgery(self, sizes: Sequence[Edit]) -> Surgery:
-        """Return the edits that remove the cut units, followed by `sizes`."""
+        A guessed size may turn out to be part of the maths, as in a scale of `dim ** -0.5`.
+        """
+        facts = self._model, self._record, self._kept
+        resizes, proven = self._resizes(), used_sizes(*facts)
+        guessed = guessed_sizes(*facts) | proven
+        for sizes in (guessed, proven) if guessed != proven else (proven,):
+            attributes = [SetAttribute(*item) for item in sizes.items()]
+            yield Surgery([*resizes, *attributes, *guessed_configs(*facts)])
+
+    def _resizes(self) -> list[ResizeTensor]:
         tensors = self._folded()
         for name, fold in ((f.target, f) for f in self._folds.values() if f.target in tensors):
             if (
@@ -68,7 +73,7 @@ class Blueprint:
                 tensors[ref.name] = _laid_out_like(
                     axis.axis.take(tensor, torch.from_numpy(keep)), ref.tensor
                 )
-        return Surgery([*(ResizeTensor(*item) for item in tensors.items()), *sizes])
+        return [ResizeTensor(*item) for item in tensors.items()]
 
     def at_full_size(self) -> Surgery:
         """Return edits that give the shrunk model's function without changing any shape.

@@ -7,8 +7,8 @@ wrong cut.
 from __future__ import annotations
 
 import traceback
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,7 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from nni_compress.errors import ConfigError
-from nni_compress.execution.batches import arguments, device_of, fresh_example, run_example
+from nni_compress.execution.batches import device_of
 from nni_compress.execution.modes import (
     backend_disabled,
     evaluating,
@@ -25,13 +25,14 @@ from nni_compress.execution.modes import (
     training_branches,
     unfused_attention,
 )
-from nni_compress.execution.outputs import output_tensors
+from nni_compress.execution.outputs import output_tensors, predictions
 from nni_compress.execution.precision import without_tf32
 from nni_compress.layers.adapter import (
     adapter_for,
     kind_of,
 )
 from nni_compress.layers.layout import Kind
+from nni_compress.surgery.probes import Probe
 
 
 @dataclass(frozen=True)
@@ -42,21 +43,41 @@ class Run:
     layers: list[tuple[str, Tensor]]
 
 
-def probe_for(dummy_input: Any) -> Any:
-    """Return the input to compare on.
+@contextmanager
+def exactly(model: nn.Module) -> Iterator[None]:
+    """Run a model in eval mode, layer by layer, and without TF32, which would fail any check."""
+    with (
+        evaluating(model),
+        unfused_attention(),
+        backend_disabled(torch.backends.cudnn),
+        without_tf32(),
+    ):
+        yield
 
-    A constant first argument, such as `torch.zeros(...)`, is replaced by noise, because it would
-    hide a mix-up of channels.
+
+def agrees(model: nn.Module, original: nn.Module, probe: Probe) -> bool:
+    """Tell whether a model runs, and on the whole gives the original's outputs.
+
+    It doesn't look at single values. In much data, rounding will tip some close decision, such as
+    a router's choice of an expert.
     """
-    args, kwargs = arguments(dummy_input)
-    first = next(iter((*args, *kwargs.values())), None)
-    if not isinstance(first, Tensor) or not first.is_floating_point() or first.min() < first.max():
-        return dummy_input
-    noise = torch.rand(first.shape, generator=torch.Generator().manual_seed(0)).to(first)
-    return (noise, *args[1:]) if args else kwargs | {next(iter(kwargs)): noise}
+    with exactly(model), exactly(original):
+        expected = predictions(probe(original))
+        try:
+            actual = predictions(probe(model))
+        except ConfigError:
+            return False
+    for path, full in expected.items():
+        if path not in actual or actual[path].shape != full.shape:
+            return False
+        finite = full.isfinite()
+        error = (actual[path][finite].float() - full[finite].float()).norm()
+        if not error <= max(1e-2, tolerance(full)) * full[finite].float().norm():
+            return False
+    return True
 
 
-def observe(model: nn.Module, probe: Any, *, training_path: bool) -> Run:
+def observe(model: nn.Module, probe: Probe, *, training_path: bool) -> Run:
     """Run the model in eval mode, and record what it and its layers return.
 
     Args:
@@ -72,22 +93,15 @@ def observe(model: nn.Module, probe: Any, *, training_path: bool) -> Run:
 
         return record
 
-    # TF32, which cuDNN uses by default, is as coarse as the tolerance.
-    with (
-        ExitStack() as stack,
-        evaluating(model),
-        unfused_attention(),
-        backend_disabled(torch.backends.cudnn),
-        without_tf32(),
-    ):
+    with ExitStack() as stack, exactly(model):
         for name, module in model.named_modules():
             if kind_of(module) in (Kind.FILTERS, Kind.SCALE):
                 stack.enter_context(module.register_forward_hook(recorder(name)))
-        run.outputs.update(output_tensors(run_example(model, fresh_example(model, probe))))
+        run.outputs.update(output_tensors(probe(model)))
         if training_path:
             training_branches(model)
             count, state = len(run.layers), _random_state(model)
-            outputs = run_example(model, fresh_example(model, probe))
+            outputs = probe(model)
             if state is not None and state == _random_state(model):
                 run.outputs.update(output_tensors({"in training": outputs}))
             else:  # it may have drawn random numbers, so it is enough that it ran
@@ -143,14 +157,19 @@ def mismatch(actual: Run, expected: Run, kept: Callable[[str], Tensor | None]) -
     return None
 
 
-def blame(error: ConfigError, model: nn.Module) -> str:
-    """Return a sentence that names the module, the file and the line at which the model failed."""
-    cause = error.__cause__ or error
-    names = {id(module): name for name, module in model.named_modules()}
+def blame(error: Exception, model: nn.Module, name: str = "") -> str:
+    """Return a sentence that names the module, the file and the line at which the model failed.
+
+    Args:
+        name: The name of `model`, if it is part of a larger one.
+    """
+    cause = (isinstance(error, ConfigError) and error.__cause__) or error
+    names = {id(module): path for path, module in model.named_modules(prefix=name)}
     where = "the model"
     for frame, line in traceback.walk_tb(cause.__traceback__):
         module = frame.f_locals.get("self")
         if id(module) in names and not frame.f_globals["__name__"].startswith("torch.nn."):
             owner = f"{names[id(module)]!r}, a " if names[id(module)] else ""
             where = f"{owner}{type(module).__name__} ({Path(frame.f_code.co_filename).name}:{line})"
-    return f"{where} would fail: {str(cause).splitlines()[0]:.100}"
+    message = str(cause).partition("\n")[0] or type(cause).__name__
+    return f"{where} would fail: {message:.100}"

@@ -61,18 +61,19 @@ def folds_of(graph: Graph) -> dict[TensorRef, Fold]:
     by_weight: dict[TensorRef, list[Reading]] = {}
     for reading in graph.record.readings:
         by_weight.setdefault(reading.weight, []).append(reading)
-    return {
-        weight: _fold(readings, graph.record.readings) for weight, readings in by_weight.items()
-    }
+    users: dict[TensorRef | None, set[TensorRef]] = {}  # the weights that use each bias or mean
+    for reading in graph.record.readings:
+        for ref in (reading.bias, reading.next_mean):
+            users.setdefault(ref, set()).add(reading.weight)
+    return {weight: _fold(readings, users) for weight, readings in by_weight.items()}
 
 
-def _fold(readings: list[Reading], everything: Iterable[Reading]) -> Fold:
+def _fold(readings: list[Reading], users: dict[TensorRef | None, set[TensorRef]]) -> Fold:
     first = readings[0]
     place = first.weight.places[0]
 
     def is_private(ref: TensorRef) -> bool:
-        others = (r for r in everything if r.weight is not first.weight)
-        return len(ref.places) == 1 and all(ref not in (r.bias, r.next_mean) for r in others)
+        return len(ref.places) == 1 and users[ref] == {first.weight}
 
     # A layer that is called twice has one bias for both calls, so they must receive the same.
     if not all(

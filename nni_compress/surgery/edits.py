@@ -17,6 +17,7 @@ from nni_compress.execution.models import clean_copy
 from nni_compress.execution.tensors import TensorRef, index_tensors
 from nni_compress.execution.torch_private import child_slots
 from nni_compress.layers.adapter import adapter_for, size_attributes
+from nni_compress.layers.computed import fold_computed_weight, has_computed_weight
 from nni_compress.layers.pretrained import config_of, own_config
 from nni_compress.surgery import history
 from nni_compress.surgery.retired import retire
@@ -27,6 +28,9 @@ _Model = TypeVar("_Model", bound=nn.Module)
 
 class Edit(Protocol):
     """One change to a model. Its names are those that the edits before it have left."""
+
+    @property
+    def name(self) -> str: ...
 
     def apply(self, target: Target) -> None: ...
 
@@ -112,6 +116,18 @@ class DropModule:
             del parent[list(children).index(key)]
         else:
             children[key] = nn.Identity().train(parent.training)
+        target.forget_names()
+
+
+@dataclass(frozen=True)
+class FoldWeight:
+    """Give a layer under weight norm, or the like, its computed weight as a plain parameter."""
+
+    name: str
+
+    def apply(self, target: Target) -> None:
+        fold_computed_weight(module := target.model.get_submodule(self.name))
+        history.note_fold(module)
         target.forget_names()
 
 
@@ -213,6 +229,11 @@ class Target:
             for key, child in child_slots(parent).items():
                 parents.setdefault(child, []).append((parent, key))
         return parents
+
+
+def weight_folds(model: nn.Module) -> list[FoldWeight]:
+    """Return the edits that make every computed weight of the model a plain one."""
+    return [FoldWeight(name) for name, layer in model.named_modules() if has_computed_weight(layer)]
 
 
 def locate(model: nn.Module, name: str) -> tuple[nn.Module, str]:

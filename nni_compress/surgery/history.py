@@ -13,6 +13,7 @@ from torch import nn
 _DENSE = "_shrunk_from"
 _CONFIG = "_shrunk_config"
 _DROPS = "_dropped_children"
+_FOLD = "_weight_was_folded"
 
 
 def dense_values(module: nn.Module) -> dict[str, Any]:
@@ -31,6 +32,15 @@ def config_changes(module: nn.Module) -> dict[str, int]:
 def drops(module: nn.Module) -> list[tuple[str, int]]:
     """Return the name of each dropped child in order, and how many children there were then."""
     return list(vars(module).get(_DROPS, []))
+
+
+def was_folded(module: nn.Module) -> bool:
+    """Tell whether the dense model computed this layer's weight from other tensors."""
+    return _FOLD in vars(module)
+
+
+def note_fold(module: nn.Module) -> None:
+    vars(module)[_FOLD] = True
 
 
 def note_dense(module: nn.Module, attribute: str, value: Any) -> None:

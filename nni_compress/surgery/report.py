@@ -7,7 +7,9 @@ from typing import Generic, TypeVar
 
 from torch import nn
 
+from nni_compress.errors import listing
 from nni_compress.support.tables import Rows, format_table
+from nni_compress.surgery import history
 
 _Model = TypeVar("_Model", bound=nn.Module)
 _Report = TypeVar("_Report")
@@ -63,3 +65,13 @@ class ShrinkReport(Rows[GroupReport]):
             f"outputs differ by {self.difference:.1e} of their scale"
         )
         return "\n".join([table, summary, *self.notes])
+
+
+def describe_edits(model: nn.Module) -> list[str]:
+    """Return what a user should know of a model's edits, besides its new sizes."""
+    folded = [name for name, module in model.named_modules() if history.was_folded(module)]
+    if not folded:
+        return []
+    return [
+        f"The weights of {listing(folded)} were computed, as by weight_norm, and are now plain."
+    ]

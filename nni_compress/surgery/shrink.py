@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import logging
+from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Generic, TypeVar
 
 import torch
 from torch import Tensor, nn
 
+from nni_compress.calibration.data import Calibration
 from nni_compress.errors import ConfigError, listing, warn
+from nni_compress.execution.batches import device_of
 from nni_compress.execution.models import unwrap
 from nni_compress.execution.modes import outside_inference_mode
 from nni_compress.execution.tensors import index_tensors, join
@@ -24,11 +28,12 @@ from nni_compress.layers.adapter import (
 )
 from nni_compress.layers.obstacles import obstacle
 from nni_compress.layers.pretrained import is_pretrained
-from nni_compress.surgery import check, pretrained_config
+from nni_compress.surgery import check, pretrained_config, probes
 from nni_compress.surgery.blueprint import Blueprint
 from nni_compress.surgery.dead_units import find_cuts, folds_of
-from nni_compress.surgery.edits import SetConfig, Surgery
-from nni_compress.surgery.report import GroupReport, Result, ShrinkReport
+from nni_compress.surgery.edits import Edit, SetConfig, Surgery, weight_folds
+from nni_compress.surgery.report import GroupReport, Result, ShrinkReport, describe_edits
+from nni_compress.surgery.screening import screen
 
 _Model = TypeVar("_Model", bound=nn.Module)
 _log = logging.getLogger(__name__)
@@ -65,39 +70,87 @@ class _Attempt(Generic[_Model]):
     groups: list[int]
     surgery: Surgery
     model: _Model
-    run: check.Run
+    runs: list[check.Run]
 
 
 class Shrinker(Generic[_Model]):
     """Cuts as many groups as it can while the shrunk copy still computes what the model does.
+
+    Args:
+        calibration: More data on which the copy must run and agree with the model.
 
     Attributes:
         model: The shrunk copy.
         surgery: The edits that turn the original into that copy.
     """
 
-    def __init__(self, model: _Model, dummy_input: Any, *, exact: bool) -> None:
-        self._model: _Model = unwrap(model)  # type: ignore[assignment]
+    def __init__(
+        self,
+        model: _Model,
+        dummy_input: Any,
+        *,
+        exact: bool,
+        calibration: Calibration | None = None,
+    ) -> None:
+        original: _Model = unwrap(model)  # type: ignore[assignment]
+        weight_edits = weight_folds(original)
+        self._model = Surgery(weight_edits).on_copy(original) if weight_edits else original
         self._tensors = index_tensors(self._model)
-        self._probe = check.probe_for(dummy_input)
-        self._graph = analyse(self._model, self._probe, self._tensors)
+        example = probes.with_noise(dummy_input)
+        self._graph = analyse(self._model, example, self._tensors)
         self._folds = folds_of(self._graph)
         self._cuts = find_cuts(self._graph, self._folds, exact=exact)
-        self._expected = self._observe(self._model)
-
         wanted = [index for index, cut in enumerate(self._cuts) if not cut.keep.all()]
-        best = self._attempt(wanted)
-        if isinstance(best, str):
-            best = self._bisect(self._unchanged(), wanted, best)
-        self._best = best
-        self._config_changes = self._find_config()
-        config_edits = [SetConfig("", *change) for change in (self._config_changes or {}).items()]
-        self.model = Surgery(config_edits).apply(best.model)
-        self.surgery = Surgery([*best.surgery.edits, *config_edits])
-        self.report = self._report()
 
-    def _observe(self, model: nn.Module) -> check.Run:
-        return check.observe(model, self._probe, training_path=self._graph.record.has_training_path)
+        examples = [example, *(probes.telling_examples(self._model, example) if wanted else ())]
+        self._may_hide_attention = all(map(probes.has_one_token, examples))
+        self._probes = list(map(probes.probe_of, examples))
+        self._expected = self._observe(self._model)
+        self._best = self._search(wanted)
+        if calibration is not None:
+            self._confirm(calibration)
+
+        edits = self._best.surgery.edits
+        self._config_changes = self._find_config()
+        edited = {edit.name.rpartition(".")[0] for edit in edits}
+        first: list[Edit] = [
+            *(fold for fold in weight_edits if fold.name in edited),
+            *(SetConfig("", *change) for change in (self._config_changes or {}).items()),
+        ]
+        self.surgery = Surgery([*first, *edits])
+        self.model = self.surgery.on_copy(original) if first or weight_edits else self._best.model
+        self.report = self._report(original)
+
+    def _observe(self, model: nn.Module) -> list[check.Run]:
+        is_traced = self._graph.record.has_training_path
+        return [
+            check.observe(model, probe, training_path=is_traced and index == 0)
+            for index, probe in enumerate(self._probes)
+        ]
+
+    def _confirm(self, calibration: Calibration) -> None:
+        """Run every batch. One that shows a fault joins the probes, and the search is repeated."""
+        for batch in calibration.batches_on(device_of(self._model)):
+            probe = probes.probe_of_batch(calibration, batch)
+            if self._best.groups and not check.agrees(self._best.model, self._model, probe):
+                self._probes.append(probe)
+                self._expected = self._observe(self._model)
+                self._best = self._search(self._best.groups)
+
+    def _search(self, groups: list[int]) -> _Attempt[_Model]:
+        """Return a checked copy in which as many as possible of these groups are cut."""
+        attempt = self._attempt(groups)
+        if not isinstance(attempt, str):
+            return attempt
+        unchanged = self._unchanged()
+        exact = {index: self._graph.groups[index] for index in groups if self._cuts[index].is_exact}
+        failures = screen(self._model, exact, self._copies, self._probes[-1])
+        for index, failure in failures.items():
+            self._give_up(index, failure)
+        if failures:
+            groups = [index for index in groups if index not in failures]
+            attempt = self._attempt(groups)
+        return self._bisect(unchanged, groups, attempt) if isinstance(attempt, str) else attempt
 
     def _unchanged(self) -> _Attempt[_Model]:
         attempt = self._attempt([])
@@ -108,40 +161,43 @@ class Shrinker(Generic[_Model]):
             )
         return attempt
 
+    def _give_up(self, group: int, failure: str) -> None:
+        _log.info("can't cut %r: %s", self._graph.groups[group].layers[0], failure)
+        self._cuts[group].notes.append(f"{failure}; {_REMEDY}")
+
     def _bisect(self, good: _Attempt[_Model], groups: list[int], failure: str) -> _Attempt[_Model]:
         """Add to `good` as many of `groups` as possible. Adding all of them has given `failure`."""
         if len(groups) == 1:
-            _log.info("can't cut %r: %s", self._graph.groups[groups[0]].layers[0], failure)
-            self._cuts[groups[0]].notes.append(f"{failure}; {_REMEDY}")
+            self._give_up(groups[0], failure)
             return good
         for half in (groups[: len(groups) // 2], groups[len(groups) // 2 :]):
             attempt = self._attempt(good.groups + half)
             good = self._bisect(good, half, attempt) if isinstance(attempt, str) else attempt
         return good
 
+    def _blueprint(self, groups: list[int]) -> Blueprint:
+        cuts = {index: self._cuts[index] for index in groups}
+        return Blueprint(self._model, self._graph, self._folds, cuts)
+
+    def _copies(self, groups: list[int]) -> Iterator[nn.Module]:
+        return (surgery.on_copy(self._model) for surgery in self._blueprint(groups).surgeries())
+
     def _attempt(self, groups: list[int]) -> _Attempt[_Model] | str:
         """Return a checked copy with these groups cut, or a sentence that says what went wrong."""
-        cuts = {index: self._cuts[index] for index in groups}
-        blueprint = Blueprint(self._model, self._graph, self._folds, cuts)
-        expected = self._expected
-        if not all(cut.is_exact for cut in cuts.values()):
+        blueprint, expected = self._blueprint(groups), self._expected
+        if not all(self._cuts[index].is_exact for index in groups):
             expected = self._observe(blueprint.at_full_size().on_copy(self._model))
-
-        # A guessed size may turn out to be part of the maths, as in a scale of `dim ** -0.5`.
-        failures, tried = [], None
-        for guess_sizes in (True, False):
-            sizes = blueprint.sizes(guess=guess_sizes)
-            if sizes == tried:
-                break
-            tried, surgery = sizes, blueprint.surgery(sizes)
+        kept, failures = partial(self._kept, blueprint), []
+        for surgery in blueprint.surgeries():
             twin = surgery.on_copy(self._model)
             try:
-                run = self._observe(twin)
+                runs = self._observe(twin)
             except ConfigError as error:
-                return check.blame(error, twin)
-            failure = check.mismatch(run, expected, lambda name: self._kept(blueprint, name))
-            if failure is None:
-                return _Attempt(groups, surgery, twin, run)
+                failures.append(check.blame(error, twin))
+                continue
+            mismatches = (check.mismatch(*pair, kept) for pair in zip(runs, expected, strict=True))
+            if (failure := next(filter(None, mismatches), None)) is None:
+                return _Attempt(groups, surgery, twin, runs)
             failures.append(failure)
         return failures[0]
 
@@ -156,14 +212,13 @@ class Shrinker(Generic[_Model]):
     def _find_config(self) -> dict[str, int] | None:
         if not self._best.groups or not is_pretrained(self._model):
             return {}
-        cuts = {index: self._cuts[index] for index in self._best.groups}
-        blueprint = Blueprint(self._model, self._graph, self._folds, cuts)
+        blueprint = self._blueprint(self._best.groups)
         return pretrained_config.find_config(self._best.model, blueprint.head_counts())
 
-    def _report(self) -> ShrinkReport:
-        notes = []
-        outputs = self._expected.outputs.items()
-        changes = (check.difference(self._best.run.outputs[path], full) for path, full in outputs)
+    def _report(self, original: nn.Module) -> ShrinkReport:
+        notes, done = describe_edits(self.model), set(self._best.groups)
+        outputs, run = self._expected[0].outputs.items(), self._best.runs[0]
+        changes = (check.difference(run.outputs[path], full) for path, full in outputs)
         difference = max(changes, default=0.0)
         if not all(self._cuts[index].is_exact for index in self._best.groups):
             notes.append(
@@ -172,11 +227,17 @@ class Shrinker(Generic[_Model]):
             )
             warn(notes[-1])
         dead = [index for index, cut in enumerate(self._cuts) if not cut.keep.all()]
-        if broke := [self._graph.groups[i].layers[0] for i in dead if i not in self._best.groups]:
+        if broke := [self._graph.groups[i].layers[0] for i in dead if i not in done]:
             warn(
                 f"the pruned channels of {listing(broke)} stay, since the model's code can't run "
                 "without them; the report says where"
             )
+        if self._may_hide_attention and any(self._graph.groups[i].unit == "heads" for i in done):
+            notes.append(
+                "dummy_input seems to have one token, which hides attention from the check, and it "
+                "couldn't be lengthened. Use a longer one."
+            )
+            warn(notes[-1])
         if not dead:
             notes.append("No channel can go. A filter pruner must have cut some first.")
         if self._graph.unreached:
@@ -196,14 +257,12 @@ class Shrinker(Generic[_Model]):
         rows = []
         for index, (group, cut) in enumerate(zip(self._graph.groups, self._cuts, strict=True)):
             everything = torch.ones_like(cut.keep)
-            keep = cut.keep if index in self._best.groups else everything
+            keep = cut.keep if index in done else everything
             before, after = _count(group, everything), _count(group, keep)
             rows.append(
                 GroupReport(tuple(group.layers), group.unit, before, after, "; ".join(cut.notes))
             )
-        before, after = (
-            sum(p.numel() for p in m.parameters()) for m in (self._model, self._best.model)
-        )
+        before, after = (sum(p.numel() for p in m.parameters()) for m in (original, self.model))
         return ShrinkReport(tuple(rows), before, after, difference, tuple(notes))
 
 

@@ -27,7 +27,7 @@ def _indexed(call: Call) -> Labels | None:
     """Return the labels of `tensor[index]`, after holding each axis that isn't taken whole."""
     tensor, index = call.args[:2]
     given = index if isinstance(index, tuple) else (index,)
-    items = [
+    items: list[Any] = [
         torch.as_tensor(item) if isinstance(item, list | np.ndarray) else item for item in given
     ]
     spans = [_span(item) for item in items]
