@@ -32,15 +32,19 @@ _FLOAT = r"[-+]?(?:\.[0-9]+|[0-9]+(?:\.[0-9]*)?)(?:[eE][-+]?[0-9]{1,3})?"
 _SCALARS = {
     "null": r"~|null|Null|NULL|",
     "bool": r"true|True|TRUE|false|False|FALSE",
-    "int": r"[-+]?[0-9]+(_[0-9]+)*",
-    "float": rf"{_FLOAT}|[-+]?\.(inf|Inf|INF)",
+    "int": r"[-+]?[0-9]+(_[0-9]+)*|0x[0-9a-fA-F]+|0o[0-7]+",
+    "float": rf"{_FLOAT}|[-+]?\.(inf|Inf|INF)|\.(nan|NaN|NAN)",
     "merge": r"<<",
 }
-# Patterns for common typing and pasting mistakes, each with its error message.
-_COMMON_MISTAKES = {
-    r"^[ ]*\xa0|[:-]\xa0": "this is a no-break space, as a web page gives; type a plain one",
-    r"^```": "this is a Markdown fence; remove it",
-    r"^[ ]*\t[ \t]*[^ \t#\n]": "YAML doesn't allow a tab here; use spaces",
+# This finds the last character of each common typing or pasting mistake, and skips comments.
+_MISTAKE = re.compile(
+    r"(?<!\S)#.*|(?P<space>(?:^ *|[:-])\xa0)|(?P<fence>^`(?=``))|(?P<tab>^ *\t(?=[ \t]*[^\s#]))",
+    re.MULTILINE,
+)
+_ADVICE = {
+    "space": "this is a no-break space, as a web page gives; type a plain one",
+    "fence": "this is a Markdown fence; remove it",
+    "tab": "YAML doesn't allow a tab here; use spaces",
 }
 
 
@@ -48,7 +52,40 @@ def _problem(text: str, mark: Any) -> yaml.MarkedYAMLError:
     return yaml.MarkedYAMLError(problem=text, problem_mark=mark)
 
 
-class _Loader(yaml.SafeLoader):
+class _Scanner(yaml.SafeLoader):
+    """A safe loader that accepts tabs between tokens, and explains common mistakes.
+
+    YAML allows such tabs, but PyYAML rejects them. Its scanner looks at characters with `peek`, so
+    that shows them as spaces. Quoted and block scalars are the user's text, and are left alone.
+    """
+
+    def __init__(self, text: str) -> None:
+        super().__init__(text)
+        self._is_in_text = False
+        self._mistakes = {m.end() - 1: m.lastgroup for m in _MISTAKE.finditer(text)}
+
+    def peek(self, index: int = 0) -> str:
+        character: str = super().peek(index)
+        if self._is_in_text:
+            return character
+        if mistake := self._mistakes.get(self.index + index):
+            raise _problem(_ADVICE[mistake], self.get_mark())
+        return " " if character == "\t" else character
+
+    def scan_to_next_token(self) -> None:
+        self._is_in_text = False
+        super().scan_to_next_token()
+
+    def scan_flow_scalar(self, style: str) -> Any:
+        self._is_in_text = True
+        return super().scan_flow_scalar(style)
+
+    def scan_block_scalar_ignored_line(self, start_mark: Any) -> None:
+        super().scan_block_scalar_ignored_line(start_mark)  # the rest of the line with `|` or `>`
+        self._is_in_text = True
+
+
+class _Loader(_Scanner):
     """A safe loader that reads scalars as this module describes, and enforces its limits."""
 
     yaml_implicit_resolvers: dict[Any, Any] = {}
@@ -65,6 +102,13 @@ class _Loader(yaml.SafeLoader):
     def construct_document(self, node: yaml.Node) -> Any:
         self._values = 0
         return super().construct_document(self._expanded(node, "", 1, is_verbatim=False))
+
+    def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
+        try:
+            return super().construct_object(node, deep)
+        except (ValueError, LookupError, AttributeError):  # PyYAML trusts a tag such as `!!bool`
+            kind = node.tag.removeprefix(_TAG)
+            raise _problem(f"{node.value!r:.80} isn't a valid {kind}", node.start_mark) from None
 
     def _expanded(self, node: yaml.Node, key: str, depth: int, *, is_verbatim: bool) -> yaml.Node:
         """Return a copy of `node` with its aliases expanded, and its scalars typed by `_typed`.
@@ -124,11 +168,20 @@ class _Dumper(yaml.SafeDumper):
     def ignore_aliases(self, data: Any) -> bool:
         return True
 
+    def represent_scalar(self, tag: str, value: str, style: str | None = None) -> yaml.ScalarNode:
+        # Outside quotes, a no-break space could be taken for a mistake when the file is read.
+        return super().represent_scalar(tag, value, '"' if "\xa0" in value else style)
+
+
+def _construct_int(loader: _Loader, node: yaml.ScalarNode) -> int:
+    text = loader.construct_scalar(node)
+    return int(text, 0 if text.startswith(("0x", "0o")) else 10)  # 010 is ten, not octal
+
 
 for _kind, _pattern in _SCALARS.items():
     for _class in (_Loader, _Dumper):
         _class.add_implicit_resolver(_TAG + _kind, re.compile(f"^(?:{_pattern})$"), None)
-_Loader.add_constructor(_TAG + "int", lambda _, node: int(node.value))  # 010 is ten, not octal
+_Loader.add_constructor(_TAG + "int", _construct_int)
 
 
 def parse(text: str, source: str) -> Any:
@@ -136,20 +189,12 @@ def parse(text: str, source: str) -> Any:
 
     Invalid input raises a `ConfigError` that names `source`, and the line if that is known.
     """
-    for pattern, problem in _COMMON_MISTAKES.items():
-        for slip in re.finditer(pattern, text, re.MULTILINE):
-            if "#" not in text[: slip.start()].rpartition("\n")[2]:
-                raise ConfigError(
-                    f"{source}, line {text.count(chr(10), 0, slip.start()) + 1}: {problem}"
-                )
     try:
-        return yaml.load(_without_tabs(text), _Loader)
+        return yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:
         mark = error.problem_mark or error.context_mark
         problem = " ".join(filter(None, [error.context, error.problem]))
-        if "'\\t'" in problem:
-            problem = "YAML doesn't allow a tab here; use spaces"
-        elif "an alias" in problem or "undefined alias" in problem:
+        if "an alias" in problem or "undefined alias" in problem:
             problem += "; put a name that starts with * in quotes"
         line = f", line {mark.line + 1}" if mark else ""
         raise ConfigError(f"{source}{line}: {problem}") from None
@@ -158,15 +203,6 @@ def parse(text: str, source: str) -> Any:
         raise ConfigError(f"{source}, {line}: it has a control character; remove that") from None
     except ValueError as error:
         raise ConfigError(f"{source} isn't valid YAML: {error}") from None
-
-
-def _without_tabs(text: str) -> str:
-    """Replace tabs with a space after a key, before a comment, and at the end of a line.
-
-    YAML allows tabs in those places, but PyYAML rejects them.
-    """
-    text = re.sub(r"(?m)^([ -]*[\w.]+:)[ \t]*\t", r"\1 ", text)
-    return re.sub(r"(?m)\t[ \t]*(?=#|$)", " ", text)
 
 
 def read(path: Path) -> Any:
@@ -191,7 +227,7 @@ def with_line_numbers(path: Path, *, always: bool = False) -> Iterator[None]:
         always: Name the file even if the error isn't about any key in it. By default, such an error
             is left unchanged.
     """
-    root = yaml.compose(_without_tabs(read_text(path)), _Loader)
+    root = yaml.compose(read_text(path), _Loader)
     try:
         yield
     except ConfigError as error:

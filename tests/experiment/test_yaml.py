@@ -1,3 +1,6 @@
+import math
+import time
+
 import pytest
 
 from nni_compress import ConfigError
@@ -74,3 +77,40 @@ def test_an_override_changes_one_use_of_an_anchor():
 def test_a_bad_override_is_explained(override, message):
     with pytest.raises(ConfigError, match=message):
         apply_override({"stages": [1]}, override)
+
+
+@pytest.mark.parametrize("text", ["a\t#b", "Q:\tx\t", "Question:\xa0oui", "\tx", "\xa0x", "```"])
+def test_text_in_quotes_and_blocks_stays_as_written(text):
+    source = f"a:\t'{text}'\t# note:\xa0x\nb: \"{text}\"\nc: |\t\n  {text}\n  end\nd: >-\n  {text}"
+    expected = {"a": text, "b": text, "c": f"{text}\nend\n", "d": text}
+    assert yaml_file.parse(source, "file") == expected
+    assert yaml_file.parse(yaml_file.dump(expected), "file") == expected
+
+
+def test_tabs_between_tokens_are_spaces():
+    source = '"a b":\t[1,\t2]\n\t\n\t# note\nc:\n-\t{d:\t0x10, e:\t0o17}'
+    assert yaml_file.parse(source, "file") == {"a b": [1, 2], "c": [{"d": 16, "e": 15}]}
+    assert math.isnan(yaml_file.parse(".nan", "file"))
+
+
+@pytest.mark.parametrize("shape", ["a: 1\n# {}x", "a:{}1", "a: 1\n{}\n", "a: 1{}# x"])
+def test_many_tabs_are_read_quickly(shape):
+    start = time.process_time()
+    assert yaml_file.parse(shape.format("\t" * 100_000), "file") == {"a": 1}
+    assert time.process_time() - start < 5  # quadratic time would be minutes
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("a: 1\nb: !!bool maybe", "valid bool"),
+        ("a: 1\nb: !!int x", "valid int"),
+        ("a: 1\nb: !!timestamp x", "valid timestamp"),
+        ("a: 1\n\tb: 2", "use spaces"),
+        ("a: |\n\tb", "use spaces"),
+        ("a: 'x'\nb:\xa01", "no-break space"),
+    ],
+)
+def test_mistakes_after_a_value_name_their_line(text, message):
+    with pytest.raises(ConfigError, match=f"line 2: .*{message}"):
+        yaml_file.parse(text, "file")
