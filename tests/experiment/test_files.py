@@ -79,7 +79,8 @@ def test_labels_are_looked_up_and_never_renumbered():
     assert indices(["crane", "tench"], {"crane": 3}) == [3, 0]
     assert indices(["a", "b"], ["b", "a"]) == [1, 0]
     assert indices(["1", "5"], known=[["1"], ["3"], ["5"]]) == [0, 2]
-    assert indices(["dog", "cat", "Cat"], known=[[], []]) == [1, 0, 0]
+    with pytest.warns(UserWarning, match="one class"):
+        assert indices(["dog", "cat", "Cat"], known=[[], []]) == [1, 0, 0]
 
 
 @pytest.mark.parametrize(

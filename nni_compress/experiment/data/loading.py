@@ -118,7 +118,7 @@ def _from_files(spec: Section, given: Preprocessing) -> Data:
     else:
         rows = {name: read_table(path, TEXT_HEADERS, columns) for name, path in paths.items()}
     labels = Labels(rows["train"], spec.get("classes"), given.classes)
-    indices = {name: torch.tensor(list(map(labels.index, own))) for name, own in rows.items()}
+    indices = {name: torch.tensor(labels.indices(own)) for name, own in rows.items()}
     sources: dict[str, Any] = {}
     for name in rows:
         if given.tokenizer is None:

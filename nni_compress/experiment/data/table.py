@@ -5,7 +5,9 @@ from __future__ import annotations
 import csv
 import io
 import re
+import unicodedata
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -17,7 +19,7 @@ PATH_HEADERS = ("path", "file", "filename", "file name", "filepath", "image", "i
 _LABEL_HEADERS = ("label", "labels", "class", "target", "category")
 _DELIMITERS = ("\t", ",", ";", "|")
 _HEADER_WITHIN = 20  # how many lines are searched for the header
-_WHOLLY_QUOTED = re.compile(r'"([^"]|"")*"')
+_QUOTED_TSV_CELL = re.compile(r'(?<![^\t\n])"[^"]*(?:""[^"]*)*"(?![^\t\n])')
 
 
 @dataclass(frozen=True)
@@ -28,18 +30,32 @@ class Row:
         input: A text, or the path of an image.
         label: The label as the user wrote it.
         place: Where the sample came from, such as a file and a line, for error messages.
+        is_folder: Whether the label is the name of a folder, and so is a class of its own.
     """
 
     input: str
     label: str
     place: str
+    is_folder: bool = False
 
 
 def plain(name: str) -> str:
-    """Normalise a header or a class name, so that case, underscores and spacing don't matter."""
-    return " ".join(name.replace("_", " ").split()).casefold()
+    """Normalise a name, so that case, underscores, spacing and Unicode's forms don't matter."""
+    folded = unicodedata.normalize("NFD", name).casefold()
+    return " ".join(unicodedata.normalize("NFC", folded).replace("_", " ").split())
 
 
+@contextmanager
+def _long_cells() -> Iterator[None]:
+    """Lift the limit of `csv` on the length of a cell, which is a setting of the whole process."""
+    limit = csv.field_size_limit(2**31 - 1)
+    try:
+        yield
+    finally:
+        csv.field_size_limit(limit)
+
+
+@_long_cells()
 def read_table(path: Path, input_headers: Sequence[str], columns: Mapping[str, str]) -> list[Row]:
     """Return the rows below the table's header, skipping blank rows and repeats of the header.
 
@@ -54,17 +70,18 @@ def read_table(path: Path, input_headers: Sequence[str], columns: Mapping[str, s
     lines = list(io.StringIO(read_text(path)))
     if not any(map(str.strip, lines)):
         raise ConfigError(f"{path} is empty")
-    start, delimiter, header = _find_header(path, lines, wanted)
+    start, end, delimiter, header = _find_header(path, lines, wanted)
     inputs, labels = (_column(path, start, header, names) for names in wanted)
     width = max(index for index, name in enumerate(header) if name) + 1
 
     rows = []
-    for line, cells in _cells(path, lines, start + 1, delimiter):
+    for line, cells in _cells(path, lines, end, delimiter, width):
         cells, place = [cell.strip() for cell in cells], f"{path}, line {line}"
         if not any(cells) or list(map(plain, cells[:width])) == header[:width]:
             continue
         if any(cells[width:]) or len(cells) <= max(inputs, labels):
             hint = f"; put a value that holds {delimiter!r} in quotes" if len(cells) > width else ""
+            hint = hint or f"; complete or remove {delimiter.join(cells)!r:.80}"
             raise ConfigError(f"{place}: it has {len(cells)} columns, and the header {width}{hint}")
         for index in (inputs, labels):
             if not cells[index]:
@@ -79,16 +96,18 @@ def read_table(path: Path, input_headers: Sequence[str], columns: Mapping[str, s
 
 def _find_header(
     path: Path, lines: Sequence[str], wanted: Sequence[Sequence[str]]
-) -> tuple[int, str, list[str]]:
-    """Return the header's line index, its delimiter, and its normalised column names.
+) -> tuple[int, int, str, list[str]]:
+    """Return where the header starts and ends in `lines`, its delimiter, and its normalised names.
 
-    The header is the first line that has one name from each list in `wanted`.
+    The header is the first row that has one name from each list in `wanted`.
     """
-    for index, line in enumerate(lines[:_HEADER_WITHIN]):
+    for start in range(min(len(lines), _HEADER_WITHIN)):
         for delimiter in _DELIMITERS:
-            header = [plain(cell.strip().strip("\"'")) for cell in line.split(delimiter)]
+            nearby = lines[start : start + _HEADER_WITHIN]
+            reader = csv.reader(nearby, delimiter=delimiter, skipinitialspace=True)
+            header = [plain(cell.strip().strip("\"'")) for cell in next(reader)]
             if all(set(names) & set(header) for names in wanted):
-                return index, delimiter, header
+                return start, start + reader.line_num, delimiter, header
     number, first = next((i + 1, line.strip()) for i, line in enumerate(lines) if line.strip())
     raise ConfigError(
         f"{path}, line {number}: {first!r:.80} is no header with one of {listing(wanted[0], 8)} "
@@ -105,19 +124,37 @@ def _column(path: Path, start: int, header: list[str], names: Sequence[str]) -> 
     return header.index(name)
 
 
+def _uses_quoting(tsv: str, width: int) -> bool:
+    """Return whether quotes enclose cells in these rows of a TSV file with `width` columns.
+
+    Spreadsheets write them so, but in most TSV files they are ordinary characters. Two of those
+    can look like one quoted cell that holds whole columns or rows, which the widths reveal.
+    """
+
+    def short_rows(text: str) -> int:
+        return sum(line.count("\t") + 1 < width for line in text.split("\n") if line.strip())
+
+    masked = _QUOTED_TSV_CELL.sub("cell", tsv)
+    if '"' in masked:
+        return False
+    if masked.count("\n") < tsv.count("\n"):
+        return short_rows(tsv) > 0 and short_rows(masked) == 0
+    return short_rows(masked) == short_rows(tsv)
+
+
 def _cells(
-    path: Path, lines: list[str], start: int, delimiter: str
+    path: Path, lines: list[str], start: int, delimiter: str, width: int
 ) -> Iterator[tuple[int, list[str]]]:
     """Yield each row from `lines[start]` on, as its first line's number (from 1) and its cells."""
     body = lines[start:]
-    if delimiter == "\t":
-        # Most TSV files don't use quoting, so their quotes are ordinary characters. Spreadsheets
-        # do use it, which is recognised by every cell with a quote in it being correctly quoted.
-        cells = (cell for line in body if '"' in line for cell in line.rstrip("\n").split("\t"))
-        if not all(_WHOLLY_QUOTED.fullmatch(cell) for cell in cells if '"' in cell):
-            yield from enumerate((line.split("\t") for line in body), start + 1)
-            return
-    reader = csv.reader(body, delimiter=delimiter, skipinitialspace=True, strict=True)
+    is_quoted = delimiter != "\t" or _uses_quoting("".join(body), width)
+    reader = csv.reader(
+        body,
+        delimiter=delimiter,
+        quoting=csv.QUOTE_MINIMAL if is_quoted else csv.QUOTE_NONE,
+        skipinitialspace=True,
+        strict=True,
+    )
     line = start + 1
     try:
         for row in reader:
