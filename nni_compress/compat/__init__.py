@@ -1,1 +1,1 @@
-"""What keeps the programs and files of earlier releases working."""
+"""What keeps other people's code and files working: old import paths, and NNI's names."""

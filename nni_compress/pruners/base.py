@@ -137,7 +137,16 @@ class Pruner:
         if self._updater.is_started:
             raise ConfigError("the masker can't be replaced after compress(); make a new pruner")
         values.check(masker, values.instance(WeightMasker, "a WeightMasker instance"), "masker")
+        previous = self._updater
         self._bind(masker, {})
+        if previous.early is not None:
+            previous.stop()
+            self._updater.collect_early()
+
+    @property
+    def bound_model(self) -> nn.Module:
+        """NNI's name for `model`."""
+        return self.model
 
     @outside_inference_mode
     def compress(
@@ -285,6 +294,11 @@ class Pruner:
         for wrapper, config in kept.items():
             vars(wrapper.module).setdefault("sparse_params", {}).update(config)
         return self._given_model
+
+    def _wrap_model(self) -> None:
+        """Do nothing. NNI's scripts call this and `_unwrap_model`, but here nothing is wrapped."""
+
+    _unwrap_model = _wrap_model
 
     def _bind(self, masker: WeightMasker, arguments: Mapping[str, Any]) -> None:
         """Check the config against this masker, and resolve it against the model."""

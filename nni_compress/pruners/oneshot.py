@@ -72,7 +72,18 @@ class FPGMPruner(Preset):
     algorithm = "fpgm"
 
 
-class TaylorFOWeightFilterPruner(Preset):
+class _StatisticsPreset(Preset):
+    """Given an optimizer, it also watches the steps before `compress`, as NNI's pruners do."""
+
+    def __init__(
+        self, model: nn.Module, config_list: ConfigList, optimizer: Optimizer | None, **kwargs: Any
+    ) -> None:
+        super().__init__(model, config_list, optimizer, **kwargs)
+        if optimizer is not None:
+            self._updater.collect_early()
+
+
+class TaylorFOWeightFilterPruner(_StatisticsPreset):
     """Cuts the filters with the smallest `sum (weight * gradient)^2`."""
 
     algorithm = "taylorfo"
@@ -90,7 +101,7 @@ class TaylorFOWeightFilterPruner(Preset):
         )
 
 
-class _ActivationPreset(Preset):
+class _ActivationPreset(_StatisticsPreset):
     def __init__(
         self,
         model: nn.Module,

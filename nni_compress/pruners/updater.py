@@ -22,7 +22,7 @@ from nni_compress.pruners.binding import Binding
 from nni_compress.pruners.mask_set import MaskSet
 from nni_compress.pruners.planning import agreed_plan
 from nni_compress.pruners.report import PruningReport, report_layer, skipped_layers
-from nni_compress.pruners.watcher import TrainingWatcher
+from nni_compress.pruners.watcher import EarlyStatistics, TrainingWatcher
 from nni_compress.support.interrupts import uninterrupted
 
 Config = Mapping[str, Any]
@@ -74,6 +74,7 @@ class MaskUpdater:
         calibration: Where statistics come from. If it is None, they come from training.
         scopes: The scopes that are still ours. A later pruner may take layers over.
         progress: An entry for each selected layer, and for each other that needs statistics.
+        early: The statistics from steps before the start, while those are being collected.
     """
 
     def __init__(
@@ -90,15 +91,23 @@ class MaskUpdater:
         self._final_sparsity, self._on_start = final_sparsity, on_start
         self.calibration: Calibration | None = None
         self.is_started = False
+        self.early: EarlyStatistics | None = None
         self.scopes = binding.scopes
         self.progress = dict.fromkeys([*binding.wrappers, *scored(self.scopes)], Progress())
         self.watcher = TrainingWatcher(binding, schedule.optimizer, ranks, self._after_step)
         masks.updater = self
 
+    def collect_early(self) -> None:
+        """Collect statistics from now on, so that the first update can cut at once."""
+        if self.binding.masker.statistics:
+            window = self.schedule.statistics_batch_num
+            self.early = EarlyStatistics(self.watcher, scored(self.scopes), window)
+            steps.listen(self.watcher)
+
     def start(self) -> None:
         """Take over the selected tensors, and begin to follow the optimizer's steps."""
         if not self.is_started:
-            self.is_started = True
+            self.is_started, self.early = True, None
             self.masks.take_over(wrapper.ref for wrapper in self.binding.wrappers)
             steps.listen(self.watcher)
             self._on_start()
@@ -114,6 +123,8 @@ class MaskUpdater:
     def update(self) -> None:
         """Carry out every update that is due and has its statistics. An error changes nothing."""
         due = self.due_scopes()
+        if self.early is not None:
+            self.early.hand_over(scored(due) if self.calibration is None else ())
         observed = scored(due) if self.binding.masker.statistics else []
         if observed and self.calibration is not None:
             self.watcher.stream.stop(observed)
@@ -210,8 +221,11 @@ class MaskUpdater:
         return reasons
 
     def _after_step(self) -> None:
-        self.schedule.step += 1
-        self.update()
+        if self.early is not None:
+            self.early.after_step()
+        else:
+            self.schedule.step += 1
+            self.update()
 
     def _plan(self, updates: Mapping[Scope, Update]) -> Plan:
         reshard(self.binding.model)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 from torch.optim import Optimizer
@@ -113,3 +113,31 @@ class TrainingWatcher(StepListener):
             step.optimizer is self._optimizer
             or not step.parameter_ids.isdisjoint(parameter_ids(self._optimizer))
         )
+
+
+class EarlyStatistics:
+    """Keeps the statistics of the latest `window` whole steps from before pruning starts.
+
+    Older ones are dropped, since they describe weights that training has changed since.
+    """
+
+    def __init__(self, watcher: TrainingWatcher, wrappers: Sequence[Wrapper], window: int) -> None:
+        self._watcher, self._wrappers, self._window = watcher, wrappers, window
+        self._complete: dict[Wrapper, dict[str, Any]] = {}
+        watcher.start(wrappers)
+
+    def after_step(self) -> None:
+        if all((self._watcher.batches(wrapper) or 0) >= self._window for wrapper in self._wrappers):
+            for wrapper in self._wrappers:
+                states = {name: each.state_dict() for name, each in wrapper.statistics.items()}
+                self._complete[wrapper] = {"batches": self._window, "statistics": states}
+            self._watcher.stream.stop(self._wrappers)
+            self._watcher.stream.start(self._wrappers)
+
+    def hand_over(self, wanted: Collection[Wrapper]) -> None:
+        """Give the watcher the latest complete statistics of these wrappers, and drop the rest."""
+        if self._complete:
+            self._watcher.restore({w: self._complete[w] for w in wanted}, has_seen_data=True)
+        else:
+            self._watcher.stream.discard()
+            self._watcher.stream.stop(set(self._wrappers).difference(wanted))
