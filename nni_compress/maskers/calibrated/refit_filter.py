@@ -102,15 +102,20 @@ class RefitFilterPlanner(FilterPlanner):
         # extra pass. A group with a single reader is cut during the refitting pass, using
         # statistics from the model as pruned so far.
         early = [scope for scope in scopes if len(scope.readers) != 1]
+        by_reader: dict[Wrapper, list[ReaderScope]] = {}
+        for scope in scopes:
+            for reader in scope.scored:
+                by_reader.setdefault(reader, []).append(scope)
         for reader in stream(scored(early), None):
-            self.add_costs(build_problem(reader), early)
+            shared = [scope for scope in by_reader[reader] if len(scope.readers) != 1]
+            self.add_costs(build_problem(reader), shared)
         for scope in early:
             plan.include(scope.plan(scopes[scope]))
 
         for reader in stream(scored(scopes), plan):
             problem = build_problem(reader)
-            for scope in scopes:
-                if scope not in early and scope.scored == [reader]:
+            for scope in by_reader[reader]:
+                if len(scope.readers) == 1:
                     self.add_costs(problem, [scope])
                     plan.include(scope.plan(scopes[scope]))
             refit_reader(reader, problem, plan)
