@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from nni_compress.errors import ConfigError
 from nni_compress.execution.batches import split_labels
 from nni_compress.execution.modes import evaluating
-from nni_compress.training.task import IGNORED, METRICS, Task, labelled
+from nni_compress.training.task import IGNORED, METRICS, Task, class_axis, labelled
 
 
 def check_fit(model: nn.Module, task: Task, batch: Any, class_count: int | None) -> None:
@@ -43,12 +43,20 @@ def check_fit(model: nn.Module, task: Task, batch: Any, class_count: int | None)
             _check_own_loss(task, outputs, batch)
     if task.own_loss is None and has_one_output:
         raise ConfigError("the model has one output, so cross-entropy is always 0; set a `loss`")
-    if task.metric in METRICS.values() and (has_one_output or labels.is_floating_point()):
+    has_no_classes = labels.is_floating_point() and class_axis(labels) is None
+    if task.metric in METRICS.values() and (has_one_output or has_no_classes):
         raise ConfigError(f"{task.name} needs classes as labels and outputs; set a `metric`")
 
 
 def _check_rows(name: str, table: nn.Embedding, args: tuple[Any, ...]) -> None:
-    if args and args[0].numel() and (highest := int(args[0].max())) >= table.num_embeddings:
+    if not args or not args[0].numel():
+        return
+    if (lowest := int(args[0].min())) < 0:
+        raise ConfigError(
+            f"a batch asks {name!r} for row {lowest}; count from 0, and pad inputs with a real "
+            f"token, since {IGNORED} is only for labels"
+        )
+    if (highest := int(args[0].max())) >= table.num_embeddings:
         raise ConfigError(
             f"{name!r} has {table.num_embeddings} rows, and a batch asks for row {highest}; lower "
             "data.max_length if they are positions, or else use the model's own tokenizer"

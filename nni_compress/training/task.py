@@ -32,14 +32,26 @@ def _only_prediction(outputs: Any) -> Tensor:
     return next(iter(found.values()))
 
 
+def class_axis(labels: Tensor) -> int | None:
+    """Return the axis along which the labels are class probabilities, or None if there is none."""
+    if labels.ndim < 2 or (labels < 0).any():
+        return None
+    axes = (2, 1) if labels.ndim == 3 else (1,)
+    return next((axis for axis in axes if ((labels.sum(axis) - 1).abs() < 0.02).all()), None)
+
+
 def labelled(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
     """Return `[samples, classes]` logits and `[samples]` labels, for positions with a label.
 
     The class dimension is the last for `[batch, time, classes]` logits, and the second otherwise.
-    Labels with the same shape as the logits are class probabilities; both are then returned as is.
+    Labels with the same shape as the logits are class probabilities, and become
+    `[samples, classes]` too.
     """
     if labels.shape == logits.shape:
-        return logits, labels
+        if (axis := class_axis(labels)) is None:
+            return logits, labels
+        logits, labels = (each.movedim(axis, -1).flatten(0, -2) for each in (logits, labels))
+        return logits, labels if labels.is_floating_point() else labels.float()
     if logits.ndim != 3 or logits.shape[:2] != labels.shape:
         logits = logits.movedim(1, -1)
     if logits.shape[:-1] != labels.shape:
@@ -50,19 +62,24 @@ def labelled(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _logits_and_labels(model: nn.Module, batches: Iterable[Any]) -> Iterator[tuple[Tensor, Tensor]]:
-    return (labelled(logits_of(model, batch), split_labels(batch)[1]) for batch in batches)
+    for batch in batches:
+        logits, labels = labelled(logits_of(model, batch), split_labels(batch)[1])
+        if labels.shape == logits.shape and class_axis(labels) is None:
+            raise ConfigError("the labels are neither classes nor probabilities; set a `metric`")
+        yield logits, labels
 
 
 def _mean(values: Iterable[Tensor]) -> float:
-    sums = [(float(each.double().sum()), len(each)) for each in values]
+    sums = [(float(each.cpu().double().sum()), len(each)) for each in values]
     if not any(count for _, count in sums):
         raise ConfigError("the data to evaluate on has no samples")
     return sum(total for total, _ in sums) / sum(count for _, count in sums)
 
 
 def accuracy(model: nn.Module, batches: Iterable[Any]) -> float:
-    """Return the top-1 accuracy, as a fraction."""
-    return _mean(x.argmax(1) == labels for x, labels in _logits_and_labels(model, batches))
+    """Return the top-1 accuracy, as a fraction. Of probabilities, the likeliest class is right."""
+    pairs = _logits_and_labels(model, batches)
+    return _mean(x.argmax(1) == (y.argmax(1) if y.ndim == 2 else y) for x, y in pairs)
 
 
 def perplexity(model: nn.Module, batches: Iterable[Any]) -> float:
