@@ -18,10 +18,13 @@ from torch import nn
 
 from nni_compress.errors import ConfigError, suggest
 from nni_compress.experiment.data.loading import Preprocessing
+from nni_compress.experiment.weights import stored_names
 from nni_compress.support.extras import require
 
 Section = Mapping[str, Any]
 Loaded = tuple[nn.Module, Preprocessing]
+# torchvision builds these with other inputs and auxiliary heads when it loads their weights.
+INCEPTIONS = ("googlenet", "inception_v3")
 
 
 def _torchvision(spec: Section, is_language_model: bool) -> Loaded:
@@ -29,8 +32,13 @@ def _torchvision(spec: Section, is_language_model: bool) -> Loaded:
     name, arguments = spec["torchvision"], dict(spec.get("args", {}))
     if name not in (known := models.list_models(models)):
         raise ConfigError(f"torchvision has no classifier {name!r}; {suggest(name, known)}")
+    if name in INCEPTIONS and "checkpoint" in spec:
+        has_heads = any("aux" in key.lower() for key in stored_names(spec["checkpoint"]))
+        arguments = {"aux_logits": has_heads, "init_weights": False} | arguments
     with _loading(name):
         weights = models.get_model_weights(name)[arguments.pop("weights", "DEFAULT")]
+        if name.startswith("vit_"):  # its size follows the preprocessing, downloaded or not
+            arguments.setdefault("image_size", weights.meta["min_size"][0])
         model = models.get_model(name, weights=weights if spec["pretrained"] else None, **arguments)
     count, names = arguments.get("num_classes"), weights.meta["categories"]
     classes = [[each] for each in names] if count in (None, len(names)) else [[]] * count
@@ -75,9 +83,27 @@ def _hf(spec: Section, is_language_model: bool) -> Loaded:
         return model, Preprocessing(partial(_pixels, front), classes=classes)
     if len(front) <= len(front.all_special_tokens):
         raise ConfigError(f"{name!r} has no tokenizer; save one there with save_pretrained")
-    if front.pad_token is None and not is_language_model:
-        front.pad_token, model.config.pad_token_id = front.eos_token, front.eos_token_id
+    if not is_language_model:
+        _agree_on_padding(model.config, front)
     return model, Preprocessing(tokenizer=front, classes=classes)
+
+
+def _agree_on_padding(config: Any, tokenizer: Any) -> None:
+    """Pad so that a classifier gives a text the same result in a batch as it does alone.
+
+    A decoder finds a text's end by the pad token in its config, so that token is preferred. Padding
+    on the left would shift the positions, and suits only a model that reads the last one.
+    """
+    text_config = config.get_text_config()
+    own = getattr(text_config, "pad_token_id", None)
+    choices = (own, tokenizer.pad_token_id, tokenizer.eos_token_id, tokenizer.unk_token_id)
+    rows = min(len(tokenizer), getattr(text_config, "vocab_size", len(tokenizer)))
+    pad = next((i for i in choices if i is not None and 0 <= i < rows), None)
+    if pad is None:
+        raise ConfigError("the tokenizer has no token to pad with; set pad_token_id in 'args'")
+    tokenizer.pad_token = tokenizer.convert_ids_to_tokens(pad)
+    config.pad_token_id = text_config.pad_token_id = pad
+    tokenizer.padding_side = "left" if getattr(config, "summary_type", "") == "last" else "right"
 
 
 def _pixels(processor: Any, image: Any) -> Any:

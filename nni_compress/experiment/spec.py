@@ -15,7 +15,7 @@ from nni_compress.experiment import user_code
 from nni_compress.experiment.data.builtin import DATASETS
 from nni_compress.experiment.data.loading import SPLITS, is_plain_text
 from nni_compress.experiment.models import MODELS
-from nni_compress.experiment.pretrained import LIBRARIES
+from nni_compress.experiment.pretrained import INCEPTIONS, LIBRARIES
 from nni_compress.experiment.sections import Spec, full_path, path_in, reference_in, section
 from nni_compress.experiment.stage_spec import check_stages
 from nni_compress.training.task import METRICS
@@ -88,6 +88,9 @@ def _model(given: Any, folder: Path) -> Spec:
     sources: Spec = {"name": values.one_of(MODELS), "factory": reference_in(folder)}
     others = {"args": values.MAPPING, "checkpoint": path_in(folder), "pretrained": values.FLAG}
     source, spec = _source(given, sources | dict.fromkeys(LIBRARIES, values.TEXT), others, "model")
+    if spec.get("torchvision") in INCEPTIONS and "checkpoint" in spec and "pretrained" not in spec:
+        # The checkpoint takes the place of the published weights, which expect this rescaling.
+        spec["args"] = {"transform_input": True, **spec.get("args", {})}
     if source in ("torchvision", "timm"):
         spec.setdefault("pretrained", "checkpoint" not in spec)
     elif "pretrained" in spec:

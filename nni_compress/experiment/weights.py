@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import zipfile
+import zlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,38 +14,66 @@ from torch import Tensor, nn
 from nni_compress.errors import ConfigError, listing
 from nni_compress.execution.tensors import index_tensors
 from nni_compress.formats.load import load_file
-from nni_compress.formats.model_file import FORMAT, read_model_file
-from nni_compress.support.files import read_tensors
+from nni_compress.formats.model_file import FORMAT, ModelFile, read_model_file
+from nni_compress.support.files import PathLike, read_tensors
 
 _NESTED = ("state_dict", "model_state_dict", "model")  # keys under which scripts save the weights
 _WRAPPERS = ("module", "_orig_mod")  # prefixes from (Distributed)DataParallel and torch.compile
+_FOLDER = 0x10  # torch reads nothing from a zip entry with this attribute, and raises no error
+
+
+def read_intact(path: PathLike) -> Any:
+    """Read what `torch.save` wrote, and verify the checksums of its zip, which torch ignores."""
+    try:
+        if zipfile.is_zipfile(path):
+            with zipfile.ZipFile(path) as archive:
+                for entry in archive.infolist():
+                    if entry.external_attr & _FOLDER and entry.file_size:
+                        raise zipfile.BadZipFile(f"{entry.filename!r} is marked as a folder")
+                    if entry.CRC:  # torch can be told to write none
+                        archive.read(entry)
+    except (zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError, ValueError) as error:
+        raise ConfigError(
+            f"can't read {str(path)!r}: it is damaged ({error}); put back a good copy"
+        ) from None
+    return read_tensors(path)
 
 
 def load_weights(model: nn.Module, path: str) -> None:
     """Load weights into `model` from a `torch.save` file, a safetensors file, or `save`'s file."""
-    if not path.lower().endswith(".safetensors"):
-        _load_state(model, read_tensors(path), path)
-        return
-    try:
-        with safetensors.safe_open(path, "pt") as opened:
-            is_ours = (opened.metadata() or {}).get("format") == FORMAT
-    except (OSError, safetensors.SafetensorError) as error:
-        raise ConfigError(f"can't read {path!r}: {error}") from None
-    if is_ours:
-        load_file(model, read_model_file(path), path)
+    stored = _read(path)
+    if isinstance(stored, ModelFile):
+        load_file(model, stored, path)
     else:
-        _load_state(model, safetensors.torch.load_file(path), path)
+        _load_state(model, stored, path)
 
 
-def _load_state(model: nn.Module, state: Any, path: str) -> None:
-    """Load a `state_dict`, which may be nested under a key or have a wrapper's prefix on its names.
+def stored_names(path: str) -> list[str]:
+    """Return the names under which a file of weights holds its tensors."""
+    stored = _read(path)
+    return list(map(str, stored.parts if isinstance(stored, ModelFile) else stored))
+
+
+def _read(path: str) -> ModelFile | Mapping[str, Any]:
+    """Read a file from `save`, or a `state_dict`, which may be nested under a key."""
+    if path.lower().endswith(".safetensors"):
+        try:
+            with safetensors.safe_open(path, "pt") as opened:
+                is_ours = (opened.metadata() or {}).get("format") == FORMAT
+        except (OSError, safetensors.SafetensorError) as error:
+            raise ConfigError(f"can't read {path!r}: {error}") from None
+        return read_model_file(path) if is_ours else safetensors.torch.load_file(path)
+    state = read_intact(path)
+    if not isinstance(state, Mapping):
+        raise ConfigError(f"{path!r} holds a {type(state).__name__}, not a state_dict")
+    return next((state[key] for key in _NESTED if isinstance(state.get(key), Mapping)), state)
+
+
+def _load_state(model: nn.Module, state: Mapping[str, Any], path: str) -> None:
+    """Load a `state_dict`, which may have a wrapper's prefix on its names.
 
     A missing or unexpected tensor raises a `ConfigError`.
     """
-    if isinstance(state, Mapping):
-        state = next((state[key] for key in _NESTED if isinstance(state.get(key), Mapping)), state)
-    if not isinstance(state, Mapping):
-        raise ConfigError(f"{path!r} holds a {type(state).__name__}, not a state_dict")
     own = model.state_dict().keys()
     if others := [str(k) for k, v in state.items() if not isinstance(v, Tensor) and k not in own]:
         raise ConfigError(f"{path!r} holds {listing(others)}, not a state_dict; save the model's")

@@ -43,19 +43,22 @@ class Texts:
 class Windows:
     """A text file, tokenised as a whole and cut into consecutive windows of `length` tokens.
 
-    Calling it with window indices returns a batch. Each token's label is the next token, and the
-    last position of a window has the label `IGNORED`. Tokens after the last full window are
-    dropped.
+    Each window begins with the tokens that the tokenizer puts before any text, such as BOS. Calling
+    it with window indices returns a batch. Each token's label is the next token, and the last
+    position of a window has the label `IGNORED`. Tokens after the last full window are dropped.
     """
 
     def __init__(self, path: Path, tokenizer: Any, length: int) -> None:
-        tokens = torch.tensor(tokenizer(read_text(path), verbose=False)["input_ids"])
+        encoded = tokenizer(read_text(path), verbose=False, return_special_tokens_mask=True)
+        tokens = torch.tensor(encoded["input_ids"])
         if len(tokens) < length:
             raise ConfigError(
                 f"{path} has {len(tokens)} tokens, fewer than one window of {length}; add text, "
                 "or lower data.max_length"
             )
-        self._windows = tokens[: len(tokens) // length * length].view(-1, length)
+        start = [*encoded["special_tokens_mask"][: length - 1], 0].index(0)
+        texts = tokens[start:].unfold(0, length - start, length - start)
+        self._windows = torch.cat([tokens[:start].expand(len(texts), -1), texts], dim=1)
 
     def __len__(self) -> int:
         return len(self._windows)
