@@ -13,18 +13,19 @@ import numpy as np
 import torch
 from torch import nn
 
-from nni_compress.errors import ConfigError
+from nni_compress.errors import ConfigError, listing
 from nni_compress.execution.modes import generators_of
 from nni_compress.execution.ranks import portable
 from nni_compress.execution.tensors import index_tensors
 from nni_compress.experiment.job import Job
 from nni_compress.experiment.sections import Spec
+from nni_compress.experiment.weights import read_intact
 from nni_compress.formats.load import load_file
 from nni_compress.formats.manifest import read_manifest
 from nni_compress.formats.model_file import ModelFile
 from nni_compress.formats.save import to_file
 from nni_compress.pruners.mask_set import held_masks, hold
-from nni_compress.support.files import atomic_write, read_tensors
+from nni_compress.support.files import atomic_write
 
 FORMAT = "nni_compress.checkpoint"
 VERSION = 2
@@ -59,6 +60,20 @@ class Checkpoints:
         state = _checked(self.folder / "state.pt")
         return len(state["history"]["stages"]) + (state["stage"] is not None)
 
+    def data_fingerprint(self) -> Mapping[str, str] | None:
+        """Return the hashes of the data that the run began with. Version 1 has none."""
+        return _checked(self.folder / "state.pt").get("data") if self.exist() else None
+
+    def check_data(self, job: Job) -> None:
+        """Raise a `ConfigError` if there is a checkpoint, and it was made with other data."""
+        now = job.data_fingerprint
+        before = self.data_fingerprint() or now
+        if changed := [name for name in now if now[name] != before[name]]:
+            raise ConfigError(
+                f"the data has changed since the run in {str(self.folder.parent)!r} began, in "
+                f"{listing(changed)}; put it back as it was, or start anew with another --out"
+            )
+
     def save(self, job: Job, history: History, stage: Mapping[str, Any] | None) -> None:
         if job.ranks.rank != 0:
             return
@@ -67,7 +82,9 @@ class Checkpoints:
             self._has_dense = True
         state = {"model": _dump_model(job.model), "masks": held_masks(job.model), "stage": stage}
         state |= {"history": asdict(history), "random": _random_state(job)}
-        self._write("state.pt", state | {"has_dense": self._has_dense})
+        self._write(
+            "state.pt", state | {"has_dense": self._has_dense, "data": job.data_fingerprint}
+        )
 
     def restore(self, job: Job) -> tuple[History, Mapping[str, Any] | None, Any]:
         """Put the models in the job. Return the history, the stage's state and the RNG state."""
@@ -102,7 +119,7 @@ class Checkpoints:
 
 
 def _checked(path: Path) -> Any:
-    stored = read_tensors(path)
+    stored = read_intact(path)
     found = (stored.get("format"), stored.get("version")) if isinstance(stored, dict) else None
     if found not in [(FORMAT, version) for version in _MANIFEST_VERSIONS]:
         raise ConfigError(

@@ -81,8 +81,8 @@ def run_experiment(
         job = check_experiment(spec) if is_search else ready_job(spec)
         with ranks.together():
             if ranks.rank == 0:
-                out = out or folder.choose(name, spec, resume=resume)
-                folder.claim(out, spec, resume=resume)
+                out = out or folder.choose(name, spec, job, resume=resume)
+                folder.claim(out, spec, job, resume=resume)
                 if not is_search:
                     stack.enter_context(folder.exclusive(out))
         out = out or Path()

@@ -11,8 +11,10 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from nni_compress.errors import ConfigError
-from nni_compress.experiment import yaml_file
+from nni_compress.experiment import space, yaml_file
 from nni_compress.experiment.checkpoint import Checkpoints
+from nni_compress.experiment.data.loading import SPLITS
+from nni_compress.experiment.job import Job
 from nni_compress.experiment.sections import Spec
 from nni_compress.support.files import write_text
 
@@ -29,22 +31,33 @@ def recorded(spec: Spec) -> str:
     return yaml_file.dump(spec)
 
 
-def _holds(folder: Path, spec: Spec) -> bool:
+def _holds(folder: Path, spec: Spec, job: Job) -> bool:
     """Return whether the run in `folder` is a run of the experiment `spec`.
 
-    If that run is unfinished and has a checkpoint, the stages that it hasn't begun may differ.
+    If that run is unfinished, its data may have moved. If it also has a checkpoint, the stages that
+    it hasn't begun may differ.
     """
     if not (file := folder / "experiment.yaml").is_file():
         return False
     old, new = yaml_file.read(file), yaml_file.parse(recorded(spec), str(file))
-    checkpoints = Checkpoints(folder / "checkpoint")
-    if old != new and checkpoints.exist() and not (folder / "result.json").exists():
+    if old == new or (folder / "result.json").exists():
+        return bool(old == new)
+    if (checkpoints := Checkpoints(folder / "checkpoint")).exist():
         begun = checkpoints.stages_begun()
         old, new = (each | {"stages": each["stages"][:begun]} for each in (old, new))
-    return bool(old == new)
+    if "search" in old and "search" in new:  # the study itself checks the data, when it is opened
+        may_move = space.fingerprint(old) == space.fingerprint(new)
+    else:
+        may_move = checkpoints.data_fingerprint() == job.data_fingerprint
+    return bool(_without_data_paths(old) == _without_data_paths(new) if may_move else old == new)
 
 
-def choose(name: str, spec: Spec, *, resume: bool) -> Path:
+def _without_data_paths(spec: Spec) -> Spec:
+    paths = [key for key in (*SPLITS, "root") if isinstance(spec["data"].get(key), str)]
+    return spec | {"data": spec["data"] | dict.fromkeys(paths)}
+
+
+def choose(name: str, spec: Spec, job: Job, *, resume: bool) -> Path:
     """Create and return the first unused folder of `runs/name`, `runs/name-2`, and so on.
 
     With `resume`, return instead the most recently modified of those folders that holds a run of
@@ -54,7 +67,7 @@ def choose(name: str, spec: Spec, *, resume: bool) -> Path:
     if resume:
         taken = sorted(Path("runs").glob("*"), key=lambda folder: folder.stat().st_mtime)
         pattern = re.compile(re.escape(name) + r"(-\d+)?")
-        if same := [f for f in taken if pattern.fullmatch(f.name) and _holds(f, spec)]:
+        if same := [f for f in taken if pattern.fullmatch(f.name) and _holds(f, spec, job)]:
             return same[-1]
     while True:
         try:
@@ -64,7 +77,7 @@ def choose(name: str, spec: Spec, *, resume: bool) -> Path:
         return folder
 
 
-def claim(folder: Path, spec: Spec, *, resume: bool) -> None:
+def claim(folder: Path, spec: Spec, job: Job, *, resume: bool) -> None:
     """Mark `folder` as this run's by writing `experiment.yaml` into it.
 
     A folder that already has a run's files raises a `ConfigError`, unless `resume` is set and that
@@ -82,7 +95,7 @@ def claim(folder: Path, spec: Spec, *, resume: bool) -> None:
                 f"{str(folder)!r} holds the results of another run; choose another --out, or add "
                 "--resume to go on with that one"
             )
-        elif not _holds(folder, spec):
+        elif not _holds(folder, spec, job):
             raise ConfigError(
                 f"{str(folder)!r} holds the run of another experiment; choose another --out, or "
                 "to resume that one, run its experiment.yaml"

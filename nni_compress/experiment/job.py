@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import random
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,7 @@ from nni_compress.execution.ranks import Ranks
 from nni_compress.experiment import user_code
 from nni_compress.experiment.data.loading import is_plain_text, load_data
 from nni_compress.experiment.data.splits import Data
+from nni_compress.experiment.fingerprint import data_fingerprint
 from nni_compress.experiment.fit import check_fit
 from nni_compress.experiment.models import build_model
 from nni_compress.experiment.pretrained import LIBRARIES
@@ -53,6 +55,11 @@ class Job:
     def dummy_input(self) -> Any:
         """The inputs of the batch's first two samples, for tracing."""
         return map_tensors(lambda tensor: tensor[:2], self.inputs)
+
+    @cached_property
+    def data_fingerprint(self) -> dict[str, str]:
+        """A hash of each split. It is computed once, at the first use."""
+        return data_fingerprint(self.data)
 
     def metric(self, model: nn.Module | None = None) -> float:
         """Evaluate the model on the validation data, or on the test data if there is none."""

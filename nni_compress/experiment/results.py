@@ -19,7 +19,7 @@ from nni_compress.execution.batches import device_of
 from nni_compress.experiment.checkpoint import History
 from nni_compress.experiment.job import Job
 from nni_compress.experiment.report.page import write_report
-from nni_compress.experiment.sections import Spec
+from nni_compress.experiment.sections import COSTS, Spec
 from nni_compress.formats.onnx import export_onnx
 from nni_compress.formats.save import save
 from nni_compress.profiling.profile import profile
@@ -28,7 +28,6 @@ from nni_compress.support.extras import MissingExtraError
 from nni_compress.support.files import write_text
 
 VERSION = 1
-COSTS = ("params", "nonzeros", "macs", "bytes", "latency_ms")
 
 
 def write_results(

@@ -59,6 +59,9 @@ def run_stages(job: Job, spec: Spec, folder: Path, *, is_quiet: bool = False) ->
     """
     checkpoints, leads = Checkpoints(folder / "checkpoint"), job.ranks.rank == 0
     history, stage_state, random_state = History(), None, None
+    with job.ranks.together():
+        if leads:
+            checkpoints.check_data(job)
     if is_resumed := job.ranks.first(leads and checkpoints.exist()):
         history, stage_state, random_state = checkpoints.restore(job)
 

@@ -14,6 +14,7 @@ from nni_compress.errors import KeyPath
 from nni_compress.experiment import user_code
 
 Spec = dict[str, Any]
+COSTS = ("params", "nonzeros", "macs", "bytes", "latency_ms")
 
 
 def without_empty(section: Any) -> Any:

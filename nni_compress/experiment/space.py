@@ -9,15 +9,16 @@ from __future__ import annotations
 
 import hashlib
 import json
+import re
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path, PurePath
 from typing import Any, TypeVar
+from urllib.parse import quote, unquote
 
 from nni_compress.config import values
 from nni_compress.errors import ConfigError, inside
 from nni_compress.experiment.overrides import with_value
-from nni_compress.experiment.results import COSTS
-from nni_compress.experiment.sections import Spec, full_path, section
+from nni_compress.experiment.sections import COSTS, Spec, full_path, section
 from nni_compress.experiment.spec import check_spec
 
 _Checked = TypeVar("_Checked")
@@ -48,15 +49,27 @@ def check_search(document: Spec, folder: Path) -> Spec:
     search["space"] = {
         str(key): _dimension(str(key), given) for key, given in search["space"].items()
     }
-    # An SQLite file gets an absolute path. The default "://" counts as a URL, and so is skipped.
-    storage = search.get("storage", "://")
-    if storage.startswith(_SQLITE) or "://" not in storage:
-        search["storage"] = _SQLITE + full_path(storage.removeprefix(_SQLITE), folder)
+    storage = search.get("storage", "://")  # the default counts as a URL, and so is skipped
+    if "://" not in storage:
+        search["storage"] = sqlite_url(full_path(storage, folder))
+    elif parts := sqlite_parts(storage):
+        search["storage"] = sqlite_url(full_path(parts[0], folder)) + parts[1]
     spec = first_valid(document | {"search": search}, lambda each: check_spec(each, folder))
     for key, dimension in search["space"].items():
         if isinstance(dimension, list):
             dimension[:] = [_resolved(spec, key, choice, folder) for choice in dimension]
     return spec | {"search": search}
+
+
+def sqlite_url(path: str) -> str:
+    """Return the URL of an SQLite file. Only what would be misread in a URL is escaped."""
+    return _SQLITE + re.sub(r"\?|%(?=[0-9a-fA-F]{2})", lambda match: quote(match[0]), path)
+
+
+def sqlite_parts(url: str) -> tuple[str, str] | None:
+    """Return the path and the `?options` of an SQLite file's URL, or None for any other URL."""
+    path, mark, options = url.removeprefix(_SQLITE).partition("?")
+    return (unquote(path), mark + options) if url.startswith(_SQLITE) else None
 
 
 def _dimension(key: str, given: Any) -> Any:
@@ -83,17 +96,23 @@ def _dimension(key: str, given: Any) -> Any:
 
 
 def _resolved(spec: Spec, key: str, choice: Any, folder: Path) -> Any:
-    """Return one choice for `key`, with its paths made absolute if they lead into `folder`.
+    """Return one choice for `key`, with its paths made absolute.
 
     An invalid choice is returned unchanged, and the trials that draw it will fail.
     """
-    try:
-        value: Any = check_spec(with_settings(spec, {key: choice}), folder)
+
+    def read_from(start: Path) -> Any:
+        value: Any = check_spec(with_settings(spec, {key: choice}), start)
         for part in key.split("."):
             value = value[int(part) if isinstance(value, list) else part]
+        return value
+
+    try:
+        value = read_from(folder)
+        has_paths = str(folder) in str(value) or value != read_from(folder / "elsewhere")
     except (ConfigError, KeyError):
         return choice
-    return value if str(folder) in str(value) else choice
+    return value if has_paths else choice
 
 
 def with_settings(spec: Spec, settings: Mapping[str, Any]) -> Spec:
@@ -105,7 +124,7 @@ def with_settings(spec: Spec, settings: Mapping[str, Any]) -> Spec:
     return document
 
 
-def _corners(space: Mapping[str, Any]) -> Iterator[Spec]:
+def corners(space: Mapping[str, Any]) -> Iterator[Spec]:
     """Yield a few settings that together use every choice, and both ends of every range.
 
     They are the first value of every key, then each change of a single key from those, and finally
@@ -125,7 +144,7 @@ def first_valid(spec: Spec, check: Callable[[Spec], _Checked]) -> _Checked:
     `ConfigError`, the file itself is taken to be wrong, and the first error is raised.
     """
     errors = []
-    for settings in _corners(spec["search"]["space"]):
+    for settings in corners(spec["search"]["space"]):
         try:
             return check(with_settings(spec, settings))
         except ConfigError as error:
@@ -153,7 +172,7 @@ def fingerprint(spec: Spec) -> str:
 
     It leaves out `device`, `export`, and all of `search` except `space` and `cost`. Only the last
     component of an absolute path counts, so that machines which keep the files in different folders
-    get the same hash.
+    get the same hash. What the files hold is compared when the study is opened.
     """
 
     def portable(value: Any) -> Any:

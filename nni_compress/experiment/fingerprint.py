@@ -1,0 +1,120 @@
+"""Hashes that tell whether a run's data has changed. They don't depend on where its files are."""
+
+from __future__ import annotations
+
+import hashlib
+import random
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader, IterableDataset
+
+from nni_compress.execution.modes import keeping_random_state
+from nni_compress.experiment.data.builtin import Images
+from nni_compress.experiment.data.images import ImageFiles
+from nni_compress.experiment.data.splits import Batches, Data
+from nni_compress.experiment.data.texts import Texts, Windows
+
+_HEAD = 1 << 14  # how many bytes of each image file are read
+_PROBES = 64  # how many samples of each of a factory's splits are read
+
+
+def data_fingerprint(data: Data) -> dict[str, str]:
+    """Return a hash of the samples and labels of each split, by its name."""
+    splits = {"train": data.train, "validation": data.validation, "test": data.test}
+    return {name: _hash(_contents(split)) for name, split in splits.items()}
+
+
+def files_fingerprint(path: Path) -> str:
+    """Return a hash of a file, or of the files in a folder that aren't hidden."""
+    digest = hashlib.sha256()
+    for file in sorted(path.glob("[!.]*")) if path.is_dir() else [path]:
+        if file.is_file():
+            with file.open("rb") as opened:
+                while chunk := opened.read(1 << 20):
+                    digest.update(chunk)
+    return digest.hexdigest()
+
+
+def _contents(split: Any) -> Iterable[Any]:
+    """Return the values that stand for a split."""
+    if not isinstance(split, Batches):
+        samples = split.dataset if isinstance(split, DataLoader) else split
+        is_stream = isinstance(samples, IterableDataset) or not hasattr(samples, "__getitem__")
+        if is_stream or not hasattr(samples, "__len__"):
+            return []  # reading a stream could move it on
+        return _probe(samples.__getitem__, range(len(samples)))
+    source, indices = split.fetch, split.indices.tolist()
+    if isinstance(source, ImageFiles):
+        return ((_file_head(source.rows[i].input), int(source.labels[i])) for i in indices)
+    if isinstance(source, Texts):
+        return ((source.rows[i].input, int(source.labels[i])) for i in indices)
+    if isinstance(source, Images):  # read past the augmentation
+        return ((source.images[part], source.labels[part]) for part in split.indices.split(1024))
+    if isinstance(source, Windows):
+        return map(source, split.indices.split(1024))
+    return _probe(lambda index: source(torch.tensor([index])), indices)
+
+
+def _file_head(path: str) -> tuple[int, bytes]:
+    with Path(path).open("rb") as file:
+        return Path(path).stat().st_size, file.read(_HEAD)
+
+
+def _probe(read: Any, indices: Sequence[int]) -> list[Any]:
+    """Return the number of a user's samples, and hashes of a few that are evenly spaced.
+
+    They are read twice from the same seed. A part of the samples, such as the images, is left out
+    if it then differs, as it does under an augmentation that has a random generator of its own.
+    """
+    chosen = indices[:: max(1, -(-len(indices) // _PROBES))]
+    readings = []
+    for _ in range(2):
+        with _seeded():
+            samples = [[_hash([leaf]) for leaf in _leaves(read(index))] for index in chosen]
+        readings.append(list(zip(*samples, strict=False)))
+    return [len(indices), [a for a, b in zip(*readings, strict=False) if a == b]]
+
+
+@contextmanager
+def _seeded() -> Iterator[None]:
+    """Give the global random generators a fixed seed in the block, and restore them after it."""
+    python, numpy = random.getstate(), np.random.get_state()  # noqa: NPY002
+    try:
+        with keeping_random_state():
+            torch.default_generator.manual_seed(0)
+            random.seed(0)
+            np.random.seed(0)  # noqa: NPY002
+            yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)  # noqa: NPY002
+
+
+def _leaves(value: Any) -> Iterator[Any]:
+    if isinstance(value, Mapping | tuple | list):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from _leaves(item)
+    else:
+        yield value
+
+
+def _hash(values: Iterable[Any]) -> str:
+    """Hash nested arrays, numbers and texts. Other objects have no stable form, and don't count."""
+    digest = hashlib.sha256()
+    for leaf in (leaf for value in values for leaf in _leaves(value)):
+        if isinstance(leaf, Tensor):
+            flat = leaf.detach().cpu().to_dense().flatten()
+            leaf = flat.clone(memory_format=torch.contiguous_format).view(torch.uint8).numpy()
+        if isinstance(leaf, np.ndarray | np.generic) and not leaf.dtype.hasobject:
+            leaf = leaf.tobytes()
+        if isinstance(leaf, str | int | float):
+            leaf = ascii(leaf).encode()
+        if isinstance(leaf, bytes):
+            digest.update(b"%d:%b" % (len(leaf), leaf))
+    return digest.hexdigest()
