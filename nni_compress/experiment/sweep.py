@@ -6,15 +6,21 @@ of the metric against the search's `cost`, or without a cost, the trials with th
 
 from __future__ import annotations
 
+import json
 import math
 import shutil
+import threading
 import time
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from nni_compress.errors import ConfigError
 from nni_compress.experiment import space
+from nni_compress.experiment.data.loading import SPLITS
+from nni_compress.experiment.fingerprint import files_fingerprint
 from nni_compress.experiment.job import make_job
 from nni_compress.experiment.runner import run_stages
 from nni_compress.experiment.sections import Spec
@@ -41,13 +47,17 @@ class Sweep:
         self._optuna, self._spec, self._search = require_optuna(), spec, spec["search"]
         self._optuna.logging.set_verbosity(self._optuna.logging.ERROR)
         warnings.filterwarnings("ignore", category=self._optuna.exceptions.ExperimentalWarning)
-        self._out, self._study = out, self._open(out)
+        warnings.filterwarnings("ignore", "Heartbeat of storage")  # `_heartbeat` sends it
+        self._out = out
+        self._storage, self._study = self._open()
+        self._check_inputs()
 
-    def _open(self, out: Path) -> Any:
-        """Create or load the study, and check that it belongs to this experiment."""
+    def _open(self) -> tuple[Any, Any]:
+        """Return the storage and the study, after checking that it belongs to this experiment."""
         from sqlalchemy.exc import SQLAlchemyError
 
-        url = self._search.get("storage", f"sqlite:///{(out / 'search.db').resolve()}")
+        default = space.sqlite_url(str((self._out / "search.db").resolve()))
+        url = _for_optuna(self._search.get("storage", default))
         beat, mark = self._search["heartbeat"], space.fingerprint(self._spec)
         goal = "maximize" if self._spec["higher_is_better"] else "minimize"
         # Workers that start together race to create the database's tables, so the losers retry.
@@ -77,7 +87,18 @@ class Sweep:
                 path=("search", "name"),
             )
         study.set_user_attr("experiment", mark)
-        return study
+        return storage, study
+
+    def _check_inputs(self) -> None:
+        """Check that the study's trials had the same data and weights, and record those in it."""
+        before, now = self._study.user_attrs.get("inputs", {}), _input_fingerprints(self._spec)
+        if any(before[key] != now[key] for key in before.keys() & now.keys()):
+            raise ConfigError(
+                f"search: the study {self._study.study_name!r} was begun with other data or "
+                "weights; put them back, or start anew with another 'name' and --out",
+                path=("search",),
+            )
+        self._study.set_user_attr("inputs", before | now)
 
     def folder_of(self, number: int) -> Path:
         """Return the folder for the checkpoint of trial `number`."""
@@ -92,23 +113,71 @@ class Sweep:
 
         This includes waiting for the trials that other workers are still running.
         """
+        seen = set()
         while True:
             self._optuna.storages.fail_stale_trials(self._study)
             trials = self._study.get_trials(deepcopy=False)
+            # Optuna never finds a trial stale if it was killed before its first heartbeat. So each
+            # running trial is given one heartbeat when this worker first sees it.
+            for trial in trials:
+                if not trial.state.is_finished() and trial.number not in seen:
+                    seen.add(trial.number)
+                    self._storage.record_heartbeat(self._id_of(trial))
             # A trial that was killed or interrupted has neither values nor an error. It doesn't
             # count towards the total, so another is run in its place.
             ended = sum(t.values is not None or "error" in t.user_attrs for t in trials)
             running = sum(not t.state.is_finished() and "error" not in t.user_attrs for t in trials)
             if ended + running < self._search["trials"]:
-                self._study.optimize(self._run_trial, n_trials=1)
+                self._take_trial()
                 self._drop_beaten_models()
             elif running:
                 time.sleep(1)
             else:
                 return self._summary()
 
-    def _run_trial(self, trial: Any) -> Any:
-        """Draw a trial's settings, run it, and return its objective values to Optuna."""
+    def _id_of(self, trial: Any) -> Any:
+        study = self._storage.get_study_id_from_name(self._study.study_name)
+        return self._storage.get_trial_id_from_study_id_trial_number(study, trial.number)
+
+    def _take_trial(self) -> None:
+        """Run one trial and record its outcome, unless another worker has declared it stale.
+
+        `Study.optimize` won't do, since it raises in that case, and its heartbeat ends for good at
+        the first error of the database.
+        """
+        trial, failed = self._study.ask(), self._optuna.trial.TrialState.FAIL
+        trial_id = self._id_of(trial)
+        try:
+            with self._heartbeat(trial_id):
+                values = self._run_trial(trial)
+            self._study.tell(trial, values, state=None if values else failed)
+        except BaseException as error:
+            is_stale = self._storage.get_trial(trial_id).state.is_finished()
+            self._study.tell(trial, state=failed, skip_if_finished=True)
+            if not is_stale or not isinstance(error, Exception):
+                raise
+            print(f"trial {trial.number}  missed its heartbeats, and doesn't count", flush=True)
+
+    @contextmanager
+    def _heartbeat(self, trial_id: int) -> Iterator[None]:
+        """Tell the other workers that a trial is alive, for as long as the block runs."""
+
+        def beat() -> None:
+            while not done.wait(self._search["heartbeat"]):
+                with suppress(Exception):  # the database may be back for the next one
+                    self._storage.record_heartbeat(trial_id)
+
+        self._storage.record_heartbeat(trial_id)
+        done, thread = threading.Event(), threading.Thread(target=beat, daemon=True)
+        thread.start()
+        try:
+            yield
+        finally:
+            done.set()
+            thread.join()
+
+    def _run_trial(self, trial: Any) -> list[float] | None:
+        """Draw a trial's settings, run it, and return its objective values, or None if it fails."""
         # Each trial has its own seed, since workers with one seed would draw the same settings.
         seed = (self._spec["seed"] * 1_000_003 + trial.number) % 2**32
         self._study.sampler = self._optuna.samplers.TPESampler(seed=seed)
@@ -122,7 +191,7 @@ class Sweep:
         except Exception as error:
             trial.set_user_attr("error", f"{type(error).__name__}: {error}"[:500])
             print(f"trial {trial.number}  {told}  failed: {error}", flush=True)
-            return [math.nan] * len(self._study.directions)  # Optuna records NaN as a failure
+            return None
         print(
             f"trial {trial.number}  {told} ",
             *(f"{k} {v:.5g}" for k, v in figures.items()),
@@ -185,6 +254,37 @@ class Sweep:
         scaled = [[(x - min(c)) / (max(c) - min(c) or 1) for x in c] for c in columns]
         distances = [math.hypot(*point) for point in zip(*scaled, strict=True)]
         return int(min(zip(distances, columns[0], (t.number for t in front), strict=True))[2])
+
+
+def _for_optuna(url: str) -> str:
+    """Escape an SQLite file's path as the installed SQLAlchemy and Optuna expect it."""
+    from sqlalchemy.engine import make_url
+
+    if not (parts := space.sqlite_parts(url)):
+        return url
+    path, options = parts
+    url = make_url(f"sqlite:///{options}").set(database=path).render_as_string()
+    if make_url(url).database != path:
+        raise ConfigError(f"search: can't open {path!r}; upgrade SQLAlchemy, or avoid the '?'")
+    return url.replace("{", "{{").replace("}", "}}")  # Optuna treats the URL as a format string
+
+
+def _input_fingerprints(spec: Spec) -> Spec:
+    """Return hashes of the data and the stored weights, for each choice of them in the space.
+
+    The keys are places in the order of `space.corners`, which are the same on every machine.
+    """
+    found, known = {}, {}
+    for place, settings in enumerate(space.corners(spec["search"]["space"])):
+        with suppress(Exception):  # the trials that have these settings will report the error
+            trial = check_spec(space.with_settings(spec, settings), Path())
+            files = [Path(trial["model"].get(key, "")) for key in ("checkpoint", "hf")]
+            sources = {key: trial["data"].get(key) for key in (*SPLITS, "factory", "args", "root")}
+            if (key := json.dumps([files, sources], default=str)) not in known:
+                weights = [files_fingerprint(file) for file in files if file.is_absolute()]
+                known[key] = [make_job(trial, download=True).data_fingerprint, weights]
+            found[str(place)] = known[key]
+    return found
 
 
 def require_validation(validation: Any) -> None:
