@@ -71,8 +71,8 @@ class Classifier(lightning.LightningModule):
         return optimizer_for(self)
 
 
-def with_lightning(recipe, folder, *, saves=True, resume=None, **settings):
-    model, callback = Classifier(), callback_for(for_lightning, recipe)
+def with_lightning(recipe, folder, *, saves=True, resume=None, model=None, **settings):
+    model, callback = model or Classifier(), callback_for(for_lightning, recipe)
     savers = [
         ModelCheckpoint(folder, "{epoch}", save_top_k=-1),
         ModelCheckpoint(folder, "{step}", save_top_k=-1, every_n_train_steps=STEPS),
@@ -96,13 +96,15 @@ class InOrder(transformers.Trainer):
         return torch.utils.data.SequentialSampler(self.train_dataset)
 
 
-def with_transformers(recipe, folder, *, saves=True, resume=None, **settings):
-    model, callback = bert(), callback_for(for_transformers, recipe)
+def with_transformers(
+    recipe, folder, *, saves=True, resume=None, model=None, batch_size=4, **settings
+):
+    model, callback = model or bert(), callback_for(for_transformers, recipe)
     defaults = {"save_strategy": "steps" if saves else "no", "save_steps": 1, "report_to": "none"}
     arguments = transformers.TrainingArguments(
         str(folder),
         num_train_epochs=EPOCHS,
-        per_device_train_batch_size=4,
+        per_device_train_batch_size=batch_size,
         lr_scheduler_type="constant",
         max_grad_norm=0,
         disable_tqdm=True,
