@@ -108,7 +108,7 @@ def claim(folder: Path, spec: Spec, job: Job, *, resume: bool) -> None:
 
 @contextmanager
 def exclusive(folder: Path, *, waits: bool = False) -> Iterator[None]:
-    """Lock `folder` against other processes, and delete files that a killed run left half written.
+    """Lock `folder` against other processes.
 
     The operating system releases the lock if the process that holds it dies.
 
@@ -120,6 +120,4 @@ def exclusive(folder: Path, *, waits: bool = False) -> Iterator[None]:
     except Timeout:
         raise ConfigError(f"another process is running in {str(folder)!r} now") from None
     with lock:
-        for leftover in [*folder.glob(".*.partial*"), *folder.glob("checkpoint/.*.partial*")]:
-            leftover.unlink()
         yield

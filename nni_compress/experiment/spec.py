@@ -154,6 +154,6 @@ def _classes(value: Any) -> Any:
     if isinstance(value, Mapping):
         return {str(name): values.integer(0).clean(index) for name, index in value.items()}
     names = values.NAMES.clean(value)
-    if len({name.casefold() for name in names}) < len(names):
+    if len(set(names)) < len(names):
         raise values.expected("a list that has each name once")
     return names
