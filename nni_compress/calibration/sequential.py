@@ -32,7 +32,7 @@ from nni_compress.execution.tensors import TensorRef
 from nni_compress.layers.adapter import adapter_for
 from nni_compress.layers.calls import LayerCall, ModuleCall
 from nni_compress.layers.weight import LayerWeight
-from nni_compress.support.progress import progress
+from nni_compress.support.progress import Progress
 
 _Layer = TypeVar("_Layer", bound=LayerWeight)
 _CHUNK_ROWS = 4096  # samples in one update: enough for fast products, and few enough for memory
@@ -67,7 +67,7 @@ def calibrate_in_order(
         # If batches take different branches, we serve their layers in the model's own order.
         by_ref = {layer.ref: layer for layer in layers}
         waiting = {id(ref.tensor): by_ref[ref] for ref in tensors.values() if ref in by_ref}
-        bar = stack.enter_context(progress(range(len(waiting)), "calibrating", unit="layer"))
+        bar = stack.enter_context(Progress("calibrating", len(waiting), "layer"))
 
         # A layer that runs several times needs the data of all its calls, so it can't wait at the
         # first. Such layers go first, with statistics from the unchanged model.
@@ -77,7 +77,7 @@ def calibrate_in_order(
         for layer in repeated:
             yield layer
             layer.statistics = {}
-            bar.update()
+            bar.advance()
 
         needs_targets = any(takes_targets(kind(w)) for kind in kinds.values() for w in layers[:1])
         changed = [Pass(run, waiting, {} if substitutes is None else substitutes) for run in runs]
@@ -111,12 +111,12 @@ def calibrate_in_order(
             projection = () if site.projection is None else site.projection.parameters()
             if any(id(parameter) in waiting for parameter in projection):
                 site = site.without_shortcut()  # the shortcut's own layer has yet to be changed
-            bar.set_postfix_str(layer.label)
+            bar.describe(layer.label)
             pairs = [pair for pair in zip(changed, dense, strict=True) if pair[0].paused_at == key]
             _collect(model, layer, site, kinds, pairs)
             yield layer
             layer.statistics = {}
-            bar.update()
+            bar.advance()
             ready = [each for each in passes if each.paused_at == key]
             if not any(sites[other].shortcut is site.shortcut for other in waiting):
                 for each in ready:

@@ -18,6 +18,7 @@ from nni_compress.kernels.sparse.layers import as_dense
 from nni_compress.profiling.macs import count_macs
 from nni_compress.profiling.timing import latencies_ms
 from nni_compress.profiling.unhandled import unhandled_weights
+from nni_compress.support.progress import reporting
 from nni_compress.support.tables import Rows, format_table
 
 
@@ -69,6 +70,7 @@ class Profile(Rows[LayerProfile]):
         return "\n".join(lines)
 
 
+@reporting("profiling")
 @outside_inference_mode
 def profile(model: nn.Module, dummy_input: Any) -> Profile:
     """Measure a model's costs in eval mode, without changing it. Tied tensors count once.

@@ -40,6 +40,7 @@ from nni_compress.pruners.report import PruningReport
 from nni_compress.pruners.state import check_state, dump_state, restore_state
 from nni_compress.pruners.updater import MaskUpdater
 from nni_compress.support.files import PathLike
+from nni_compress.support.progress import reporting
 
 if TYPE_CHECKING:
     from torch.distributed.algorithms.join import Joinable
@@ -148,6 +149,7 @@ class Pruner:
         """NNI's name for `model`."""
         return self.model
 
+    @reporting("pruning")
     @outside_inference_mode
     def compress(
         self,

@@ -24,6 +24,7 @@ from nni_compress.kernels.sparse.layers import (
     obstacle,
 )
 from nni_compress.profiling.timing import latencies_ms, median_seconds
+from nni_compress.support.progress import reporting
 from nni_compress.support.tables import Rows, format_table
 from nni_compress.surgery.report import Result
 
@@ -83,6 +84,7 @@ class SparseReport(Rows[LayerChoice]):
         return "\n".join([table, summary, *self.notes])
 
 
+@reporting("timing the layers")
 @outside_inference_mode
 def compile_sparse(model: _Model, dummy_input: Any) -> Result[_Model, SparseReport]:
     """Return a copy for CPU inference, with a sparse kernel in the layers where that is faster.

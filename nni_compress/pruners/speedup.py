@@ -11,6 +11,7 @@ from nni_compress.execution.modes import outside_inference_mode
 from nni_compress.pruners.export import read_masks, with_zeros, zero_once
 from nni_compress.pruners.mask_set import finalize
 from nni_compress.support.files import PathLike
+from nni_compress.support.progress import reporting
 from nni_compress.surgery.report import ShrinkReport
 from nni_compress.surgery.shrink import Shrinker
 
@@ -29,6 +30,7 @@ class ModelSpeedup:
         self._masks = read_masks(self.model, masks_file, map_location).masks
         self.report: ShrinkReport | None = None
 
+    @reporting("shrinking")
     @outside_inference_mode
     def speedup_model(self) -> nn.Module:
         """Shrink the model, and return it. Training it needs a new optimizer."""

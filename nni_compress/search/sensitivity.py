@@ -18,6 +18,7 @@ from nni_compress.search.curves import measure_curves
 from nni_compress.search.dimensions import find_search_space
 from nni_compress.support.extras import require
 from nni_compress.support.files import PathLike, atomic_write
+from nni_compress.support.progress import reporting
 from nni_compress.support.tables import Rows, format_table
 from nni_compress.surgery.edits import Surgery, weight_folds
 
@@ -81,6 +82,7 @@ class Sensitivity(Rows[Curve]):
         return figure
 
 
+@reporting("measuring sensitivity")
 @outside_inference_mode
 def sensitivity(
     model: nn.Module,

@@ -33,6 +33,7 @@ from nni_compress.layers.adapter import (
 from nni_compress.layers.layout import Kind
 from nni_compress.pruners.mask_set import finalize, hold_zeros
 from nni_compress.support.interrupts import uninterrupted
+from nni_compress.support.progress import reporting
 from nni_compress.training.distillation import distillation_loss, distilled_output
 from nni_compress.training.loop import DivergedError, Trainer
 
@@ -45,6 +46,7 @@ _HELD_OUT = 8  # one batch in this many is held out for validation
 _Pairs = Sequence[tuple[Any, Tensor]]
 
 
+@reporting("recovering")
 @outside_inference_mode
 def recover(
     model: _Model,

@@ -41,7 +41,7 @@ class TestEveryCall:
 
 
 def refitted(model, batches):
-    """Return the refitted weights, and the most threads that were added at any time."""
+    """Return the refitted weights, and the most threads that were added. One shows progress."""
     before, counts = threading.active_count(), []
 
     def forward(model, batch):
@@ -59,7 +59,7 @@ def test_many_small_batches_are_joined_and_all_used():
     model = mlp()
     batches = [torch.randn(1, 2 + index % 3, 8) for index in range(1500)]
     weights, threads = refitted(model, batches)
-    assert threads <= 2 * merging.MAX_BATCHES
+    assert threads <= 2 * merging.MAX_BATCHES + 1
     expected, _ = refitted(model, [torch.cat([batch[0] for batch in batches])])
     torch.testing.assert_close(weights, expected, atol=1e-3, rtol=0)
 
@@ -67,4 +67,4 @@ def test_many_small_batches_are_joined_and_all_used():
 def test_batches_whose_first_axis_is_a_sequence_are_not_joined():
     model = nn.TransformerEncoderLayer(8, 2, 16).eval()
     with pytest.warns(UserWarning, match="uses 256 of them"):
-        assert refitted(model, list(torch.randn(300, 3, 2, 8)))[1] <= 2 * merging.MAX_BATCHES
+        assert refitted(model, list(torch.randn(300, 3, 2, 8)))[1] <= 2 * merging.MAX_BATCHES + 1
