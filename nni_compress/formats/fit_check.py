@@ -101,6 +101,9 @@ def _check_configs(modules: _Modules, manifest: Manifest) -> None:
         config = None if module is None else config_of(module)
         if config is None or not is_size_key(config, key):
             raise MisfitError(f"it sets {key!r} in a config, and the model has no such size")
+    for edit in edits_of(manifest, "set_alignment_heads"):
+        if not hasattr(modules.get(edit["name"]), "generation_config"):
+            raise MisfitError("it sets alignment heads, and the model has no generation config")
 
 
 def _is_within(size: Any, limit: Any, *, minimum: int) -> bool:

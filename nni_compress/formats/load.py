@@ -22,6 +22,7 @@ from nni_compress.surgery.edits import (
     DropModule,
     Edit,
     ResizeTensor,
+    SetAlignmentHeads,
     SetAttribute,
     SetConfig,
     Surgery,
@@ -77,6 +78,8 @@ def load_file(model: nn.Module, file: ModelFile, path: PathLike) -> None:
     edits += [SetAttribute(e["name"], e["value"]) for e in edits_of(file.manifest, "set_attribute")]
     for edit in edits_of(file.manifest, "set_config"):
         edits.append(SetConfig(edit["name"], edit["key"], edit["value"]))
+    for edit in edits_of(file.manifest, "set_alignment_heads"):
+        edits.append(SetAlignmentHeads(edit["name"], edit["value"]))
     Surgery(edits).in_place(model)
     _note_history(model, file.manifest, tensors)
 

@@ -27,6 +27,7 @@ _EDITS: list[Any] = [
     {"edit": "set_attribute", "name": str, "dense": int, "value": int},
     {"edit": "set_attribute", "name": str, "dense": [int], "value": [int]},
     {"edit": "set_config", "name": str, "key": str, "value": int},
+    {"edit": "set_alignment_heads", "name": str, "value": [[int]]},
     {"edit": "drop_module", "name": str, "children": int},
     {"edit": "fold_weight", "name": str},
     {"edit": "replace_module", "name": str, "with": "sparse"},

@@ -71,14 +71,16 @@ def _edits_made(model: nn.Module, tensor_names: Container[str]) -> list[dict[str
             drops.append({"edit": "drop_module", "name": join(path, child), "children": children})
         if history.was_folded(module):
             others.append({"edit": "fold_weight", "name": path})
-        for attribute, dense in history.dense_values(module).items():
+        for attribute, dense in sorted(history.dense_values(module).items()):
             edit = {"name": join(path, attribute), "dense": dense}
             if attribute in vars(module):
                 others.append({"edit": "set_attribute", **edit, "value": vars(module)[attribute]})
             elif edit["name"] in tensor_names:  # a tied tensor is listed under its first name only
                 others.append({"edit": "resize_tensor", **edit})
-        for key, value in history.config_changes(module).items():
+        for key, value in sorted(history.config_changes(module).items()):
             others.append({"edit": "set_config", "name": path, "key": key, "value": value})
+        if heads := history.alignment_heads(module):
+            others.append({"edit": "set_alignment_heads", "name": path, "value": heads})
     # In JSON, as in the file, a tuple becomes a list.
     return json.loads(json.dumps(drops + others))  # type: ignore[no-any-return]
 

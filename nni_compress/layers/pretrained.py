@@ -8,8 +8,13 @@ from typing import Any
 
 from torch import nn
 
+from nni_compress.execution.tensors import join
+
 COUNTS_HEADS = re.compile(r"heads?$")
-_FEED_FORWARD = re.compile(r"intermediate_size$|ffn_dim$|^d_ff$|^n_inner$|^hidden_dim$|^mlp_dim$")
+FEED_FORWARD = re.compile(
+    r"intermediate_size$|ffn_dim$|ffn_hidden_size$|^(d_ff|n_inner|hidden_dim|mlp_dim|mlp_ratio)$"
+)
+HEAD_DIM = "head_dim"  # many models read this key if it is there, and else derive it
 
 
 def is_pretrained(model: nn.Module) -> bool:
@@ -43,6 +48,28 @@ def own_config(module: nn.Module) -> Any:
     return config
 
 
-def is_size_key(config: Any, key: str) -> bool:
-    """Tell whether the config has this key, and it is a head count or a feed-forward width."""
-    return key in vars(config) and bool(COUNTS_HEADS.search(key) or _FEED_FORWARD.search(key))
+def locate_key(config: Any, path: str) -> tuple[Any, str]:
+    """Split a key such as `text_config.intermediate_size` into its sub-config and its last part.
+
+    The sub-config is None if there is no such one.
+    """
+    *parents, key = path.split(".")
+    for parent in parents:
+        config = vars(config).get(parent) if is_config(config) else None
+    return config if is_config(config) else None, key
+
+
+def is_size_key(config: Any, path: str) -> bool:
+    """Tell whether a key of the config is a size of attention or of a feed-forward layer."""
+    config, key = locate_key(config, path)
+    if config is None or key == HEAD_DIM:
+        return config is not None
+    return key in vars(config) and bool(COUNTS_HEADS.search(key) or FEED_FORWARD.search(key))
+
+
+def pretrained_parts(model: nn.Module, prefix: str = "") -> dict[str, nn.Module]:
+    """Return the outermost models of transformers in a model, which may be itself, by name."""
+    if is_pretrained(model):
+        return {prefix: model}
+    found = (pretrained_parts(child, join(prefix, name)) for name, child in model.named_children())
+    return {name: part for parts in found for name, part in parts.items()}

@@ -15,7 +15,7 @@ from nni_compress.graph.groups import Role
 from nni_compress.layers.layout import Axis
 from nni_compress.surgery.dead_units import Cut, Fold
 from nni_compress.surgery.edits import ResizeTensor, SetAttribute, Surgery
-from nni_compress.surgery.sizes import guessed_configs, guessed_sizes, head_counts, used_sizes
+from nni_compress.surgery.sizes import guessed_configs, guessed_sizes, used_sizes
 
 
 class Blueprint:
@@ -87,11 +87,6 @@ class Blueprint:
                 mask = axis.axis.spread(torch.from_numpy(keep), tensor.shape)
                 tensors[ref.name] = tensor * mask.to(tensor.device)
         return Surgery([ResizeTensor(*item) for item in tensors.items()])
-
-    def head_counts(self) -> dict[int, set[int]]:
-        """Return, for each number of heads in the dense model, the numbers that it has become."""
-        grids = [labels for found in self._record.reshapes.values() for labels in found]
-        return head_counts(grids, self._kept)
 
     def kept_along(self, ref: TensorRef, axis: Axis) -> Tensor:
         """Return which channels along one axis of a tensor stay."""

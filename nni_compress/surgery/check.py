@@ -55,11 +55,14 @@ def exactly(model: nn.Module) -> Iterator[None]:
         yield
 
 
-def agrees(model: nn.Module, original: nn.Module, probe: Probe) -> bool:
+def agrees(model: nn.Module, original: nn.Module, probe: Probe, floor: float = 1e-2) -> bool:
     """Tell whether a model runs, and on the whole gives the original's outputs.
 
     It doesn't look at single values. In much data, rounding will tip some close decision, such as
     a router's choice of an expert.
+
+    Args:
+        floor: The relative error that is allowed even in float32.
     """
     with exactly(model), exactly(original):
         expected = predictions(probe(original))
@@ -72,7 +75,7 @@ def agrees(model: nn.Module, original: nn.Module, probe: Probe) -> bool:
             return False
         finite = full.isfinite()
         error = (actual[path][finite].float() - full[finite].float()).norm()
-        if not error <= max(1e-2, tolerance(full)) * full[finite].float().norm():
+        if not error <= max(floor, tolerance(full)) * full[finite].float().norm():
             return False
     return True
 

@@ -6,10 +6,11 @@ writes the edits to a file, and `load` applies them again to a freshly built mod
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from torch import Tensor, nn
 
@@ -18,7 +19,7 @@ from nni_compress.execution.tensors import TensorRef, index_tensors
 from nni_compress.execution.torch_private import child_slots
 from nni_compress.layers.adapter import adapter_for, size_attributes
 from nni_compress.layers.computed import fold_computed_weight, has_computed_weight
-from nni_compress.layers.pretrained import config_of, own_config
+from nni_compress.layers.pretrained import config_of, locate_key, own_config
 from nni_compress.surgery import history
 from nni_compress.surgery.retired import retire
 
@@ -85,6 +86,7 @@ class SetConfig:
 
     Attributes:
         name: The module that holds the config. It is empty for the whole model.
+        key: One in a sub-config is written as `text_config.intermediate_size`.
     """
 
     name: str
@@ -93,9 +95,24 @@ class SetConfig:
 
     def apply(self, target: Target) -> None:
         module = target.model.get_submodule(self.name)
-        if vars(config_of(module)).get(self.key) != self.value:
-            vars(own_config(module))[self.key] = self.value
+        config, key = locate_key(config_of(module), self.key)
+        if vars(config).get(key) != self.value:
+            vars(locate_key(own_config(module), self.key)[0])[key] = self.value
             history.note_config(module, self.key, self.value)
+
+
+@dataclass(frozen=True)
+class SetAlignmentHeads:
+    """Set the `[layer, head]` pairs from whose attention Whisper computes the times of words."""
+
+    name: str
+    value: list[list[int]]
+
+    def apply(self, target: Target) -> None:
+        module: Any = target.model.get_submodule(self.name)
+        module.generation_config = copy.deepcopy(module.generation_config)
+        module.generation_config.alignment_heads = self.value
+        history.note_alignment_heads(module, self.value)
 
 
 @dataclass(frozen=True)

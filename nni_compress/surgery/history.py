@@ -13,6 +13,7 @@ from torch import nn
 _DENSE = "_shrunk_from"
 _CONFIG = "_shrunk_config"
 _DROPS = "_dropped_children"
+_ALIGNMENT = "_shrunk_alignment_heads"
 _FOLD = "_weight_was_folded"
 
 
@@ -32,6 +33,15 @@ def config_changes(module: nn.Module) -> dict[str, int]:
 def drops(module: nn.Module) -> list[tuple[str, int]]:
     """Return the name of each dropped child in order, and how many children there were then."""
     return list(vars(module).get(_DROPS, []))
+
+
+def alignment_heads(module: nn.Module) -> list[list[int]] | None:
+    """Return Whisper's alignment heads, if an edit has renumbered them."""
+    return vars(module).get(_ALIGNMENT)
+
+
+def note_alignment_heads(module: nn.Module, heads: list[list[int]]) -> None:
+    vars(module)[_ALIGNMENT] = heads
 
 
 def was_folded(module: nn.Module) -> bool:

@@ -1,58 +1,67 @@
-"""Finding the config with which `from_pretrained` would build a shrunk transformers model."""
+"""Making the configs of transformers models follow their shrunk weights."""
 
 from __future__ import annotations
 
-import copy
-import itertools
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable
 
-import torch
-from torch import nn
+from torch import Tensor, nn
 
-from nni_compress.layers.pretrained import COUNTS_HEADS, is_size_key
+from nni_compress.execution.tensors import join
+from nni_compress.layers.config_sizes import ConfigSizes, config_fits, shapes_of
+from nni_compress.layers.pretrained import pretrained_parts
 from nni_compress.surgery import history
+from nni_compress.surgery.edits import SetAlignmentHeads, SetConfig
 
-_MAX_TRIES = 16
+
+def is_resized(model: nn.Module) -> bool:
+    return any(map(history.dense_values, model.modules()))
 
 
-def find_config(model: nn.Module, head_counts: Mapping[int, set[int]]) -> dict[str, int] | None:
-    """Return the changes that make the config build exactly this model, or None if none do.
+def config_edits(model: nn.Module) -> list[SetConfig]:
+    """Return the edits with which each config builds exactly its model, where there are such."""
+    edits = []
+    for name, part in pretrained_parts(model).items():
+        if is_resized(part):
+            sizes, shapes = ConfigSizes(part), shapes_of(part)
+            if sizes.shapes_with(changes := sizes.smallest_holding(shapes)) == shapes:
+                edits += [SetConfig(name, key, value) for key, value in changes.items()]
+    return edits
+
+
+def unexpressed_parts(model: nn.Module) -> list[str]:
+    """Return the names of the shrunk transformers models whose config would build another."""
+    parts = pretrained_parts(model).items()
+    return [name for name, part in parts if is_resized(part) and not config_fits(part)]
+
+
+def alignment_edits(
+    model: nn.Module, kept_outputs: Callable[[str], Tensor | None]
+) -> list[SetAlignmentHeads]:
+    """Renumber the heads of cross-attention from which Whisper computes the times of words.
+
+    If all of those are cut, every head in the later half of the layers is used, which is what
+    Whisper does for a model that names none.
 
     Args:
-        head_counts: For each number of heads in the dense model, the numbers that it has become.
+        model: The model before it is shrunk.
+        kept_outputs: Returns which of a layer's outputs stay, given the layer's name.
     """
-    widths: dict[int, set[int]] = {}
-    for module in model.modules():
-        for attribute, dense in history.dense_values(module).items():
-            if dense is not None and attribute not in vars(module):  # a tensor's shape
-                for old, new in zip(dense, getattr(module, attribute).shape, strict=True):
-                    widths.setdefault(old, set()).add(new)
-
-    config = model.config
-    options: dict[str, list[Any]] = {}
-    for key, value in vars(config).items():
-        if is_size_key(config, key) and (value is None or type(value) is int):
-            known = head_counts if COUNTS_HEADS.search(key) else widths
-            # A width that is left out is derived from another, and is the largest by convention.
-            old = max(widths, default=0) if value is None and known is widths else value
-            options[key] = [*sorted(known.get(old or 0, set()) - {old}), value]
-    for choice in itertools.islice(itertools.product(*options.values()), _MAX_TRIES):
-        changes = {k: v for k, v in zip(options, choice, strict=True) if v != getattr(config, k)}
-        if _builds(model, changes):
-            return changes
-    return None
-
-
-def _builds(model: nn.Module, changes: Mapping[str, int]) -> bool:
-    """Tell whether the changed config builds tensors of the model's shapes."""
-    config = copy.deepcopy(model.config)
-    vars(config).update(changes)
-    try:
-        config = type(config).from_dict(config.to_dict())  # type: ignore[operator, union-attr]
-        with torch.device("meta"):
-            rebuilt = type(model)(config)
-    except Exception:  # it checks its sizes, each model with an exception of its own
-        return False
-    ours, theirs = ({n: t.shape for n, t in m.state_dict().items()} for m in (model, rebuilt))
-    return ours == theirs
+    edits = []
+    for name, part in pretrained_parts(model).items():
+        if not (
+            pairs := getattr(getattr(part, "generation_config", None), "alignment_heads", None)
+        ):
+            continue
+        kept = []
+        for path, attention in part.named_modules(prefix=name):
+            if (
+                path.endswith(".encoder_attn")
+                and (flags := kept_outputs(join(path, "q_proj"))) is not None
+            ):
+                kept.append(flags[:: vars(attention)["head_dim"]].tolist())
+        if not all(map(all, kept)):
+            left = [[layer, sum(kept[layer][:head])] for layer, head in pairs if kept[layer][head]]
+            later = range(len(kept) // 2, len(kept))
+            every = [[layer, head] for layer in later for head in range(sum(kept[layer]))]
+            edits.append(SetAlignmentHeads(name, left or every))
+    return edits

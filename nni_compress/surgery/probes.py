@@ -68,11 +68,11 @@ def telling_examples(model: nn.Module, example: Any) -> list[Any]:
     # An index beyond an embedding would end the process's use of a GPU.
     ids = min((m.num_embeddings for m in model.modules() if type(m) is nn.Embedding), default=1)
     whole = _varied(example, short, ids)
-    if _runs(model, whole):
+    if runs(model, whole):
         return [whole]
     choices: list[set[int]] = [{dim} for dim in sorted(short)] + ([set()] if is_flat else [])
     found = (_varied(example, dims, ids) for dims in choices if dims != short)
-    return [each for each in found if _runs(model, each)]
+    return [each for each in found if runs(model, each)]
 
 
 def has_one_token(example: Any) -> bool:
@@ -120,7 +120,8 @@ def _varied(example: Any, dims: Container[int], ids: int) -> Any:
     return map_tensors(vary, args) if args else named
 
 
-def _runs(model: nn.Module, example: Any) -> bool:
+def runs(model: nn.Module, example: Any) -> bool:
+    """Tell whether the model takes this example."""
     try:
         with evaluating(model), warnings.catch_warnings():
             warnings.simplefilter("ignore")

@@ -8,8 +8,10 @@ from typing import Generic, TypeVar
 from torch import nn
 
 from nni_compress.errors import listing
+from nni_compress.layers.pretrained import pretrained_parts
 from nni_compress.support.tables import Rows, format_table
 from nni_compress.surgery import history
+from nni_compress.surgery.pretrained_config import unexpressed_parts
 
 _Model = TypeVar("_Model", bound=nn.Module)
 _Report = TypeVar("_Report")
@@ -69,9 +71,18 @@ class ShrinkReport(Rows[GroupReport]):
 
 def describe_edits(model: nn.Module) -> list[str]:
     """Return what a user should know of a model's edits, besides its new sizes."""
-    folded = [name for name, module in model.named_modules() if history.was_folded(module)]
-    if not folded:
-        return []
-    return [
-        f"The weights of {listing(folded)} were computed, as by weight_norm, and are now plain."
-    ]
+    notes, unexpressed = [], unexpressed_parts(model)
+    if folded := [name for name, module in model.named_modules() if history.was_folded(module)]:
+        notes.append(
+            f"The weights of {listing(folded)} were computed, as by weight_norm, and are now plain."
+        )
+    for name, part in pretrained_parts(model).items():
+        subject = f"The config of {name!r}" if name else "The config"
+        if name in unexpressed:
+            notes.append(
+                f"{subject} can't express the new widths: use save and load. For from_pretrained, "
+                "export_pretrained pads them, and auto_compress with uniform=True avoids them."
+            )
+        elif changes := history.config_changes(part):
+            notes.append(f"{subject} now has {changes}: from_pretrained reads it.")
+    return notes

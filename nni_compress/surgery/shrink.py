@@ -27,11 +27,13 @@ from nni_compress.layers.adapter import (
     weights_of,
 )
 from nni_compress.layers.obstacles import obstacle
-from nni_compress.layers.pretrained import is_pretrained
-from nni_compress.surgery import check, pretrained_config, probes
+from nni_compress.layers.pretrained import pretrained_parts
+from nni_compress.support.progress import reporting
+from nni_compress.surgery import check, probes
 from nni_compress.surgery.blueprint import Blueprint
 from nni_compress.surgery.dead_units import find_cuts, folds_of
-from nni_compress.surgery.edits import Edit, SetConfig, Surgery, weight_folds
+from nni_compress.surgery.edits import Edit, Surgery, weight_folds
+from nni_compress.surgery.pretrained_config import alignment_edits, config_edits
 from nni_compress.surgery.report import GroupReport, Result, ShrinkReport, describe_edits
 from nni_compress.surgery.screening import screen
 
@@ -43,6 +45,7 @@ _REMEDY = (
 )
 
 
+@reporting("shrinking")
 @outside_inference_mode
 def shrink(model: _Model, dummy_input: Any, *, exact: bool = True) -> Result[_Model, ShrinkReport]:
     """Return a copy of the model without its dead channels and heads, and a report.
@@ -110,16 +113,25 @@ class Shrinker(Generic[_Model]):
         if calibration is not None:
             self._confirm(calibration)
 
-        edits = self._best.surgery.edits
-        self._config_changes = self._find_config()
-        edited = {edit.name.rpartition(".")[0] for edit in edits}
-        first: list[Edit] = [
-            *(fold for fold in weight_edits if fold.name in edited),
-            *(SetConfig("", *change) for change in (self._config_changes or {}).items()),
-        ]
-        self.surgery = Surgery([*first, *edits])
-        self.model = self.surgery.on_copy(original) if first or weight_edits else self._best.model
+        best = self._best
+        edited = {edit.name.rpartition(".")[0] for edit in best.surgery.edits}
+        first: list[Edit] = [fold for fold in weight_edits if fold.name in edited]
+        first += self._config_edits()
+        self.surgery = Surgery([*first, *best.surgery.edits])
+        self.model = self.surgery.on_copy(original) if first or weight_edits else best.model
         self.report = self._report(original)
+
+    def _config_edits(self) -> list[Edit]:
+        """Return the edits that make configs follow the cut. Models also read them as they run."""
+        best = self._best
+        if not best.groups or not pretrained_parts(self._model):
+            return []
+        kept = partial(self._kept, self._blueprint(best.groups))
+        edits: list[Edit] = [*config_edits(best.model)]
+        if edits:
+            twin = Surgery([*edits, *best.surgery.edits]).on_copy(self._model)
+            edits = edits if check.agrees(twin, best.model, self._probes[0]) else []
+        return [*edits, *alignment_edits(self._model, kept)]
 
     def _observe(self, model: nn.Module) -> list[check.Run]:
         is_traced = self._graph.record.has_training_path
@@ -209,12 +221,6 @@ class Shrinker(Generic[_Model]):
             return None
         return blueprint.kept_along(ref, weights[0].outputs)
 
-    def _find_config(self) -> dict[str, int] | None:
-        if not self._best.groups or not is_pretrained(self._model):
-            return {}
-        blueprint = self._blueprint(self._best.groups)
-        return pretrained_config.find_config(self._best.model, blueprint.head_counts())
-
     def _report(self, original: nn.Module) -> ShrinkReport:
         notes, done = describe_edits(self.model), set(self._best.groups)
         outputs, run = self._expected[0].outputs.items(), self._best.runs[0]
@@ -249,10 +255,6 @@ class Shrinker(Generic[_Model]):
             if "weight_orig" in parameter_slots(module) and "weight_mask" in buffer_slots(module):
                 notes.append(f"{name!r} {obstacle(module, 'weight')}, and likewise others.")
                 break
-        if self._config_changes is None:
-            notes.append("The config can't express the new widths: use save and load.")
-        elif self._config_changes:
-            notes.append(f"The config now has {self._config_changes}: from_pretrained reads it.")
 
         rows = []
         for index, (group, cut) in enumerate(zip(self._graph.groups, self._cuts, strict=True)):

@@ -22,7 +22,7 @@ from nni_compress.layers.adapter import (
 from nni_compress.layers.pretrained import config_of
 from nni_compress.surgery.edits import SetConfig, Sizes
 
-_IS_WIDTH = re.compile(r"dim|size|channels|chs|features|width|planes|hidden|inner")
+_IS_WIDTH = re.compile(r"dim|size|channels|chs|features|width|planes|hidden|inner|^c[h_\d]?$")
 # In attention the width of all heads usually equals the model's. These names mean the former.
 _IS_INNER = re.compile(r"all_head|inner|intermediate|attn_dim")
 

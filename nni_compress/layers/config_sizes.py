@@ -1,0 +1,184 @@
+"""Which shapes the config of a transformers model can express.
+
+We keep no list of architectures. Each key that looks like a size is changed, the model is built
+again on the meta device, and the tensors whose shapes differ are those that the key controls.
+"""
+
+from __future__ import annotations
+
+import copy
+import math
+import re
+import warnings
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from fractions import Fraction
+from typing import Any
+
+import torch
+from torch import nn
+
+from nni_compress.execution.tensors import index_tensors, join
+from nni_compress.layers.pretrained import (
+    COUNTS_HEADS,
+    FEED_FORWARD,
+    HEAD_DIM,
+    is_config,
+    locate_key,
+)
+
+Changes = dict[str, int]  # new values of a config's keys
+Shapes = dict[str, tuple[int, ...]]
+
+_KEY_HEADS = re.compile(r"(key_value|kv)_heads?$")
+_HEAD_WIDTH = re.compile(r"head_(dim|size)$|dim_per_head$")
+_UNLIKELY = 8 * 127  # a width that no model has by chance
+
+
+@dataclass(frozen=True)
+class ConfigSize:
+    """One number that a config can express, such as the width of all its feed-forward layers.
+
+    Attributes:
+        count: Its present value. For grouped queries, it counts the heads of the keys.
+        factors: The keys that hold it, each with the multiple of the count that it holds.
+        constants: Keys that must be written out, because they would be derived from the count.
+        slopes: For each tensor and dimension that it controls, the length that one more adds.
+    """
+
+    count: int
+    factors: Mapping[str, int]
+    constants: Mapping[str, int]
+    slopes: Mapping[tuple[str, int], Fraction]
+
+    def changes(self, count: int) -> Changes:
+        """Return the changes to the config that set it to `count`."""
+        if count == self.count:
+            return {}
+        return {key: count * factor for key, factor in self.factors.items()} | dict(self.constants)
+
+
+def shapes_of(model: nn.Module) -> Shapes:
+    return {name: tuple(tensor.shape) for name, tensor in model.state_dict().items()}
+
+
+def changed_config(config: Any, changes: Mapping[str, int]) -> Any:
+    """Return a config with these changes, as it would be read back from its file."""
+    edited = copy.deepcopy(config)
+    for path, value in changes.items():
+        owner, key = locate_key(edited, path)
+        vars(owner)[key] = value
+    return type(config).from_dict(edited.to_dict())
+
+
+def config_fits(model: nn.Module) -> bool:
+    """Tell whether the model's config, as it is, builds tensors of the model's shapes."""
+    built = _skeleton(model, {})
+    return built is not None and shapes_of(built) == shapes_of(model)
+
+
+class ConfigSizes:
+    """The sizes that one model's config can express.
+
+    Attributes:
+        shapes: The shapes that the config gives as it is. It is empty if the model's class can't
+            be built from the config alone.
+    """
+
+    def __init__(self, model: nn.Module) -> None:
+        self._model, self._base = model, _skeleton(model, {})
+        self.shapes = {} if self._base is None else shapes_of(self._base)
+        self.sizes: list[ConfigSize] = []
+        for forms in _candidates(model.config) if self.shapes else ():
+            if (size := next(filter(None, map(self._measure, forms)), None)) is not None:
+                self.sizes.append(size)
+
+    def shapes_with(self, changes: Changes) -> Shapes | None:
+        """Return the changed config's shapes, or None if it is invalid or changes the maths."""
+        built = _skeleton(self._model, changes) if changes else self._base
+        if built is None or self._base is None or _constants(built) != _constants(self._base):
+            return None
+        shapes = shapes_of(built)
+        return shapes if shapes.keys() == self.shapes.keys() else None
+
+    def smallest_holding(self, shapes: Shapes) -> Changes:
+        """Return the changes that give the smallest tensors into which these shapes fit."""
+        changes: Changes = {}
+        for size in self.sizes:
+            spare = [
+                (self.shapes[name][dim] - shapes[name][dim]) / slope
+                for (name, dim), slope in size.slopes.items()
+                if name in shapes
+            ]
+            options = map(
+                size.changes, range(size.count - math.floor(min(spare, default=0)), size.count)
+            )
+            changes |= next((each for each in options if self.shapes_with(changes | each)), {})
+        return changes
+
+    def _measure(self, size: ConfigSize) -> ConfigSize | None:
+        """Find out what a size controls. Return None if that is nothing."""
+        count = size.count
+        others = [2 * count, count // 2, count // 3, count - 1] if count else [_UNLIKELY]
+        for other in filter(None, dict.fromkeys(others)):
+            if (shapes := self.shapes_with(size.changes(other))) is None:
+                continue
+            lengths = {
+                (name, dim): (old, new)
+                for name, shape in shapes.items()
+                for dim, (old, new) in enumerate(zip(self.shapes[name], shape, strict=False))
+                if old != new
+            }
+            if lengths and not count:  # the key was None, and the model derived its value
+                old, new = next(iter(lengths.values()))
+                count = other * old // new
+            slopes = {
+                axis: Fraction(new - old, other - count) for axis, (old, new) in lengths.items()
+            }
+            is_useful = slopes and min(slopes.values()) > 0
+            return replace(size, count=count, slopes=slopes) if is_useful else None
+        return None
+
+
+def _candidates(config: Any, prefix: str = "") -> Iterator[list[ConfigSize]]:
+    """Yield, for each key that may be a size, the ways to change it in the order of preference."""
+    keys = vars(config)
+    numbers = {key: value for key, value in keys.items() if type(value) is int and value > 0}
+    key_heads = [key for key in numbers if _KEY_HEADS.search(key) and numbers[key] > 1]
+    for key, value in keys.items():
+        if is_config(value):
+            yield from _candidates(value, join(prefix, key))
+        elif FEED_FORWARD.search(key) and (value is None or key in numbers):
+            yield [ConfigSize(value or 0, {join(prefix, key): 1}, {}, {})]
+        elif key in numbers and COUNTS_HEADS.search(key) and not _KEY_HEADS.search(key):
+            count = numbers[key_heads[0]] if key_heads else value
+            factors = {join(prefix, each): numbers[each] // count for each in (key, *key_heads[:1])}
+            forms = [ConfigSize(count, factors, {}, {})]
+            if keys.get(HEAD_DIM) is None and (width := getattr(config, "hidden_size", 0)):
+                forms.append(
+                    ConfigSize(count, factors, {join(prefix, HEAD_DIM): width // value}, {})
+                )
+            yield forms
+
+
+def _skeleton(model: nn.Module, changes: Changes) -> nn.Module | None:
+    """Build the model without memory from a changed config, or return None if that fails."""
+    try:
+        with torch.device("meta"), warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            return type(model)(changed_config(model.config, changes))
+    except Exception:  # each model checks its sizes, with an exception of its own
+        return None
+
+
+def _constants(model: nn.Module) -> dict[str, Any]:
+    """Return what a change of sizes must leave alone: scales, the heads' width, rotary tables."""
+    numbers = {
+        join(name, key): value
+        for name, module in model.named_modules()
+        for key, value in vars(module).items()
+        if type(value) is float or (type(value) is int and _HEAD_WIDTH.search(key))
+    }
+    stored = model.state_dict().keys()
+    tensors = index_tensors(model).items()
+    return numbers | {name: ref.tensor.shape for name, ref in tensors if name not in stored}
