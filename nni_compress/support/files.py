@@ -8,15 +8,17 @@ import os
 import pickle
 import shutil
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
 from filelock import FileLock
 
 from nni_compress.errors import ConfigError
+from nni_compress.support.interrupts import uninterrupted
 
 PathLike = str | os.PathLike[str]
 
@@ -59,6 +61,32 @@ def atomic_write(path: PathLike) -> Iterator[Path]:
             raise
         finally:
             temporary.unlink(missing_ok=True)
+
+
+@contextmanager
+def publish_folder(path: PathLike, replaces: Iterable[str] = ()) -> Iterator[Path]:
+    """Yield a temporary folder, whose files move into `path` only if the block succeeds.
+
+    Other files in `path` stay, except those that match one of the patterns in `replaces`.
+    """
+    target = Path(path).resolve()
+    if target.is_file():
+        raise ConfigError(f"can't write into {str(path)!r}: it is a file; name a folder")
+    nearest = next(folder for folder in (target, *target.parents) if folder.exists())
+    with ExitStack() as stack:
+        try:
+            temporary = Path(stack.enter_context(TemporaryDirectory(prefix=".", dir=nearest)))
+        except OSError as error:
+            raise ConfigError(f"can't write into {str(path)!r}: {error.strerror}") from error
+        yield temporary
+        new = {target / f.relative_to(temporary): f for f in temporary.rglob("*") if f.is_file()}
+        stale = {file for pattern in replaces for file in target.glob(pattern)} - new.keys()
+        with uninterrupted():
+            for destination, file in new.items():
+                destination.parent.mkdir(parents=True, exist_ok=True)
+                _replace(file, destination)
+            for file in stale:
+                file.unlink()
 
 
 @contextmanager
