@@ -11,16 +11,20 @@ from torch import Tensor, nn
 from nni_compress.calibration.data import Calibration
 from nni_compress.config import values
 from nni_compress.config.entries import ConfigList
-from nni_compress.errors import ConfigError, listing, warn
-from nni_compress.execution.batches import Forward
+from nni_compress.errors import ConfigError, inside, listing, warn
+from nni_compress.execution.batches import Forward, device_of
 from nni_compress.execution.models import clean_copy, unwrap
 from nni_compress.execution.modes import evaluating, outside_inference_mode
+from nni_compress.profiling.fidelity import Fidelity
 from nni_compress.profiling.unhandled import unhandled_weights
 from nni_compress.search.candidates import Candidate, CandidateBuilder, Shares
 from nni_compress.search.dimensions import SearchSpace, find_search_space
 from nni_compress.search.feedback import within_budgets
 from nni_compress.search.report import AutoReport, AutoResult, Choice
+from nni_compress.search.uniform import require_config
+from nni_compress.support.progress import reporting
 from nni_compress.surgery.edits import Surgery, weight_folds
+from nni_compress.surgery.pretrained_config import unexpressed_parts
 from nni_compress.surgery.report import describe_edits
 
 _Model = TypeVar("_Model", bound=nn.Module)
@@ -31,6 +35,7 @@ KINDS = ("macs", "params", "nonzeros", "latency")
 _RESOLUTION = 0.05
 
 
+@reporting("compressing")
 @outside_inference_mode
 def auto_compress(
     model: _Model,
@@ -47,6 +52,8 @@ def auto_compress(
     forward: Forward | None = None,
     config_list: ConfigList | None = None,
     round_to: int | None = None,
+    uniform: bool = False,
+    validation: Iterable[Any] | None = None,
 ) -> AutoResult[_Model]:
     """Return a pruned copy of the model that meets a budget, without labels or training.
 
@@ -68,6 +75,10 @@ def auto_compress(
         config_list: Selects the layers that may be pruned. A `sparsity` in it is an upper bound.
         round_to: The number of channels kept is a multiple of this. By default, the search chooses
             the multiple.
+        uniform: Keep to shapes that the config of a transformers model can express, so that the
+            stock `from_pretrained` loads the result.
+        validation: Unlabelled batches on which `report.fidelity` is measured. Without them, a
+            second model is refitted without a quarter of the calibration batches, to measure it.
 
     Returns:
         A result with `model`, `report`, and the `config_list` that reproduces the model.
@@ -88,12 +99,27 @@ def auto_compress(
         )
     calibration_data = Calibration(calibration, forward, dummy_input=dummy_input).in_memory()
     dense = Surgery(weight_folds(unwrap(model))).on_copy(unwrap(model))
+    if values.check(uniform, values.FLAG, "uniform"):
+        require_config(dense)
+    validation_data = None
+    if validation is not None:
+        with inside("validation"):
+            validation_data = calibration_data.with_batches(validation)
+            validation_data = validation_data.with_batches(
+                validation_data.batches_on(device_of(dense))
+            )
     scores = {"dense": _score(evaluator, dense, "the dense model")} if evaluator else {}
 
     space = find_search_space(dense, dummy_input, config_list, unstructured=nonzeros is not None)
     _note_unhandled(dense, dummy_input, space, budgets)
     builder = CandidateBuilder(
-        dense, dummy_input, calibration_data, space, [*budgets] or ["params"], round_to
+        dense,
+        dummy_input,
+        calibration_data,
+        space,
+        [*budgets] or ["params"],
+        round_to,
+        uniform=uniform and nonzeros is None,
     )
     builder.check_reachable(budgets)
     builder.prepare()
@@ -106,7 +132,14 @@ def auto_compress(
         best = within_budgets(builder, budgets)
         if evaluator is not None:
             scores["compressed"] = _score(evaluator, best.model, "the compressed model")
-    report = _report(builder, best, budgets, scores)
+    if uniform and unexpressed_parts(best.model):
+        raise ConfigError("the config can't express the shapes that were found; leave uniform out")
+    report = _report(builder, best, budgets, scores, builder.fidelity(best, validation_data))
+    if report.fidelity is not None and report.fidelity.is_damaged and max_drop is None:
+        warn(
+            f"the compressed model is badly damaged: it has {report.fidelity}. Raise the budget, "
+            "give it more calibration data, or fine-tune it; recover() does that without labels"
+        )
     return AutoResult(cast(_Model, best.model), report, space.config_list(best.cuts))
 
 
@@ -207,7 +240,7 @@ def _score(evaluator: Evaluator, model: nn.Module, what: str) -> float:
 
 
 def _report(
-    builder: CandidateBuilder, best: Candidate, budgets: Shares, scores: Shares
+    builder: CandidateBuilder, best: Candidate, budgets: Shares, scores: Shares, fidelity: Fidelity
 ) -> AutoReport:
     space = builder.space
     choices = tuple(
@@ -223,4 +256,6 @@ def _report(
     others = [] if "nonzeros" in budgets else ["macs", "params"]
     reached = {k: builder.meter.share(best.model, k) for k in others if k not in best.costs}
     costs, notes = {**best.costs, **reached}, describe_edits(best.model)
-    return AutoReport(choices, space.algorithm, budgets, costs, scores, space.pins, tuple(notes))
+    return AutoReport(
+        choices, space.algorithm, budgets, costs, scores, space.pins, tuple(notes), fidelity
+    )

@@ -73,6 +73,10 @@ class CostModel:
         """Return the fraction of each tensor that remains."""
         return np.asarray((1 - self.losses @ cut).prod(1))
 
+    def bundled(self, members: Floats) -> CostModel:
+        """Return the model for bundles of dimensions, given as rows of zeros and ones."""
+        return CostModel(self.weights, self.losses @ members.T)
+
     def share(self, cut: Floats) -> float:
         return float(1 - self.weights @ (1 - self.sizes(cut)))
 

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 from torch import nn
 
+from nni_compress.profiling.fidelity import Fidelity
 from nni_compress.support.tables import Rows, format_table
 from nni_compress.surgery.report import Result
 
@@ -39,7 +40,8 @@ class AutoReport(Rows[Choice]):
         scores: The evaluator's scores under the keys `dense` and `compressed`. It is empty if there
             was no evaluator.
         pinned: For each selected layer or large weight that couldn't be pruned, the reason.
-        notes: What else the user should know of the result.
+        notes: What else the user should know of the result, such as how to load it again.
+        fidelity: How close the result is to the dense model, on samples that it wasn't fitted on.
     """
 
     choices: tuple[Choice, ...]
@@ -49,6 +51,7 @@ class AutoReport(Rows[Choice]):
     scores: Mapping[str, float]
     pinned: Mapping[str, str]
     notes: tuple[str, ...] = ()
+    fidelity: Fidelity | None = None  # None only in the pickles of older releases
 
     def __repr__(self) -> str:
         rows = [[c.name, c.unit, f"{c.before:,}", f"{c.after:,}", f"{c.error:.1e}"] for c in self]
@@ -57,6 +60,8 @@ class AutoReport(Rows[Choice]):
         for kind, share in self.reached.items():
             budget = f" (budget {self.budgets[kind]:.1%})" if kind in self.budgets else ""
             lines.append(f"{kind}: {share:.1%} of the dense model's{budget}")
+        if self.fidelity is not None:
+            lines.append(f"fidelity: {self.fidelity}")
         if self.scores:
             lines.append(
                 f"score: {self.scores['compressed']:.4g}, dense {self.scores['dense']:.4g}"
