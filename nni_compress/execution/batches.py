@@ -89,11 +89,11 @@ def fresh_example(model: nn.Module, dummy_input: Any) -> Any:
     return map_tensors(lambda tensor: tensor.detach().to(device, copy=True), dummy_input)
 
 
-def run_example(model: nn.Module, example: Any) -> Any:
+def run_example(model: nn.Module, example: Any, forward: Forward | None = None) -> Any:
     """Call the model without gradients, and report any failure as a fault of the `dummy_input`."""
     try:
         with torch.no_grad():
-            return call_model(model, example)
+            return (forward or call_model)(model, example)
     except ConfigError:
         raise
     except Exception as error:

@@ -7,7 +7,9 @@ changes one of them breaks this file and no other.
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor, nn
@@ -103,3 +105,8 @@ def pruning_container(method: prune.BasePruningMethod, attribute: str) -> prune.
     container._tensor_name = method._tensor_name = attribute
     container.add_pruning_method(method)
     return container
+
+
+def without_onnx_log() -> AbstractContextManager[Any]:
+    """Keep the tracing exporter from printing its whole graph, from C++, when it fails."""
+    return mock.patch.object(torch._C, "_jit_onnx_log")

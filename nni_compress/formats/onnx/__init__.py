@@ -1,0 +1,1 @@
+"""Export to ONNX. Every file is run in onnxruntime, at several sizes, before it is kept."""

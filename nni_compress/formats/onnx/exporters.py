@@ -1,0 +1,173 @@
+"""Running torch's two exporters, quietly.
+
+The one that is built on `torch.export` knows at which sizes its graph holds. The older one, which
+traces, is still the only one that exports torchvision's detectors, and recurrent layers of any
+length.
+"""
+
+from __future__ import annotations
+
+import io
+import logging
+import re
+import traceback
+import warnings
+from collections.abc import Callable, Container, Iterator
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from dataclasses import dataclass, field
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakIdKeyDictionary
+
+from nni_compress.execution.batches import tensors_in
+from nni_compress.execution.torch_private import without_onnx_log
+from nni_compress.formats.onnx.subject import Flat, Subject, Tensors
+
+_MAX_LIMIT = 1 << 13  # a higher limit on a size comes from the range of an index, not from a branch
+_READS_VALUE = {"__bool__", "__int__", "__index__", "__float__", "item", "tolist", "numpy"}
+_READS_SHAPE = re.compile(r"^(size|numel|_shape_as_tensor|new_.*|.*_like)$")
+
+
+@dataclass
+class Draft:
+    """An exported graph that hasn't been checked yet.
+
+    Attributes:
+        program: A `torch.onnx.ONNXProgram`.
+        doubts: For each axis, the sizes just outside those at which the graph is known to hold.
+        branches: The lines of code that read a value, of which the graph has only one outcome.
+    """
+
+    program: Any
+    doubts: dict[str, list[int]] = field(default_factory=dict)
+    branches: list[str] = field(default_factory=list)
+
+
+# Takes the subject, the inputs to export on, and the axes to leave free.
+Exporter = Callable[[Subject, Tensors, Container[str]], Draft]
+
+
+def exporters_for(model: nn.Module) -> list[Exporter]:
+    """Return the exporters in the order in which to try them."""
+    is_recurrent = any(isinstance(module, nn.RNNBase) for module in model.modules())
+    return [_trace, _capture] if is_recurrent else [_capture, _trace]
+
+
+def reason_of(error: BaseException) -> str:
+    """Return one line from an exporter's error, whose own message may hold the whole graph."""
+    while error.__cause__ is not None:
+        error = error.__cause__
+    message = str(error).strip().partition("\n")[0]
+    if found := re.search(r"(?:OpOverload\(op=|operator )'([\w.:]+)'", message):
+        return f"ONNX has no form for the operation {found[1]}"
+    frames = traceback.extract_tb(error.__traceback__)
+    return f"{_users_line(frames)}: {type(error).__name__}: {message:.160}"
+
+
+def _users_line(frames: traceback.StackSummary) -> str:
+    """Return the innermost place in a stack that is in the model's own code."""
+    ours = tuple(str(folder) for folder in (Path(torch.__file__).parent, Path(__file__).parents[2]))
+    start = next((i for i, frame in enumerate(frames) if frame.name == "forward"), len(frames))
+    own = [f for f in frames[start:] if not f.filename.startswith((*(f"{o}/" for o in ours), "<"))]
+    return f"{Path(own[-1].filename).name}:{own[-1].lineno}" if own else "the exporter"
+
+
+def _free_dims(subject: Subject, name: str, free: Container[str]) -> dict[int, str]:
+    return {dim: axis for (of, dim), axis in subject.dims.items() if of == name and axis in free}
+
+
+def _capture(subject: Subject, inputs: Tensors, free: Container[str]) -> Draft:
+    auto = torch.export.Dim.AUTO
+    shapes = tuple(dict.fromkeys(_free_dims(subject, name, free), auto) for name in inputs)
+    with _quiet():
+        program: Any = torch.onnx.export(
+            Flat(subject.model, subject.function, inputs),
+            tuple(tensor.clone() for tensor in inputs.values()),
+            input_names=list(inputs),
+            output_names=list(subject.run(inputs)),
+            dynamic_shapes=(shapes,),
+            dynamo=True,
+            verbose=False,
+        )
+    graph = program.model.graph
+    axes = {
+        str(value.shape[dim]): axis
+        for value in graph.inputs
+        for dim, axis in _free_dims(subject, value.name, free).items()
+        if not isinstance(value.shape[dim], int)
+    }
+    for value in [*graph.inputs, *(output for node in graph for output in node.outputs)]:
+        if value.shape is not None and not value.shape.is_static():
+            value.shape = type(value.shape)([axes.get(str(size), size) for size in value.shape])
+    draft = Draft(program)
+    for symbol, limits in program.exported_program.range_constraints.items():
+        beyond = [limits.lower - 1, limits.upper + 1]
+        if str(symbol) in axes:
+            draft.doubts[axes[str(symbol)]] = [int(n) for n in beyond if 0 < n <= _MAX_LIMIT]
+    return draft
+
+
+def _trace(subject: Subject, inputs: Tensors, free: Container[str]) -> Draft:
+    import onnx_ir
+
+    watcher = _ValueWatcher()
+
+    def watched(tensors: Tensors) -> Tensors:
+        watcher.dependent.update(dict.fromkeys(tensors.values(), True))
+        with watcher:
+            return subject.function(tensors)
+
+    with _quiet(), without_onnx_log(), TemporaryDirectory() as folder:
+        torch.onnx.export(
+            Flat(subject.model, watched, inputs),
+            tuple(tensor.clone() for tensor in inputs.values()),
+            file := str(Path(folder, "model.onnx")),
+            input_names=list(inputs),
+            output_names=list(subject.run(inputs)),
+            dynamic_axes={name: _free_dims(subject, name, free) for name in inputs},
+            dynamo=False,
+        )
+        model = onnx_ir.external_data.load_to_model(onnx_ir.load(file))
+    return Draft(torch.onnx.ONNXProgram(model, None), branches=list(watcher.lines))
+
+
+class _ValueWatcher(TorchFunctionMode):
+    """Notes where Python code reads a value that depends on the inputs. A trace can't follow it."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.dependent = WeakIdKeyDictionary()
+        self.lines: dict[str, None] = {}
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        result, name = func(*args, **(kwargs or {})), getattr(func, "__name__", "")
+        if any(tensor in self.dependent for tensor in tensors_in((args, kwargs))):
+            if name in _READS_VALUE:
+                self.lines[_users_line(traceback.extract_stack())] = None
+            elif not _READS_SHAPE.match(name) and (name != "__get__" or isinstance(result, Tensor)):
+                self.dependent.update(dict.fromkeys(tensors_in(result), True))
+        return result
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """Hide the exporters' notes on their own internals. The comparison says whether it worked."""
+    level = logging.root.manager.disable
+    logging.disable(logging.CRITICAL)
+    try:
+        with (
+            warnings.catch_warnings(),
+            redirect_stdout(io.StringIO()),
+            redirect_stderr(io.StringIO()),
+        ):
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        logging.disable(level)
