@@ -6,7 +6,7 @@ from nni_compress.calibration.statistic import Statistic
 from nni_compress.compat import pickles as _pickles
 from nni_compress.errors import ConfigError
 from nni_compress.formats.load import load
-from nni_compress.formats.onnx import export_onnx
+from nni_compress.formats.onnx.export import export_onnx
 from nni_compress.formats.pretrained import export_pretrained
 from nni_compress.formats.save import save
 from nni_compress.graph.rules.registry import register_rule

@@ -20,7 +20,7 @@ from nni_compress.experiment.checkpoint import History
 from nni_compress.experiment.job import Job
 from nni_compress.experiment.report.page import write_report
 from nni_compress.experiment.sections import COSTS, Spec
-from nni_compress.formats.onnx import export_onnx
+from nni_compress.formats.onnx.export import export_onnx
 from nni_compress.formats.save import save
 from nni_compress.profiling.profile import profile
 from nni_compress.profiling.timing import latencies_ms

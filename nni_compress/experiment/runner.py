@@ -15,7 +15,7 @@ from nni_compress.experiment.log import RunLog
 from nni_compress.experiment.sections import Spec
 from nni_compress.experiment.stages import STAGES
 from nni_compress.experiment.stages.base import Stage
-from nni_compress.formats.onnx import require_onnx
+from nni_compress.formats.onnx.verify import require_onnx
 from nni_compress.pruners.mask_set import finalize
 
 

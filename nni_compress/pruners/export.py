@@ -21,7 +21,7 @@ from nni_compress.execution.sharding import (
     sharded_like,
 )
 from nni_compress.execution.tensors import TensorRef, index_tensors, join
-from nni_compress.formats.onnx import export_onnx
+from nni_compress.formats.onnx.export import export_onnx
 from nni_compress.maskers.plan import Plan
 from nni_compress.maskers.wrapper import Wrapper
 from nni_compress.pruners.binding import Binding

@@ -1,0 +1,133 @@
+"""`export_onnx`, and its report."""
+
+from __future__ import annotations
+
+import glob
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from nni_compress.errors import ConfigError, warn
+from nni_compress.execution.batches import Forward, fresh_example, map_tensors, run_example
+from nni_compress.execution.models import clean_copy, unwrap
+from nni_compress.execution.modes import (
+    keeping_random_state,
+    outside_inference_mode,
+    unfused_attention,
+)
+from nni_compress.formats.onnx.axes import DynamicAxes, subject_of
+from nni_compress.formats.onnx.cache import cached_subjects
+from nni_compress.formats.onnx.verify import require_onnx
+from nni_compress.formats.onnx.writer import ExportError, Written, write_checked
+from nni_compress.kernels.sparse.layers import as_dense
+from nni_compress.support.files import PathLike, publish_folder
+from nni_compress.support.progress import reporting
+from nni_compress.surgery.probes import with_noise
+
+
+@dataclass(frozen=True, repr=False)
+class OnnxReport:
+    """What `export_onnx` wrote.
+
+    Attributes:
+        files: The model's file, and then its encoder's if that has its own.
+        inputs: The shape of each input of the first file. A free axis has its name.
+        outputs: The names of that file's outputs.
+        fixed: For each axis that the model allows to vary and the file doesn't, the reason.
+    """
+
+    files: tuple[Path, ...]
+    inputs: Mapping[str, tuple[int | str, ...]]
+    outputs: tuple[str, ...]
+    fixed: Mapping[str, str]
+    notes: tuple[str, ...]
+
+    def __repr__(self) -> str:
+        lines = [f"Wrote {' and '.join(map(str, self.files))}, and checked it in onnxruntime."]
+        lines += [f"input {name}: {list(shape)}" for name, shape in self.inputs.items()]
+        return "\n".join([*lines, f"outputs: {', '.join(self.outputs)}", *self.notes])
+
+
+@reporting("exporting")
+@outside_inference_mode
+def export_onnx(
+    model: nn.Module,
+    dummy_input: Any,
+    path: PathLike,
+    *,
+    dynamic_axes: DynamicAxes = "auto",
+    cache: bool = False,
+    forward: Forward | None = None,
+) -> OnnxReport:
+    """Write the model, in eval mode, as an ONNX file, and return a report.
+
+    The file is kept only if onnxruntime computes from it what torch does. Each free axis is checked
+    at small and large sizes; one that fails is fixed in the file, with a warning. The model itself
+    isn't touched. Above ONNX's limit of 2 GB, the weights go in a `.data` file beside it.
+
+    Args:
+        dynamic_axes: With "auto", each axis is free that the model lets vary. Or name them, as in
+            `{"input": {0: "batch"}}`. With None, all are fixed.
+        cache: Export one step of generation of a transformers model, with its key-value cache as
+            inputs and outputs. An encoder gets a file of its own, such as `model.encoder.onnx`.
+        forward: `forward(model, dummy_input)` runs the model, and returns the outputs to export.
+
+    Examples:
+        >>> nc.export_onnx(nn.Linear(8, 4), torch.randn(2, 8), "model.onnx").inputs
+        {'input': ('batch', 8)}
+    """
+    require_onnx()
+    if (target := Path(path).resolve()).is_dir():
+        raise ConfigError(f"can't write {str(path)!r}: it is a folder; name a file")
+    if cache and forward is not None:
+        raise ConfigError("cache=True calls the model in its own way; leave forward out")
+    twin = clean_copy(as_dense(unwrap(model))).cpu().eval()
+    example = fresh_example(twin, with_noise(dummy_input))
+    dtypes = {p.dtype for p in twin.parameters() if p.is_floating_point()} - {torch.float32}
+
+    def write(file: Path) -> dict[str, Written]:
+        if cache:
+            subjects = cached_subjects(twin, example, dynamic_axes)
+        else:
+            run_example(twin, map_tensors(torch.clone, example), forward)
+            subjects = {"": subject_of(twin, example, dynamic_axes, forward)}
+        names = {f"{file.stem}{part}{file.suffix}": each for part, each in subjects.items()}
+        return {name: write_checked(each, file.with_name(name)) for name, each in names.items()}
+
+    stale = [glob.escape(f"{target.stem}{part}{target.suffix}.data") for part in ("", ".encoder")]
+    notes: list[str] = []
+    with (
+        publish_folder(target.parent, replaces=stale[: 1 + cache]) as folder,
+        keeping_random_state(),
+        unfused_attention(),
+    ):
+        # onnxruntime's CPU has no kernels for bfloat16, and only some for float16 and float64.
+        for is_cast in [True] if torch.bfloat16 in dtypes else [False, True][: 1 + bool(dtypes)]:
+            if is_cast:
+                twin.float()
+                example = map_tensors(lambda t: t.float() if t.is_floating_point() else t, example)
+                notes = [f"The file is in float32, as onnxruntime can't run it in {dtypes.pop()}."]
+            try:
+                written = write(folder / target.name)
+                break
+            except ExportError as error:
+                failure = error
+        else:
+            raise RuntimeError(f"no ONNX file was written: {failure}") from None
+    return _report(Path(path), written, notes)
+
+
+def _report(path: Path, written: Mapping[str, Written], notes: list[str]) -> OnnxReport:
+    fixed = {axis: fault for each in written.values() for axis, fault in each.faults.items()}
+    warnings = [f"The axis {axis!r} is fixed in the file: {why}." for axis, why in fixed.items()]
+    warnings += [warning for each in written.values() for warning in each.warnings]
+    for warning in warnings:
+        warn(warning)
+    main, *others = written
+    files = path, *map(path.with_name, others)
+    first = written[main]
+    return OnnxReport(files, first.inputs, tuple(first.outputs), fixed, (*notes, *warnings))

@@ -1,0 +1,77 @@
+"""Running an exported file in onnxruntime, beside torch."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nni_compress.formats.onnx.subject import Tensors
+from nni_compress.support.extras import require
+from nni_compress.surgery import check
+
+_SELECTIONS = {"NonMaxSuppression", "TopK"}
+_MATCHED = 0.9  # the share of selected rows that must be the same; rounding decides close calls
+
+
+def require_onnx() -> Any:
+    """Make sure that the exporter is installed, and return onnxruntime."""
+    require("onnxscript", extra="onnx", purpose="export to ONNX")
+    return require("onnxruntime", extra="onnx", purpose="export to ONNX")
+
+
+class Session:
+    """An ONNX file, loaded in onnxruntime with as many threads as torch has."""
+
+    def __init__(self, file: Path, operations: set[str]) -> None:
+        runtime = require_onnx()
+        options = runtime.SessionOptions()
+        options.log_severity_level = 4  # its errors reach us as exceptions
+        options.intra_op_num_threads = torch.get_num_threads()
+        self._session = runtime.InferenceSession(file, options, ["CPUExecutionProvider"])
+        self._selects = not _SELECTIONS.isdisjoint(operations)
+
+    def run(self, inputs: Tensors) -> Tensors:
+        feed = {spec.name: inputs[spec.name].numpy() for spec in self._session.get_inputs()}
+        pairs = zip(self._session.get_outputs(), self._session.run(None, feed), strict=True)
+        return {spec.name: torch.from_numpy(array) for spec, array in pairs}
+
+    def fault(self, inputs: Tensors, expected: Tensors) -> str | None:
+        """Say how onnxruntime's outputs differ from torch's, or return None if they agree."""
+        try:
+            actual = self.run(inputs)
+        except Exception as error:  # onnxruntime's errors have no common base
+            return f"onnxruntime fails ({' '.join(str(error).split()):.160})"
+        if actual.keys() != expected.keys():
+            return "the model has another number of outputs"
+        for name, tensor in expected.items():
+            distance = check.difference(actual[name], tensor)
+            if distance > check.tolerance(tensor) and not (
+                self._selects and _same_rows(name, actual, expected)
+            ):
+                return f"onnxruntime's {name!r} differs from torch's by {distance:.2g} of its scale"
+        return None
+
+
+def _same_rows(name: str, actual: Tensors, expected: Tensors) -> bool:
+    """Tell whether an output, such as a detector's boxes, has nearly the same rows in any order.
+
+    A row includes the outputs beside it, such as `0.scores` and `0.labels` for `0.boxes`.
+    """
+    parent, count = name.rpartition(".")[0], expected[name].shape[:1]
+    names = [n for n, t in expected.items() if n.rpartition(".")[0] == parent]
+    names = [n for n in names if expected[n].shape[:1] == count and expected[n].numel()]
+    layouts = {(actual[n].shape[:1], actual[n].shape[1:] == expected[n].shape[1:]) for n in names}
+    if not count or name not in names or layouts != {(actual[name].shape[:1], True)}:
+        return False
+
+    def rows(outputs: Tensors) -> Tensor:
+        """Return the rows, scaled so that rounding changes them by less than 1."""
+        units = [check.tolerance(expected[n]) * float(expected[n].abs().max()) for n in names]
+        parts = [outputs[n].double()[..., None].flatten(1) for n in names]
+        return torch.cat([part / (unit or 0.5) for part, unit in zip(parts, units, strict=True)], 1)
+
+    is_near = torch.cdist(rows(actual), rows(expected), p=torch.inf) <= 1
+    return bool(min(is_near.any(0).sum(), is_near.any(1).sum()) >= _MATCHED * max(is_near.shape))

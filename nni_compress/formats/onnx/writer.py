@@ -1,0 +1,163 @@
+"""Writing one ONNX file, with as many free axes as prove to be right."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from nni_compress.errors import listing
+from nni_compress.formats.onnx.exporters import Draft, Exporter, exporters_for, reason_of
+from nni_compress.formats.onnx.subject import Sizes, Subject, Tensors
+from nni_compress.formats.onnx.verify import Session
+from nni_compress.support.progress import Progress
+
+
+class ExportError(RuntimeError):
+    """No file could be made that computes what the model does."""
+
+
+@dataclass
+class Written:
+    """A file that was run.
+
+    Attributes:
+        faults: For each axis that isn't right at every size, what went wrong.
+        warnings: What else may make the file differ from the model.
+    """
+
+    inputs: dict[str, tuple[int | str, ...]]
+    outputs: list[str]
+    faults: dict[str, str]
+    warnings: list[str] = field(default_factory=list)
+
+
+def write_checked(subject: Subject, file: Path) -> Written:
+    """Export with every axis free. Those that prove wrong are fixed, and it is exported again."""
+    writer, fixed = _Writer(subject, file), dict[str, str]()
+    exporters = exporters_for(subject.model)
+    while True:
+        free = [axis for axis in subject.sizes if axis not in fixed]
+        faults, errors = dict[Exporter, dict[str, str]](), []
+        for exporter in exporters:
+            try:
+                written = writer.write(exporter, free)
+            except ExportError as error:
+                errors.append(error)
+                continue
+            if not written.faults:
+                written.faults = fixed
+                return written
+            faults[exporter] = written.faults
+        if faults:
+            exporters = [min(faults, key=lambda exporter: len(faults[exporter]))]
+            fixed |= faults[exporters[0]]
+        elif free and not subject.required:  # the graph may hold only at the example's own sizes
+            fixed |= dict.fromkeys(free, str(errors[0]))
+        else:
+            raise errors[0]
+        if lost := sorted(subject.required & fixed.keys()):
+            raise ExportError(f"the axis {lost[0]!r} must be free, but {fixed[lost[0]]}")
+
+
+class _Writer:
+    def __init__(self, subject: Subject, file: Path) -> None:
+        self._subject, self._file = subject, file
+        self._example = subject.inputs_at(subject.sizes)
+        self._outputs = subject.run(self._example)
+        self._runs: dict[tuple[int, ...], bool] = {}
+
+    def write(self, exporter: Exporter, free: list[str]) -> Written:
+        """Write the file and check it. It must be right at the example's sizes."""
+        subject = self._subject
+        with Progress("converting"):
+            draft, session = self._convert(exporter, free)
+        if fault := session.fault(self._example, self._outputs):
+            raise ExportError(fault)
+        for axis in draft.doubts.keys() & free:
+            subject.trials[axis] = sorted({*subject.trials[axis], *draft.doubts[axis]})
+        with Progress("checking in onnxruntime"):
+            faults = self._faults(session, free)
+
+        inputs = {
+            value.name: tuple(size if isinstance(size, int) else str(size) for size in value.shape)
+            for value in draft.program.model.graph.inputs
+        }
+        written = Written(inputs, list(self._outputs), faults)
+        if draft.branches:
+            written.warnings.append(
+                f"The model's code reads values at {listing(draft.branches)}. The file always does "
+                "there what the model did for dummy_input."
+            )
+        if empty := [name for name, tensor in self._outputs.items() if not tensor.numel()]:
+            written.warnings.append(
+                f"{listing(empty)} couldn't be checked, being empty for dummy_input. For a "
+                "detector, pass an image that has detections."
+            )
+        return written
+
+    def _convert(self, exporter: Exporter, free: list[str]) -> tuple[Draft, Session]:
+        subject, sizes = self._subject, dict(self._subject.sizes)
+        for axis in free:  # torch takes a size of 0 or 1 for a constant
+            if sizes[axis] < 2:
+                others = (n for n in subject.trials[axis] if n > 1 and self._takes({axis: n}))
+                sizes[axis] = next(others, sizes[axis])
+        for earlier in self._file.parent.glob("*.data"):
+            if earlier.stem == self._file.name:
+                earlier.unlink()
+        try:
+            draft = exporter(subject, subject.inputs_at(sizes), _with_derived(subject, free))
+        except Exception as error:
+            raise ExportError(reason_of(error)) from None
+        draft.program.save(self._file, external_data=False)
+        operations = {node.op_type for node in draft.program.model.graph.all_nodes()}
+        try:
+            return draft, Session(self._file, operations)
+        except Exception as error:
+            raise ExportError(f"onnxruntime can't load it ({error!s:.200})") from None
+
+    def _takes(self, changes: Sizes) -> bool:
+        sizes = self._subject.sizes | changes
+        if (key := tuple(sizes.values())) not in self._runs:
+            self._runs[key] = self._case(sizes) is not None
+        return self._runs[key]
+
+    def _case(self, sizes: Sizes) -> tuple[Tensors, Tensors] | None:
+        """Return inputs of these sizes and torch's outputs, or None if the model refuses them."""
+        try:
+            inputs = self._subject.inputs_at(self._subject.sizes | sizes)
+            return inputs, self._subject.run(inputs)
+        except Exception:  # a model refuses a size with whatever error it runs into
+            return None
+
+    def _faults(self, session: Session, free: list[str]) -> dict[str, str]:
+        faults: dict[str, str] = {}
+        for axis, sizes in self._trials(free, faults):
+            if (case := self._case(sizes)) and (fault := session.fault(*case)):
+                faults[axis] = f"at size {sizes[axis]} {fault}"
+        return faults
+
+    def _trials(self, free: list[str], faults: dict[str, str]) -> Iterator[tuple[str, Sizes]]:
+        """Yield sizes to check, each with the axis to blame. The caller adds to `faults`.
+
+        Each axis is first tried alone at small sizes. To bound the work, its large sizes are then
+        tried with the other axes small, which also shows whether they can vary together.
+        """
+        subject = self._subject
+        for are_large in (False, True):
+            for axis in free:
+                for size in subject.trials[axis]:
+                    if axis in faults or (size > subject.sizes[axis] + 1) != are_large:
+                        continue
+                    others = [a for a in free if are_large and a != axis and a not in faults]
+                    yield axis, {other: self._small(other) for other in others} | {axis: size}
+
+    def _small(self, axis: str) -> int:
+        size = self._subject.sizes[axis]
+        smaller = (n for n in self._subject.trials[axis] if 1 < n < size)
+        return next((n for n in smaller if self._takes({axis: n})), size)
+
+
+def _with_derived(subject: Subject, free: list[str]) -> set[str]:
+    """Add the axes whose sizes follow from those of others, such as a mask's total length."""
+    return {*free, *(axis for axis in subject.dims.values() if axis not in subject.sizes)}
