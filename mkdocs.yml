@@ -23,6 +23,7 @@ nav:
       - budgets.md
       - quickstart.md
       - shrinking.md
+      - deploying.md
       - sparse.md
       - training.md
       - experiments.md
