@@ -14,6 +14,7 @@ from nni_compress.errors import ConfigError
 from nni_compress.experiment import space, yaml_file
 from nni_compress.experiment.checkpoint import Checkpoints
 from nni_compress.experiment.data.loading import SPLITS
+from nni_compress.experiment.exports import FORMATS
 from nni_compress.experiment.job import Job
 from nni_compress.experiment.sections import Spec
 from nni_compress.support.files import write_text
@@ -87,8 +88,11 @@ def claim(folder: Path, spec: Spec, job: Job, *, resume: bool) -> None:
         folder.mkdir(parents=True, exist_ok=True)
     except (FileExistsError, NotADirectoryError, PermissionError) as error:
         raise ConfigError(f"can't make the folder {str(folder)!r}: {error.strerror}") from None
+    # Users keep their own models in folders called `pretrained`, so that name is the run's only if
+    # the run is going to write there.
+    own = (*_OWN_FILES, *_OWN_FOLDERS, *(FORMATS[name] for name in spec["export"]))
     with FileLock(folder / ".claim.lock"):
-        if not any((folder / name).exists() for name in (*_OWN_FILES, *_OWN_FOLDERS)):
+        if not any((folder / name).exists() for name in own):
             write_text(folder / "experiment.yaml", recorded(spec))
         elif not resume:
             raise ConfigError(

@@ -80,12 +80,12 @@ def _hf(spec: Section, is_language_model: bool) -> Loaded:
     # `LABEL_0`, `LABEL_1` and so on are transformers' placeholders for classes without a name.
     classes = [[] if re.fullmatch(r"LABEL_\d+", each) else _synonyms(each) for each in labels]
     if sees_images:
-        return model, Preprocessing(partial(_pixels, front), classes=classes)
+        return model, Preprocessing(partial(_pixels, front), classes=classes, processor=front)
     if len(front) <= len(front.all_special_tokens):
         raise ConfigError(f"{name!r} has no tokenizer; save one there with save_pretrained")
     if not is_language_model:
         _agree_on_padding(model.config, front)
-    return model, Preprocessing(tokenizer=front, classes=classes)
+    return model, Preprocessing(tokenizer=front, classes=classes, processor=front)
 
 
 def _agree_on_padding(config: Any, tokenizer: Any) -> None:

@@ -17,11 +17,10 @@ import torch
 from nni_compress import __version__
 from nni_compress.execution.batches import device_of
 from nni_compress.experiment.checkpoint import History
+from nni_compress.experiment.exports import write_exports
 from nni_compress.experiment.job import Job
 from nni_compress.experiment.report.page import write_report
 from nni_compress.experiment.sections import COSTS, Spec
-from nni_compress.formats.onnx.export import export_onnx
-from nni_compress.formats.save import save
 from nni_compress.profiling.profile import profile
 from nni_compress.profiling.timing import latencies_ms
 from nni_compress.support.extras import MissingExtraError
@@ -55,9 +54,7 @@ def write_results(
     result |= {"search": search} if search else {}
     result["versions"] = _versions(device_of(job.model))
 
-    save(job.model, out / "model.safetensors")
-    if "onnx" in spec["export"]:
-        export_onnx(job.model, job.dummy_input, out / "model.onnx")
+    write_exports(job, spec["export"], out)
     try:
         write_report(result, spec, out / "report.html")
     except MissingExtraError as error:

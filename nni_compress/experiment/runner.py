@@ -10,12 +10,12 @@ from pathlib import Path
 from nni_compress.errors import inside
 from nni_compress.execution.models import clean_copy
 from nni_compress.experiment.checkpoint import Checkpoints, History, set_random_state
+from nni_compress.experiment.exports import check_exports
 from nni_compress.experiment.job import Job, make_job
 from nni_compress.experiment.log import RunLog
 from nni_compress.experiment.sections import Spec
 from nni_compress.experiment.stages import STAGES
 from nni_compress.experiment.stages.base import Stage
-from nni_compress.formats.onnx.verify import require_onnx
 from nni_compress.pruners.mask_set import finalize
 
 
@@ -26,8 +26,7 @@ def checked_job(spec: Spec) -> Job:
     its place.
     """
     job = make_job(spec, download=False)
-    if "onnx" in spec["export"]:
-        require_onnx()
+    check_exports(job, spec["export"])
     stand_in = replace(job, model=clean_copy(job.model))
     for index in range(len(spec["stages"])):
         _make_stage(stand_in, spec, index)

@@ -14,6 +14,7 @@ from nni_compress.errors import ConfigError, listing
 from nni_compress.experiment import user_code
 from nni_compress.experiment.data.builtin import DATASETS
 from nni_compress.experiment.data.loading import SPLITS, is_plain_text
+from nni_compress.experiment.exports import FORMATS
 from nni_compress.experiment.models import MODELS
 from nni_compress.experiment.pretrained import INCEPTIONS, LIBRARIES
 from nni_compress.experiment.sections import Spec, full_path, path_in, reference_in, section
@@ -60,9 +61,7 @@ def check_spec(document: Mapping[str, Any], folder: Path) -> Spec:
     if spec["metric"] in METRICS or "higher_is_better" not in spec:
         spec["higher_is_better"] = spec["metric"] != "perplexity"
     for name in spec.setdefault("export", ["safetensors"]):
-        values.check(
-            name, values.one_of(["safetensors", "onnx"]), "export", name="a format in 'export'"
-        )
+        values.check(name, values.one_of(FORMATS), "export", name="a format in 'export'")
     if "imports" in spec:
         spec["imports"] = [user_code.locate(name, folder) for name in spec["imports"]]
     return spec | {"stages": check_stages(spec["stages"], folder)}

@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 import safetensors.torch
 import torch
-import transformers
 from PIL import Image
 
 from nni_compress import ConfigError
@@ -13,8 +12,8 @@ from nni_compress.experiment.data.labels import Labels
 from nni_compress.experiment.data.table import TEXT_HEADERS, Row, read_table
 from nni_compress.experiment.job import make_job
 from nni_compress.experiment.weights import load_weights
-from tests import zoo
 from tests.experiment.support import result_in
+from tests.experiment.tiny import save_text_model, save_vit
 from tests.support import assert_same, mlp
 
 ROWS = [("a fine, fine film", "good"), ('so "é" bad', "bad")]
@@ -111,14 +110,6 @@ def job_of(tmp_path, model, data):
     return make_job(load_experiment(tmp_path / "e.yaml"), download=False)
 
 
-def save_vit(folder):
-    config = transformers.ViTConfig(
-        **zoo.SMALL, image_size=32, id2label={0: "tench", 1: "goldfish, koi"}
-    )
-    transformers.ViTForImageClassification(config).save_pretrained(folder)
-    transformers.ViTImageProcessor(size={"height": 32, "width": 32}).save_pretrained(folder)
-
-
 @pytest.mark.parametrize(
     ("model", "size", "labels"),
     [
@@ -168,16 +159,6 @@ def test_pixels_of_unknown_range_are_refused(photos, tmp_path, mode):
     Image.new(mode, (4, 4), 1).save(photos / "tench/depth.tif")
     with pytest.raises(ConfigError, match="depth.tif.*range is unknown"):
         job_of(tmp_path, "lenet300", "{train: photos}")
-
-
-WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "good", "bad", "film", "very"]
-
-
-def save_text_model(folder, name, **settings):
-    model = zoo.build(name)
-    model.config.update(settings)
-    model.save_pretrained(folder)
-    transformers.BertTokenizer({word: i for i, word in enumerate(WORDS)}).save_pretrained(folder)
 
 
 def scores_what_it_says(cli, tmp_path):

@@ -30,11 +30,13 @@ class Preprocessing:
         transform: For an image model, turns a PIL image into an input tensor.
         tokenizer: For a text model, its Hugging Face tokenizer.
         classes: For each of the model's outputs, the names of its class, if it has any.
+        processor: For an `hf` model, the tokenizer or image processor that is exported with it.
     """
 
     transform: Callable[[Any], Tensor] | None = None
     tokenizer: Any = None
     classes: Sequence[Sequence[str]] = ()
+    processor: Any = None
 
 
 def is_plain_text(spec: Section) -> bool:
