@@ -111,7 +111,8 @@ def _prune(given: Any, path: KeyPath, folder: Path) -> Spec:
 
 def _auto(given: Any, path: KeyPath, folder: Path) -> Spec:
     keys: Spec = dict.fromkeys([*KINDS, "max_drop", "round_to"], object)
-    spec = section(given, keys | {"config_list": _ENTRIES, "calibration": values.integer(1)}, path)
+    keys |= {"config_list": _ENTRIES, "calibration": values.integer(1), "uniform": values.FLAG}
+    spec = section(given, keys, path)
     with inside(*path):
         check_goal(
             {kind: spec.get(kind) for kind in KINDS}, spec.get("max_drop"), spec.get("round_to")

@@ -1,8 +1,15 @@
 """A run's `pretrained/` folder, and what the `auto` stage does for it."""
 
+import html
+
 import pytest
+import torch
 import transformers
 
+import nni_compress as nc
+from nni_compress.experiment.commands import load_experiment
+from nni_compress.experiment.data.splits import Batches, Data
+from nni_compress.experiment.job import make_job
 from tests.experiment import tiny
 from tests.experiment.support import result_in
 
@@ -66,3 +73,42 @@ def test_a_resumed_run_writes_the_folder_again(cli, reviews, tmp_path):
     (tmp_path / "out/result.json").unlink()
     assert cli("run", reviews, "--out", "out", "--resume")[0] == 0
     assert weights.read_bytes() == whole
+
+
+def test_uniform_shapes_are_exported_without_padding(cli, reviews, tmp_path):
+    assert cli("run", reviews, "stages=[auto: {macs: 70%, uniform: true}]", "--out", "out")[0] == 0
+    result = result_in(tmp_path / "out")
+    model = transformers.AutoModelForSequenceClassification.from_pretrained("out/pretrained")
+    assert model.num_parameters() == result["compressed"]["params"] < result["dense"]["params"]
+
+
+def test_uniform_needs_a_config(cli, tmp_path):
+    (tmp_path / "e.yaml").write_text(
+        "model: lenet300\ndata: digits\nstages:\n- auto:\n    macs: 0.5\n    uniform: true"
+    )
+    code, _, errors = cli("check", "e.yaml")
+    assert (code, "line 6" in errors, "Sequential has none" in errors) == (2, True, True)
+
+
+def test_fidelity_is_measured_on_the_validation_data_and_shown(cli, tmp_path):
+    (tmp_path / "e.yaml").write_text("{model: lenet300, data: digits, stages: [auto: {macs: 0.1}]}")
+    _, output, _ = cli("run", "e.yaml", "--out", "out")
+    job = make_job(load_experiment(tmp_path / "e.yaml"), download=False)
+    images = torch.cat([batch[0] for batch in job.data.validation])
+    dense, small = job.model.cpu(), nc.load(job.blank_model().cpu(), "out/model.safetensors")
+    agreement = (dense(images).argmax(1) == small(images).argmax(1)).double().mean().item()
+    fidelity = result_in(tmp_path / "out")["stages"][0]["fidelity"]
+    assert (fidelity["measure"], fidelity["samples"]) == ("agreement", len(images))
+    assert fidelity["value"] == pytest.approx(agreement)
+    text = f"for {agreement:.1%}, on {len(images)} samples from the validation data"
+    assert output.count(text) == 2  # after the stage, and in the summary
+    assert text in html.unescape((tmp_path / "out/report.html").read_text())
+
+    assert cli("run", "e.yaml", "data={name: digits, validation: 0}", "--out", "without")[0] == 0
+    fidelity = result_in(tmp_path / "without")["stages"][0]["fidelity"]
+    assert fidelity["source"] == "held-out calibration batches"
+
+
+def test_a_large_validation_split_is_sampled_from_end_to_end():
+    data = Data([], Batches(torch.Tensor.tolist, torch.arange(100), 2), [])
+    assert data.validation_sample(2) == [[0, 33], [66, 99]]

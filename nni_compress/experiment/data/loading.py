@@ -88,9 +88,8 @@ def _divide(sources: Mapping[str, Any], spec: Section) -> Data:
             "that leaves no samples to test on; raise 'test', or make it a path", path=("test",)
         )
     for name, limit in spec.get("limit", {}).items():
-        if isinstance(split := splits.get(name), Batches) and limit < len(split.indices):
-            spread = torch.linspace(0, len(split.indices) - 1, limit, dtype=torch.float64).long()
-            splits[name] = replace(split, indices=split.indices[spread])
+        if isinstance(split := splits.get(name), Batches):
+            splits[name] = split.limited(limit)
     return Data(splits["train"], splits.get("validation"), splits["test"])
 
 

@@ -45,6 +45,13 @@ class Batches:
         for indices in order.split(self.batch_size)[: len(self)]:
             yield self.fetch(indices[self.part[0] :: self.part[1]])
 
+    def limited(self, count: int) -> Batches:
+        """Return the split with at most `count` of its samples, which are evenly spaced."""
+        if count >= len(self.indices):
+            return self
+        spread = torch.linspace(0, len(self.indices) - 1, count, dtype=torch.float64).long()
+        return replace(self, indices=self.indices[spread])
+
 
 def hold_out(indices: Tensor, share: float) -> tuple[Tensor, Tensor]:
     """Split `indices` at random, and return those to keep and the fraction `share` to hold out.
@@ -85,6 +92,19 @@ class Data:
         if not batches:
             raise ConfigError("the training data has no samples")
         return batches
+
+    def validation_sample(self, count: int) -> list[Any] | None:
+        """Return up to `count` validation batches, or None if there is no validation split.
+
+        Samples are taken from the whole split where that is possible, since it may be sorted by
+        class. Torch's random state is left unchanged.
+        """
+        if (split := self.validation) is None:
+            return None
+        if isinstance(split, Batches):
+            split = split.limited(count * split.batch_size)
+        with keeping_random_state():
+            return list(itertools.islice(split, count))
 
     def count_classes(self) -> int:
         """Return `class_count`, or if that is unknown, one more than the highest training label."""

@@ -48,5 +48,16 @@ def comparison_rows(result: Spec) -> list[list[str]]:
     return rows
 
 
+def fidelity_sentences(result: Spec) -> list[str]:
+    """Return a sentence for each stage that measured how close it stayed to the model it got."""
+    return [
+        f"After stage {index} ({stage['stage']}) the model had {fidelity['text']}."
+        + (" That is badly damaged." if fidelity["is_damaged"] else "")
+        for index, stage in enumerate(result["stages"])
+        if (fidelity := stage.get("fidelity"))
+    ]
+
+
 def comparison(result: Spec) -> str:
-    return format_table(["", "dense", "compressed", "gain"], comparison_rows(result), "<>>>")
+    table = format_table(["", "dense", "compressed", "gain"], comparison_rows(result), "<>>>")
+    return "\n\n".join([table, *fidelity_sentences(result)])

@@ -7,7 +7,12 @@ from pathlib import Path
 
 from nni_compress.experiment.folder import recorded
 from nni_compress.experiment.report import plots
-from nni_compress.experiment.report.comparison import TITLES, comparison_rows, show
+from nni_compress.experiment.report.comparison import (
+    TITLES,
+    comparison_rows,
+    fidelity_sentences,
+    show,
+)
 from nni_compress.experiment.sections import Spec
 from nni_compress.experiment.spec import SOURCES
 from nni_compress.support.extras import require
@@ -23,6 +28,7 @@ def write_report(result: Spec, spec: Spec, path: Path) -> None:
         name=path.resolve().parent.name,
         result=result,
         rows=comparison_rows(result),
+        remarks=fidelity_sentences(result),
         show=partial(show, result=result),
         titles=TITLES,
         layers=[(layer, after.get(layer["name"], layer)) for layer in result["layers"]["dense"]],

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
+from dataclasses import asdict
 from typing import Any
 
 from nni_compress.experiment.job import Job
 from nni_compress.experiment.log import RunLog
 from nni_compress.experiment.sections import Spec
+from nni_compress.profiling.fidelity import Fidelity
 
 
 class Stage(ABC):
@@ -28,6 +30,12 @@ class Stage(ABC):
     @abstractmethod
     def run(self, log: RunLog) -> Iterator[None]:
         """Run the rest of the stage, yielding at each point from which it could be resumed."""
+
+    def record_fidelity(self, fidelity: Fidelity | None) -> None:
+        """Add a fidelity to the figures, from which the summary and the report show it."""
+        if fidelity is not None:
+            judged = {"is_damaged": fidelity.is_damaged, "text": str(fidelity)}
+            self.figures["fidelity"] = asdict(fidelity) | judged
 
     def state_dict(self) -> dict[str, Any]:
         return {"figures": self.figures}

@@ -20,8 +20,11 @@ from nni_compress.pruners.compile_sparse import compile_sparse
 from nni_compress.pruners.mask_set import finalize, held_masks, hold_zeros
 from nni_compress.search.auto import auto_compress
 from nni_compress.search.dimensions import find_search_space
+from nni_compress.search.uniform import require_config
 from nni_compress.surgery.shrink import shrink
 from nni_compress.training.recover import recover
+
+_FIDELITY_BATCHES = 16  # they are all held on the model's device at once
 
 
 class _SingleCallStage(Stage):
@@ -50,6 +53,10 @@ class _SingleCallStage(Stage):
     def _calibration(self) -> list[Any]:
         return self.job.data.sample(self.settings["calibration"], self.job.seed)
 
+    def _validation(self) -> list[Any] | None:
+        """Return the batches to measure fidelity on. They never come from the test split."""
+        return self.job.data.validation_sample(_FIDELITY_BATCHES)
+
 
 class ShrinkStage(_SingleCallStage):
     def _apply(self, model: nn.Module, log: RunLog) -> nn.Module:
@@ -66,6 +73,8 @@ class AutoStage(_SingleCallStage):
             raise ConfigError(
                 "'max_drop' is judged on validation data; set data.validation", path=("max_drop",)
             )
+        if settings.get("uniform"):
+            require_config(job.model)
         self._is_unstructured = "nonzeros" in settings
         space = find_search_space(
             job.model,
@@ -86,9 +95,15 @@ class AutoStage(_SingleCallStage):
             goal |= {"evaluator": job.metric, "higher_is_better": job.task.higher_is_better}
         log.say("auto: measuring what each layer can spare, and refitting")
         result = auto_compress(
-            model, job.inputs, self._calibration(), forward=self.job.task.named_outputs, **goal
+            model,
+            job.inputs,
+            self._calibration(),
+            forward=job.task.named_outputs,
+            validation=self._validation(),
+            **goal,
         )
         self.figures |= {"config_list": result.config_list, "notes": dict(result.report.pinned)}
+        self.record_fidelity(result.report.fidelity)
         log.say(f"\n{result.report}\n")
         return result.model
 
