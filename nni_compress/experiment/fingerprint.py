@@ -17,6 +17,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from nni_compress.execution.modes import keeping_random_state
 from nni_compress.experiment.data.builtin import Images
 from nni_compress.experiment.data.images import ImageFiles
+from nni_compress.experiment.data.numbers import Numbers
 from nni_compress.experiment.data.splits import Batches, Data
 from nni_compress.experiment.data.texts import Texts, Windows
 
@@ -56,7 +57,7 @@ def _contents(split: Any) -> Iterable[Any]:
         return ((source.rows[i].input, int(source.labels[i])) for i in indices)
     if isinstance(source, Images):  # read past the augmentation
         return ((source.images[part], source.labels[part]) for part in split.indices.split(1024))
-    if isinstance(source, Windows):
+    if isinstance(source, Windows | Numbers):
         return map(source, split.indices.split(1024))
     return _probe(lambda index: source(torch.tensor([index])), indices)
 

@@ -51,6 +51,7 @@ def write_results(
     result |= {"stages": history.stages, "history": history.points, "layers": layers}
     result["watched"] = "test" if job.data.validation is None else "validation"
     result |= {"classes": list(job.data.classes)} if job.data.classes else {}
+    result |= {"features": list(job.data.features)} if job.data.features else {}
     result |= {"search": search} if search else {}
     result["versions"] = _versions(device_of(job.model))
 

@@ -133,10 +133,17 @@ def _data(given: Any, folder: Path) -> Spec:
         )
     for key, schemas in {
         "limit": dict.fromkeys(SPLITS, values.integer(1)),
-        "columns": dict.fromkeys(["input", "label"], values.TEXT),
+        "columns": dict.fromkeys(["input", "label", "target"], values.Value(_header))
+        | dict.fromkeys(["features", "ignore"], values.Value(_headers)),
     }.items():
         if key in spec:
             spec[key] = section(spec[key], schemas, ("data", key))
+    for pair in (("label", "target"), ("features", "ignore")):
+        if spec.get("columns", {}).keys() >= set(pair):
+            raise ConfigError(
+                f"data.columns: it has {listing(pair)}, but must have only one",
+                path=("data", "columns", pair[1]),
+            )
 
     defaults: Spec = {"batch_size": 128, "validation": 0.1}
     if source == "train":
@@ -146,6 +153,15 @@ def _data(given: Any, folder: Path) -> Spec:
         if spec["name"] != "digits":
             defaults["root"] = full_path(f"data/{spec['name']}", folder)
     return spec | defaults | spec  # the user's keys come first, and their values win
+
+
+def _header(value: Any) -> Any:
+    """Validate a column's name. Those that pandas makes up, such as 0, are numbers in YAML."""
+    return str(value) if type(value) is int else values.TEXT.clean(value)
+
+
+def _headers(value: Any) -> Any:
+    return values.NAMES.clean(list(map(_header, value if isinstance(value, list) else [value])))
 
 
 def _classes(value: Any) -> Any:

@@ -131,7 +131,9 @@ class Labels:
         remedy = f"say which output it is with data.classes: {{{row.label!r}: INDEX}}"
         if not found:
             if _NUMBER.fullmatch(row.label):
-                remedy = "for regression, load the data with a factory"
+                remedy = (
+                    "for regression on a table of numbers, name the column in data.columns.target"
+                )
             elif self._outputs and not self._is_closed:
                 remedy += ", or for new classes set num_classes (for hf, num_labels) in model.args"
             hint = f" ({suggest(row.label, self._names.exact)})" if self._names.exact else ""

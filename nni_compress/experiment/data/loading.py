@@ -15,10 +15,12 @@ from nni_compress.errors import ConfigError
 from nni_compress.experiment import user_code
 from nni_compress.experiment.data import builtin, images, texts
 from nni_compress.experiment.data.labels import Labels
+from nni_compress.experiment.data.numbers import Numbers, read_numbers
 from nni_compress.experiment.data.splits import Batches, Data, hold_out
-from nni_compress.experiment.data.table import TEXT_HEADERS, read_table
+from nni_compress.experiment.data.table import PATH_HEADERS, TEXT_HEADERS, has_header, read_table
 
 SPLITS = ("train", "validation", "test")
+NUMBER_COLUMNS = frozenset({"features", "ignore", "target"})  # keys only for tables of numbers
 Section = Mapping[str, Any]
 
 
@@ -94,7 +96,7 @@ def _divide(sources: Mapping[str, Any], spec: Section) -> Data:
 
 
 def _from_files(spec: Section, given: Preprocessing) -> Data:
-    """Load the data that `train` names by path: plain text, images, or a table of texts."""
+    """Load the data that `train` names by path: plain text, images, texts or numbers."""
     paths = {name: Path(spec[name]) for name in SPLITS if isinstance(spec[name], str)}
     for name, path in paths.items():
         if not path.exists():
@@ -114,6 +116,8 @@ def _from_files(spec: Section, given: Preprocessing) -> Data:
             "'size' is for a model without preprocessing, and this has its own", path=("size",)
         )
     columns = spec.get("columns", {})
+    if _holds_numbers(spec, given):
+        return _from_numbers(paths, spec)
     if given.tokenizer is None:
         rows = {name: images.list_images(path, columns) for name, path in paths.items()}
     else:
@@ -130,6 +134,42 @@ def _from_files(spec: Section, given: Preprocessing) -> Data:
             sources[name] = texts.Texts(rows[name], indices[name], given.tokenizer, length)
     count = 1 + max(int(each.max()) for each in indices.values())
     return replace(_divide(sources, spec), class_count=count, classes=labels.numbered)
+
+
+def _holds_numbers(spec: Section, given: Preprocessing) -> bool:
+    """Return whether the training data is a table of numbers, and not images or texts."""
+    columns, path = spec.get("columns", {}), Path(spec["train"])
+    has_other_inputs = (
+        given.transform or given.tokenizer or "input" in columns or "size" in spec or path.is_dir()
+    )
+    if keys := NUMBER_COLUMNS & columns.keys():
+        if has_other_inputs:
+            raise ConfigError(
+                f"columns: {min(keys)!r} is for a table of numbers, but the inputs here are "
+                "images or texts; remove it",
+                path=("columns", min(keys)),
+            )
+        return True
+    return not has_other_inputs and not has_header(path, PATH_HEADERS, columns)
+
+
+def _from_numbers(paths: Mapping[str, Path], spec: Section) -> Data:
+    """Load tables of numbers. The training table's features are found in the others by name."""
+    columns = spec.get("columns", {})
+    train = read_numbers(paths["train"], columns)
+    tables = {
+        name: train if name == "train" else read_numbers(path, columns | {"features": train.names})
+        for name, path in paths.items()
+    }
+    labels, sources = Labels(train.labels, spec.get("classes"), ()), {}
+    for name, table in tables.items():
+        own = torch.tensor(labels.indices(table.labels)) if table.targets is None else table.targets
+        sources[name] = Numbers(table.features, own)
+    count = 1  # a built-in model for regression has one output
+    if train.targets is None:
+        count += max(int(source.labels.max()) for source in sources.values())
+    data = _divide(sources, spec)
+    return replace(data, class_count=count, classes=labels.numbered, features=train.names)
 
 
 @dataclass(frozen=True)

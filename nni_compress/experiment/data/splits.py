@@ -71,6 +71,7 @@ class Data:
         class_count: The number of classes, if it is known without a pass over the batches.
         classes: The class names in index order, if they were numbered from the training labels
             because neither the model nor `data.classes` gave an order. Otherwise it is empty.
+        features: For a table of numbers, the headers of its features in the order of the inputs.
         is_blank: Whether blank images stand in for files that aren't downloaded yet.
     """
 
@@ -79,6 +80,7 @@ class Data:
     test: Iterable[Any]
     class_count: int | None = None
     classes: Sequence[str] = ()
+    features: Sequence[str] = ()
     is_blank: bool = False
 
     def sample(self, count: int, seed: int) -> list[Any]:
