@@ -27,6 +27,10 @@ from nni_compress.support.files import write_text
 from nni_compress.training.loop import DivergedError
 
 _DEMO = Path(__file__).parent / "experiment" / "demo.yaml"
+_TEMPLATES = {"demo": _DEMO} | {
+    name: _DEMO.parent / "templates" / f"{name}.yaml"
+    for name in ("images", "text", "language-model")
+}
 _DISK_IS_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
@@ -62,8 +66,9 @@ def _inspect(args: argparse.Namespace) -> None:
 def _init(args: argparse.Namespace) -> None:
     if args.file.exists():
         raise ConfigError(f"{str(args.file)!r} exists already; give init another name")
-    write_text(args.file, _DEMO.read_text(encoding="utf-8"))
-    print(f"Wrote {args.file}. Run it with: nni-compress run {args.file}")
+    write_text(args.file, _TEMPLATES[args.template].read_text(encoding="utf-8"))
+    advice = "Run it" if args.template == "demo" else "Fill in data.train, and run it"
+    print(f"Wrote {args.file}. {advice} with: nni-compress run {args.file}")
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -84,6 +89,9 @@ def _parser() -> argparse.ArgumentParser:
     demo.set_defaults(action=_demo, file=_DEMO)
 
     init.add_argument("file", type=Path, nargs="?", default=Path("experiment.yaml"))
+    init.add_argument(
+        "--template", choices=_TEMPLATES, default="demo", help="the kind of model (default: demo)"
+    )
     for command in (run, check):
         command.add_argument("file", type=Path, help="the experiment, in YAML")
     for command in (run, check, demo):

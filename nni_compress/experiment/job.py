@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import random
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -16,12 +16,12 @@ from nni_compress.execution.batches import map_tensors, split_labels, to_device
 from nni_compress.execution.models import clean_copy
 from nni_compress.execution.ranks import Ranks
 from nni_compress.experiment import user_code
-from nni_compress.experiment.data.loading import is_plain_text, load_data
+from nni_compress.experiment.data.loading import Preprocessing, is_plain_text, load_data
 from nni_compress.experiment.data.splits import Data
 from nni_compress.experiment.fingerprint import data_fingerprint
 from nni_compress.experiment.fit import check_fit
 from nni_compress.experiment.models import build_model
-from nni_compress.experiment.pretrained import LIBRARIES
+from nni_compress.experiment.pretrained import LIBRARIES, automatic_count
 from nni_compress.experiment.sections import Spec
 from nni_compress.experiment.weights import load_weights
 from nni_compress.training import task
@@ -95,14 +95,20 @@ def make_job(spec: Spec, *, download: bool) -> Job:
         for module in spec.get("imports", []):
             user_code.import_module(module)
     seed_everything(spec["seed"])
-    model = preprocessing = None
-    for library in section.keys() & LIBRARIES.keys():
-        with inside("model"):
-            model, preprocessing = LIBRARIES[library](section, is_plain_text(spec["data"]))
+    if count_key := automatic_count(section):
+        # The data can't be read without the model's preprocessing. So the model is loaded as it
+        # was published, and again once the classes have been counted.
+        section = section | {"args": {k: v for k, v in section["args"].items() if k != count_key}}
+    model, preprocessing = _from_library(section, spec["data"])
+    if count_key:
+        preprocessing = replace(preprocessing, classes=())
     with inside("data"):
         data = load_data(spec["data"], preprocessing, download=download)
         (batch,) = data.sample(1, spec["seed"])
         inputs, _ = split_labels(batch)
+    if count_key:
+        section["args"][count_key] = data.count_classes()
+        model, _ = _from_library(section, spec["data"])
     with inside("model"):
         if model is None:
             model = build_model(section, inputs, data.count_classes)
@@ -110,9 +116,17 @@ def make_job(spec: Spec, *, download: bool) -> Job:
         if "checkpoint" in section:
             load_weights(model, section["checkpoint"])
     job = Job(model, data, _make_task(spec), to_device(batch, device), spec["seed"], architecture)
-    job.processor = preprocessing and preprocessing.processor
+    job.processor = preprocessing.processor
     check_fit(model, job.task, job.batch, data.class_count)
     return job
+
+
+def _from_library(section: Spec, data: Spec) -> tuple[nn.Module | None, Preprocessing]:
+    """Load the model that `section` names, or return None for it if it is from no library."""
+    for library in section.keys() & LIBRARIES.keys():
+        with inside("model"):
+            return LIBRARIES[library](section, is_plain_text(data))
+    return None, Preprocessing()
 
 
 def _make_task(spec: Spec) -> Task:

@@ -27,6 +27,12 @@ Loaded = tuple[nn.Module, Preprocessing]
 INCEPTIONS = ("googlenet", "inception_v3")
 
 
+def automatic_count(spec: Section) -> str | None:
+    """Return the argument that asks for as many outputs as the data has classes, if one does."""
+    key = "num_labels" if "hf" in spec else "num_classes"
+    return key if spec.keys() & LIBRARIES and spec.get("args", {}).get(key) == "auto" else None
+
+
 def _torchvision(spec: Section, is_language_model: bool) -> Loaded:
     models = require("torchvision.models", extra="vision", purpose="a torchvision model")
     name, arguments = spec["torchvision"], dict(spec.get("args", {}))
