@@ -20,6 +20,7 @@ from nni_compress.experiment.checkpoint import History
 from nni_compress.experiment.exports import write_exports
 from nni_compress.experiment.job import Job
 from nni_compress.experiment.report.page import write_report
+from nni_compress.experiment.scores import count_samples, score
 from nni_compress.experiment.sections import COSTS, Spec
 from nni_compress.profiling.profile import profile
 from nni_compress.profiling.timing import latencies_ms
@@ -45,9 +46,12 @@ def write_results(
     latencies, layers = latencies_ms(list(models.values()), job.inputs, seconds=1), {}
     for (side, model), latency in zip(models.items(), latencies, strict=True):
         costs: Spec = asdict(profile(model, job.inputs)) | {"latency_ms": latency}
-        result[side] = {"metric": job.task.evaluate(model, job.data.test)}
+        scored = score(job.task, model, job.data.test)
+        result[side] = {"metric": scored.value}
+        result[side] |= {"interval": scored.interval} if scored.interval else {}
         result[side] |= {key: costs[key] for key in COSTS}
         layers[side] = [layer for layer in costs["layers"] if layer["params"]]
+    result |= {"test_samples": count} if (count := count_samples(job.data.test)) else {}
     result |= {"stages": history.stages, "history": history.points, "layers": layers}
     result["watched"] = "test" if job.data.validation is None else "validation"
     result |= {"classes": list(job.data.classes)} if job.data.classes else {}

@@ -1,4 +1,4 @@
-"""The table that compares the dense and the compressed model, in the terminal and in the report."""
+"""The comparison of the dense and the compressed model, in the terminal and in the report."""
 
 from __future__ import annotations
 
@@ -45,12 +45,18 @@ def comparison_rows(result: Spec) -> list[list[str]]:
         else:
             gain = f"{after - before:+.3g}"
         rows.append([title, show(key, before, result), show(key, after, result), gain])
+    intervals = [result[side].get("interval", []) for side in ("dense", "compressed")]
+    if any(intervals):
+        cells = (" to ".join(show("metric", end, result) for end in each) for each in intervals)
+        rows.insert(1, ["95% interval", *cells, ""])
     return rows
 
 
-def fidelity_sentences(result: Spec) -> list[str]:
-    """Return a sentence for each stage that measured how close it stayed to the model it got."""
-    return [
+def remarks(result: Spec) -> list[str]:
+    """Return sentences on the size of the test data, and on each stage that measured a fidelity."""
+    count = result.get("test_samples")
+    size = [f"The test data has {count:,} sample{'s' * (count > 1)}."] if count else []
+    return size + [
         f"After stage {index} ({stage['stage']}) the model had {fidelity['text']}."
         + (" That is badly damaged." if fidelity["is_damaged"] else "")
         for index, stage in enumerate(result["stages"])
@@ -59,5 +65,7 @@ def fidelity_sentences(result: Spec) -> list[str]:
 
 
 def comparison(result: Spec) -> str:
+    """Return the summary that a run prints at its end."""
     table = format_table(["", "dense", "compressed", "gain"], comparison_rows(result), "<>>>")
-    return "\n\n".join([table, *fidelity_sentences(result)])
+    scripts = [f"# To load it ({name}):\n{code}" for name, code in result.get("load", {}).items()]
+    return "\n\n".join(filter(None, [table, "\n".join(remarks(result)), *scripts]))

@@ -10,7 +10,7 @@ from nni_compress.experiment.report import plots
 from nni_compress.experiment.report.comparison import (
     TITLES,
     comparison_rows,
-    fidelity_sentences,
+    remarks,
     show,
 )
 from nni_compress.experiment.sections import Spec
@@ -28,7 +28,7 @@ def write_report(result: Spec, spec: Spec, path: Path) -> None:
         name=path.resolve().parent.name,
         result=result,
         rows=comparison_rows(result),
-        remarks=fidelity_sentences(result),
+        remarks=remarks(result),
         show=partial(show, result=result),
         titles=TITLES,
         layers=[(layer, after.get(layer["name"], layer)) for layer in result["layers"]["dense"]],
