@@ -35,6 +35,7 @@ class Job:
     Attributes:
         batch: One labelled batch, on which costs are measured.
         architecture: A copy of the model as it was built, before any `checkpoint:` was loaded.
+        model_section: The `model:` section, with the number of classes in place of an `auto`.
         processor: The tokenizer or the image processor of an `hf` model.
         dense: A copy of the model from before anything was done to compress it.
     """
@@ -45,6 +46,7 @@ class Job:
     batch: Any
     seed: int
     architecture: nn.Module
+    model_section: Spec = field(default_factory=dict)
     processor: Any = None
     dense: nn.Module | None = None
     ranks: Ranks = field(default_factory=Ranks)
@@ -116,7 +118,7 @@ def make_job(spec: Spec, *, download: bool) -> Job:
         if "checkpoint" in section:
             load_weights(model, section["checkpoint"])
     job = Job(model, data, _make_task(spec), to_device(batch, device), spec["seed"], architecture)
-    job.processor = preprocessing.processor
+    job.model_section, job.processor = section, preprocessing.processor
     check_fit(model, job.task, job.batch, data.class_count)
     return job
 

@@ -33,8 +33,13 @@ def automatic_count(spec: Section) -> str | None:
     return key if spec.keys() & LIBRARIES and spec.get("args", {}).get(key) == "auto" else None
 
 
-def _torchvision(spec: Section, is_language_model: bool) -> Loaded:
-    models = require("torchvision.models", extra="vision", purpose="a torchvision model")
+def _torchvision_models() -> Any:
+    return require("torchvision.models", extra="vision", purpose="a torchvision model")
+
+
+def torchvision_arguments(spec: Section) -> tuple[Any, dict[str, Any]]:
+    """Return the published weights that a torchvision model goes by, and its other arguments."""
+    models = _torchvision_models()
     name, arguments = spec["torchvision"], dict(spec.get("args", {}))
     if name not in (known := models.list_models(models)):
         raise ConfigError(f"torchvision has no classifier {name!r}; {suggest(name, known)}")
@@ -45,6 +50,13 @@ def _torchvision(spec: Section, is_language_model: bool) -> Loaded:
         weights = models.get_model_weights(name)[arguments.pop("weights", "DEFAULT")]
         if name.startswith("vit_"):  # its size follows the preprocessing, downloaded or not
             arguments.setdefault("image_size", weights.meta["min_size"][0])
+    return weights, arguments
+
+
+def _torchvision(spec: Section, is_language_model: bool) -> Loaded:
+    models, name = _torchvision_models(), spec["torchvision"]
+    weights, arguments = torchvision_arguments(spec)
+    with _loading(name):
         model = models.get_model(name, weights=weights if spec["pretrained"] else None, **arguments)
     count, names = arguments.get("num_classes"), weights.meta["categories"]
     classes = [[each] for each in names] if count in (None, len(names)) else [[]] * count

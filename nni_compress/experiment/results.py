@@ -19,6 +19,7 @@ from nni_compress.execution.batches import device_of
 from nni_compress.experiment.checkpoint import History
 from nni_compress.experiment.exports import write_exports
 from nni_compress.experiment.job import Job
+from nni_compress.experiment.report.loading_code import loading_code
 from nni_compress.experiment.report.page import write_report
 from nni_compress.experiment.scores import count_samples, score
 from nni_compress.experiment.sections import COSTS, Spec
@@ -57,6 +58,7 @@ def write_results(
     result |= {"classes": list(job.data.classes)} if job.data.classes else {}
     result |= {"features": list(job.data.features)} if job.data.features else {}
     result |= {"search": search} if search else {}
+    result["load"] = loading_code(job, spec, out)
     result["versions"] = _versions(device_of(job.model))
 
     write_exports(job, spec["export"], out)

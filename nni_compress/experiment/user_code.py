@@ -54,13 +54,19 @@ def _import_name(name: str) -> ModuleType:
     return importlib.import_module(name)
 
 
+def package_of(file: Path) -> tuple[Path, list[str]]:
+    """Return the folder from which a `.py` file is imported, and the parts of its module's name."""
+    root, parts = file.parent, [file.stem]
+    while (root / "__init__.py").is_file() and root != root.parent:
+        root, parts = root.parent, [root.name, *parts]
+    return root, parts
+
+
 def _import_file(file: Path) -> ModuleType:
     """Import a `.py` file, under its usual module name if that name leads to this file."""
     if not file.is_file():
         raise ConfigError(f"can't import {str(file)!r}: there is no such file")
-    root, parts = file.parent, [file.stem]
-    while (root / "__init__.py").is_file() and root != root.parent:
-        root, parts = root.parent, [root.name, *parts]
+    root, parts = package_of(file)
     if str(root) not in sys.path:
         sys.path.append(str(root))
     importlib.invalidate_caches()

@@ -10,7 +10,7 @@ def result_in(folder):
     result = json.loads((folder / "result.json").read_text())
     for side in ("dense", "compressed"):
         assert result[side].pop("latency_ms") > 0
-    del result["versions"]
+    del result["versions"], result["load"]
     return result
 
 

@@ -1,0 +1,106 @@
+"""The Python lines that load a run's model, for each format that it was written in."""
+
+from __future__ import annotations
+
+import inspect
+import keyword
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from nni_compress.execution.batches import tensors_in
+from nni_compress.experiment import models, user_code
+from nni_compress.experiment.exports import FORMATS
+from nni_compress.experiment.job import Job
+from nni_compress.experiment.pretrained import torchvision_arguments
+from nni_compress.experiment.sections import Spec
+
+
+def loading_code(job: Job, spec: Spec, out: Path) -> dict[str, str]:
+    """Return a script for each format. It sets `model`, or for ONNX `session`."""
+    paths = {name: repr(str(out.resolve() / file)) for name, file in FORMATS.items()}
+    scripts = {
+        "safetensors": [
+            "import nni_compress",
+            *(line for module in spec.get("imports", []) for line in _import(module)),
+            *_build_dense(job),
+            f"model = nni_compress.load(model, {paths['safetensors']}).eval()",
+        ]
+    }
+    if "onnx" in spec["export"]:
+        scripts["onnx"] = [
+            "import onnxruntime",
+            f"session = onnxruntime.InferenceSession({paths['onnx']})",
+        ]
+    if "pretrained" in spec["export"]:
+        scripts["pretrained"] = _from_pretrained(job, paths["pretrained"])
+    return {name: "\n".join(dict.fromkeys(lines)) for name, lines in scripts.items()}
+
+
+def _build_dense(job: Job) -> list[str]:
+    """Return lines that build `model` as the run did, before anything was cut."""
+    section, arguments = job.model_section, job.model_section.get("args", {})
+    if "timm" in section:
+        call = _call("timm.create_model", section["timm"], keywords=arguments)
+        return ["import timm", f"model = {call}"]
+    if "torchvision" in section:
+        # Published weights change how some of these models are built, so they are asked for again.
+        weights, arguments = torchvision_arguments(section)
+        arguments |= {"weights": weights.name} if section["pretrained"] else {}
+        call = _call("torchvision.models.get_model", section["torchvision"], keywords=arguments)
+        return ["import torchvision", f"model = {call}"]
+    if "hf" in section:
+        kind = type(job.architecture).__name__
+        call = _call(f"transformers.{kind}.from_pretrained", section["hf"], keywords=arguments)
+        lines, built = ["import transformers", f"model = {call}"], job.architecture
+        config: Any = built.config
+        # A classifier that is a decoder finds the end of a text by the token that the run chose.
+        if kind.endswith("ForSequenceClassification"):
+            pad = config.get_text_config().pad_token_id
+            lines.append(f"model.config.get_text_config().pad_token_id = {pad}")
+        return lines
+    if "factory" in section:
+        module, _, name = section["factory"].rpartition(":")
+        return [*_import(module, name), f"model = {_call(name, keywords=arguments)}"]
+    name, shape = section["name"], tuple(next(tensors_in(job.inputs)).shape[1:])
+    call = _call(name, shape, job.data.count_classes(), keywords=arguments)
+    return [*_import(models.__name__, name), f"model = {call}"]
+
+
+def _from_pretrained(job: Job, path: str) -> list[str]:
+    kind = type(job.model)
+    if kind.__module__.startswith("transformers."):
+        lines, name = ["import transformers"], f"transformers.{kind.__name__}"
+    else:
+        lines, name = _import(inspect.getfile(kind), kind.__name__), kind.__name__
+    build = f"{name}.from_pretrained" if hasattr(kind, "from_pretrained") else name
+    lines.append(f"model = {build}({path})")
+    if job.processor is not None:
+        is_tokenizer = hasattr(job.processor, "tokenize")
+        variable, reader = (
+            ("tokenizer", "Tokenizer") if is_tokenizer else ("processor", "ImageProcessor")
+        )
+        lines.append(f"{variable} = transformers.Auto{reader}.from_pretrained({path})")
+    return lines
+
+
+def _import(module: str, attribute: str = "") -> list[str]:
+    """Return lines that import a module by its name or its file, or one attribute of it."""
+    lines, name = [], attribute.partition(".")[0]
+    if module.endswith(".py"):
+        root, parts = user_code.package_of(Path(module))
+        lines = ["import sys", f"sys.path.insert(0, {str(root)!r})"]
+        if not all(map(_is_name, parts)):
+            run = f"runpy.run_path({module!r})"
+            return [*lines, "import runpy", f"{name} = {run}[{name!r}]" if name else run]
+        module = ".".join(parts)
+    return [*lines, f"from {module} import {name}" if name else f"import {module}"]
+
+
+def _call(function: str, *positional: Any, keywords: Mapping[str, Any]) -> str:
+    named = (f"{k}={v!r}" if _is_name(k) else f"**{ ({k: v})!r}" for k, v in keywords.items())
+    return f"{function}({', '.join([*map(repr, positional), *named])})"
+
+
+def _is_name(word: str) -> bool:
+    return word.isidentifier() and not keyword.iskeyword(word)
