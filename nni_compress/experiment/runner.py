@@ -7,7 +7,7 @@ from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
-from nni_compress.errors import inside
+from nni_compress.errors import inside, listing
 from nni_compress.execution.models import clean_copy
 from nni_compress.experiment.checkpoint import Checkpoints, History, set_random_state
 from nni_compress.experiment.exports import check_exports
@@ -68,6 +68,8 @@ def run_stages(job: Job, spec: Spec, folder: Path, *, is_quiet: bool = False) ->
     with closing(RunLog(curves, history.points)) as log:
         if job.data.classes:
             log.say(f"The classes are numbered in this order: {', '.join(job.data.classes)}")
+        if job.data.features:
+            log.say(f"The features go to the model in this order: {listing(job.data.features, 20)}")
         if is_resumed and len(history.stages) < len(spec["stages"]):
             log.say(f"Resuming in stage {len(history.stages)}, after {history.points[-1]['title']}")
         if not history.points:

@@ -116,7 +116,7 @@ model: lenet300
 data: {train: t.csv, columns: {label: y}}
 stages: [train: {epochs: 5}, auto: {params: 20%, calibration: 16}]
 """)
-    assert cli("run", "e.yaml", "--out", "out")[0] == 0
+    assert "to the model in this order: 'a', 'b'" in cli("run", "e.yaml", "--out", "out")[1]
     result = result_in(tmp_path / "out")
     assert (result["features"], result["classes"]) == (["a", "b"], ["above", "below"])
     assert result["compressed"]["metric"] > 0.9

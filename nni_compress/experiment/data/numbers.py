@@ -119,9 +119,9 @@ class _Cells:
             match = _NUMBER.fullmatch(cell := row[index])
             if not match or abs(value := float(cell.replace(",", "."))) > _LARGEST:
                 raise ConfigError(
-                    f"{self._describe(place, row, index)} is no number that float32 holds; write "
-                    "one without units or separators of thousands, or leave the column out with "
-                    "data.columns.ignore. For images, name their column in data.columns.input"
+                    f"{self._describe(place, row, index)} is no number in float32's range; write "
+                    "plain digits, without units or separators of thousands, or leave the column "
+                    "out with data.columns.ignore. If it names images, set data.columns.input"
                 )
             self._values.append(value)
             if mark := match[1]:
