@@ -210,3 +210,14 @@ def test_a_state_that_is_no_key_value_cache_is_refused(tmp_path):
     mamba = zoo.from_transformers("MambaForCausalLM", zoo.SMALL)
     with pytest.raises(nc.ConfigError, match="isn't a plain key-value cache"):
         exported(mamba, torch.randint(9, (2, 5)), tmp_path, cache=True)
+
+
+def test_what_a_model_keeps_for_its_last_size_does_not_fix_that_size(tmp_path):
+    def forward(model, x):
+        if getattr(model, "seen", None) != x.shape:
+            model.seen, model.grid = x.shape, torch.arange(x.shape[1])[:, None]
+        return model.fc(x) + model.grid
+
+    model, x = Net(forward, fc=nn.Linear(4, 4)), torch.randn(3, 9, 4)
+    _, run = exported(model, torch.randn(2, 5, 4), tmp_path)
+    torch.testing.assert_close(run(x)[0], model(x))

@@ -30,7 +30,7 @@ from nni_compress.formats.onnx.subject import Flat, Subject, Tensors
 
 _MAX_LIMIT = 1 << 13  # a higher limit on a size comes from the range of an index, not from a branch
 _READS_VALUE = {"__bool__", "__int__", "__index__", "__float__", "item", "tolist", "numpy"}
-_READS_SHAPE = re.compile(r"^(size|numel|_shape_as_tensor|new_.*|.*_like)$")
+_READS_SHAPE = re.compile(r"^(size|numel|__len__|_shape_as_tensor|new_.*|.*_like)$")
 
 
 @dataclass
@@ -48,8 +48,8 @@ class Draft:
     branches: list[str] = field(default_factory=list)
 
 
-# Takes the subject, the inputs to export on, and the axes to leave free.
-Exporter = Callable[[Subject, Tensors, Container[str]], Draft]
+# Takes the subject, the inputs to export on, the names of the outputs, and the axes to leave free.
+Exporter = Callable[[Subject, Tensors, list[str], Container[str]], Draft]
 
 
 def exporters_for(model: nn.Module) -> list[Exporter]:
@@ -81,7 +81,7 @@ def _free_dims(subject: Subject, name: str, free: Container[str]) -> dict[int, s
     return {dim: axis for (of, dim), axis in subject.dims.items() if of == name and axis in free}
 
 
-def _capture(subject: Subject, inputs: Tensors, free: Container[str]) -> Draft:
+def _capture(subject: Subject, inputs: Tensors, outputs: list[str], free: Container[str]) -> Draft:
     auto = torch.export.Dim.AUTO
     shapes = tuple(dict.fromkeys(_free_dims(subject, name, free), auto) for name in inputs)
     with _quiet():
@@ -89,7 +89,7 @@ def _capture(subject: Subject, inputs: Tensors, free: Container[str]) -> Draft:
             Flat(subject.model, subject.function, inputs),
             tuple(tensor.clone() for tensor in inputs.values()),
             input_names=list(inputs),
-            output_names=list(subject.run(inputs)),
+            output_names=outputs,
             dynamic_shapes=(shapes,),
             dynamo=True,
             verbose=False,
@@ -112,7 +112,7 @@ def _capture(subject: Subject, inputs: Tensors, free: Container[str]) -> Draft:
     return draft
 
 
-def _trace(subject: Subject, inputs: Tensors, free: Container[str]) -> Draft:
+def _trace(subject: Subject, inputs: Tensors, outputs: list[str], free: Container[str]) -> Draft:
     import onnx_ir
 
     watcher = _ValueWatcher()
@@ -128,7 +128,7 @@ def _trace(subject: Subject, inputs: Tensors, free: Container[str]) -> Draft:
             tuple(tensor.clone() for tensor in inputs.values()),
             file := str(Path(folder, "model.onnx")),
             input_names=list(inputs),
-            output_names=list(subject.run(inputs)),
+            output_names=outputs,
             dynamic_axes={name: _free_dims(subject, name, free) for name in inputs},
             dynamo=False,
         )

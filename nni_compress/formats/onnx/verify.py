@@ -43,7 +43,7 @@ class Session:
         try:
             actual = self.run(inputs)
         except Exception as error:  # onnxruntime's errors have no common base
-            return f"onnxruntime fails ({' '.join(str(error).split()):.160})"
+            return f"onnxruntime fails ({' '.join(str(error).rpartition(' : ')[2].split()):.120})"
         if actual.keys() != expected.keys():
             return "the model has another number of outputs"
         for name, tensor in expected.items():

@@ -100,13 +100,16 @@ class _Writer:
         subject, sizes = self._subject, dict(self._subject.sizes)
         for axis in free:  # torch takes a size of 0 or 1 for a constant
             if sizes[axis] < 2:
-                others = (n for n in subject.trials[axis] if n > 1 and self._takes({axis: n}))
-                sizes[axis] = next(others, sizes[axis])
+                sizes[axis] = self._other_than(axis, sizes[axis])
         for earlier in self._file.parent.glob("*.data"):
             if earlier.stem == self._file.name:
                 earlier.unlink()
+        inputs = subject.inputs_at(sizes)
+        # A model may keep what it computed for its last input's size, as YOLO does its anchors.
+        # After a run at other sizes, the graph has that computation instead of its result.
+        self._case({axis: self._other_than(axis, sizes[axis]) for axis in free})
         try:
-            draft = exporter(subject, subject.inputs_at(sizes), _with_derived(subject, free))
+            draft = exporter(subject, inputs, list(self._outputs), _with_derived(subject, free))
         except Exception as error:
             raise ExportError(reason_of(error)) from None
         draft.program.save(self._file, external_data=False)
@@ -115,6 +118,11 @@ class _Writer:
             return draft, Session(self._file, operations)
         except Exception as error:
             raise ExportError(f"onnxruntime can't load it ({error!s:.200})") from None
+
+    def _other_than(self, axis: str, size: int) -> int:
+        """Return the smallest other size above 1 that the model takes, or else `size`."""
+        others = (n for n in self._subject.trials[axis] if n not in (0, 1, size))
+        return next((n for n in others if self._takes({axis: n})), size)
 
     def _takes(self, changes: Sizes) -> bool:
         sizes = self._subject.sizes | changes
@@ -154,8 +162,7 @@ class _Writer:
 
     def _small(self, axis: str) -> int:
         size = self._subject.sizes[axis]
-        smaller = (n for n in self._subject.trials[axis] if 1 < n < size)
-        return next((n for n in smaller if self._takes({axis: n})), size)
+        return min(size, self._other_than(axis, size))
 
 
 def _with_derived(subject: Subject, free: list[str]) -> set[str]:
