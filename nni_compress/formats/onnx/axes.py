@@ -18,6 +18,7 @@ DynamicAxes = str | Mapping[str, Mapping[int, str] | Sequence[int]] | None
 BATCH = "batch"
 LARGE = 67  # more than the sizes at which code usually starts to work in chunks
 _STRIDE = 32  # most image models take any multiple of this
+_MAX_ELEMENTS = 1 << 22  # in the inputs of a check, unless the example is nearly as large
 _MAX_TRIES = 24  # ways to combine the inputs' dimensions into one axis
 
 _Dim = tuple[str, int]  # an input's name, and one of its dimensions
@@ -39,14 +40,16 @@ def subject_of(
         if subject.sizes.setdefault(axis, inputs[name].shape[dim]) != inputs[name].shape[dim]:
             raise ConfigError(f"dynamic_axes gives the name {axis!r} to axes of different sizes")
     for axis, size in subject.sizes.items():
-        subject.trials[axis] = _other_sizes(size)
+        elements = sum(inputs[name].numel() for (name, _), each in dims.items() if each == axis)
+        subject.trials[axis] = _other_sizes(size, _MAX_ELEMENTS * size // max(1, elements))
     return subject
 
 
-def _other_sizes(size: int) -> list[int]:
+def _other_sizes(size: int, affordable: int) -> list[int]:
     """Return the sizes to check an axis at. Those that the model refuses are skipped later."""
     large = LARGE if size < _STRIDE else 2 * size + _STRIDE
-    return sorted({1, 2, max(1, size // 2), size + 1, size + _STRIDE, large} - {size})
+    larger = {min(each, max(affordable, 2 * size)) for each in (size + _STRIDE, large)}
+    return sorted({1, 2, max(1, size // 2), size + 1, *larger} - {size})
 
 
 def _as_named(dynamic_axes: DynamicAxes, inputs: Tensors) -> dict[_Dim, str]:

@@ -58,7 +58,7 @@ class _Decoder:
 
     def subject(self) -> Subject:
         sizes = {BATCH: 2, _NEW: 3, _OLD: 4}
-        trials = {BATCH: [1, 3, 17], _NEW: [1, 2, 4, LARGE], _OLD: [0, 1, 2, 5, LARGE]}
+        trials = {BATCH: [1, 3, 5], _NEW: [1, 2, 4, LARGE], _OLD: [0, 1, 2, 5, LARGE]}
         if self._encoder is not None and "sequence" in self._encoder.sizes:
             sizes[_SOURCE] = self._encoder.sizes["sequence"]
             trials[_SOURCE] = self._encoder.trials["sequence"]
