@@ -141,6 +141,8 @@ def calibrate(
     kinds: StatisticKinds,
     calibration: Calibration,
     ranks: Ranks = ALONE,
+    *,
+    must_reach: bool = True,
 ) -> None:
     """Fill each layer's `statistics` from all the batches of all the ranks, in eval mode.
 
@@ -172,7 +174,8 @@ def calibrate(
     finally:
         stream.stop(layers)
     require_batches(sum(ranks.gather(count)))
-    if unreached := [layer.label for layer in layers if not has_data(layer.statistics, kinds)]:
+    unreached = [layer.label for layer in layers if not has_data(layer.statistics, kinds)]
+    if unreached and must_reach:
         raise unreached_error(unreached)
 
 

@@ -103,15 +103,19 @@ class LayerProblem:
         return values
 
 
-def build_problem(layer: LayerWeight) -> LayerProblem:
-    """Return the problem of a layer for which `STATISTICS` have been collected."""
+def build_problem(layer: LayerWeight, *, warns: bool = True) -> LayerProblem:
+    """Return the problem of a layer for which `STATISTICS` have been collected.
+
+    Args:
+        warns: Whether to warn if there are fewer samples than inputs.
+    """
     sums = finite_statistic(layer, "regression")
     assert isinstance(sums, Regression)
     intercept = _find_intercept(layer, sums.site.running_mean)
     samples = int(sums["samples"])
     hessian, cross, variance = (sums[name] / samples for name in ("gram", "cross", "squares"))
     input_mean, target_mean = sums["inputs"], sums["targets"]
-    if samples < hessian.shape[1]:
+    if warns and samples < hessian.shape[1]:
         warn(
             f"{layer.label!r} has {hessian.shape[1]} inputs, and calibration gave it only "
             f"{samples} samples; its refit will be cautious, and more data would help"

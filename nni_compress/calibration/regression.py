@@ -53,7 +53,7 @@ class Hessian(Statistic):
 
     def update(self, patches: Tensor) -> None:
         x = _by_group(self.wrapper, patches)
-        self.add(gram=x.mT @ x, samples=len(patches))
+        self.add(gram=_symmetric_square(x), samples=len(patches))
 
 
 class Regression(Statistic):

@@ -75,15 +75,9 @@ def check_entries(
         complete: A function that checks an entry as a whole, and returns it with its defaults
             filled in. It isn't called for exclusions.
     """
-    if not isinstance(config_list, list | tuple) or not config_list:
-        raise ConfigError(
-            f"config_list is {config_list!r:.80}, but must be a list of one or more entries, "
-            "such as [{'op_types': ['default'], 'sparsity': 0.5}]",
-            path=("config_list",),
-        )
     schemas = {**SELECTORS, "exclude": values.FLAG, **PATTERN_KEYS, **keys}
     entries = []
-    for index, given in enumerate(config_list):
+    for index, given in enumerate(check_list(config_list)):
         path = ("config_list", index)
         values.check(given, values.MAPPING, *path)
         with inside(*path):
@@ -93,6 +87,24 @@ def check_entries(
             _check_combination(entry)
             entries.append(entry if entry.get("exclude") else complete(entry))
     return entries
+
+
+def check_list(config_list: Any) -> ConfigList:
+    if not isinstance(config_list, list | tuple) or not config_list:
+        raise ConfigError(
+            f"config_list is {config_list!r:.80}, but must be a list of one or more entries, "
+            "such as [{'op_types': ['default'], 'sparsity': 0.5}]",
+            path=("config_list",),
+        )
+    return config_list
+
+
+def check_selector(entry: Entry) -> None:
+    if SELECTORS.keys().isdisjoint(entry):
+        raise ConfigError(
+            f"{entry} selects nothing; add one of {listing(SELECTORS)}, "
+            "such as 'op_types': ['default']"
+        )
 
 
 def _refuse_keys_of_other_pruners(entry: Mapping[str, Any], schemas: Mapping[str, Any]) -> None:
@@ -105,11 +117,7 @@ def _refuse_keys_of_other_pruners(entry: Mapping[str, Any], schemas: Mapping[str
 
 def _check_combination(entry: Entry) -> None:
     """Check that an entry has a selector, and that its pattern and block keys fit together."""
-    if SELECTORS.keys().isdisjoint(entry):
-        raise ConfigError(
-            f"{entry} selects nothing; add one of {listing(SELECTORS)}, "
-            "such as 'op_types': ['default']"
-        )
+    check_selector(entry)
     if "pattern" in entry and "block_shape" in entry:
         raise ConfigError("it has both 'pattern' and 'block_shape'; keep one", path=("pattern",))
     for key in ("zeros_per_block", "block_norm"):

@@ -58,11 +58,13 @@ def resolve(
     tensors: Mapping[str, TensorRef],
     entries: Sequence[Entry],
     default_kinds: Collection[Kind],
+    base: Entry | None = None,
 ) -> Selection:
     """Match the entries against the model. For each tensor, the last entry that matches wins.
 
     Args:
         default_kinds: The kinds of layer that `op_types: [default]` stands for.
+        base: An entry of ours that comes before the user's. It may match nothing.
     """
     modules = dict(model.named_modules(remove_duplicate=False))
     candidates = list(_candidates(modules))
@@ -74,6 +76,10 @@ def resolve(
             if not entry.get("exclude"):
                 _check_matched(entry, matched, modules)
         winners.update(dict.fromkeys(matched, index))
+    if base is not None:
+        usable = (c for c in candidates if c.place.name in tensors)
+        winners = dict.fromkeys(_matches(base, list(usable), default_kinds), -1) | winners
+        entries = [*entries, base]
 
     by_tensor: dict[TensorRef, list[Candidate]] = {}
     for candidate in filter(winners.__contains__, candidates):
@@ -228,10 +234,14 @@ def _check_matched(
         )
 
 
+def _entry_name(index: int) -> str:
+    return "the default" if index < 0 else f"config_list[{index}]"
+
+
 def _check_usable(place: Place, index: int) -> None:
     if reason := obstacle(place.module, place.attribute):
         raise ConfigError(
-            f"config_list[{index}] selects {place.name!r}, which {reason}, or exclude it",
+            f"{_entry_name(index)} selects {place.name!r}, which {reason}, or exclude it",
             path=("config_list", index),
         )
 
@@ -241,7 +251,7 @@ def _tie_error(
 ) -> ConfigError:
     """Return the error for a tied tensor that is pruned by one name and excluded by another."""
     return ConfigError(
-        f"config_list[{winners[pruned]}] prunes {pruned.place.name!r} and "
+        f"{_entry_name(winners[pruned])} selects {pruned.place.name!r} and "
         f"config_list[{winners[excluded]}] excludes {excluded.place.name!r}, but they are tied: "
         "one tensor under two names; select both or exclude both",
         path=("config_list", winners[excluded]),

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Iterator, Mapping
+from itertools import chain
 from typing import Any
 
 import torch
@@ -49,8 +50,9 @@ def private_copy(batch: Any) -> Any:
 
 
 def device_of(model: nn.Module) -> torch.device:
-    """Return the device of the model's first parameter, where its inputs belong."""
-    return next((parameter.device for parameter in model.parameters()), torch.device("cpu"))
+    """Return the device of the model's first tensor, where its inputs belong."""
+    tensors = chain(model.parameters(), model.buffers())
+    return next((tensor.device for tensor in tensors), torch.device("cpu"))
 
 
 def to_device(value: Any, device: torch.device) -> Any:

@@ -122,3 +122,9 @@ def outside_inference_mode(function: Callable[_P, _R]) -> Callable[_P, _R]:
             return function(*args, **kwargs)
 
     return wrapper
+
+
+def is_tracing() -> bool:
+    """Tell whether `torch.jit.trace` is recording, which sees only torch's own operations."""
+    jit: Any = torch.jit
+    return bool(jit.is_tracing())

@@ -47,6 +47,7 @@ def remove_hooks(module: nn.Module, condition: Callable[[Any], bool]) -> None:
             del hooks[key]
             module._forward_pre_hooks_with_kwargs.pop(key, None)
             module._forward_hooks_with_kwargs.pop(key, None)
+            module._forward_hooks_always_called.pop(key, None)
 
 
 def remove_load_hooks(module: nn.Module, name: str) -> None:
@@ -110,3 +111,7 @@ def pruning_container(method: prune.BasePruningMethod, attribute: str) -> prune.
 def without_onnx_log() -> AbstractContextManager[Any]:
     """Keep the tracing exporter from printing its whole graph, from C++, when it fails."""
     return mock.patch.object(torch._C, "_jit_onnx_log")
+
+
+def has_hooks(module: nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks)

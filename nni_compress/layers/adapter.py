@@ -97,6 +97,9 @@ class LayerAdapter:
     def after_edit(self, model: nn.Module, *, is_resized: bool) -> None:
         """Repair the module after tensors in it were replaced, and its sizes were updated."""
 
+    def expose_products(self, model: nn.Module) -> None:
+        """Make the module apply each weight by a plain product, which a quantised one can take."""
+
     def channels_last(self, activation: Tensor) -> Tensor:
         """Move the channels of the layer's input or output to the last dimension."""
         return activation

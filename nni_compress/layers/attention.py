@@ -46,7 +46,15 @@ class AttentionAdapter(LayerAdapter):
 
     def after_edit(self, model: nn.Module, *, is_resized: bool) -> None:
         """Switch to our subclass, since torch's class must be as wide inside as outside."""
-        if is_resized and type(self.module) is nn.MultiheadAttention:
+        if is_resized:
+            self._use_subclass(model)
+
+    def expose_products(self, model: nn.Module) -> None:
+        if self.module.bias_k is None and not self.module.add_zero_attn:
+            self._use_subclass(model)
+
+    def _use_subclass(self, model: nn.Module) -> None:
+        if type(self.module) is nn.MultiheadAttention:
             self.module.__class__ = ShrunkMultiheadAttention
             disable_fused_attention(self.module)
             disable_fused_paths(model, [self.module])

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -36,16 +36,23 @@ class Window:
             return self.padding == "same" and math.prod(self.kernel) > 1
         return self.output_padding is not None or any(self.padding)
 
+    @property
+    def spans(self) -> list[int]:
+        """The distance from the kernel's first tap to its last, along each dimension."""
+        return [d * (k - 1) for k, d in zip(self.kernel, self.dilation, strict=True)]
+
+    @property
+    def sides(self) -> list[tuple[int, int]]:
+        """The padding before and after the input, along each dimension."""
+        if isinstance(self.padding, str):
+            return [(s // 2, s - s // 2) if self.padding == "same" else (0, 0) for s in self.spans]
+        return [(amount, amount) for amount in self.padding]
+
     def patches(self, x: Tensor) -> Tensor:
         """Return a view of the patches, shaped `[batch, *positions, channels, *kernel]`."""
         count = len(self.kernel)
         x = x if x.ndim == count + 2 else x[None]
-        spans = [d * (k - 1) for k, d in zip(self.kernel, self.dilation, strict=True)]
-        if isinstance(self.padding, str):
-            sides = [(s // 2, s - s // 2) if self.padding == "same" else (0, 0) for s in spans]
-        else:
-            sides = [(amount, amount) for amount in self.padding]
-        strides = self.stride
+        spans, sides, strides = self.spans, self.sides, self.stride
         if self.output_padding is not None:
             # A transposed convolution is a plain one with the kernel reversed, over an input that
             # has zeros inserted between its pixels.
@@ -103,8 +110,9 @@ class LayerCall:
     input: LayerInput
     weight: Tensor
     bias: Tensor | None = None
-    inputs: Axis = Axis(1)
-    outputs: Axis = Axis(0)
+    # `torch.compile` traces a quantised layer through this class, and needs factories for that.
+    inputs: Axis = field(default_factory=lambda: Axis(1))
+    outputs: Axis = field(default_factory=lambda: Axis(0))
     groups: int = 1
     input_parts: int = 1
 

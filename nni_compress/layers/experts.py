@@ -9,7 +9,7 @@ one group for each expert.
 from __future__ import annotations
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.nn.utils.rnn import pad_sequence
 
@@ -17,6 +17,7 @@ from nni_compress.execution.torch_private import parameter_slots
 from nni_compress.layers.adapter import LayerAdapter
 from nni_compress.layers.calls import LayerInput, ModuleCall
 from nni_compress.layers.layout import Kind, StackedAxis, WeightLayout
+from nni_compress.layers.pretrained import own_config, use_eager_experts
 
 DOWN = "down_proj"
 _WIDTHS = ("intermediate_dim", "intermediate_size", "expert_dim", "moe_intermediate_size")
@@ -51,6 +52,11 @@ class ExpertsAdapter(LayerAdapter):
 
     def sizes(self) -> dict[str, int]:
         return dict.fromkeys(_WIDTHS, self._matrices(DOWN).shape[2])
+
+    def expose_products(self, model: nn.Module) -> None:
+        """Use transformers' loop over the experts, instead of one grouped product."""
+        own_config(self.module)
+        use_eager_experts(self.module.config)
 
     def macs(self, call: ModuleCall) -> int:
         one_expert = sum(self._matrices(name)[0].numel() for name in (self.up, DOWN))

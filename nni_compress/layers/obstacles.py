@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from torch import Tensor, nn
 
+from nni_compress.errors import ConfigError
 from nni_compress.execution.sharding import local_shard
 from nni_compress.execution.torch_private import parameter_slots
 
@@ -44,3 +45,12 @@ def obstacle(module: nn.Module, attribute: str) -> str | None:
 def has_unmerged_lora(module: nn.Module) -> bool:
     """Tell whether this is a LoRA layer whose update is still added on top of its weight."""
     return hasattr(module, "lora_A") and not getattr(module, "merged", False)
+
+
+def refuse_quantized(model: nn.Module, work: str) -> None:
+    """Raise if the model holds integers. `work` is what needs floats, such as "pruning"."""
+    if any(type(module).__name__ == "QuantizedWeight" for module in model.modules()):
+        raise ConfigError(
+            f"the model is quantised, and {work} needs float weights; use the model from before "
+            "quantize, or call dequantize first"
+        )

@@ -73,3 +73,8 @@ def pretrained_parts(model: nn.Module, prefix: str = "") -> dict[str, nn.Module]
         return {prefix: model}
     found = (pretrained_parts(child, join(prefix, name)) for name, child in model.named_children())
     return {name: part for parts in found for name, part in parts.items()}
+
+
+def use_eager_experts(config: Any) -> None:
+    """Set this private attribute, since the public setter would change the whole model's config."""
+    config._experts_implementation = "eager"  # noqa: SLF001

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from nni_compress.execution.batches import fresh_example, run_example
 from nni_compress.execution.models import clean_copy, unwrap
 from nni_compress.execution.modes import evaluating, outside_inference_mode, unfused_attention
+from nni_compress.kernels.native import thread_pool
 from nni_compress.kernels.sparse import operators
 from nni_compress.kernels.sparse.layers import (
     SparseLayer,
@@ -23,6 +24,7 @@ from nni_compress.kernels.sparse.layers import (
     make_sparse,
     obstacle,
 )
+from nni_compress.layers.obstacles import refuse_quantized
 from nni_compress.profiling.timing import latencies_ms, median_seconds
 from nni_compress.support.progress import reporting
 from nni_compress.support.tables import Rows, format_table
@@ -99,6 +101,7 @@ def compile_sparse(model: _Model, dummy_input: Any) -> Result[_Model, SparseRepo
         >>> torch.allclose(fast(x), model(x), atol=1e-5)
         True
     """
+    refuse_quantized(unwrap(model), "the sparse kernel")
     dense = clean_copy(as_dense(unwrap(model))).requires_grad_(False).eval()
     candidates = {module: name for name, module in dense.named_modules() if is_candidate(module)}
     seen = _inputs_of(dense, list(candidates), dummy_input)
@@ -176,6 +179,6 @@ def _notes() -> tuple[str, ...]:
             "The kernel isn't built, so torch's own sparse product stands in, which is much "
             "slower. Install nni_compress again where there is GCC or Clang.",
         )
-    if torch.get_num_threads() > 1 and not operators.thread_pool():
+    if torch.get_num_threads() > 1 and not thread_pool():
         return ("The kernel uses one thread, since this build of torch has no OpenMP to share.",)
     return ()

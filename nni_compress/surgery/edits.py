@@ -19,6 +19,7 @@ from nni_compress.execution.tensors import TensorRef, index_tensors
 from nni_compress.execution.torch_private import child_slots
 from nni_compress.layers.adapter import adapter_for, size_attributes
 from nni_compress.layers.computed import fold_computed_weight, has_computed_weight
+from nni_compress.layers.per_channel import without_norm
 from nni_compress.layers.pretrained import config_of, locate_key, own_config
 from nni_compress.surgery import history
 from nni_compress.surgery.retired import retire
@@ -145,6 +146,19 @@ class FoldWeight:
     def apply(self, target: Target) -> None:
         fold_computed_weight(module := target.model.get_submodule(self.name))
         history.note_fold(module)
+        target.forget_names()
+
+
+@dataclass(frozen=True)
+class FoldNorm:
+    """Remove a norm whose scale and shift have been taken into the layer before it."""
+
+    name: str
+
+    def apply(self, target: Target) -> None:
+        rest = without_norm(target.model.get_submodule(self.name))
+        history.note_folded_norm(rest)
+        ReplaceModule(self.name, rest).apply(target)
         target.forget_names()
 
 

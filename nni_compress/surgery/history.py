@@ -15,6 +15,7 @@ _CONFIG = "_shrunk_config"
 _DROPS = "_dropped_children"
 _ALIGNMENT = "_shrunk_alignment_heads"
 _FOLD = "_weight_was_folded"
+_FOLDED_NORM = "_norm_was_folded"
 
 
 def dense_values(module: nn.Module) -> dict[str, Any]:
@@ -51,6 +52,15 @@ def was_folded(module: nn.Module) -> bool:
 
 def note_fold(module: nn.Module) -> None:
     vars(module)[_FOLD] = True
+
+
+def is_folded_norm(module: nn.Module) -> bool:
+    """Tell whether this module is what is left of a norm."""
+    return _FOLDED_NORM in vars(module)
+
+
+def note_folded_norm(module: nn.Module) -> None:
+    vars(module)[_FOLDED_NORM] = True
 
 
 def note_dense(module: nn.Module, attribute: str, value: Any) -> None:

@@ -69,13 +69,16 @@ class ShrinkReport(Rows[GroupReport]):
         return "\n".join([table, summary, *self.notes])
 
 
-def describe_edits(model: nn.Module) -> list[str]:
+def describe_edits(model: nn.Module, *, with_configs: bool = True) -> list[str]:
     """Return what a user should know of a model's edits, besides its new sizes."""
-    notes, unexpressed = [], unexpressed_parts(model)
+    notes = []
     if folded := [name for name, module in model.named_modules() if history.was_folded(module)]:
         notes.append(
             f"The weights of {listing(folded)} were computed, as by weight_norm, and are now plain."
         )
+    if not with_configs:
+        return notes
+    unexpressed = unexpressed_parts(model)
     for name, part in pretrained_parts(model).items():
         subject = f"The config of {name!r}" if name else "The config"
         if name in unexpressed:

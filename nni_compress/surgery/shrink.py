@@ -26,7 +26,7 @@ from nni_compress.graph.groups import Group, Role
 from nni_compress.layers.adapter import (
     weights_of,
 )
-from nni_compress.layers.obstacles import obstacle
+from nni_compress.layers.obstacles import obstacle, refuse_quantized
 from nni_compress.layers.pretrained import pretrained_parts
 from nni_compress.support.progress import reporting
 from nni_compress.surgery import check, probes
@@ -96,6 +96,7 @@ class Shrinker(Generic[_Model]):
         calibration: Calibration | None = None,
     ) -> None:
         original: _Model = unwrap(model)  # type: ignore[assignment]
+        refuse_quantized(original, "shrinking")
         weight_edits = weight_folds(original)
         self._model = Surgery(weight_edits).on_copy(original) if weight_edits else original
         self._tensors = index_tensors(self._model)

@@ -13,6 +13,7 @@ from nni_compress.errors import warn
 from nni_compress.execution.models import clean_copy
 from nni_compress.execution.modes import disable_fused_paths
 from nni_compress.execution.sharding import is_sharded
+from nni_compress.execution.torch_private import has_hooks
 from nni_compress.kernels.read_only import read_only
 from nni_compress.kernels.sparse import operators, packing
 from nni_compress.layers import obstacles
@@ -41,7 +42,7 @@ def obstacle(module: nn.Module) -> str | None:
     methods = [name for name in ("forward", "_conv_forward") if hasattr(base, name)]
     if any(getattr(type(module), n) is not getattr(base, n) or n in vars(module) for n in methods):
         return "it has a forward of its own"
-    if module._forward_hooks or module._forward_pre_hooks:
+    if has_hooks(module):
         return "it has hooks"
     if obstacles.obstacle(module, "weight") or not module.state_dict().keys() <= {"weight", "bias"}:
         return "it holds more than a plain weight and a bias"

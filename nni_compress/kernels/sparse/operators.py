@@ -5,43 +5,25 @@ Each takes `x` as `[..., inputs]`, or with `channels_first` as `[batch, inputs, 
 
 from __future__ import annotations
 
-import ctypes
-import functools
-import importlib
 import warnings
-from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from nni_compress.kernels.native import (
+    as_operator,
+    compiled_kernel,
+    lanes,
+    thread_pool,
+    threads_for,
+)
 from nni_compress.kernels.sparse import packing
 
-# Floats in a SIMD vector, by torch's CPU capability, so ATEN_CPU_CAPABILITY limits our kernel too.
-_LANES = {"DEFAULT": 4, "AVX2": 8}
 # The multiply-adds that justify another thread. For fewer, waking it costs more than it saves.
 _WORK_FOR_A_THREAD = 1 << 16
 
-try:
-    KERNEL: ModuleType | None = importlib.import_module("nni_compress.kernels.sparse._kernel")
-except ImportError:  # the package was installed without a compiler
-    KERNEL = None
-
-
-@functools.cache
-def thread_pool() -> int:
-    """Return the address of `GOMP_parallel`, which runs work on torch's threads, or 0 if absent."""
-    try:
-        function = ctypes.CDLL(torch._C.__file__).GOMP_parallel
-    except (OSError, AttributeError):
-        return 0
-    return ctypes.cast(function, ctypes.c_void_p).value or 0
-
-
-@functools.cache
-def lanes() -> int:
-    """Return the widest SIMD vector that the kernel may use, in floats."""
-    return _LANES.get(torch.backends.cpu.get_cpu_capability(), 16)
+KERNEL = compiled_kernel("sparse")
 
 
 def _empty_output(x: Tensor, outputs: int, channels_first: bool) -> Tensor:
@@ -80,11 +62,11 @@ def _packed_linear(
     y, count = _empty_output(x, outputs, channels_first), values.numel()
     batches, tokens = (len(x), x.shape[2]) if channels_first else (1, x.numel() // inputs)
     held = [t if t is None else t.contiguous() for t in (x, y, bias, values, columns, runs, starts)]
-    wanted = 1 + batches * tokens * count // _WORK_FOR_A_THREAD
+    threads = threads_for(batches * tokens * count // _WORK_FOR_A_THREAD)
     KERNEL.multiply(
         *[0 if tensor is None else tensor.data_ptr() for tensor in held],
         *(count, batches, tokens, inputs, outputs, channels_first),
-        *(min(torch.get_num_threads(), wanted) if thread_pool() else 1, lanes(), thread_pool()),
+        *(threads, lanes(), thread_pool()),
     )
     return y
 
@@ -118,14 +100,5 @@ def _shape_only(x: Tensor, *others: Any) -> Tensor:
     return _empty_output(x, *others[-2:])
 
 
-# The operators are registered by hand, because the overhead of `torch.library.custom_op` is
-# noticeable in a call on a single token.
-_library = torch.library.Library("nni_compress", "DEF")
-for _function in (_packed_linear, _csr_linear):
-    _name = _function.__name__.lstrip("_")
-    _library.define(torch.library.infer_schema(_function, op_name=_name, mutates_args=()))
-    _library.impl(_name, _function, "CPU")
-    _library.impl(_name, _shape_only, "Meta")
-
-packed_linear = torch.ops.nni_compress.packed_linear.default
-csr_linear = torch.ops.nni_compress.csr_linear.default
+packed_linear = as_operator(_packed_linear, _shape_only)
+csr_linear = as_operator(_csr_linear, _shape_only)
