@@ -41,6 +41,6 @@ $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
 
 # Installs the package with the extra of that name.
-$(VENV)/.%: pyproject.toml constraints.txt setup.py $(wildcard nni_compress/kernels/sparse/*.[ch]) | $(BIN)/pip
+$(VENV)/.%: pyproject.toml constraints.txt setup.py $(wildcard nni_compress/kernels/*/*.[ch]) | $(BIN)/pip
 	$(BIN)/pip install -q $(PINS) -e ".[$*]"
 	touch $@

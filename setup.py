@@ -1,20 +1,24 @@
-"""The metadata is in pyproject.toml. This adds the sparse kernel, if it can be compiled."""
+"""The metadata is in pyproject.toml. This adds the C kernels, if they can be compiled."""
 
 import sysconfig
+from pathlib import Path
 
 from setuptools import Extension, setup
 
 # One wheel serves every Python from 3.10 on, but a free-threaded Python has no stable ABI.
 is_stable = not sysconfig.get_config_var("Py_GIL_DISABLED")
-kernel = Extension(
-    "nni_compress.kernels.sparse._kernel",
-    sources=["nni_compress/kernels/sparse/kernel.c"],
-    depends=["nni_compress/kernels/sparse/tile.h"],
-    extra_compile_args=["-O3", "-ffp-contract=fast"],
-    define_macros=[("Py_LIMITED_API", "0x030A0000")] if is_stable else [],
-    py_limited_api=is_stable,
-    optional=True,
-)
+kernels = [
+    Extension(
+        f"nni_compress.kernels.{name}._kernel",
+        sources=[f"nni_compress/kernels/{name}/kernel.c"],
+        depends=sorted(map(str, Path("nni_compress/kernels", name).glob("*.h"))),
+        extra_compile_args=["-O3", "-ffp-contract=fast"],
+        define_macros=[("Py_LIMITED_API", "0x030A0000")] if is_stable else [],
+        py_limited_api=is_stable,
+        optional=True,
+    )
+    for name in ("integer", "sparse")
+]
 setup(
-    ext_modules=[kernel], options={"bdist_wheel": {"py_limited_api": "cp310"}} if is_stable else {}
+    ext_modules=kernels, options={"bdist_wheel": {"py_limited_api": "cp310"}} if is_stable else {}
 )

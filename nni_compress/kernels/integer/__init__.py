@@ -1,0 +1,1 @@
+"""Weights that are held as integers, and the products that compute with them."""

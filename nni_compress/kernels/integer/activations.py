@@ -1,0 +1,40 @@
+"""Rounding activations to bytes. This defines what the C kernel computes.
+
+A *range* is a step and a zero point, in the last dimension of a tensor. The byte `q` stands for
+`(q - zero) * step`, so a range always holds 0 exactly, which padding needs.
+"""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+LARGEST_BYTE = 255
+
+
+def range_of(low: Tensor, high: Tensor) -> Tensor:
+    """Return the range that just holds these values, and zero."""
+    low, high = low.float().clamp(max=0), high.float().clamp(min=0)
+    step = (high / LARGEST_BYTE - low / LARGEST_BYTE).clamp(min=torch.finfo(torch.float32).tiny)
+    return torch.stack([step, (-low / step).round()], -1)
+
+
+def own_ranges(x: Tensor, dims: int) -> Tensor:
+    """Return a range for each token or image of `x`, which takes up its last `dims` dimensions."""
+    over, x = list(range(-dims, 0)), x.detach()
+    return range_of(x.amin(over, keepdim=True), x.amax(over, keepdim=True))
+
+
+def rounded(x: Tensor, ranges: Tensor) -> Tensor:
+    """Return, in float32, the nearest values that bytes can hold. NaN and infinity give NaN.
+
+    Gradients pass straight through the rounding, to `x` and to the step (Esser et al., 2020).
+    """
+    (step, zero), x = ranges.unbind(-1), x.float()
+    steps = round_through((x * (1 / step)).clamp(-zero, LARGEST_BYTE - zero))
+    return steps * step + (x - x).detach()
+
+
+def round_through(x: Tensor) -> Tensor:
+    """Round to whole numbers, with the gradient of the identity."""
+    return x.detach().round() + (x - x.detach()) if x.requires_grad else x.round()

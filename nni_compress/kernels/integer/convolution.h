@@ -1,0 +1,150 @@
+/* The two phases of `convolve`: rounding the input, and multiplying it. Part of vectors.h.
+ *
+ * The weights are in panels of PANEL outputs, each laid out as [quads][outputs][QUAD]. The last
+ * panel has only as many vectors as it needs. */
+
+/* Only linear layers have factors, so a line of the input is then one token. */
+INLINE TARGET Floats NAME(input_at)(const float *x, const float *factors, size_t i, size_t count) {
+    Floats values = NAME(load)(x + i, count - i);
+    if (factors) values *= NAME(load)(factors + i, count - i);
+    return values;
+}
+
+/* Find the range that just holds some values, as `range_of` in activations.py does. */
+INLINE TARGET void NAME(find_range)(const float *x, const float *factors, size_t count,
+                                    float *range) {
+    Floats lows = {0}, highs = {0};
+    for (size_t i = 0; i < count; i += LANES) {
+        Floats values = NAME(input_at)(x, factors, i, count);
+        lows = MM(min_ps)(lows, values);
+        highs = MM(max_ps)(highs, values);
+    }
+    float low = NAME(least_of)(lows), step = NAME(greatest_of)(highs) / 255 - low / 255;
+    range[0] = step > FLT_MIN ? step : FLT_MIN;
+    range[1] = _mm_cvtss_si32(_mm_set_ss(-low / range[0]));
+}
+
+/* Return whether all values were finite. */
+INLINE TARGET bool NAME(round_line)(const float *x, const float *factors, size_t count,
+                                    const float *range, uint8_t *to) {
+    Ints faults = {0};
+    float inverse = 1 / range[0], zero = range[1];
+    for (size_t i = 0; i < count; i += LANES) {
+        Floats values = NAME(input_at)(x, factors, i, count);
+        faults |= (Ints)(values - values); /* 0, or NaN */
+        NAME(store_bytes)(to + i, values * inverse, zero, count - i);
+    }
+    return NAME(sum_of)((Floats)faults) == 0;
+}
+
+/* Fill lines of the scratch space. Without an `input_range`, an item is a whole image. */
+static TARGET void NAME(round_lines)(void *argument, size_t begin, size_t end) {
+    Convolution *job = argument;
+    const size_t lines = job->padded[0], count = job->width * job->channels;
+    const size_t left = job->before[1] * job->channels, whole = job->padded[1] * job->channels;
+    const size_t each = job->input_range ? 1 : lines;
+    for (size_t index = begin * each; index < end * each; index++) {
+        size_t image = index / lines, line = index % lines - job->before[0];
+        size_t first = image * job->height * count;
+        float *own = job->ranges + 2 * image;
+        const float *range = job->input_range ? job->input_range : own, *x = job->x;
+        if (range == own && index % lines == 0)
+            NAME(find_range)(x + first, job->factors, job->height * count, own);
+
+        uint8_t *to = job->scratch + index * whole;
+        bool is_padding = line >= job->height; /* above the image, `line` has wrapped around */
+        if (is_padding || whole > count) memset(to, (int)range[1], whole);
+        if (is_padding) continue;
+        if (job->is_rounded) memcpy(to + left, (uint8_t *)job->x + first + line * count, count);
+        else if (!NAME(round_line)(x + first + line * count, job->factors, count, range, to + left))
+            job->is_not_finite = true;
+    }
+}
+
+/* Scale the sums of one position back to floats, add the bias, and store them. */
+INLINE TARGET void NAME(store_row)(const Convolution *job, const Ints *sums, size_t position,
+                                   const float *range, size_t output, size_t count) {
+    size_t at = position * job->outputs + output;
+    float inverse = job->output_range ? 1 / job->output_range[0] : 0;
+    const float step = range[0], *scales = job->weight_scales + output, *bias = job->bias;
+    const int32_t zero = range[1], *weight_sums = job->weight_sums + output;
+    for (size_t i = 0; i < count; i += LANES) {
+        Ints exact = sums[i / LANES] - zero * *(const Ints *)(weight_sums + i);
+        Floats y = MM(cvtepi32_ps)((Words)exact) * (step * NAME(load)(scales + i, count - i));
+        if (bias) y += NAME(load)(bias + output + i, count - i);
+        if (inverse) NAME(store_bytes)((uint8_t *)job->y + at + i, y * inverse, 0, count - i);
+        else if (count - i >= LANES) *(Floats *)((float *)job->y + at + i) = y;
+        else memcpy((float *)job->y + at + i, &y, (count - i) * sizeof(float));
+    }
+}
+
+/* Multiply some patches by one panel. `rows` and `vectors` are constants, so that the sums stay in
+ * registers. Meanwhile, weights that are needed later are fetched from `ahead` on. */
+INLINE TARGET void NAME(tile)(const Convolution *job, const uint8_t **patches, const int8_t *panel,
+                              const int8_t *ahead, Ints out[][TILE_VECTORS], int rows,
+                              int vectors) {
+    Ints sums[TILE_ROWS][TILE_VECTORS];
+    UNROLL for (int r = 0; r < rows; r++)
+        UNROLL for (int v = 0; v < vectors; v++) sums[r][v] = (Ints){0};
+    for (size_t run = 0; run < job->runs; run++) {
+        size_t i = job->run_offsets[run], stop = i + job->run_bytes;
+        do {
+            Words w[TILE_VECTORS];
+            UNROLL for (int v = 0; v < vectors; v++) w[v] = (Words)((const Ints *)panel)[v];
+            panel += vectors * sizeof(Ints);
+            if (rows == TILE_ROWS) _mm_prefetch(ahead += PANEL, _MM_HINT_T1);
+            UNROLL for (int r = 0; r < rows; r++) {
+                int32_t quad;
+                memcpy(&quad, patches[r] + i, QUAD);
+                Words x = MM(set1_epi32)(quad);
+                UNROLL for (int v = 0; v < vectors; v++) sums[r][v] = NAME(dot)(sums[r][v], x, w[v]);
+            }
+        } while ((i += QUAD) < stop);
+    }
+    UNROLL for (int r = 0; r < rows; r++)
+        UNROLL for (int v = 0; v < vectors; v++) out[r][v] = sums[r][v];
+}
+
+static TARGET __attribute__((noinline)) void
+NAME(any_tile)(const Convolution *job, const uint8_t **patches, const int8_t *panel,
+               const int8_t *ahead, Ints out[][TILE_VECTORS], size_t rows, size_t vectors) {
+#define CASE(r, v)                                                                                 \
+    if (rows == r && vectors == v && v <= TILE_VECTORS)                                            \
+        NAME(tile)(job, patches, panel, ahead, out, r, v <= TILE_VECTORS ? v : 1);
+#define CASES(r) CASE(r, 4) CASE(r, 3) CASE(r, 2) CASE(r, 1)
+    CASES(TILE_ROWS) CASES(2) CASES(1)
+}
+
+/* An item is one block of positions with one panel. Blocks change least often. */
+static TARGET void NAME(multiply_blocks)(void *argument, size_t begin, size_t end) {
+    const Convolution *job = argument;
+    const size_t panels = ceiling(job->outputs, PANEL), block = block_rows(job);
+    const size_t depth = job->runs * job->run_bytes, line = job->padded[1] * job->channels;
+    for (size_t item = begin; item < end; item++) {
+        size_t output = item % panels * PANEL, count = least(PANEL, job->outputs - output);
+        size_t position = item / panels * block, stop = least(position + block, positions(job));
+        size_t column = position % job->result[1], row = position / job->result[1] % job->result[0];
+        size_t image = position / job->result[1] / job->result[0];
+        const int8_t *panel = job->panels + output * depth;
+        for (size_t tile = 0, rows; position < stop; position += rows, tile++) {
+            rows = stop - position >= TILE_ROWS ? TILE_ROWS : least(2, stop - position);
+            const uint8_t *patches[TILE_ROWS];
+            const float *ranges[TILE_ROWS];
+            for (size_t r = 0; r < rows; r++) {
+                patches[r] = job->scratch + (image * job->padded[0] + row * job->stride[0]) * line +
+                             column * job->stride[1] * job->channels;
+                ranges[r] = job->input_range ? job->input_range : job->ranges + 2 * image;
+                if (++column == job->result[1]) column = 0, row++;
+                if (row == job->result[0]) row = 0, image++;
+            }
+            /* Each of the first four tiles fetches a quarter of the next panel. */
+            const int8_t *ahead = tile < QUAD ? panel + (QUAD + tile) * depth * PANEL / QUAD : panel;
+            Ints sums[TILE_ROWS][TILE_VECTORS];
+            NAME(any_tile)(job, patches, panel, ahead, sums, rows, ceiling(count, LANES));
+            for (size_t r = 0; r < rows; r++) {
+                if (count == PANEL) NAME(store_row)(job, sums[r], position + r, ranges[r], output, PANEL);
+                else NAME(store_row)(job, sums[r], position + r, ranges[r], output, count);
+            }
+        }
+    }
+}

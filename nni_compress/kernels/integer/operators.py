@@ -1,0 +1,163 @@
+"""Calling the C kernel. It gets raw addresses, so every size and type is settled here."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nni_compress.kernels import native
+from nni_compress.kernels.integer import packing
+
+KERNEL: Any = native.compiled_kernel("integer")
+INSTRUCTION_SETS = ("avx2", "avx512", "avx_vnni", "avx512_vnni")  # the later, the faster
+MAX_INPUTS = 1 << 16  # a longer sum could overflow 32 bits
+GROUP_MULTIPLE = 16  # the widest vector
+
+_WORK_FOR_A_THREAD = 1 << 20  # multiply-adds; for fewer, waking a thread costs more than it saves
+_FEW_TOKENS = 6  # up to here, it is faster to expand the weights again for each token
+_EXPANDED_AT_ONCE = 1 << 19  # weights, so that they are still in the cache for the product
+
+
+def usable_sets() -> list[int]:
+    """Return the indices of the instruction sets that this CPU has, and that torch allows."""
+    found = {} if KERNEL is None else {i: KERNEL.geometry(i) for i in range(len(INSTRUCTION_SETS))}
+    return [index for index, sizes in found.items() if sizes and sizes[0] <= native.lanes()]
+
+
+INSTRUCTIONS = max(usable_sets(), default=None)  # without any, layers compute in float
+
+
+def _call(function: Any, work: int, tensors: Sequence[Tensor | None], *sizes: int) -> Any:
+    threads = native.threads_for(work // _WORK_FOR_A_THREAD)
+    addresses = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
+    return function(INSTRUCTIONS, threads, native.thread_pool(), *addresses, *sizes)
+
+
+def _floats(tensor: Tensor | None, count: int) -> Tensor | None:
+    if tensor is None:
+        return None
+    if tensor.numel() != count or not tensor.is_cpu:
+        raise ValueError("the quantised weight's tensors don't fit each other")
+    return tensor.contiguous() if tensor.dtype == torch.float32 else tensor.float().contiguous()
+
+
+def _result_size(x: Tensor, window: Sequence[int]) -> list[int]:
+    kernel, stride, dilation, before, after = (window[i : i + 2] for i in range(0, 10, 2))
+    return [
+        (x.shape[1 + i] + before[i] + after[i] - dilation[i] * (kernel[i] - 1) - 1) // stride[i] + 1
+        for i in range(2)
+    ]
+
+
+def _empty_result(
+    x: Tensor, codes: Tensor, window: Sequence[int], output_range: Tensor | None, *_: Any
+) -> Tensor:
+    size = x.shape[:-1] if not window else (x.shape[0], *_result_size(x, window))
+    dtype = torch.float32 if output_range is None else torch.uint8
+    return x.new_empty((*size, codes.shape[0]), dtype=dtype)
+
+
+def integer_product(
+    x: Tensor,
+    codes: Tensor,
+    window: Sequence[int],
+    output_range: Tensor | None,
+    scales: Tensor,
+    bias: Tensor | None,
+    factors: Tensor | None,
+    input_range: Tensor | None,
+) -> Tensor:
+    """Round `x` to bytes, and multiply it by a weight that has one scale for each output.
+
+    Args:
+        x: Float32 with the channels last, or bytes in `input_range`.
+        window: Empty for a linear layer. For a 2-D convolution, the pairs of the kernel's size, the
+            stride, the dilation, the padding before and the padding after.
+        output_range: If it is given, the result is bytes in that range, whose zero point is 0.
+        factors: For a linear layer, what each input is multiplied by before it is rounded.
+        input_range: Without it, each token or image gets its own.
+
+    Returns:
+        The outputs, with the channels last. A token or an image that has NaN or infinity gives NaN,
+        and then the result is always float32.
+    """
+    x, channels, outputs = x.contiguous(), x.shape[-1], codes.shape[0]
+    y = _empty_result(x, codes, window, output_range)
+    if not y.numel():
+        return y
+    if window:
+        images, height, width, _ = x.shape
+        padded = height + window[6] + window[8], width + window[7] + window[9]
+        geometry = *window[:8], *padded, *y.shape[1:3]
+    else:
+        images, height, width = x.numel() // channels, 1, 1
+        geometry = 1, 1, 1, 1, 1, 1, 0, 0, 1, 1, 1, 1
+    kernel, is_dilated = geometry[:2], geometry[5] > 1
+    inputs, is_rounded = channels * kernel[0] * kernel[1], x.dtype == torch.uint8
+    if x.dtype != torch.float32 and not (is_rounded and input_range is not None):
+        raise ValueError(f"the integer kernel can't take {x.dtype}")
+
+    def pack() -> tuple[Tensor, Tensor]:
+        patches = packing.to_integers(codes, inputs).reshape(outputs, channels, *kernel)
+        runs = patches.permute(0, 2, 3, 1).flatten(1, 2) if is_dilated else patches.movedim(1, 3)
+        return packing.to_panels(runs.flatten(2), *KERNEL.geometry(INSTRUCTIONS))
+
+    packed = packing.derived([codes], (INSTRUCTIONS, inputs, kernel, is_dilated), pack)
+    floats = [_floats(scales, outputs), _floats(bias, outputs), _floats(factors, channels)]
+    ranges = _floats(input_range, 2), _floats(output_range, 2)
+    sizes = is_rounded, images, height, width, channels, outputs, *geometry
+    if _call(KERNEL.convolve, y.numel() * inputs, [x, y, *packed, *floats, *ranges], *sizes):
+        return y
+    scaled = x if factors is None else x * factors
+    is_sound = scaled.isfinite().flatten(1 if window else -1).all(-1)
+    is_sound = is_sound.view(*is_sound.shape, *[1] * (3 if window else 1))
+    y = integer_product(
+        x.where(is_sound, 0), codes, window, None, scales, bias, factors, input_range
+    )
+    return y.where(is_sound, math.nan)
+
+
+def _expansion(
+    x: Tensor | None, y: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None, inputs: int
+) -> Tensor:
+    (outputs, groups), bits = scales.shape, 8 if codes.dtype == torch.int8 else 4
+    if codes.nbytes * 8 != outputs * inputs * bits or inputs % (groups * GROUP_MULTIPLE):
+        raise ValueError("the quantised weight's tensors don't fit each other, or the input")
+    tensors = x, y, codes.contiguous(), _floats(scales, scales.numel()), _floats(bias, outputs)
+    tokens = 1 if x is None else len(x)
+    sizes = bits, tokens, inputs, outputs, inputs // groups
+    _call(KERNEL.multiply, 4 * tokens * inputs * outputs, tensors, *sizes)
+    return y
+
+
+def expanded_product(x: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None) -> Tensor:
+    """Multiply float32 tokens by integer weights, without ever holding all of those as floats."""
+    inputs, outputs = x.shape[-1], codes.shape[0]
+    tokens = x.float().reshape(-1, inputs).contiguous()
+    y = tokens.new_empty(len(tokens), outputs)
+    if scales.dtype != torch.float32:
+        scales = packing.derived([scales], "float", scales.float)
+    if 0 < len(tokens) <= _FEW_TOKENS:
+        _expansion(tokens, y, codes, scales, bias, inputs)
+    else:
+        rows = min(outputs, max(4, _EXPANDED_AT_ONCE // inputs // 64) * 64)
+        floats = tokens.new_empty(rows, inputs)
+        for start in range(0, outputs, rows):
+            part = slice(start, start + rows)
+            _expansion(None, floats, codes[part], scales[part], None, inputs)
+            torch.mm(tokens, floats[: outputs - start].T, out=y[:, part])
+        y = y if bias is None else y.add_(bias)
+    return y.view(*x.shape[:-1], outputs)
+
+
+def _empty_product(x: Tensor, codes: Tensor, *_: Any) -> Tensor:
+    return x.new_empty((*x.shape[:-1], codes.shape[0]), dtype=torch.float32)
+
+
+# In eager mode the functions are called directly, which saves the dispatcher's time.
+integer_operator = native.as_operator(integer_product, _empty_result)
+expanded_operator = native.as_operator(expanded_product, _empty_product)
