@@ -1,0 +1,51 @@
+"""GPTQ (Frantar et al., 2023)."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from nni_compress.calibration.regression import Hessian
+from nni_compress.calibration.statistic import finite_statistic
+from nni_compress.layers.weight import LayerWeight
+from nni_compress.rounders.base import Rounded, WeightRounder, register_rounder
+from nni_compress.rounders.grid import Grid
+from nni_compress.solvers.linalg import damped_cholesky
+from nni_compress.solvers.rounding import gptq_round
+
+DAMPING = 0.01  # of the Hessian's mean diagonal, as in the paper
+
+
+@register_rounder("gptq")
+class GPTQRounder(WeightRounder):
+    """Lets the weights that aren't rounded yet make up for the errors of those that are."""
+
+    statistics = {"hessian": Hessian}
+
+    def round(self, weight: Tensor, grid: Grid, layer: LayerWeight) -> Rounded:
+        hessian = finite_statistic(layer, "hessian")["gram"].float()
+        energy = hessian.diagonal(dim1=1, dim2=2)
+        hessian = hessian / energy.mean(1).clamp(min=1e-30)[:, None, None]
+        scales = grid.scales(weight)
+        integers = Sweep(hessian, energy, DAMPING).round(
+            layer.as_matrices(weight), layer.as_matrices(grid.steps(scales)), grid
+        )
+        return Rounded(integers.flatten(0, 1), scales)
+
+
+class Sweep:
+    """A Hessian, factored so that the inputs with the most energy are rounded first."""
+
+    def __init__(self, hessian: Tensor, energy: Tensor, damping: float) -> None:
+        self._order = energy.sum(0).argsort(stable=True)
+        self._back = self._order.argsort()
+        ordered = hessian.index_select(1, self._order).index_select(2, self._order)
+        self._factor = damped_cholesky(ordered, damping)
+
+    def solve(self, right: Tensor) -> Tensor:
+        """Return `right` times the inverse of the damped Hessian."""
+        return torch.cholesky_solve(right[..., self._order].mT, self._factor).mT[..., self._back]
+
+    def round(self, weight: Tensor, steps: Tensor, grid: Grid) -> Tensor:
+        weight, steps = (each[..., self._order] for each in torch.broadcast_tensors(weight, steps))
+        return gptq_round(weight, self._factor, steps, grid.low, grid.high)[..., self._back]
