@@ -1,0 +1,1 @@
+"""When to quantise, and applying it: after training in one call, or simulated during it."""

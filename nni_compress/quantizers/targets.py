@@ -1,0 +1,178 @@
+"""Which weights are quantised and to what, from the arguments and the `config_list`."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from nni_compress.config import values
+from nni_compress.config.entries import SELECTORS, Entry, check_list, check_selector
+from nni_compress.config.resolve import SelectionError, resolve
+from nni_compress.errors import ConfigError, inside
+from nni_compress.execution.tensors import Place, index_tensors, join
+from nni_compress.kernels.integer import packing
+from nni_compress.kernels.integer.weight import Mode, QuantizedWeight
+from nni_compress.layers.adapter import adapter_for, weights_of
+from nni_compress.layers.layout import Kind, StackedAxis
+from nni_compress.layers.weight import LayerWeight
+from nni_compress.rounders.grid import Grid, neighbours_in
+
+TYPES = ("weight", "input", "output")
+_GROUP_SIZE, _SMALLEST_GROUP = 64, 16
+
+
+def _bits(value: Any) -> int:
+    if isinstance(value, int) and value in (4, 8):
+        return value
+    raise values.expected("8 or 4")
+
+
+def _types(value: Any) -> list[str]:
+    names = [values.one_of(TYPES).clean(name) for name in values.NAMES.clean(value)]
+    if "weight" not in names:
+        raise values.expected(
+            "a list with 'weight': only a layer with integer weights is quantised"
+        )
+    return names
+
+
+def _weight_bits(value: Any) -> int:
+    if not isinstance(value, Mapping):
+        return _bits(value)
+    if any(value[key] != 8 for key in value if values.one_of(TYPES).clean(key) != "weight"):
+        raise values.expected("8 for 'input' and 'output', which are rounded to bytes")
+    return _bits(value.get("weight", 8))
+
+
+BITS = values.Value(_bits)
+GROUP_SIZE = values.Value(lambda size: size if size is None else values.integer(2).clean(size))
+_KEYS = SELECTORS | {
+    "exclude": values.FLAG,
+    "quant_types": values.Value(_types),
+    "quant_bits": values.Value(_weight_bits),
+    "quant_start_step": values.integer(0),
+    "group_size": GROUP_SIZE,
+}
+
+
+@dataclass(eq=False)
+class Target:
+    """One weight that is being quantised, and what has been decided for it so far.
+
+    Attributes:
+        types: The `quant_types` of its entry, or None if that has none.
+        ranges: Its `input_range` and `output_range`, as far as they are known.
+        error: The share of its output's energy that rounding its input adds as noise.
+        reasons: What the report says of the choices.
+    """
+
+    layer: LayerWeight
+    bits: int
+    group_size: int | None
+    types: list[str] | None
+    mode: Mode = field(default_factory=Mode)
+    factors: Tensor | None = None
+    ranges: dict[str, Tensor] = field(default_factory=dict)
+    error: float | None = None
+    reasons: list[str] = field(default_factory=list)
+
+    @property
+    def is_convolution(self) -> bool:
+        return len(self.layer.shape) > 2
+
+    @property
+    def is_stacked(self) -> bool:
+        return isinstance(self.layer.layout.outputs, StackedAxis)
+
+    def set_mode(self, **changes: Any) -> None:
+        self.mode = replace(self.mode, **changes)
+
+    def matrix(self) -> Tensor:
+        """Return the weight in float32, as `[outputs, inputs]`."""
+        return self.layer.weight.flatten(1).float()
+
+    def grid(self) -> Grid:
+        shape, device = self.layer.shape, self.layer.ref.tensor.device
+        is_depthwise = shape[1] == 1 and self.layer.groups > 1
+        can_overflow = self.bits == 8 and self.group_size is None and not is_depthwise
+        pairs = neighbours_in(shape, device) if can_overflow and self.mode.activations else []
+        return Grid(self.bits, self.group_size, self.factors, pairs)
+
+    def quantized(self, integers: Tensor, scales: Tensor) -> QuantizedWeight:
+        tensor, short = self.layer.ref.tensor, scales.to(torch.bfloat16)
+        return QuantizedWeight(
+            tensor.shape,
+            self.layer.layout.outputs,
+            tensor.dtype,
+            self.mode,
+            codes=packing.to_codes(integers, self.bits),
+            scales=short if self.group_size and short.float().equal(scales) else scales,
+            factors=self.factors,
+            **{name: each.clone() for name, each in self.ranges.items()},
+        )
+
+
+def check_config(config_list: Any) -> list[Entry]:
+    """Return a validated copy. None, or a list of only exclusions, stands for all other layers."""
+    entries = []
+    for index, given in enumerate([] if config_list is None else check_list(config_list)):
+        entries.append(values.check_mapping(given, _KEYS, ("config_list", index)))
+        with inside("config_list", index):
+            check_selector(entries[-1])
+    return entries
+
+
+def find_targets(
+    model: nn.Module, entries: list[Entry], bits: int = 8, group_size: int | None = None
+) -> list[Target]:
+    """Return a target for each weight that is selected and can be quantised."""
+    tensors, kinds = index_tensors(model), {Kind.FILTERS, Kind.TABLE}
+    base = {"op_types": ["default"]} if all(e.get("exclude") for e in entries) else None
+    targets = []
+    for candidate, entry in resolve(model, tensors, entries, kinds, base).pruned:
+        ref = tensors[candidate.place.name]
+        layouts = {
+            place: layout
+            for place in ref.places
+            for layout in weights_of(place.module)
+            if layout.attribute == place.attribute and _is_supported(place)
+        }
+        if len(layouts) < len(ref.places) or len({x.outputs for x in layouts.values()}) > 1:
+            continue
+        place = min(layouts, key=lambda each: layouts[each].kind is Kind.TABLE)
+        bias = layouts[place].bias and tensors[join(place.module_name, str(layouts[place].bias))]
+        layer = LayerWeight(place, layouts[place], ref, bias or None, entry)
+        if not layer.stored.isfinite().all():
+            raise ConfigError(f"the weights of {layer.label!r} contain NaN or infinity")
+        # Tables, and the heads that are tied to them, lose much at four bits.
+        is_table = any(layout.kind is Kind.TABLE for layout in layouts.values())
+        own_bits = entry.get("quant_bits", 8 if is_table else bits)
+        default = _GROUP_SIZE if own_bits == 4 else None
+        asked = entry.get("group_size", (None if is_table else group_size) or default)
+        size = _fitting_group(layer.shape[1:].numel(), asked)
+        targets.append(Target(layer, own_bits, size, entry.get("quant_types")))
+        if size != asked and asked != default:
+            targets[-1].reasons.append(f"groups of {asked} don't divide its width")
+    if not targets:
+        raise SelectionError(
+            "there is nothing to quantise: no linear layer, convolution or embedding is selected"
+        )
+    return targets
+
+
+def _is_supported(place: Place) -> bool:
+    adapter = adapter_for(place.module)
+    is_table = adapter.kind is Kind.TABLE and getattr(place.module, "max_norm", None) is None
+    return (adapter.is_matrix or is_table) and place.tensor.ndim > 1 and place.tensor.numel() > 0
+
+
+def _fitting_group(width: int, asked: int | None) -> int | None:
+    """Return the largest size up to `asked` that divides the width, or None for whole rows."""
+    if asked is None or asked >= width:
+        return None
+    sizes = range(asked, min(asked, _SMALLEST_GROUP) - 1, -1)
+    return next((size for size in sizes if width % size == 0), None)
