@@ -1,0 +1,171 @@
+"""`quantize`, which turns a trained model into one that computes with integers, and its inverse."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any, TypeVar
+
+from torch import nn
+
+from nni_compress.calibration.data import Calibration, require_batches
+from nni_compress.calibration.hook_stream import calibrate
+from nni_compress.config import values
+from nni_compress.config.entries import ConfigList, Entry
+from nni_compress.errors import ConfigError, inside, warn
+from nni_compress.execution.batches import Forward, check_dummy_input
+from nni_compress.execution.models import clean_copy, unwrap
+from nni_compress.execution.modes import outside_inference_mode
+from nni_compress.execution.sharding import refuse_sharded
+from nni_compress.kernels.integer.swapping import make_quantized, with_floats
+from nni_compress.kernels.sparse.layers import as_dense
+from nni_compress.layers.obstacles import refuse_quantized
+from nni_compress.profiling.fidelity import measure_fidelity
+from nni_compress.quantizers.choice import STATISTICS, chain_convolutions, choose_activations
+from nni_compress.quantizers.flow import Flow
+from nni_compress.quantizers.folding import fold_norms
+from nni_compress.quantizers.memory_format import settle_memory_format
+from nni_compress.quantizers.report import QuantizeReport, build_report
+from nni_compress.quantizers.rounding import round_weights
+from nni_compress.quantizers.targets import BITS, GROUP_SIZE, check_config, find_targets
+from nni_compress.rounders.base import WeightRounder, find_rounder
+from nni_compress.support.progress import Progress, reporting
+from nni_compress.surgery import probes
+from nni_compress.surgery.edits import Surgery, weight_folds
+from nni_compress.surgery.report import Result
+
+_Model = TypeVar("_Model", bound=nn.Module)
+
+ACTIVATIONS = ("auto", "dynamic", "static")
+_HELD_OUT = 8  # one calibration batch in this many measures the fidelity
+
+
+@reporting("quantising")
+@outside_inference_mode
+def quantize(
+    model: _Model,
+    dummy_input: Any,
+    calibration: Iterable[Any] | None = None,
+    *,
+    bits: int = 8,
+    group_size: int | None = None,
+    activations: str | None = "auto",
+    algorithm: str | type[WeightRounder] | WeightRounder = "auto",
+    config_list: ConfigList | None = None,
+    forward: Forward | None = None,
+    validation: Iterable[Any] | None = None,
+) -> Result[_Model, QuantizeReport]:
+    """Return a copy of the model that holds integers and computes with them, and a report.
+
+    Args:
+        dummy_input: An input of the size that you will use, on which the layers are timed.
+        calibration: Unlabelled batches, as for `Pruner.compress`, with a few hundred samples.
+        bits: Of the weights: 8 or 4. Embeddings, and heads that are tied to them, keep 8.
+        group_size: The number of inputs that share a scale. By default that is all of an output's
+            at 8 bits, and 64 at 4 bits. Where it doesn't divide the width, a smaller one is used.
+        activations: "dynamic" rounds each token or image to bytes in its own range, "static" in
+            one from the calibration data, and None leaves them floats. "auto" chooses for each
+            layer, by its error and its speed.
+        algorithm: "nearest", "gptq", "refit", or a `WeightRounder`. "auto" is "refit" if there is
+            calibration data, and otherwise "nearest".
+        config_list: Selects layers, and may give them `quant_bits`, `quant_types` and `group_size`.
+        forward: `forward(model, batch)` runs one batch and returns the outputs.
+        validation: Unlabelled batches on which `report.fidelity` is measured. Without them, one in
+            eight of the calibration batches is held out for that.
+
+    Examples:
+        >>> model = nn.Sequential(nn.Linear(64, 256), nn.ReLU(), nn.Linear(256, 10))
+        >>> batches = list(torch.randn(256, 64).split(32))
+        >>> nc.quantize(model, batches[0], batches).model[0].weight.codes.dtype
+        torch.int8
+    """
+    values.check(bits, BITS, "bits")
+    values.check(group_size, GROUP_SIZE, "group_size")
+    if activations is not None:
+        values.check(activations, values.one_of(ACTIVATIONS), "activations")
+    entries = check_config(config_list)
+    if algorithm == "auto":
+        algorithm = "nearest" if calibration is None else "refit"
+    rounder = find_rounder(algorithm)
+    name = algorithm if isinstance(algorithm, str) else type(rounder).__name__
+    if calibration is None:
+        _refuse_needs_for_data(activations, entries, name if rounder.statistics else None)
+    dense: _Model = as_dense(unwrap(model))  # type: ignore[assignment]
+    refuse_quantized(dense, "quantize")
+    refuse_sharded(dense, "quantize needs whole weights; load them into a plain model first")
+    check_dummy_input(dummy_input)
+    example = probes.with_noise(dummy_input)
+    data, held_out, source = _split_data(example, calibration, validation, forward)
+
+    twin = Surgery(weight_folds(dense)).on_copy(dense).eval()
+    checks = [probes.probe_of(example), probes.probe_of_batch(data, next(iter(data.batches)))]
+    foldable = [t.layer for t in find_targets(twin, entries) if "output" not in (t.types or ())]
+    twin, _ = fold_norms(twin, foldable, example, checks)
+    targets, flow = find_targets(twin, entries, bits, group_size), Flow(twin, example)
+    with Progress("measuring the activations"):
+        layers = [target.layer for target in targets if target.layer.is_matrix]
+        calibrate(twin, layers, STATISTICS, data, must_reach=False)
+        choose_activations(targets, activations, flow, has_data=calibration is not None)
+        chain_convolutions(targets, flow)
+    del flow
+    weights = round_weights(twin, targets, rounder, None if calibration is None else data)
+    settle_memory_format(make_quantized(twin, weights), checks)
+
+    fidelity = measure_fidelity(twin, dense, held_out, source)
+    if fidelity.is_damaged:
+        warn(
+            f"the quantised model is badly damaged: it has {fidelity}. Use more bits, float "
+            "activations or more calibration data, or train it with QATQuantizer"
+        )
+    return Result(twin, build_report(twin, dense, targets, name, dummy_input, fidelity))
+
+
+def _refuse_needs_for_data(
+    activations: str | None, entries: list[Entry], algorithm: str | None
+) -> None:
+    needs = {
+        'activations="static"': activations == "static",
+        "the quant_type 'output'": any("output" in e.get("quant_types", ()) for e in entries),
+        f"the algorithm {algorithm!r}": algorithm is not None,
+    }
+    if need := next((name for name, is_asked in needs.items() if is_asked), None):
+        raise ConfigError(f"{need} needs calibration data; pass a few hundred unlabelled samples")
+
+
+def _split_data(
+    example: Any,
+    calibration: Iterable[Any] | None,
+    validation: Iterable[Any] | None,
+    forward: Forward | None,
+) -> tuple[Calibration, Calibration, str]:
+    """Return the batches to fit on, those to measure the fidelity on, and where those come from."""
+    data, source = Calibration([example], dummy_input=example), "dummy_input"
+    if calibration is not None:
+        data = Calibration(calibration, forward, dummy_input=example).in_memory()
+        require_batches(len(batches := list(data.batches)))
+        source = "the calibration batches, which it was fitted on"
+    if validation is not None:
+        with inside("validation"):
+            held_out = Calibration(validation, forward, dummy_input=example).in_memory()
+            require_batches(len(list(held_out.batches)))
+        return data, held_out, "the validation data"
+    if calibration is None or len(batches) < _HELD_OUT // 2:
+        return data, data, source
+    fitted = data.with_batches([b for i, b in enumerate(batches) if i % _HELD_OUT != 2])
+    return fitted, data.with_batches(batches[2::_HELD_OUT]), "held-out calibration batches"
+
+
+@outside_inference_mode
+def dequantize(model: _Model) -> _Model:
+    """Return a float copy of a quantised model, which can be trained or pruned further.
+
+    It has the values that the integers stand for. Norms that were folded stay folded.
+
+    Examples:
+        >>> small = nc.quantize(nn.Linear(8, 4), torch.randn(2, 8)).model
+        >>> nc.dequantize(small).weight.dtype
+        torch.float32
+    """
+    twin: _Model = clean_copy(with_floats(unwrap(model)))  # type: ignore[assignment]
+    for parameter in twin.parameters():
+        parameter.requires_grad_(parameter.is_floating_point())
+    return twin

@@ -1,0 +1,114 @@
+"""The report on a quantised model."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+
+from nni_compress.errors import listing
+from nni_compress.profiling.fidelity import Fidelity
+from nni_compress.profiling.timing import latencies_ms
+from nni_compress.quantizers.targets import Target
+from nni_compress.support.tables import Rows, format_table
+from nni_compress.surgery import history
+from nni_compress.surgery.report import describe_edits
+
+
+@dataclass(frozen=True)
+class LayerChoice:
+    """How one weight was quantised, and why.
+
+    Attributes:
+        activations: "static", "dynamic", or None if the layer computes in float.
+        error: The noise from rounding its input, as a share of the signal, if that was measured.
+    """
+
+    name: str
+    bits: int
+    group_size: int | None
+    activations: str | None
+    error: float | None
+    note: str
+
+
+@dataclass(frozen=True, repr=False)
+class QuantizeReport(Rows[LayerChoice]):
+    """A row for each quantised weight.
+
+    Attributes:
+        bytes_before: The size of the float model's tensors.
+        dense_ms: The float model's time on `dummy_input`, or None if there was no such input.
+    """
+
+    layers: tuple[LayerChoice, ...]
+    algorithm: str
+    bytes_before: int
+    bytes_after: int
+    dense_ms: float | None
+    quantized_ms: float | None
+    fidelity: Fidelity | None
+    notes: tuple[str, ...]
+
+    @property
+    def speedup(self) -> float | None:
+        return self.dense_ms / self.quantized_ms if self.dense_ms and self.quantized_ms else None
+
+    def __repr__(self) -> str:
+        rows = [
+            [
+                *(row.name, str(row.bits), str(row.group_size or ""), row.activations or "float"),
+                *("" if row.error is None else f"{row.error:.0e}", row.note),
+            ]
+            for row in self
+        ]
+        header = ["layer", "bits", "group", "activations", "noise", "why"]
+        lines = [
+            format_table(header, rows, "<>><><"),
+            f"size: {self.bytes_after:,} bytes, {self.bytes_before / self.bytes_after:.2f} times "
+            f"smaller; rounded by {self.algorithm}",
+        ]
+        if self.speedup is not None:
+            lines.append(
+                f"speed: {self.quantized_ms:.3g} ms against {self.dense_ms:.3g} ms in float, "
+                f"{self.speedup:.2f} times as fast"
+            )
+        if self.fidelity is not None:
+            lines.append(f"fidelity: {self.fidelity}")
+        return "\n".join([*lines, *self.notes])
+
+
+def build_report(
+    model: nn.Module,
+    dense: nn.Module,
+    targets: Sequence[Target],
+    algorithm: str,
+    dummy_input: Any,
+    fidelity: Fidelity | None,
+) -> QuantizeReport:
+    rows = tuple(
+        LayerChoice(
+            t.layer.label, t.bits, t.group_size, t.mode.in_torch, t.error, "; ".join(t.reasons)
+        )
+        for t in targets
+    )
+    before, after = _bytes_of(dense), _bytes_of(model)
+    notes = describe_edits(model, with_configs=False)
+    if folded := sum(map(history.is_folded_norm, model.modules())):
+        notes.append(f"{folded} norms were folded into the layers before them.")
+    if left := [n for n, p in model.named_parameters() if p.ndim > 1 and p.nbytes > after / 100]:
+        notes.append(f"These weights stay floats, being excluded or unsupported: {listing(left)}.")
+    times: Sequence[Any] = (None, None)
+    if dummy_input is not None:
+        times = latencies_ms([dense, model], dummy_input)
+        if times[1] > times[0]:
+            notes.append("On this machine and this input, it is smaller but not faster.")
+    return QuantizeReport(
+        rows, algorithm, before, after, times[0], times[1], fidelity, tuple(notes)
+    )
+
+
+def _bytes_of(model: nn.Module) -> int:
+    return sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()))

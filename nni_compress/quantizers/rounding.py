@@ -1,0 +1,110 @@
+"""Taking a model's layers past a rounder."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+
+import torch
+from torch import Tensor, nn
+
+from nni_compress.calibration.data import Calibration
+from nni_compress.calibration.sequential import calibrate_in_order
+from nni_compress.calibration.statistic import finite_statistic
+from nni_compress.errors import ConfigError
+from nni_compress.execution.precision import full_precision
+from nni_compress.execution.tensors import TensorRef, index_tensors
+from nni_compress.kernels.integer.weight import QuantizedWeight
+from nni_compress.quantizers.targets import Target
+from nni_compress.rounders.base import Rounded, WeightRounder
+from nni_compress.rounders.nearest import NearestRounder
+from nni_compress.support.progress import progress
+from nni_compress.support.tensor_store import TensorStore
+
+
+def round_weights(
+    model: nn.Module,
+    targets: Sequence[Target],
+    rounder: WeightRounder,
+    calibration: Calibration | None,
+) -> dict[str, QuantizedWeight]:
+    """Return each target's quantised weight by name, and correct the model's biases in place.
+
+    A rounder that needs statistics can't have them for a table, a tied weight, or a layer that the
+    data never reaches. Those are rounded to the nearest.
+    """
+    by_layer = {target.layer: target for target in targets}
+    means = {target: _input_mean(target) for target in targets} if calibration else {}
+    weights: dict[str, QuantizedWeight] = {}
+    biases: dict[TensorRef, Tensor] = {}
+    substitutes = TensorStore[int]()
+
+    def take(target: Target, rounder: WeightRounder) -> None:
+        weight, new_biases = _round(target, rounder, means.get(target))
+        weights[target.layer.tensor_fqn] = weight
+        biases.update(new_biases)
+        if rounder.statistics or target.layer not in solved:
+            substitutes.update({id(ref.tensor): value for ref, value in new_biases.items()})
+            if solved:
+                substitutes[id(target.layer.ref.tensor)] = weight.dequantized()
+
+    solved = [each for each in by_layer if each.is_matrix and not each.ref.is_tied]
+    solved = solved if rounder.statistics else []
+    plain = NearestRounder() if rounder.statistics else rounder
+    for target in progress([t for t in targets if t.layer not in solved], "rounding", "layer"):
+        take(target, plain)
+    if solved:
+        assert calibration is not None
+        own = {place.name: layer.ref for layer in solved for place in layer.ref.places}
+        tensors, kinds = index_tensors(model) | own, rounder.statistics
+        stream = calibrate_in_order(model, tensors, kinds, calibration, solved, substitutes, solved)
+        with closing(stream):
+            for layer in stream:
+                take(by_layer[layer], rounder)
+    for target in _missing(targets, weights):
+        take(target, plain)
+    for ref, value in biases.items():
+        ref.tensor.detach().copy_(value)
+    return weights
+
+
+def _missing(targets: Sequence[Target], done: dict[str, QuantizedWeight]) -> Iterator[Target]:
+    for target in targets:
+        if target.layer.tensor_fqn not in done:
+            target.reasons.append("rounded to the nearest, for lack of data")
+            yield target
+
+
+def _input_mean(target: Target) -> Tensor | None:
+    """Return the mean of each input channel, if the layer has a bias that it can correct."""
+    layer, seen = target.layer, target.layer.statistics.get("inputs")
+    if layer.bias_ref is None or layer.bias_ref.is_tied or not (seen and seen.sums):
+        return None
+    is_transposed = getattr(layer.module, "transposed", False)  # not every tap meets a pixel there
+    finite_statistic(layer, "inputs")
+    return None if is_transposed else (seen["total"] / seen["samples"]).float()
+
+
+@torch.no_grad()
+def _round(
+    target: Target, rounder: WeightRounder, mean: Tensor | None
+) -> tuple[QuantizedWeight, dict[TensorRef, Tensor]]:
+    layer, matrix, grid = target.layer, target.matrix(), target.grid()
+    with full_precision(matrix.device):
+        integers, scales, biases = Rounded(*rounder.round(matrix.clone(), grid, layer))
+        groups = matrix.shape[1] // (grid.group_size or matrix.shape[1])
+        if (integers.shape, scales.shape) != (matrix.shape, (len(matrix), groups)):
+            raise ConfigError(
+                f"for {layer.label!r}, {type(rounder).__name__} must return integers of "
+                f"{list(matrix.shape)} and scales of {[len(matrix), groups]}, and not "
+                f"{list(integers.shape)} and {list(scales.shape)}"
+            )
+        if not (integers.isfinite().all() and scales.isfinite().all()):
+            raise ConfigError(f"{type(rounder).__name__} gave NaN or infinity for {layer.label!r}")
+        integers, scales = grid.legal(integers.float(), matrix), scales.float()
+        if biases is None and mean is not None and layer.bias_ref is not None:
+            lost = (matrix - integers * grid.steps(scales)).view(*layer.shape[:2], -1).sum(2)
+            shift = (layer.as_matrices(lost) @ mean.view(layer.groups, -1, 1)).flatten()
+            bias = layer.bias_ref.tensor.detach()
+            biases = {layer.bias_ref: (bias + shift).to(bias)}
+    return target.quantized(integers, scales), dict(biases or {})
