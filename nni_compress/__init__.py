@@ -31,6 +31,9 @@ from nni_compress.pruners.oneshot import (
 )
 from nni_compress.pruners.slim import SlimPruner
 from nni_compress.pruners.speedup import ModelSpeedup
+from nni_compress.quantizers.qat import QAT_Quantizer, QATQuantizer
+from nni_compress.quantizers.quantize import dequantize, quantize
+from nni_compress.rounders.base import WeightRounder, register_rounder
 from nni_compress.search.auto import auto_compress
 from nni_compress.search.sensitivity import sensitivity
 from nni_compress.surgery.shrink import shrink
@@ -55,21 +58,27 @@ __all__ = [
     "ModelSpeedup",
     "OneshotPruner",
     "Pruner",
+    "QATQuantizer",
+    "QAT_Quantizer",
     "SlimPruner",
     "Statistic",
     "StructuredWeightMasker",
     "TaylorFOWeightFilterPruner",
     "WeightMasker",
+    "WeightRounder",
     "apply_compression_results",
     "auto_compress",
     "compile_sparse",
+    "dequantize",
     "export_onnx",
     "export_pretrained",
     "finalize",
     "load",
     "profile",
+    "quantize",
     "recover",
     "register_masker",
+    "register_rounder",
     "register_rule",
     "save",
     "sensitivity",

@@ -17,6 +17,7 @@ from nni_compress.config.resolve import SelectionError
 from nni_compress.errors import ConfigError
 from nni_compress.pruners.base import Pruner
 from nni_compress.pruners.lottery import LotteryTicketPruner
+from nni_compress.quantizers.qat import QATQuantizer
 
 
 class PrunerDriver:
@@ -25,24 +26,24 @@ class PrunerDriver:
     Import it from `nni_compress.integrations.lightning` or `.transformers`.
 
     Args:
-        pruner_class: Such as `AGPPruner`.
+        pruner_class: Such as `AGPPruner`, or `QATQuantizer`.
         config_list: As for that class. Names are those of the model that the trainer is given.
         finalize: End pruning when training ends. With False the masks go on holding.
         **pruner_kwargs: For that class. `LotteryTicketPruner` also takes `epochs_per_round` (1).
 
     Attributes:
-        pruner: None until training starts.
+        pruner: The pruner or the quantizer. It is None until training starts.
     """
 
     def __init__(
         self,
-        pruner_class: type[Pruner],
+        pruner_class: type[Pruner] | type[QATQuantizer],
         config_list: ConfigList,
         *,
         finalize: bool = True,
         **pruner_kwargs: Any,
     ) -> None:
-        if not (isinstance(pruner_class, type) and issubclass(pruner_class, Pruner)):
+        if not (isinstance(pruner_class, type) and issubclass(pruner_class, Pruner | QATQuantizer)):
             raise ConfigError(
                 f"pruner_class is {pruner_class!r:.60}, but must be a pruner's class, such as "
                 "AGPPruner; the callback makes the pruner itself"
@@ -60,7 +61,7 @@ class PrunerDriver:
         self._finalizes: bool = values.check(finalize, values.FLAG, "finalize")
         self._class, self._arguments = pruner_class, pruner_kwargs
         self._config_list = copy.deepcopy(config_list)
-        self.pruner: Pruner | None = None
+        self.pruner: Pruner | QATQuantizer | None = None
         self._stored: Mapping[str, Any] | None = None  # the state, while no pruner is running
         self._check_arguments()
 
@@ -92,12 +93,12 @@ class PrunerDriver:
             for index in self.pruner.get_prune_iterations():
                 if index * self._epochs_per_round <= epoch:
                     self.pruner.prune_iteration_start()
-        elif self.pruner is not None and self.pruner.epoch != epoch:
+        elif isinstance(self.pruner, Pruner) and self.pruner.epoch != epoch:
             self.pruner.update_epoch(epoch)
 
     def _figures(self) -> dict[str, float]:
         """Return the share of zeros in all pruned tensors together, and in each."""
-        if self.pruner is None:
+        if not isinstance(self.pruner, Pruner):
             return {}
         report = self.pruner.report()
         by_layer = {f"sparsity/{row.name}": row.zeros / max(1, row.weights) for row in report}

@@ -11,6 +11,7 @@ from torch import Tensor
 from nni_compress.config.entries import SELECTORS
 from nni_compress.integrations.driver import PrunerDriver
 from nni_compress.pruners.guard import zero_cut
+from nni_compress.quantizers.qat import QATQuantizer
 from nni_compress.support.extras import require
 
 __all__ = ["PruningCallback"]
@@ -41,7 +42,8 @@ class PruningCallback(PrunerDriver, Callback):
     @property
     def state_key(self) -> str:
         layers = [{key: e[key] for key in SELECTORS if key in e} for e in self._config_list]
-        return self._generate_state_key(layers=layers)
+        kind = {"quantizer": True} if issubclass(self._class, QATQuantizer) else {}
+        return self._generate_state_key(layers=layers, **kind)
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if stage == "fit":  # a checkpoint's state is loaded after this
@@ -86,7 +88,7 @@ class PruningCallback(PrunerDriver, Callback):
         is_averaged = any(_is_a(callback, kinds) for callback in trainer.callbacks)  # type: ignore[attr-defined]
         if is_averaged and (state := self._state()):
             weights = trainer.lightning_module.state_dict() if weights is None else weights
-            for name, mask in state["masks"].items():
+            for name, mask in state.get("masks", {}).items():
                 if name in weights and name not in state["regrowing"]:
                     zero_cut(weights[name], mask.to(weights[name].device))
 

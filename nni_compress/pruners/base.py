@@ -30,6 +30,7 @@ from nni_compress.execution.modes import outside_inference_mode
 from nni_compress.execution.precision import full_precision
 from nni_compress.execution.ranks import Ranks
 from nni_compress.execution.sharding import reshard
+from nni_compress.layers.obstacles import refuse_quantized
 from nni_compress.maskers.base import WeightMasker
 from nni_compress.maskers.plan import scored
 from nni_compress.maskers.wrapper import Wrapper
@@ -97,6 +98,7 @@ class Pruner:
         **masker_kwargs: Any,
     ) -> None:
         self.model, self._given_model, self._ranks = unwrap(model), model, Ranks(process_group)
+        refuse_quantized(self.model, "pruning")
         checks.check_sharding(model, self._ranks)
         reshard(model)
         self.optimizer = checks.checked_optimizer(optimizer, model)

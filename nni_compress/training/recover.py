@@ -31,6 +31,7 @@ from nni_compress.layers.adapter import (
     kind_of,
 )
 from nni_compress.layers.layout import Kind
+from nni_compress.layers.obstacles import refuse_quantized
 from nni_compress.pruners.mask_set import finalize, hold_zeros
 from nni_compress.support.interrupts import uninterrupted
 from nni_compress.support.progress import reporting
@@ -79,7 +80,7 @@ def recover(
         >>> nc.recover(small, batches, teacher=model, steps=20) is small
         True
     """
-    original = unwrap(model)
+    refuse_quantized(original := unwrap(model), "training")
     if (values.check(steps, values.integer(0), "steps") > 0) != (teacher is not None):
         raise ConfigError("distillation needs both teacher=... and steps=...; give both or neither")
     if teacher is not None and unwrap(teacher, "teacher") is original:

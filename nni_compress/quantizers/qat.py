@@ -1,0 +1,243 @@
+"""Quantisation-aware training."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+from torch.utils.hooks import RemovableHandle
+
+from nni_compress.calibration.data import Calibration
+from nni_compress.config.entries import ConfigList
+from nni_compress.errors import ConfigError, listing
+from nni_compress.execution import steps
+from nni_compress.execution.models import LocalHook, clean_copy, unwrap
+from nni_compress.execution.modes import outside_inference_mode
+from nni_compress.execution.ranks import Ranks
+from nni_compress.execution.sharding import refuse_sharded
+from nni_compress.execution.torch_private import parameter_slots
+from nni_compress.kernels.integer.swapping import make_quantized
+from nni_compress.layers.adapter import host_of
+from nni_compress.layers.obstacles import refuse_quantized
+from nni_compress.profiling.fidelity import measure_fidelity
+from nni_compress.quantizers.choice import chain_convolutions
+from nni_compress.quantizers.flow import Flow
+from nni_compress.quantizers.folding import fold_norms
+from nni_compress.quantizers.memory_format import settle_memory_format
+from nni_compress.quantizers.report import QuantizeReport, build_report
+from nni_compress.quantizers.simulation import SimulatedWeight, Simulation
+from nni_compress.quantizers.targets import Target, check_config, find_targets
+from nni_compress.surgery import probes
+from nni_compress.surgery.report import Result
+
+FORMAT = "nni_compress.quantizer"
+VERSION = 1
+
+
+class QATQuantizer(steps.StepListener):
+    """Simulates rounding while a model trains, and then converts it to integers.
+
+    The model keeps its parameters and its `state_dict`, so optimizers, DDP and pruners work as
+    usual. The ranges are kept here, and are learned at each optimizer step.
+
+    Args:
+        config_list: Selects layers, and may give them `quant_types` (by default `weight` and
+            `input`), `quant_bits`, `group_size` and `quant_start_step`.
+        optimizer: The one whose steps count. By default that is any which trains the model.
+        dummy_input: Lets `convert` fold norms, check the result and time it.
+
+    Examples:
+        >>> model = nn.Linear(8, 4)
+        >>> quantizer = nc.QATQuantizer(model, [{"op_types": ["Linear"], "quant_bits": 4}])
+        >>> optimizer = torch.optim.SGD(quantizer.compress().parameters())
+        >>> model(torch.randn(16, 8)).square().mean().backward()
+        >>> optimizer.step()
+        >>> quantizer.convert().model.weight.bits
+        4
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        config_list: ConfigList,
+        optimizer: Optimizer | None = None,
+        *,
+        dummy_input: Any = None,
+    ) -> None:
+        self._entries = check_config(config_list)
+        self.model, self._given_model, self._dummy_input = unwrap(model), model, dummy_input
+        refuse_quantized(self.model, "training")
+        refuse_sharded(self.model, "QATQuantizer needs whole weights; use DDP")
+        if not isinstance(optimizer, Optimizer | None):
+            raise ConfigError(
+                f"optimizer is a {type(optimizer).__name__}, but must be an Optimizer"
+            )
+        self._optimizer, self._ranks, self._step = optimizer, Ranks(), 0
+        targets = find_targets(self.model, self._entries)
+        self._simulations = {target.layer.tensor_fqn: Simulation(target) for target in targets}
+        self._hooks: list[RemovableHandle] = []
+
+    def compress(self) -> nn.Module:
+        """Start simulating, and return the model."""
+        if not self._hooks:
+            by_host: dict[nn.Module, list[Any]] = defaultdict(list)
+            for simulation in self._simulations.values():
+                for place in simulation.target.layer.ref.places:
+                    host = host_of(self.model, place.module_name)
+                    by_host[host].append((place.module, place.attribute, simulation))
+            for host, found in by_host.items():
+                before, after = (
+                    LocalHook(partial(_stand_in, found)),
+                    LocalHook(partial(_leave, found)),
+                )
+                self._hooks.append(host.register_forward_pre_hook(before))
+                self._hooks.append(
+                    host.register_forward_hook(after, prepend=True, always_call=True)
+                )
+            steps.listen(self)
+        self._activate()
+        return self._given_model
+
+    def finalize(self) -> nn.Module:
+        """Stop simulating, and return the float model. `convert` still works afterwards."""
+        while self._hooks:
+            self._hooks.pop().remove()
+        steps.unlisten(self)
+        return self._given_model
+
+    def _activate(self) -> None:
+        for each in self._simulations.values():
+            each.is_active = self._step >= each.target.layer.config.get("quant_start_step", 0)
+
+    def before_update(self, step: steps.Step) -> None:
+        """Learn from the gradients of all ranks, and take in the ranges that they have seen."""
+        own = self.model.parameters()
+        wanted = steps.parameter_ids(self._optimizer) if self._optimizer else set(map(id, own))
+        if wanted.isdisjoint(step.parameter_ids):
+            return
+        simulations = self._simulations.values()
+        learned = [each for simulation in simulations for each in simulation.learned.values()]
+        if gradients := [each.take_gradient().cpu() for each in learned]:
+            mean = self._ranks.mean(torch.cat([each.flatten() for each in gradients]))
+            parts = mean.split([each.numel() for each in gradients])
+            for each, part in zip(learned, parts, strict=True) if mean.isfinite().all() else ():
+                each.update(part.view_as(each.value))
+
+        seen = self._ranks.gather([simulation.seen for simulation in simulations])
+        for simulation, *by_rank in zip(simulations, *seen, strict=True):
+            for side in simulation.sides:
+                if found := [extremes[side] for extremes in by_rank if side in extremes]:
+                    simulation.observe(side, min(f[0] for f in found), max(f[1] for f in found))
+            simulation.seen = {}
+        self._step += 1
+        self._activate()
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return the ranges and the step, as tensors and plain data."""
+        layers = {
+            name: {
+                "observed": dict(each.observed),
+                "learned": {side: value.state_dict() for side, value in each.learned.items()},
+            }
+            for name, each in self._simulations.items()
+        }
+        return {"format": FORMAT, "version": VERSION, "step": self._step, "layers": layers}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Go on from a state, and start simulating. Load the model's weights as usual."""
+        if not isinstance(state, Mapping) or state.get("format") != FORMAT:
+            raise ConfigError("this is no quantizer's state; pass what its state_dict() returned")
+        if state.get("version") != VERSION:
+            raise ConfigError(
+                f"the quantizer's state has format version {state.get('version')!r}, and this "
+                f"release reads version {VERSION}; upgrade nni_compress"
+            )
+        ours, theirs = _shapes(self.state_dict()), _shapes(state)
+        if other := sorted(n for n in ours.keys() | theirs.keys() if ours.get(n) != theirs.get(n)):
+            raise ConfigError(
+                f"the state and this quantizer differ in {listing(other)}; use the model and the "
+                "config_list that the state was saved with"
+            )
+        for name, each in self._simulations.items():
+            each.observed, each.seen = dict(state["layers"][name]["observed"]), {}
+            for side, value in each.learned.items():
+                value.load_state_dict(state["layers"][name]["learned"][side])
+        self._step = state["step"]
+        self.compress()
+
+    @outside_inference_mode
+    @torch.no_grad()
+    def convert(self) -> Result[nn.Module, QuantizeReport]:
+        """Return a quantised copy that computes what was simulated, and a report on it."""
+        if not self._step and any(each.sides for each in self._simulations.values()):
+            raise ConfigError(
+                "the activations' ranges come from training, and there has been no optimizer step "
+                "since compress(); train first, or use quantize"
+            )
+        twin, dense, example = clean_copy(self.model).eval(), clean_copy(self.model), None
+        checks, gains = [], dict[str, torch.Tensor]()
+        if self._dummy_input is not None:
+            checks = [probes.probe_of(example := probes.with_noise(self._dummy_input))]
+            found = find_targets(twin, self._entries)
+            foldable = [t.layer for t in found if "output" not in (t.types or ())]
+            twin, gains = fold_norms(twin, foldable, example, checks)
+        targets = [self._as_learned(each) for each in find_targets(twin, self._entries)]
+        if example is not None:
+            chain_convolutions(targets, Flow(twin, example))
+
+        weights = {}
+        for target in targets:
+            simulation = self._simulations[name := target.layer.tensor_fqn]
+            integers, scales = simulation.integers_and_scales(simulation.target.layer.stored)
+            scales = scales * gains[name][:, None] if name in gains else scales
+            integers = target.grid().legal(integers, simulation.target.matrix())
+            weights[name] = target.quantized(integers, scales)
+        make_quantized(twin, weights)
+        fidelity = None
+        if example is None:  # then we can't try whether the model takes the faster memory format
+            for weight in weights.values():
+                weight.mode = replace(weight.mode, channels_last=False)
+        else:
+            settle_memory_format(twin, checks)
+            data = Calibration([example], dummy_input=example)
+            fidelity = measure_fidelity(twin, dense, data, "dummy_input")
+        report = build_report(twin, dense, targets, "training", self._dummy_input, fidelity)
+        return Result(twin, report)
+
+    def _as_learned(self, target: Target) -> Target:
+        simulation, device = self._simulations[target.layer.tensor_fqn], target.layer.stored.device
+        target.ranges = {f"{s}_range": simulation.range(s, device) for s in simulation.observed}
+        activations = "static" if "input" in simulation.observed else None
+        target.set_mode(activations=activations, rounds_output="output" in simulation.observed)
+        if "input" in simulation.sides and activations is None and target.layer.is_matrix:
+            target.reasons.append("training showed no input that could be rounded")
+        return target
+
+
+QAT_Quantizer = QATQuantizer
+
+
+def _stand_in(found: list[Any], host: nn.Module, *_: Any) -> None:
+    """Hide the parameters behind proxies, which Python finds first, while their layer runs."""
+    is_training = host.training and torch.is_grad_enabled()
+    for module, attribute, simulation in found:
+        stored: Any = parameter_slots(module)[attribute]
+        vars(module)[attribute] = SimulatedWeight(simulation, stored, is_training)
+
+
+def _leave(found: list[Any], *_: Any) -> None:
+    for module, attribute, _simulation in found:
+        vars(module).pop(attribute, None)
+
+
+def _shapes(state: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        name: {side: each["value"].shape for side, each in layer["learned"].items()}
+        for name, layer in state["layers"].items()
+    }

@@ -1,0 +1,147 @@
+"""Simulating one layer's rounding during training, with ranges that are learned.
+
+The gradients are those of LSQ (Esser et al., 2020). Each step size is learned as the logarithm of a
+factor, so that one learning rate suits all of them.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nni_compress.execution.precision import full_precision
+from nni_compress.kernels.integer.activations import range_of, round_through, rounded
+from nni_compress.kernels.integer.proxy import Run, WeightProxy
+from nni_compress.layers.calls import LayerCall
+from nni_compress.quantizers.targets import Target
+
+_RATE, _BETAS = 2e-3, (0.9, 0.99)
+
+
+class Learned:
+    """A logarithm that trains by Adam, apart from the user's optimizer and its weight decay."""
+
+    def __init__(self, shape: tuple[int, ...] = ()) -> None:
+        self.value = torch.zeros(shape, requires_grad=True)
+        self._moments, self._steps = torch.zeros(2, *shape), 0
+
+    def factor(self, device: torch.device) -> Tensor:
+        if self.value.device != device:
+            self.value = self.value.detach().to(device).requires_grad_()
+        return self.value.exp()
+
+    def take_gradient(self) -> Tensor:
+        gradient, self.value.grad = self.value.grad, None
+        return torch.zeros_like(self.value) if gradient is None else gradient
+
+    @torch.no_grad()
+    def update(self, gradient: Tensor) -> None:
+        self._moments, self._steps = self._moments.to(self.value.device), self._steps + 1
+        gradient, corrected = gradient.to(self.value.device), []
+        for moment, term, beta in zip(self._moments, (gradient, gradient**2), _BETAS, strict=True):
+            corrected.append(moment.lerp_(term, 1 - beta) / (1 - beta**self._steps))
+        self.value -= _RATE * corrected[0] / (corrected[1].sqrt() + 1e-20)
+
+    def state_dict(self) -> dict[str, Any]:
+        value, moments = (each.detach().cpu().clone() for each in (self.value, self._moments))
+        return {"value": value, "moments": moments, "steps": self._steps}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.value = state["value"].clone().requires_grad_()
+        self._moments, self._steps = state["moments"].clone(), state["steps"]
+
+
+class Simulation:
+    """All that is learned for one weight.
+
+    Attributes:
+        observed: For "input" and "output", the range that training showed before rounding began.
+        seen: The least and the greatest value of each since the last step, while it is observed.
+        is_active: Whether rounding has begun.
+    """
+
+    def __init__(self, target: Target) -> None:
+        self.target, self.is_active = target, False
+        self.sides: list[str] = [
+            side for side in ("input", "output") if side in (target.types or ["input"])
+        ]
+        target.set_mode(activations="static" if "input" in self.sides else None)
+        self._grid = target.grid()
+        self.learned = {side: Learned() for side in self.sides}
+        if target.bits == 4:  # at 8 bits, clipping gains nothing
+            self.learned["weight"] = Learned(tuple(self._grid.scales(target.matrix()).shape))
+        self.observed: dict[str, Tensor] = {}
+        self.seen: dict[str, tuple[float, float]] = {}
+
+    def integers_and_scales(self, weight: Tensor) -> tuple[Tensor, Tensor]:
+        """Round a weight, which is in the layer's own layout."""
+        if self._grid.neighbours and self._grid.neighbours[0][0].device != weight.device:
+            self._grid = self.target.grid()
+        grid, matrix = self._grid, self.target.layer.outputs_first(weight).flatten(1).float()
+        scales = grid.scales(matrix.detach())
+        if "weight" in self.learned:
+            scales = scales * self.learned["weight"].factor(scales.device)
+            scales = grid.storable(scales.detach()) + (scales - scales.detach())
+        # The gradient of a group of zeros would be divided by a scale of nearly zero.
+        steps = grid.steps(scales.where(scales > 1e-30, 1))
+        return round_through((matrix / steps).clamp(grid.low - 0.49, grid.high + 0.49)), scales
+
+    def weight(self, stored: Tensor) -> Tensor:
+        if not self.is_active:
+            return stored
+        with full_precision(stored.device):
+            integers, scales = self.integers_and_scales(stored)
+            matrix = integers * self._grid.steps(scales.where(scales > 1e-30, 1))
+        layer = self.target.layer
+        shape = layer.outputs_first(stored).shape
+        return layer.layout.outputs.restore(matrix.view(shape)).to(stored.dtype)
+
+    def range(self, side: str, device: torch.device) -> Tensor:
+        step, zero = self.observed[side].to(device)
+        return torch.stack([step * self.learned[side].factor(device), zero])
+
+    def activation(self, side: str, x: Tensor, *, is_training: bool) -> Tensor:
+        if side not in self.sides or not x.numel():
+            return x
+        if self.is_active and side in self.observed:
+            return rounded(x, self.range(side, x.device)).to(x.dtype)
+        if is_training:
+            low, high = self.seen.get(side, (0, 0))
+            self.seen[side] = min(low, float(x.detach().min())), max(high, float(x.detach().max()))
+        return x
+
+    def observe(self, side: str, low: float, high: float) -> None:
+        if (found := range_of(torch.tensor(low), torch.tensor(high))).isfinite().all():
+            self.observed[side] = found
+
+
+@dataclass(eq=False)
+class SimulatedWeight(WeightProxy):
+    """Stands in for a weight during one call of its layer."""
+
+    simulation: Simulation
+    stored: Tensor
+    is_training: bool
+
+    def __post_init__(self) -> None:
+        self.shape, self.outputs = self.stored.shape, self.simulation.target.layer.layout.outputs
+        self._weight = self.simulation.weight(self.stored)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.stored.dtype
+
+    @property
+    def device(self) -> torch.device:
+        return self.stored.device
+
+    def dequantized(self) -> Tensor:
+        return self._weight
+
+    def product(self, call: LayerCall, run: Run) -> Tensor:
+        x = self.simulation.activation("input", call.input.tensor, is_training=self.is_training)
+        y = run(x, self._weight, call.bias)
+        return self.simulation.activation("output", y, is_training=self.is_training)
