@@ -11,16 +11,21 @@ from nni_compress.errors import ConfigError
 from nni_compress.execution.models import GUARDS, clean_copy, unwrap
 from nni_compress.execution.tensors import TensorRef, index_tensors
 from nni_compress.execution.torch_private import child_slots
-from nni_compress.formats import coding
+from nni_compress.formats import coding, quantized
 from nni_compress.formats.fit_check import MisfitError, check_fit
 from nni_compress.formats.manifest import Manifest, dense_shapes, edits_of
 from nni_compress.formats.model_file import ModelFile, read_model_file
+from nni_compress.kernels.integer.swapping import make_quantized
+from nni_compress.kernels.integer.weight import QuantizedWeight
 from nni_compress.kernels.sparse import layers as sparse
+from nni_compress.layers.obstacles import refuse_quantized
+from nni_compress.layers.per_channel import running_affine
 from nni_compress.support.files import PathLike
 from nni_compress.surgery import history
 from nni_compress.surgery.edits import (
     DropModule,
     Edit,
+    FoldNorm,
     ResizeTensor,
     SetAlignmentHeads,
     SetAttribute,
@@ -53,7 +58,7 @@ def load(model: _Model, path: PathLike) -> _Model:
 
 
 def load_file(model: nn.Module, file: ModelFile, path: PathLike) -> None:
-    """Load a file that is in memory. Every layer stays an ordinary one, which can be trained.
+    """Load a file that is in memory. No layer becomes a sparse one, so a float model can train.
 
     Args:
         path: What messages call the file.
@@ -61,6 +66,7 @@ def load_file(model: nn.Module, file: ModelFile, path: PathLike) -> None:
     model = unwrap(model)
     if any(vars(module).get(GUARDS) for module in model.modules()):
         raise ConfigError("the model is being pruned; load into a fresh one, or finalize it first")
+    refuse_quantized(model, "loading")
     if sparse.sparse_names(model):
         raise ConfigError("the model comes from compile_sparse; load into a fresh, dense one")
     try:
@@ -69,7 +75,7 @@ def load_file(model: nn.Module, file: ModelFile, path: PathLike) -> None:
     except MisfitError as error:
         raise ConfigError(f"{str(path)!r} is for another architecture: {error}") from None
     try:
-        tensors = _decode(file, names, index_tensors(preview))
+        tensors, integers = _decode(file, names, index_tensors(preview))
     except ValueError as error:
         raise ConfigError(f"{str(path)!r} is damaged: in one tensor, {error}") from None
 
@@ -82,6 +88,11 @@ def load_file(model: nn.Module, file: ModelFile, path: PathLike) -> None:
         edits.append(SetAlignmentHeads(edit["name"], edit["value"]))
     Surgery(edits).in_place(model)
     _note_history(model, file.manifest, tensors)
+    if integers:
+        index = index_tensors(model)
+        for name, weight in integers.items():
+            nn.Module.to(weight, index[name].tensor.device)
+        make_quantized(model, integers)
 
 
 def _rehearse(model: nn.Module, manifest: Manifest) -> tuple[nn.Module, list[Edit]]:
@@ -91,7 +102,8 @@ def _rehearse(model: nn.Module, manifest: Manifest) -> tuple[nn.Module, list[Edi
     """
     drops = edits_of(manifest, "drop_module")
     folded = {edit["name"] for edit in edits_of(manifest, "fold_weight")}
-    if not drops and not folded:
+    norms = [edit["name"] for edit in edits_of(manifest, "fold_norm")]
+    if not (drops or folded or norms):
         return model, []
     model = clean_copy(model, {id(r.tensor): r.tensor for r in index_tensors(model).values()})
     edits: list[Edit] = []
@@ -104,19 +116,28 @@ def _rehearse(model: nn.Module, manifest: Manifest) -> tuple[nn.Module, list[Edi
         if len(child_slots(parent)) == edit["children"] and child in child_slots(parent):
             edits.append(DropModule(edit["name"]))
             Surgery(edits[-1:]).apply(model)
-    folds = [fold for fold in weight_folds(model) if fold.name in folded]
+    folds: list[Edit] = [fold for fold in weight_folds(model) if fold.name in folded]
+    modules = dict(model.named_modules())
+    folds += [FoldNorm(name) for name in norms if name in modules and running_affine(modules[name])]
     return Surgery(folds).apply(model), [*edits, *folds]
 
 
-def _decode(file: ModelFile, names: list[str], index: Mapping[str, TensorRef]) -> dict[str, Tensor]:
-    tensors = {}
+def _decode(
+    file: ModelFile, names: list[str], index: Mapping[str, TensorRef]
+) -> tuple[dict[str, Tensor], dict[str, QuantizedWeight]]:
+    """Return the tensors, with a placeholder for each quantised weight, and those weights."""
+    tensors, integers = {}, {}
     for name in names:
         entry = file.manifest["tensors"][name]
-        tensors[name] = value = coding.decode_entry(entry, file.parts_of(name))
+        if entry["coding"] == quantized.CODING:
+            integers[name] = quantized.decode(entry, file.parts_of(name))
+            tensors[name] = value = quantized.placeholder(integers[name])
+        else:
+            tensors[name] = value = coding.decode_entry(entry, file.parts_of(name))
         is_float = name not in index or index[name].tensor.is_floating_point()
         if is_float != value.is_floating_point():
             raise ValueError(f"{name!r}, the type is {value.dtype}")
-    return tensors
+    return tensors, integers
 
 
 def _write_tensors(

@@ -7,7 +7,7 @@ from typing import Any
 
 from schema import And, Optional, Or, Schema
 
-from nni_compress.formats import coding
+from nni_compress.formats import coding, quantized
 
 VERSION = 2
 VERSIONS = (1, 2)
@@ -29,12 +29,14 @@ _EDITS: list[Any] = [
     {"edit": "set_config", "name": str, "key": str, "value": int},
     {"edit": "set_alignment_heads", "name": str, "value": [[int]]},
     {"edit": "drop_module", "name": str, "children": int},
-    {"edit": "fold_weight", "name": str},
+    {"edit": Or("fold_weight", "fold_norm"), "name": str},
     {"edit": "replace_module", "name": str, "with": "sparse"},
 ]
+_PLAIN = _TENSOR | {Optional("dtype"): coding.STORED_AS.__contains__}
+_QUANTIZED = _TENSOR | quantized.schema_of_entry(_TENSOR)
 _VERSION_2 = Schema(
     {
-        "tensors": {Optional(str): _TENSOR | {Optional("dtype"): coding.STORED_AS.__contains__}},
+        "tensors": {Optional(str): Or(_PLAIN, _QUANTIZED)},
         "layers": {Optional(str): str},
         "edits": _EDITS,
     }

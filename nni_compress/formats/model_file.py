@@ -14,8 +14,8 @@ from schema import SchemaError
 from torch import Tensor
 
 from nni_compress.errors import ConfigError
-from nni_compress.formats import coding
 from nni_compress.formats.manifest import VERSION, VERSIONS, Manifest, read_manifest
+from nni_compress.formats.quantized import suffixes_of
 from nni_compress.support.files import PathLike, atomic_write
 
 FORMAT = "nni_compress.model"
@@ -27,7 +27,7 @@ class ModelFile:
 
     Attributes:
         manifest: It is always of today's version.
-        parts: The stored tensors. One that the manifest lists is stored in one or two parts.
+        parts: The stored tensors. One that the manifest lists may be stored in several parts.
         version: The version of the file that it was read from.
     """
 
@@ -52,7 +52,7 @@ class ModelFile:
         return b"".join([content[:8], header.encode().ljust(end - 8), memoryview(content)[end:]])
 
     def parts_of(self, name: str) -> dict[str, Tensor]:
-        suffixes = coding.PARTS[self.manifest["tensors"][name]["coding"]]
+        suffixes = suffixes_of(self.manifest["tensors"][name])
         return {suffix: self.parts[name + suffix] for suffix in suffixes}
 
 
@@ -82,7 +82,7 @@ def read_model_file(path: PathLike) -> ModelFile:
             f"{quoted} is damaged: its manifest is invalid ({error!s:.200})"
         ) from None
     entries = manifest["tensors"].items()
-    if {name + suffix for name, e in entries for suffix in coding.PARTS[e["coding"]]} != set(parts):
+    if {name + suffix for name, e in entries for suffix in suffixes_of(e)} != set(parts):
         raise ConfigError(f"{quoted} is damaged: its tensors aren't those of its manifest")
     return ModelFile(manifest, parts, version)
 

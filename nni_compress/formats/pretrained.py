@@ -19,6 +19,7 @@ from nni_compress.execution.sharding import refuse_sharded
 from nni_compress.execution.tensors import index_tensors
 from nni_compress.kernels.sparse.layers import as_dense
 from nni_compress.layers.config_sizes import ConfigSizes, shapes_of
+from nni_compress.layers.obstacles import refuse_quantized
 from nni_compress.layers.pretrained import is_pretrained, pretrained_parts
 from nni_compress.support.files import PathLike, publish_folder
 from nni_compress.support.progress import reporting
@@ -83,6 +84,7 @@ def export_pretrained(
     """
     model = as_dense(unwrap(model))
     refuse_sharded(model, "the folder is written from whole weights; use pruner.export_model")
+    refuse_quantized(model, "a folder for transformers")
     parts = pretrained_parts(model)
     if not parts or not hasattr(model, "save_pretrained"):
         remedy = f"pass its part {listing(parts)}" if parts else "use save and load, or export_onnx"

@@ -1,4 +1,4 @@
-"""Saving a pruned or shrunk model in one compact file."""
+"""Saving a pruned, shrunk or quantised model in one compact file."""
 
 from __future__ import annotations
 
@@ -16,8 +16,9 @@ from nni_compress.execution.tensors import TensorRef, index_tensors, join
 from nni_compress.execution.torch_private import (
     is_persistent,
 )
-from nni_compress.formats import coding
+from nni_compress.formats import coding, quantized
 from nni_compress.formats.model_file import ModelFile
+from nni_compress.kernels.integer.swapping import places_of_weights, with_floats
 from nni_compress.kernels.sparse.layers import as_dense, sparse_names
 from nni_compress.layers.adapter import (
     standard_type,
@@ -41,6 +42,10 @@ def to_file(model: nn.Module) -> ModelFile:
     """Return what `save` would write, in memory."""
     sparse, model = sparse_names(unwrap(model)), as_dense(unwrap(model))
     refuse_sharded(model, "this file is written from whole weights; use pruner.export_model")
+    integers = {
+        p.name: weight for weight, places in places_of_weights(model).items() for p in places
+    }
+    model = with_floats(model, quantized.placeholder)
     index = index_tensors(model)
     if others := model.state_dict().keys() - index.keys():
         raise ConfigError(
@@ -50,7 +55,8 @@ def to_file(model: nn.Module) -> ModelFile:
 
     entries, parts, storages = {}, {}, set()
     for ref in dict.fromkeys(index.values()):
-        entry, encoded = coding.encode_entry(_plain(ref))
+        weight = integers.get(ref.name)
+        entry, encoded = quantized.encode(weight) if weight else coding.encode_entry(_plain(ref))
         entries[ref.name] = entry | _describe(ref)
         for suffix, part in encoded.items():
             storage = part.untyped_storage().data_ptr()  # safetensors refuses views of one buffer
@@ -71,6 +77,8 @@ def _edits_made(model: nn.Module, tensor_names: Container[str]) -> list[dict[str
             drops.append({"edit": "drop_module", "name": join(path, child), "children": children})
         if history.was_folded(module):
             others.append({"edit": "fold_weight", "name": path})
+        if history.is_folded_norm(module):
+            others.append({"edit": "fold_norm", "name": path})
         for attribute, dense in sorted(history.dense_values(module).items()):
             edit = {"name": join(path, attribute), "dense": dense}
             if attribute in vars(module):

@@ -14,6 +14,7 @@ from nni_compress.execution.modes import (
     outside_inference_mode,
 )
 from nni_compress.formats.save import to_file
+from nni_compress.kernels.integer.swapping import places_of_weights, with_floats
 from nni_compress.kernels.sparse.layers import as_dense
 from nni_compress.profiling.macs import count_macs
 from nni_compress.profiling.timing import latencies_ms
@@ -24,13 +25,20 @@ from nni_compress.support.tables import Rows, format_table
 
 @dataclass(frozen=True)
 class LayerProfile:
-    """The parameters and MACs of one module, not counting those of its submodules."""
+    """The parameters and MACs of one module, not counting those of its submodules.
+
+    Attributes:
+        bits: Those of each number in its weight.
+        bytes: What its parameters take in memory, with any scales and ranges.
+    """
 
     name: str
     type: str
     params: int
     nonzeros: int
     macs: int
+    bits: int = 0
+    bytes: int = 0
 
 
 @dataclass(frozen=True, repr=False)
@@ -56,12 +64,17 @@ class Profile(Rows[LayerProfile]):
     uncounted: tuple[str, ...] = ()
 
     def __repr__(self) -> str:
-        total = LayerProfile("total", "", self.params, self.nonzeros, self.macs)
+        size = sum(row.bytes for row in self)
+        total = LayerProfile("total", "", self.params, self.nonzeros, self.macs, 0, size)
         rows = [
-            [row.name, row.type, f"{row.params:,}", f"{row.nonzeros:,}", f"{row.macs:,}"]
+            [
+                *(row.name, row.type, f"{row.params:,}", f"{row.nonzeros:,}", f"{row.macs:,}"),
+                *(str(row.bits or ""), f"{row.bytes:,}"),
+            ]
             for row in (*self.layers, total)
         ]
-        table = format_table(["layer", "type", "params", "non-zeros", "MACs"], rows, "<<>>>")
+        header = ["layer", "type", "params", "non-zeros", "MACs", "bits", "bytes"]
+        table = format_table(header, rows, "<<>>>>>")
         lines = [table, f"{self.bytes:,} bytes when saved; {self.latency_ms:.3g} ms a call"]
         if self.uncounted:
             lines.append(
@@ -80,15 +93,25 @@ def profile(model: nn.Module, dummy_input: Any) -> Profile:
         >>> costs.params, costs.macs
         (36, 320)
     """
-    dense = as_dense(unwrap(model))
+    dense = with_floats(as_dense(unwrap(model)))
+    integers = {
+        places[0].name: weight for weight, places in places_of_weights(unwrap(model)).items()
+    }
     macs = count_macs(dense, dummy_input)
-    params: Counter[str] = Counter()
-    nonzeros: Counter[str] = Counter()
+    params, nonzeros, sizes, bits = (Counter[str]() for _ in range(4))
     for name, parameter in dense.named_parameters():
-        params[name.rpartition(".")[0]] += parameter.numel()
-        nonzeros[name.rpartition(".")[0]] += int(parameter.count_nonzero())
+        layer, weight = name.rpartition(".")[0], integers.get(name)
+        params[layer] += parameter.numel()
+        nonzeros[layer] += int(parameter.count_nonzero())
+        sizes[layer] += sum(t.nbytes for t in weight.buffers()) if weight else parameter.nbytes
+        if weight or layer not in bits:
+            bits[layer] = weight.bits if weight else 8 * parameter.itemsize
     layers = tuple(
-        LayerProfile(name, type(module).__name__, params[name], nonzeros[name], macs[name])
+        LayerProfile(
+            name,
+            type(module).__name__,
+            *(each[name] for each in (params, nonzeros, macs, bits, sizes)),
+        )
         for name, module in dense.named_modules()
         if params[name] or macs[name]
     )

@@ -15,6 +15,7 @@ from nni_compress.errors import ConfigError, inside, listing, warn
 from nni_compress.execution.batches import Forward, device_of
 from nni_compress.execution.models import clean_copy, unwrap
 from nni_compress.execution.modes import evaluating, outside_inference_mode
+from nni_compress.layers.obstacles import refuse_quantized
 from nni_compress.profiling.fidelity import Fidelity
 from nni_compress.profiling.unhandled import unhandled_weights
 from nni_compress.search.candidates import Candidate, CandidateBuilder, Shares
@@ -98,6 +99,7 @@ def auto_compress(
             f"evaluator is {evaluator!r:.60}, but must be a function from a model to its score"
         )
     calibration_data = Calibration(calibration, forward, dummy_input=dummy_input).in_memory()
+    refuse_quantized(unwrap(model), "the search")
     dense = Surgery(weight_folds(unwrap(model))).on_copy(unwrap(model))
     if values.check(uniform, values.FLAG, "uniform"):
         require_config(dense)

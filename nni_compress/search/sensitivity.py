@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,16 +14,22 @@ from nni_compress.config.entries import ConfigList
 from nni_compress.execution.batches import Forward
 from nni_compress.execution.models import unwrap
 from nni_compress.execution.modes import outside_inference_mode
+from nni_compress.layers.obstacles import refuse_quantized
+from nni_compress.maskers.plan import Plan
+from nni_compress.quantizers.targets import check_config, find_targets
+from nni_compress.rounders.grid import Grid
 from nni_compress.search.curves import measure_curves
 from nni_compress.search.dimensions import find_search_space
+from nni_compress.search.probe import Probe
 from nni_compress.support.extras import require
 from nni_compress.support.files import PathLike, atomic_write
-from nni_compress.support.progress import reporting
+from nni_compress.support.progress import progress, reporting
 from nni_compress.support.tables import Rows, format_table
 from nni_compress.surgery.edits import Surgery, weight_folds
 
 _POINTS = 41  # the largest number of points in a curve
 _SHOWN = (0.1, 0.25, 0.5, 0.75, 0.9)  # the sparsities in the printed table
+_BITS, _SAVED = "bits", (0, 1 - 8 / 32, 1 - 4 / 32)
 _LABELLED = 20  # how many of the most sensitive curves get a colour and a legend entry
 
 
@@ -51,6 +57,9 @@ class Sensitivity(Rows[Curve]):
     curves: tuple[Curve, ...]
 
     def __repr__(self) -> str:
+        if any(curve.unit == _BITS for curve in self):
+            rows = [[c.name, *(f"{error:.1e}" for error in c.errors[1:])] for c in self]
+            return format_table(["layer", "error at 8 bits", "error at 4 bits"], rows, "<>>")
         rows = []
         for curve in self:
             errors = np.interp(_SHOWN, curve.sparsities, curve.errors, right=np.nan)
@@ -92,6 +101,7 @@ def sensitivity(
     forward: Forward | None = None,
     config_list: ConfigList | None = None,
     unstructured: bool = False,
+    bits: bool = False,
 ) -> Sensitivity:
     """Return the error curves that `auto_compress` uses to divide a budget among the layers.
 
@@ -102,6 +112,8 @@ def sensitivity(
         config_list: Selects the layers to analyse.
         unstructured: If true, prune individual weights from each layer instead of channels and
             heads from each group.
+        bits: If true, round each layer's weights to 8 and to 4 bits instead of pruning them. A
+            curve's `sparsities` are then the shares of its 32 bits that are saved.
 
     Examples:
         >>> model = nn.Sequential(nn.Linear(8, 64), nn.ReLU(), nn.Linear(64, 2))
@@ -110,7 +122,10 @@ def sensitivity(
         [('0', 64)]
     """
     calibration_data = Calibration(calibration, forward, dummy_input=dummy_input).in_memory()
+    refuse_quantized(unwrap(model), "this analysis")
     twin = Surgery(weight_folds(unwrap(model))).on_copy(unwrap(model))
+    if bits:
+        return Sensitivity(tuple(_rounding_curves(twin, calibration_data, config_list)))
     space = find_search_space(twin, dummy_input, config_list, unstructured=unstructured)
     curves = []
     for curve, dimension in zip(
@@ -126,3 +141,18 @@ def sensitivity(
             )
         )
     return Sensitivity(tuple(curves))
+
+
+def _rounding_curves(
+    model: nn.Module, calibration: Calibration, config_list: ConfigList | None
+) -> Iterator[Curve]:
+    probe = Probe(model, calibration)
+    for target in progress(find_targets(model, check_config(config_list), 4), "rounding", "layer"):
+        layer, matrix, errors = target.layer, target.matrix(), [0.0]
+        for grid in (Grid(8), Grid(4, target.group_size)):
+            scales, plan = grid.scales(matrix), Plan()
+            plan.values[layer.ref] = layer.as_parameter(
+                grid.nearest(matrix, scales) * grid.steps(scales)
+            )
+            errors.append(probe.error(plan))
+        yield Curve(layer.label, (layer.label,), _BITS, 32, _SAVED, tuple(errors))

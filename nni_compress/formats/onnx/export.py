@@ -23,6 +23,7 @@ from nni_compress.formats.onnx.axes import DynamicAxes, subject_of
 from nni_compress.formats.onnx.cache import cached_subjects
 from nni_compress.formats.onnx.verify import require_onnx
 from nni_compress.formats.onnx.writer import ExportError, Written, write_checked
+from nni_compress.kernels.integer.swapping import places_of_weights
 from nni_compress.kernels.sparse.layers import as_dense
 from nni_compress.support.files import PathLike, publish_folder
 from nni_compress.support.progress import reporting
@@ -87,7 +88,10 @@ def export_onnx(
         raise ConfigError("cache=True calls the model in its own way; leave forward out")
     twin = clean_copy(as_dense(unwrap(model))).cpu().eval()
     example = fresh_example(twin, with_noise(dummy_input))
-    dtypes = {p.dtype for p in twin.parameters() if p.is_floating_point()} - {torch.float32}
+    dtypes = {p.dtype for p in twin.parameters() if p.is_floating_point()}
+    dtypes = (dtypes | {weight.dtype for weight in places_of_weights(twin)}) - {torch.float32}
+    # onnxruntime's CPU has no kernels for bfloat16, and only some for float16 and float64.
+    may_keep = not dtypes or not (torch.bfloat16 in dtypes or places_of_weights(twin))
 
     def write(file: Path) -> dict[str, Written]:
         if cache:
@@ -105,8 +109,7 @@ def export_onnx(
         keeping_random_state(),
         unfused_attention(),
     ):
-        # onnxruntime's CPU has no kernels for bfloat16, and only some for float16 and float64.
-        for is_cast in [True] if torch.bfloat16 in dtypes else [False, True][: 1 + bool(dtypes)]:
+        for is_cast in [False] * may_keep + [True] * bool(dtypes):
             if is_cast:
                 twin.float()
                 example = map_tensors(lambda t: t.float() if t.is_floating_point() else t, example)

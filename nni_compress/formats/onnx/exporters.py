@@ -26,6 +26,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from nni_compress.execution.batches import tensors_in
 from nni_compress.execution.torch_private import without_onnx_log
+from nni_compress.formats.onnx.integers import BLOCKS_OPSET
 from nni_compress.formats.onnx.subject import Flat, Subject, Tensors
 
 _MAX_LIMIT = 1 << 13  # a higher limit on a size comes from the range of an index, not from a branch
@@ -92,6 +93,7 @@ def _capture(subject: Subject, inputs: Tensors, outputs: list[str], free: Contai
             output_names=outputs,
             dynamic_shapes=(shapes,),
             dynamo=True,
+            opset_version=BLOCKS_OPSET if subject.is_quantized else None,
             verbose=False,
         )
     graph = program.model.graph
@@ -104,6 +106,8 @@ def _capture(subject: Subject, inputs: Tensors, outputs: list[str], free: Contai
     for value in [*graph.inputs, *(output for node in graph for output in node.outputs)]:
         if value.shape is not None and not value.shape.is_static():
             value.shape = type(value.shape)([axes.get(str(size), size) for size in value.shape])
+    for node in graph.all_nodes():
+        node.metadata_props.clear()  # they hold stack traces, with the paths of the user's machine
     draft = Draft(program)
     for symbol, limits in program.exported_program.range_constraints.items():
         beyond = [limits.lower - 1, limits.upper + 1]

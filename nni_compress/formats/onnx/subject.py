@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from nni_compress.execution.batches import Forward, arguments, call_model, map_tensors, tensors_in
 from nni_compress.execution.outputs import output_tensors
+from nni_compress.kernels.integer.swapping import places_of_weights
 
 Tensors = dict[str, Tensor]
 Sizes = dict[str, int]  # by the name of the axis
@@ -52,6 +53,9 @@ class Subject:
     sizes: Sizes = field(default_factory=dict)
     trials: dict[str, list[int]] = field(default_factory=dict)
     required: frozenset[str] = frozenset()
+
+    def __post_init__(self) -> None:
+        self.is_quantized = bool(places_of_weights(self.model))
 
     @torch.no_grad()
     def run(self, inputs: Tensors) -> Tensors:

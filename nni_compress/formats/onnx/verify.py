@@ -13,6 +13,9 @@ from nni_compress.support.extras import require
 from nni_compress.surgery import check
 
 _SELECTIONS = {"NonMaxSuppression", "TopK"}
+# Rounding typically adds a few percent to a deep network's output, and a wrong graph about 100.
+_ROUNDING = 0.2
+_ROUNDED_ROWS = 100  # how much further apart two selected rows may then be
 _MATCHED = 0.9  # the share of selected rows that must be the same; rounding decides close calls
 
 
@@ -23,9 +26,15 @@ def require_onnx() -> Any:
 
 
 class Session:
-    """An ONNX file, loaded in onnxruntime with as many threads as torch has."""
+    """An ONNX file, loaded in onnxruntime with as many threads as torch has.
 
-    def __init__(self, file: Path, operations: set[str]) -> None:
+    Args:
+        is_rounded: Whether activations are rounded to bytes. The two runtimes do that at different
+            places, so their outputs agree only on the whole.
+    """
+
+    def __init__(self, file: Path, operations: set[str], *, is_rounded: bool = False) -> None:
+        self._is_rounded = is_rounded
         runtime = require_onnx()
         options = runtime.SessionOptions()
         options.log_severity_level = 4  # its errors reach us as exceptions
@@ -47,31 +56,50 @@ class Session:
         if actual.keys() != expected.keys():
             return "the model has another number of outputs"
         for name, tensor in expected.items():
-            distance = check.difference(actual[name], tensor)
-            if distance > check.tolerance(tensor) and not (
-                self._selects and _same_rows(name, actual, expected)
+            distance, allowed = check.difference(actual[name], tensor), check.tolerance(tensor)
+            if self._is_rounded:
+                distance, allowed = _overall_distance(actual[name], tensor), _ROUNDING
+            if distance > allowed and not (
+                self._selects and self._same_rows(name, actual, expected)
             ):
                 return f"onnxruntime's {name!r} differs from torch's by {distance:.2g} of its scale"
         return None
 
+    def _same_rows(self, name: str, actual: Tensors, expected: Tensors) -> bool:
+        """Tell whether an output, such as boxes, has nearly the same rows in any order.
 
-def _same_rows(name: str, actual: Tensors, expected: Tensors) -> bool:
-    """Tell whether an output, such as a detector's boxes, has nearly the same rows in any order.
+        A row includes the outputs beside it, such as `0.scores` and `0.labels` for `0.boxes`.
+        """
+        parent, count = name.rpartition(".")[0], expected[name].shape[:1]
+        names = [n for n, t in expected.items() if n.rpartition(".")[0] == parent]
+        names = [n for n in names if expected[n].shape[:1] == count and expected[n].numel()]
+        layouts = {
+            (actual[n].shape[:1], actual[n].shape[1:] == expected[n].shape[1:]) for n in names
+        }
+        if not count or name not in names or layouts != {(actual[name].shape[:1], True)}:
+            return False
 
-    A row includes the outputs beside it, such as `0.scores` and `0.labels` for `0.boxes`.
-    """
-    parent, count = name.rpartition(".")[0], expected[name].shape[:1]
-    names = [n for n, t in expected.items() if n.rpartition(".")[0] == parent]
-    names = [n for n in names if expected[n].shape[:1] == count and expected[n].numel()]
-    layouts = {(actual[n].shape[:1], actual[n].shape[1:] == expected[n].shape[1:]) for n in names}
-    if not count or name not in names or layouts != {(actual[name].shape[:1], True)}:
-        return False
+        def rows(outputs: Tensors) -> Tensor:
+            """Return the rows, scaled so that rounding changes them by less than 1."""
+            units = [check.tolerance(expected[n]) * float(expected[n].abs().max()) for n in names]
+            units = [unit * (_ROUNDED_ROWS if self._is_rounded else 1) for unit in units]
+            parts = [outputs[n].double()[..., None].flatten(1) for n in names]
+            return torch.cat(
+                [part / (unit or 0.5) for part, unit in zip(parts, units, strict=True)], 1
+            )
 
-    def rows(outputs: Tensors) -> Tensor:
-        """Return the rows, scaled so that rounding changes them by less than 1."""
-        units = [check.tolerance(expected[n]) * float(expected[n].abs().max()) for n in names]
-        parts = [outputs[n].double()[..., None].flatten(1) for n in names]
-        return torch.cat([part / (unit or 0.5) for part, unit in zip(parts, units, strict=True)], 1)
+        is_near = torch.cdist(rows(actual), rows(expected), p=torch.inf) <= 1
+        return bool(
+            min(is_near.any(0).sum(), is_near.any(1).sum()) >= _MATCHED * max(is_near.shape)
+        )
 
-    is_near = torch.cdist(rows(actual), rows(expected), p=torch.inf) <= 1
-    return bool(min(is_near.any(0).sum(), is_near.any(1).sum()) >= _MATCHED * max(is_near.shape))
+
+def _overall_distance(actual: Tensor, expected: Tensor) -> float:
+    """Return the relative error of floats, and for anything else the share that differs."""
+    if actual.shape != expected.shape or not expected.numel():
+        return check.difference(actual, expected)
+    if not expected.is_floating_point():
+        return float((actual != expected).float().mean())
+    finite = expected.isfinite()
+    error = (actual - expected)[finite].norm() / expected[finite].norm().clamp(min=1e-30)
+    return float(error.nan_to_num(torch.inf))

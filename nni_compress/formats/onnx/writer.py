@@ -8,7 +8,9 @@ from pathlib import Path
 
 from nni_compress.errors import listing
 from nni_compress.formats.onnx.exporters import Draft, Exporter, exporters_for, reason_of
+from nni_compress.formats.onnx.integers import in_onnx_forms
 from nni_compress.formats.onnx.subject import Sizes, Subject, Tensors
+from nni_compress.formats.onnx.tidying import tidy_integers
 from nni_compress.formats.onnx.verify import Session
 from nni_compress.support.progress import Progress
 
@@ -109,13 +111,16 @@ class _Writer:
         # After a run at other sizes, the graph has that computation instead of its result.
         self._case({axis: self._other_than(axis, sizes[axis]) for axis in free})
         try:
-            draft = exporter(subject, inputs, list(self._outputs), _with_derived(subject, free))
+            with in_onnx_forms(subject.model):
+                draft = exporter(subject, inputs, list(self._outputs), _with_derived(subject, free))
         except Exception as error:
             raise ExportError(reason_of(error)) from None
+        if subject.is_quantized:
+            tidy_integers(draft.program.model)
         draft.program.save(self._file, external_data=False)
         operations = {node.op_type for node in draft.program.model.graph.all_nodes()}
         try:
-            return draft, Session(self._file, operations)
+            return draft, Session(self._file, operations, is_rounded=subject.is_quantized)
         except Exception as error:
             raise ExportError(f"onnxruntime can't load it ({error!s:.200})") from None
 

@@ -1,0 +1,203 @@
+"""Quantised weights in ONNX's standard forms, which onnxruntime runs on its integer kernels.
+
+A weight is its integers behind a `DequantizeLinear`, in blocks if it has groups. An activation that
+is rounded passes a `QuantizeLinear` and a `DequantizeLinear`. An embedding gathers its integers.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, cast
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from nni_compress.execution.modes import is_tracing
+from nni_compress.kernels.integer import packing
+from nni_compress.kernels.integer.activations import LARGEST_BYTE
+from nni_compress.kernels.integer.proxy import Run
+from nni_compress.kernels.integer.swapping import places_of_weights
+from nni_compress.kernels.integer.weight import IntegerMatrix, QuantizedWeight
+from nni_compress.layers.calls import LayerCall
+from nni_compress.layers.layout import Axis
+
+BLOCKS_OPSET = 21  # the first that has blocks and 4-bit integers
+_LARGEST_BIAS = 1 << 30  # in units of the input's step times the weight's scale
+
+
+class _Traced(torch.autograd.Function):
+    @staticmethod
+    def forward(_: Any, name: str, attributes: Any, compute: Any, *inputs: Tensor) -> Any:
+        return compute()
+
+    @staticmethod
+    def symbolic(graph: Any, name: str, attributes: Any, compute: Any, *inputs: Any) -> Any:
+        return graph.op(name, *inputs, **{f"{key}_i": each for key, each in attributes.items()})
+
+
+def _node(
+    name: str, inputs: list[Tensor], compute: Callable[[], Tensor], **attributes: Any
+) -> Tensor:
+    """Add an ONNX operation to the graph. `compute` does the same in torch."""
+    if is_tracing():
+        return cast(Tensor, _Traced.apply(name, attributes, compute, *inputs))
+    like = compute()
+    return torch.onnx.ops.symbolic(name, inputs, attributes, dtype=like.dtype, shape=like.shape)
+
+
+def _round(x: Tensor, step: Tensor, zero: Tensor) -> Tensor:
+    def compute() -> Tensor:
+        return ((x / step).round() + zero).clamp(0, LARGEST_BYTE).to(torch.uint8)
+
+    q = _node("QuantizeLinear", [x, step, zero], compute)
+    return _node("DequantizeLinear", [q, step, zero], lambda: (q.float() - zero) * step)
+
+
+def _dequantize(integers: Tensor, scales: Tensor, axis: int, *zeros: Tensor) -> Tensor:
+    def compute() -> Tensor:
+        return integers * scales.view(-1, *[1] * (integers.ndim - axis - 1))
+
+    return _node("DequantizeLinear", [integers, scales, *zeros], compute, axis=axis)
+
+
+class _OnnxMatrix(IntegerMatrix):
+    """Its `codes` are int8 whatever its bits, and its `scales` are float32."""
+
+    constants: dict[str, Tensor]
+
+    def blank(self) -> IntegerMatrix:
+        part = _OnnxMatrix()
+        part.constants = {k: v for k, v in self.constants.items() if k.endswith(("step", "zero"))}
+        return part
+
+    def _range(self, side: str) -> tuple[Tensor, Tensor]:
+        return self.constants[f"{side}_step"], self.constants[f"{side}_zero"]
+
+    def _floats(self) -> Tensor:
+        """Return the weight without its factors, as `[outputs, inputs]`."""
+        if "columns" not in self.constants or is_tracing():
+            groups = self.codes.view(-1, self.group_size or self.inputs)
+            return _dequantize(groups, self.scales.flatten(), 0).view(self.codes.shape)
+        columns, scales = self.constants["columns"], self.constants["column_scales"]
+        size = self.group_size or self.inputs
+
+        def compute() -> Tensor:
+            return columns * scales.repeat_interleave(size, 0)
+
+        return _node("DequantizeLinear", [columns, scales], compute, axis=0, block_size=size).T
+
+    def dequantized(self) -> Tensor:
+        matrix = self._floats()
+        return self.in_layout(matrix if self.factors is None else matrix * self.factors)
+
+    def rows(self, indices: Tensor) -> Tensor:
+        codes, scales = (torch.embedding(each, indices) for each in (self.codes, self.scales))
+        if self.group_size is None:
+            return codes.float() * scales
+        return codes.float() * scales.repeat_interleave(self.group_size, -1)
+
+    def product(self, call: LayerCall, run: Run) -> Tensor:
+        x, bias, window = call.input.tensor, call.bias, call.input.window
+        x = x if self.factors is None else x * self.factors
+        if "filters" in self.constants and (bias is None) == ("bias" not in self.constants):
+            y = self._static_form(x, run, is_linear=window is None)
+            if window is not None and self.output_range is not None:
+                return _round(y, *self._range("output"))
+        elif window is None:
+            y = self._linear_form(x) if bias is None else self._linear_form(x) + bias
+        else:
+            x = x if self.input_range is None else _round(x, *self._range("input"))
+            y = run(x, self.in_layout(self._floats()), bias)
+        return _round(y, *self._range("output")) if self.mode.rounds_output else y
+
+    def _linear_form(self, x: Tensor) -> Tensor:
+        if self.mode.activations is None or self.group_size is not None:
+            x = x if self.input_range is None else _round(x, *self._range("input"))
+            return x @ self._floats().T
+        weight = _dequantize(self.codes.T, self.scales.flatten(), 1)
+        if self.input_range is not None:
+            return _round(x, *self._range("input")) @ weight
+        # ONNX takes one range for all tokens, so each is first divided by its own peak.
+        peak = x.abs().amax(-1, keepdim=True).clamp(min=1e-30)
+        return _round(x / peak, *self._range("unit")) @ weight * peak
+
+    def _static_form(self, x: Tensor, run: Run, *, is_linear: bool) -> Tensor:
+        known, bias = self.constants, None
+        weight = _dequantize(known["filters"], known["filter_scales"], 0, known["filter_zeros"])
+        if "bias" in known:
+            bias = _dequantize(known["bias"], known["bias_scales"], 0)
+        if not is_linear:
+            return run(_round(x, *self._range("input")), weight, bias)
+        tokens = _round(x.reshape(-1, self.inputs), *self._range("input"))
+        return F.linear(tokens, weight, bias).view(*x.shape[:-1], weight.shape[0])
+
+
+class _OnnxWeight(_OnnxMatrix, nn.Module):
+    """Stands in for a `QuantizedWeight` while a model is exported."""
+
+    def __init__(self, weight: QuantizedWeight, bias: Tensor | None) -> None:
+        super().__init__()
+        self.shape, self.outputs, self.inputs = weight.shape, weight.outputs, weight.inputs
+        self.mode, self.like = weight.mode, weight.like
+        codes, scales = packing.to_integers(weight.codes, weight.inputs), weight.scales.float()
+        tensors = {"codes": codes.contiguous(), "scales": scales, "factors": weight.factors}
+        self.input_range, self.output_range = weight.input_range, weight.output_range
+        # A token that has been divided by its peak lies between -1 and 1.
+        ranges = {"input": self.input_range, "output": self.output_range}
+        for side, given in (ranges | {"unit": torch.tensor([1 / 127, 128])}).items():
+            if given is not None:
+                tensors |= {f"{side}_step": given[0].clone(), f"{side}_zero": given[1].byte()}
+        is_linear = weight.ndim == 2 and bias is not None
+        is_plain = is_linear or (weight.ndim > 2 and weight.outputs == Axis(0))
+        if is_plain and self.input_range is not None and not weight.group_size:
+            filters = codes if is_linear else codes.reshape(self.shape)
+            tensors |= _filters(filters, scales[:, 0], self.input_range[0], bias)
+        elif weight.bits == 4:
+            tensors |= {"columns": codes.T.contiguous(), "column_scales": scales.T.contiguous()}
+        for name, tensor in tensors.items():
+            self.register_buffer(name, tensor)
+
+    @property
+    def constants(self) -> dict[str, Tensor]:  # type: ignore[override]
+        return dict(self.named_buffers(remove_duplicate=False))
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return nn.Module.__getattr__(self, name)
+        except AttributeError:
+            return super().__getattr__(name)
+
+
+def _filters(codes: Tensor, scales: Tensor, step: Tensor, bias: Tensor | None) -> dict[str, Tensor]:
+    """Return a static layer's tensors. The bias is int32, so tiny filters get coarser scales."""
+    least = 0 if bias is None else bias.abs() / _LARGEST_BIAS / step
+    coarser = scales.abs().clamp(min=least).clamp(min=1e-30)
+    filters = (codes * (scales / coarser).view(-1, *[1] * (codes.ndim - 1))).round().to(torch.int8)
+    # Without explicit zero points, onnxruntime computes a `Gemm` in float.
+    tensors = {
+        "filters": filters,
+        "filter_scales": coarser,
+        "filter_zeros": codes.new_zeros(len(codes)),
+    }
+    if bias is not None:
+        tensors |= {"bias": (bias / (coarser * step)).round().int(), "bias_scales": coarser * step}
+    return tensors
+
+
+@contextmanager
+def in_onnx_forms(model: nn.Module) -> Iterator[None]:
+    """Make the model's quantised layers emit their ONNX forms inside the block."""
+    found = places_of_weights(model)
+    try:
+        for weight, places in found.items():
+            bias = getattr(places[0].module, "bias", None) if len(places) == 1 else None
+            stand_in = _OnnxWeight(weight, bias.detach() if isinstance(bias, Tensor) else None)
+            for place in places:
+                setattr(place.module, place.attribute, stand_in)
+        yield
+    finally:
+        for weight, places in found.items():
+            for place in places:
+                setattr(place.module, place.attribute, weight)
