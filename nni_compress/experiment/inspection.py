@@ -7,9 +7,11 @@ from pathlib import Path
 
 from nni_compress.execution.tensors import index_tensors
 from nni_compress.experiment.job import Job
+from nni_compress.formats import quantized
 from nni_compress.formats.manifest import dense_shapes
 from nni_compress.formats.model_file import read_model_file
 from nni_compress.graph.analysis import analyse
+from nni_compress.kernels.integer.packing import to_integers
 from nni_compress.profiling.profile import profile
 from nni_compress.support.tables import format_table
 
@@ -21,13 +23,17 @@ def describe_file(path: Path) -> str:
     for name, entry in file.manifest["tensors"].items():
         parts = list(file.parts_of(name).values())
         size = math.prod(entry["shape"]) * (2 if "complex" in entry.get("dtype", "") else 1)
+        dtype, numbers = entry.get("dtype", str(parts[0].dtype).removeprefix("torch.")), parts[0]
+        if entry["coding"] == quantized.CODING:
+            weight = quantized.decode(entry, file.parts_of(name))
+            dtype, numbers = f"int{weight.bits}", to_integers(weight.codes, weight.inputs)
         rows.append(
             [
                 " = ".join([name, *entry.get("tied", [])]),
                 str(entry["shape"]),
                 str(resized.get(name) or ""),
-                entry.get("dtype", str(parts[0].dtype).removeprefix("torch.")),
-                f"{1 - int((parts[0] != 0).sum()) / size:.1%}" if size else "",
+                dtype,
+                f"{1 - int((numbers != 0).sum()) / size:.1%}" if size else "",
                 entry["coding"],
                 f"{sum(part.nbytes for part in parts):,}",
             ]

@@ -13,6 +13,8 @@ from nni_compress.config import values
 from nni_compress.errors import ConfigError, KeyPath, format_path, inside
 from nni_compress.experiment import user_code
 from nni_compress.experiment.sections import Spec, reference_in, section, without_empty
+from nni_compress.quantizers.quantize import ACTIVATIONS
+from nni_compress.quantizers.targets import BITS, GROUP_SIZE
 from nni_compress.search.auto import KINDS, check_goal
 
 # The keys of a prune stage that are passed on to the pruner, which validates them itself.
@@ -21,6 +23,7 @@ PRUNER_ARGUMENTS = (
     *("statistics_batch_num", "activation", "regrow", "schedule", "penalty", "reset_weights"),
 )
 _CUTS = {"prune", "shrink", "auto"}  # the stages that remove weights
+_FINAL = {"compile_sparse", "quantize", "qat"}  # those whose result is only for inference
 # A `config_list` with a single entry may be written without a list around it.
 _ENTRIES = values.Value(lambda given: [given] if isinstance(given, Mapping) else given)
 
@@ -38,9 +41,9 @@ def check_stages(stages: Sequence[Any], folder: Path) -> list[Spec]:
                 "each stage with a dash, and indent its settings under it",
                 path=path,
             )
-        if checked and "compile_sparse" in checked[-1]:
+        if checked and (last := next(iter(checked[-1]))) in _FINAL:
             raise ConfigError(
-                f"{place} follows compile_sparse, which is for inference; put that last", path=path
+                f"{place} follows {last}, which is for inference; put that last", path=path
             )
         ((kind, settings),) = stage.items()
         settings = _CHECKS[kind]({} if settings is None else settings, (*path, kind), folder)
@@ -120,6 +123,21 @@ def _auto(given: Any, path: KeyPath, folder: Path) -> Spec:
     return {"calibration": 8} | spec
 
 
+def _quantize(given: Any, path: KeyPath, folder: Path) -> Spec:
+    keys = {"bits": BITS, "group_size": GROUP_SIZE, "algorithm": values.TEXT}
+    keys |= {"config_list": _ENTRIES, "calibration": values.integer(1)}
+    spec = section(given, keys | {"activations": values.one_of([*ACTIVATIONS, "float"])}, path)
+    if ":" in spec.get("algorithm", ""):
+        spec["algorithm"] = user_code.locate_attribute(spec["algorithm"], folder)
+    return {"calibration": 8} | spec
+
+
+def _qat(given: Any, path: KeyPath, folder: Path) -> Spec:
+    spec = section(given, {"config_list": _ENTRIES, "train": object}, path, ["train"])
+    spec["train"] = _train(spec["train"], (*path, "train"), folder)
+    return {"config_list": [{"op_types": ["default"]}]} | spec
+
+
 def _recover(given: Any, path: KeyPath, folder: Path) -> Spec:
     keys = {"calibration": values.integer(1), "steps": values.integer(0)}
     return {"calibration": 16, "steps": 0} | section(given, keys, path)
@@ -131,5 +149,7 @@ _CHECKS: dict[str, Callable[[Any, KeyPath, Path], Spec]] = {
     "auto": _auto,
     "shrink": lambda given, path, _: section(given, {"exact": values.FLAG}, path),
     "recover": _recover,
+    "quantize": _quantize,
+    "qat": _qat,
     "compile_sparse": lambda given, path, _: section(given, {}, path),
 }

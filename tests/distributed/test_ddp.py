@@ -155,3 +155,17 @@ def test_a_failure_on_one_rank_reaches_the_other(two_ranks):
 def test_a_wrong_process_group():
     with pytest.raises(nc.ConfigError, match="process_group is True"):
         nc.LevelPruner(network(), HALF, process_group=True)
+
+
+def with_simulated_rounding(rank):
+    optimizer = sgd(model := network())
+    quantizer = nc.QATQuantizer(model, [HIDDEN | {"quant_bits": 4}], optimizer)
+    train(wrapped(quantizer.compress(), rank), optimizer, data(rank))
+    return snapshot(model), quantizer.state_dict()["layers"]
+
+
+def test_two_ranks_learn_the_ranges_of_one_process(two_ranks):
+    first, second = two_ranks(with_simulated_rounding)
+    assert_same(first, second)
+    assert first[1]["fc2.weight"]["learned"]["input"]["value"] != 0
+    torch.testing.assert_close(first, with_simulated_rounding(None), atol=1e-4, rtol=1e-3)

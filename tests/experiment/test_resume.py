@@ -45,6 +45,7 @@ stages:
       train: {epochs: 2, scheduler: CosineAnnealingLR}
   - recover: {calibration: 2, steps: 2}
   - train: {epochs: 2, distill: true}
+  - qat: {config_list: {op_types: [default], quant_bits: 4}, train: {epochs: 2}}
 """
 
 

@@ -192,3 +192,13 @@ def test_a_just_in_time_checkpoint_resumes_to_the_same_end(tmp_path, monkeypatch
         trainers.with_transformers("steps", tmp_path, saves=False, enable_jit_checkpoint=True)
     resumed = trainers.with_transformers("steps", tmp_path, resume=tmp_path / "checkpoint-5")
     assert_same(outcome(*resumed), expected)
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_simulated_rounding_resumes_to_the_same_integers(name, tmp_path):
+    recipe = nc.QATQuantizer, [LAYERS | {"quant_bits": 4}], {}
+    _, whole = RUNS[name](recipe, tmp_path)
+    _, resumed = RUNS[name](recipe, tmp_path / "on", saves=False, resume=tmp_path / STOPS[name][1])
+    states = [each.pruner.convert().model.state_dict() for each in (whole, resumed)]
+    assert any(key.endswith("weight.input_range") for key in states[0])
+    assert_same(*states)

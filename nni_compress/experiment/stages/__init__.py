@@ -2,8 +2,10 @@
 
 from nni_compress.experiment.stages.base import Stage
 from nni_compress.experiment.stages.prune import PruneStage
+from nni_compress.experiment.stages.qat import QATStage
 from nni_compress.experiment.stages.single_call import (
     AutoStage,
+    QuantizeStage,
     RecoverStage,
     ShrinkStage,
     SparseStage,
@@ -16,5 +18,7 @@ STAGES: dict[str, type[Stage]] = {
     "auto": AutoStage,
     "shrink": ShrinkStage,
     "recover": RecoverStage,
+    "quantize": QuantizeStage,
+    "qat": QATStage,
     "compile_sparse": SparseStage,
 }

@@ -12,15 +12,20 @@ from nni_compress.errors import ConfigError
 from nni_compress.execution.batches import device_of
 from nni_compress.execution.models import clean_copy
 from nni_compress.execution.tensors import index_tensors
+from nni_compress.experiment import user_code
 from nni_compress.experiment.job import Job
 from nni_compress.experiment.log import RunLog
 from nni_compress.experiment.sections import Spec
 from nni_compress.experiment.stages.base import Stage
 from nni_compress.pruners.compile_sparse import compile_sparse
 from nni_compress.pruners.mask_set import finalize, held_masks, hold_zeros
+from nni_compress.quantizers.quantize import quantize
+from nni_compress.quantizers.targets import check_config, find_targets
+from nni_compress.rounders.base import find_rounder
 from nni_compress.search.auto import auto_compress
 from nni_compress.search.dimensions import find_search_space
 from nni_compress.search.uniform import require_config
+from nni_compress.surgery.edits import Surgery, weight_folds
 from nni_compress.surgery.shrink import shrink
 from nni_compress.training.recover import recover
 
@@ -103,6 +108,35 @@ class AutoStage(_SingleCallStage):
             **goal,
         )
         self.figures |= {"config_list": result.config_list, "notes": dict(result.report.pinned)}
+        self.record_fidelity(result.report.fidelity)
+        log.say(f"\n{result.report}\n")
+        return result.model
+
+
+class QuantizeStage(_SingleCallStage):
+    def __init__(self, job: Job, settings: Spec) -> None:
+        super().__init__(job, settings)
+        algorithm = settings.get("algorithm", "auto")
+        if ":" in algorithm:
+            self.settings = settings | {"algorithm": user_code.import_attribute(algorithm)}
+        if algorithm != "auto":
+            find_rounder(self.settings["algorithm"])
+        plain = Surgery(weight_folds(job.model)).on_copy(job.model)
+        find_targets(plain, check_config(settings.get("config_list")))
+
+    def _apply(self, model: nn.Module, log: RunLog) -> nn.Module:
+        options = {key: value for key, value in self.settings.items() if key != "calibration"}
+        if options.get("activations") == "float":  # in YAML, an empty value means the default
+            options["activations"] = None
+        result = quantize(
+            model,
+            self.job.inputs,
+            self._calibration(),
+            forward=self.job.task.named_outputs,
+            validation=self._validation(),
+            **options,
+        )
+        self.figures["notes"] = {row.name: row.note for row in result.report if row.note}
         self.record_fidelity(result.report.fidelity)
         log.say(f"\n{result.report}\n")
         return result.model
