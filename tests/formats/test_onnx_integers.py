@@ -1,0 +1,76 @@
+"""A quantised model's ONNX file is small, right, and runs on onnxruntime's integer kernels."""
+
+from collections import Counter
+
+import onnx
+import onnxruntime
+import pytest
+import torch
+from torch import nn
+
+import nni_compress as nc
+from tests import zoo
+from tests.quantizers.support import error, quantized
+
+
+def operations_and_output(model, example, x, tmp_path):
+    nc.export_onnx(model, example, tmp_path / "model.onnx")
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
+    options.optimized_model_filepath = str(tmp_path / "run.onnx")
+    session = onnxruntime.InferenceSession(tmp_path / "model.onnx", options)
+    nodes = onnx.load(tmp_path / "run.onnx").graph.node
+    return Counter(n.op_type for n in nodes), torch.tensor(
+        session.run(None, {"input": x.numpy()})[0]
+    )
+
+
+def test_a_residual_network_stays_in_bytes(tmp_path):
+    from torchvision.models.resnet import BasicBlock
+
+    stem = nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU(), nn.MaxPool2d(2)
+    model = nn.Sequential(*stem, BasicBlock(8, 8), BasicBlock(8, 8), nn.Conv2d(8, 4, 1))
+    model[0].weight.data[0] *= 1e-9  # its bias wouldn't fit 32 bits at its own scale
+    small, x = quantized(model, (3, 10, 10), 0.06).model, torch.randn(3, 3, 12, 14)
+    counts, y = operations_and_output(small, torch.randn(2, 3, 10, 10), x, tmp_path)
+    assert (counts["QLinearConv"], counts["QLinearAdd"], counts["QuantizeLinear"]) == (6, 2, 1)
+    assert error(y, small(x)) < 0.06
+
+
+@pytest.mark.parametrize(
+    ("options", "operation", "bytes_per_weight"),
+    [
+        ({"activations": "static"}, "QGemm", 1),
+        ({"activations": "dynamic"}, "MatMulIntegerToFloat", 1),
+        ({"activations": None, "bits": 4}, "MatMulNBits", 0.57),
+    ],
+)
+def test_a_linear_layer_has_its_integer_form(options, operation, bytes_per_weight, tmp_path):
+    small, x = (
+        quantized(nn.Linear(512, 256), (3, 512), 0.2, **options).model,
+        torch.randn(4, 7, 512),
+    )
+    x[0] *= 1000 if "dynamic" in options.values() else 1
+    counts, y = operations_and_output(small, x[1:3, :3], x, tmp_path)
+    assert counts[operation] == 1
+    assert error(y[1:], small(x)[1:]) < 0.02
+    assert (tmp_path / "model.onnx").stat().st_size < 1.1 * bytes_per_weight * 512 * 256
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+def test_the_tracing_exporter_writes_integers_too(bits, tmp_path):
+    model, tokens = zoo.Tagger().eval(), torch.randint(100, (9, 12))
+    small = nc.quantize(model, tokens, [tokens], bits=bits, activations="dynamic").model
+    _, y = operations_and_output(small, tokens[:2, :5], tokens, tmp_path)
+    stored = onnx.load(tmp_path / "model.onnx").graph.initializer
+    assert sum(each.data_type == onnx.TensorProto.INT8 for each in stored) >= 2
+    assert error(y, small(tokens)) < 0.02
+
+
+def test_a_tied_language_model_exports_with_its_cache_and_one_table(tmp_path):
+    sizes = {"vocab_size": 8000, "num_hidden_layers": 1, "tie_word_embeddings": True}
+    model = zoo.from_transformers("LlamaForCausalLM", zoo.SMALL | sizes).eval()
+    small = nc.quantize(model, x := zoo.inputs_for(model), activations="dynamic").model
+    assert nc.export_onnx(small, x, tmp_path / "model.onnx", cache=True).fixed == {}
+    stored = onnx.load(tmp_path / "model.onnx").graph.initializer
+    assert sum(len(each.raw_data) for each in stored) < 1.25 * 8000 * 64
