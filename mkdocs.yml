@@ -21,6 +21,7 @@ nav:
   - index.md
   - Using it:
       - budgets.md
+      - quantizing.md
       - quickstart.md
       - shrinking.md
       - deploying.md
@@ -30,6 +31,7 @@ nav:
   - Extending it:
       - writing-a-masker.md
       - writing-a-pruner.md
+      - writing-a-rounder.md
       - architecture.md
   - Reference:
       - config.md

@@ -1,9 +1,10 @@
 """Cut half of the channels and heads out of many architectures, and check each result.
 
-python benchmarks/architectures.py known|unseen [NAME ...]
+python benchmarks/architectures.py known|unseen|quantized [NAME ...]
 
 For each model, with random weights: the shrunk output against the masked one on other inputs, a
-training step, the same cut with all parameters frozen, and a reload in a new process.
+training step, the same cut with all parameters frozen, and a reload in a new process. With
+`quantized`, all of them are quantised instead, run on other sizes, and reloaded.
 """
 
 import copy
@@ -98,7 +99,40 @@ def share_left(report, unit):
     return f"{sum(g.after for g in groups) / sum(g.before for g in groups):.2f}" if groups else ""
 
 
+def check_reloading(folder, expected):
+    reloaded = in_new_process(reloaded_outputs, folder, list(expected))
+    same = [
+        name for name, y in expected.items() if torch.equal(torch.from_numpy(reloaded[name]), y)
+    ]
+    print(f"{len(same)} of {len(expected)} reload in a new process with the same output")
+
+
+@torch.no_grad()
+def quantize_all(names):
+    expected = {}
+    print("| model | smaller | layers with integer activations | error |")
+    with tempfile.TemporaryDirectory() as folder:
+        for name in names:
+            torch.manual_seed(0)
+            model, size = build(name), TIMM.get(name, 64)
+            batches = [zoo.inputs_for(model, batch=8, size=size) for _ in range(2)]
+            zoo.enliven(model, batches[0])
+            example = zoo.inputs_for(model, size=size)
+            result = nc.quantize(model, example, batches, algorithm="nearest")
+            others = zoo.inputs_for(model, 3, 9, size if size > 64 or name == "vit_b_16" else 96)
+            expected[name], dense = zoo.run(result.model, others), zoo.run(model, others)
+            nc.save(result.model, Path(folder, name))
+            torch.save(others, Path(folder, f"{name}.pt"))
+            report, error = result.report, (expected[name] - dense).norm() / dense.norm()
+            integer = f"{sum(row.activations is not None for row in report)} of {len(report)}"
+            smaller = report.bytes_before / report.bytes_after
+            print(f"| {name} | {smaller:.2f} | {integer} | {error:.3f} |", flush=True)
+        check_reloading(folder, expected)
+
+
 def main(suite, *chosen):
+    if suite == "quantized":
+        return quantize_all(chosen or [*zoo.NAMES, *TIMM, *TRANSFORMERS])
     names = chosen or (zoo.NAMES if suite == "known" else [*TIMM, *TRANSFORMERS])
     expected = {}
     print("| model | parameters left | Torch-Pruning | heads left | error | groups that broke |")
@@ -132,9 +166,7 @@ def main(suite, *chosen):
             if chosen:
                 print(result.report)
 
-        reloaded = in_new_process(reloaded_outputs, folder, names)
-    same = [name for name in names if torch.equal(torch.from_numpy(reloaded[name]), expected[name])]
-    print(f"{len(same)} of {len(names)} reload in a new process with the same output")
+        return check_reloading(folder, expected)
 
 
 if __name__ == "__main__":

@@ -61,20 +61,25 @@ def language_model(name, data, tuning):
     return Task(model, list(evenly_spaced(valid, 32).split(4)), None, layers, perplexity)
 
 
-def accuracy_on(batches, labels):
+class Accuracy:
+    """A score in percent, which remembers the predictions of the first model and of the latest."""
+
+    def __init__(self, batches, labels):
+        self.batches, self.labels, self.predictions = batches, torch.cat(labels), []
+
     @torch.no_grad()
-    def accuracy(model):
-        outputs = [model(**b) if isinstance(b, dict) else model(b) for b in batches]
-        logits = torch.cat([getattr(output, "logits", output) for output in outputs])
-        return 100 * float((logits.argmax(1) == torch.cat(labels)).float().mean())
+    def __call__(self, model):
+        outputs = [model(**b) if isinstance(b, dict) else model(b) for b in self.batches]
+        classes = torch.cat([getattr(output, "logits", output) for output in outputs]).argmax(1)
+        self.predictions = [*self.predictions[:1], classes]
+        return 100 * float((classes == self.labels).float().mean())
 
-    return accuracy
+    def agreement(self):
+        return 100 * float((self.predictions[0] == self.predictions[-1]).float().mean())
 
 
-def distilbert(data, tuning):
-    """Accuracy on SST-2's dev set; 384 training sentences of over ten words calibrate."""
-    name = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
-    model = transformers.AutoModelForSequenceClassification.from_pretrained(name).eval()
+def sentences(name, data, tuning):
+    """384 training sentences of over ten words, and those to score on: as batches and labels."""
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
 
     def read(file):
@@ -89,9 +94,33 @@ def distilbert(data, tuning):
         return batches, [torch.tensor(list(map(int, labels))) for _, labels in parts]
 
     long = [row for row in read("train.tsv") if len(row[0].split()) > 10]
-    scored = batched(long[-640:] if tuning else read("dev.tsv"))
+    return batched(long[:384]), batched(long[-640:] if tuning else read("dev.tsv"))
+
+
+def distilbert(data, tuning):
+    """Accuracy on SST-2's dev set."""
+    name = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+    model = transformers.AutoModelForSequenceClassification.from_pretrained(name).eval()
+    calibration, scored = sentences(name, data, tuning)
     layers = {"op_names": ["*.q_lin", "*.k_lin", "*.v_lin", "*.lin1"]}
-    return Task(model, *batched(long[:384]), layers, accuracy_on(*scored))
+    return Task(model, *calibration, layers, Accuracy(*scored))
+
+
+def minilm(data, tuning):
+    """The mean cosine to the dense model's embeddings of SST-2's dev sentences."""
+    name = "sentence-transformers/all-MiniLM-L6-v2"
+    dense = transformers.AutoModel.from_pretrained(name).eval()
+    calibration, (batches, _) = sentences(name, data, tuning)
+
+    @torch.no_grad()
+    def embed(model):
+        outputs = [(model(**batch), batch["attention_mask"][..., None]) for batch in batches]
+        return torch.cat([(getattr(y, "last_hidden_state", y) * m).sum(1) for y, m in outputs])
+
+    def cosine(model):
+        return float(torch.cosine_similarity(embed(model), embed(dense)).mean())
+
+    return Task(dense, *calibration, {"op_types": ["Linear"]}, cosine)
 
 
 def photos(data, tuning, mean, std):
@@ -114,16 +143,16 @@ def resnet18(data, tuning):
     model = timm.create_model("resnet18.a1_in1k", pretrained=True).eval()
     settings = model.pretrained_cfg
     calibration, scored = photos(data, tuning, settings["mean"], settings["std"])
-    return Task(model, *calibration, {"op_names": ["layer*.conv1"]}, accuracy_on(*scored))
+    return Task(model, *calibration, {"op_names": ["layer*.conv1"]}, Accuracy(*scored))
 
 
-def vit(data, tuning):
+def vit(data, tuning, batches=12):
     """For time's sake, 64 photos calibrate and the first 192 are scored. All blocks are cut."""
     model = transformers.ViTForImageClassification.from_pretrained("google/vit-base-patch16-224")
     (images, labels), scored = photos(data, tuning, [0.5] * 3, [0.5] * 3)
     layers = {"op_types": ["Linear"], "op_partial_names": [".layer"]}
     return Task(
-        model.eval(), images[:4], labels[:4], layers, accuracy_on(*(s[:12] for s in scored))
+        model.eval(), images[:4], labels[:4], layers, Accuracy(*(s[:batches] for s in scored))
     )
 
 
@@ -133,4 +162,6 @@ TASKS = {
     "distilbert": distilbert,
     "resnet18": resnet18,
     "vit": vit,
+    "vit600": lambda *args: vit(*args, batches=None),
+    "minilm": minilm,
 }

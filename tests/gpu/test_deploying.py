@@ -101,3 +101,12 @@ def test_the_sparse_kernel_says_that_it_is_for_the_cpu():
     model = nc.LevelPruner(mlp().to(GPU), default(0.9)).compress()
     report = nc.compile_sparse(model, torch.randn(4, 8)).report
     assert ["on the CPU" in row.note for row in report] == [True, True]
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+def test_a_model_is_quantised_on_the_gpu_and_gives_the_same_on_the_cpu(bits):
+    model, batches = cnn().to(GPU), [x for x, _ in images(8)]
+    small = nc.quantize(model, batches[0], batches, bits=bits, activations="static").model
+    assert small.conv2.weight.codes.is_cuda
+    expected = small(batches[0].to(GPU)).cpu()
+    torch.testing.assert_close(small.cpu()(batches[0]), expected, atol=0.01, rtol=0)

@@ -46,6 +46,7 @@ def reports():
         "Pruner.report": nc.LevelPruner(model, default(0.5)).report(),
         "shrink": nc.shrink(model, batches[0]),
         "compile_sparse": nc.compile_sparse(model, batches[0]),
+        "quantize": nc.quantize(model, batches[0], batches),
         "profile": nc.profile(model, batches[0]),
     }
 
@@ -89,7 +90,7 @@ def test_released_attributes_exist(instances):
 def test_what_is_exported_is_recorded_and_documented():
     assert {re.match(r"\w+", line)[0] for line in RELEASED} >= set(nc.__all__)
     documented = re.findall(r"^::: nni_compress\.(\w+)$", API_PAGE, re.M)
-    assert {*documented, "AGP_Pruner"} == {*nc.__all__, "maskers"}
+    assert {*documented, "AGP_Pruner", "QAT_Quantizer"} == {*nc.__all__, "maskers"}
 
 
 def test_what_the_manual_says_of_reports_is_recorded(reports):
