@@ -24,7 +24,7 @@ AGREEMENT, PERPLEXITY, COSINE, ERROR = "agreement", "perplexity_ratio", "cosine"
 # For each measure: how to print it, and the range within which a model isn't badly damaged.
 _MEASURES = {
     AGREEMENT: ("the same top class as the dense model for {:.1%}", 0.8, math.inf),
-    PERPLEXITY: ("{:.3g} times the dense model's perplexity", 0, 1.5),
+    PERPLEXITY: ("{:.3f} times the dense model's perplexity", 0, 1.5),
     COSINE: ("a mean cosine of {:.3f} to the dense model's embeddings", 0.9, math.inf),
     ERROR: ("a relative error of {:.3g} from the dense model's outputs", 0, 0.4),
 }

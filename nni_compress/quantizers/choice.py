@@ -25,7 +25,7 @@ STATISTICS = {"inputs": InputSample, "outputs": Extremes}
 _NEGLIGIBLE = 4e-4  # noise, as a share of the signal, that isn't worth any effort
 _NEARLY_EXACT = 1.5e-3
 _TOLERABLE = 4e-3  # beyond this, a layer keeps float activations
-_STRENGTHS = (0.5, 0.75)
+_STRENGTHS = (0.25, 0.5, 0.75)
 _CLEARLY_SLOWER = 1.2
 
 
@@ -63,7 +63,7 @@ def _choose(target: Target, asked: str, *, may_be_float: bool, has_data: bool) -
         return
     inputs = Inputs(layer, finite_statistic(layer, "inputs"), is_stacked=target.is_stacked)
     may_be_static = has_data and asked != "dynamic" and not layer.ref.is_tied
-    is_plain = not (target.is_convolution or target.is_stacked or layer.ref.is_tied)
+    is_plain = not (target.is_convolution or target.is_stacked)
     may_balance = is_plain and has_data and target.bits == 8
     factors, static_range, error = _best_rounding(inputs, may_be_static, may_balance)
     # A static range saves a convolution a pass over its input. In our kernel a token's own range

@@ -12,6 +12,7 @@ from nni_compress.kernels.integer.activations import own_ranges, range_of, round
 from nni_compress.layers.weight import LayerWeight
 
 _VALUES = 1 << 18  # about how many of a layer's inputs are kept, in whole rows
+_MANY = 32  # outputs or samples, from which their mean is worth taking out
 _CLIPPINGS = (1, 0.85, 0.7, 0.55, 0.4)  # the shares of the observed range that are tried
 
 
@@ -67,12 +68,14 @@ class Inputs:
     """A sample of one layer's inputs, on which ways to round them are compared.
 
     Errors are estimated as if the channels were uncorrelated: an error in a channel counts by the
-    squared weights that read it.
+    squared weights that read it. What all samples share is no signal. Nor is what many outputs
+    share, as with the logits of a language model, whose mean is far larger than their differences.
     """
 
     def __init__(self, layer: LayerWeight, sample: Statistic, *, is_stacked: bool) -> None:
         weight = layer.as_matrices(layer.weight.float()).unflatten(2, (layer.shape[1], -1))
-        self._gains = weight.square().sum((1, 3)).flatten()
+        spread = weight - weight.mean(1, keepdim=True) if weight.shape[1] > _MANY else weight
+        self._gains = spread.square().sum((1, 3)).flatten()
         self._weight = weight[0, :, :, 0]
         self._rows, self._low, self._high = (sample[key].float() for key in ("rows", "low", "high"))
         if is_stacked:  # the experts' rows lie side by side, filled up with zeros
@@ -110,7 +113,8 @@ class Inputs:
 
     def _share(self, noise: Tensor) -> float:
         """Average over the rows, so that a few huge tokens don't hide the others' error."""
-        signal = self._rows.square() @ self._gains
+        rows = self._rows - self._rows.mean(0) if len(self._rows) > _MANY else self._rows
+        signal = rows.square() @ self._gains
         if not signal.any():
             return 0.0
         return float((noise / signal.clamp(min=signal[signal > 0].median())).mean())

@@ -118,6 +118,21 @@ class TestChoices:
         assert error(balanced.model(x), model(x)) < error(plain.model(x), model(x)) / 5
         assert "too much noise" in str(without_data.report)
 
+    @pytest.mark.filterwarnings("ignore:the quantised model is badly damaged")
+    @torch.no_grad()
+    def test_a_tied_head_survives_outliers_that_shift_all_its_logits_alike(self):
+        """As in GPT-2, where they hide that the differences between the logits are lost."""
+        table, head, offsets = nn.Embedding(200, 64), nn.Linear(64, 200, False), torch.zeros(64)
+        head.weight, offsets[:2], table.weight[:, :2] = table.weight, 300, 1
+        model = Net(
+            lambda m, x: m.head(m.table(x) / 8 + offsets).softmax(-1), table=table, head=head
+        )
+        tokens = torch.randint(200, (512,))
+        plain = nc.quantize(model, tokens, [tokens], activations=None).model
+        assert error(
+            nc.quantize(model, tokens, [tokens]).model(tokens), model(tokens)
+        ) < 1.1 * error(plain(tokens), model(tokens))
+
     def test_a_config_list_has_nnis_keys(self):
         config_list = [
             {"op_types": ["Conv2d"], "quant_types": ["weight"], "quant_bits": {"weight": 4}},

@@ -94,9 +94,8 @@ class _OnnxMatrix(IntegerMatrix):
 
     def rows(self, indices: Tensor) -> Tensor:
         codes, scales = (torch.embedding(each, indices) for each in (self.codes, self.scales))
-        if self.group_size is None:
-            return codes.float() * scales
-        return codes.float() * scales.repeat_interleave(self.group_size, -1)
+        scales = scales.repeat_interleave(self.group_size, -1) if self.group_size else scales
+        return codes.float() * (scales if self.factors is None else scales * self.factors)
 
     def product(self, call: LayerCall, run: Run) -> Tensor:
         x, bias, window = call.input.tensor, call.bias, call.input.window

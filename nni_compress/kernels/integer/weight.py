@@ -99,7 +99,8 @@ class IntegerMatrix(WeightProxy):
 
     def rows(self, indices: Tensor) -> Tensor:
         codes, scales = (torch.embedding(each, indices) for each in (self.codes, self.scales))
-        return packing.to_floats(codes, scales, self.inputs).to(self.dtype)
+        rows = packing.to_floats(codes, scales, self.inputs)
+        return (rows if self.factors is None else rows * self.factors).to(self.dtype)
 
     def part(self, index: int, count: int) -> IntegerMatrix:
         part, size = self.blank(), self.codes.shape[0] // count
