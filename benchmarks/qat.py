@@ -35,10 +35,10 @@ def network():
         layer = nn.Conv2d(inputs, outputs, size, stride, size // 2, groups=groups, bias=False)
         return [layer, nn.BatchNorm2d(outputs), nn.ReLU()]
 
-    layers = convolution(1, 8, 3, 2)
-    for inputs, outputs, stride in [(8, 16, 2), (16, 24, 1), (24, 48, 2)]:
+    layers = convolution(1, 4, 3, 2)
+    for inputs, outputs, stride in [(4, 8, 2), (8, 8, 1), (8, 16, 2)]:
         layers += convolution(inputs, inputs, 3, stride, inputs) + convolution(inputs, outputs, 1)
-    return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(48, 10))
+    return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(16, 10))
 
 
 def train(model, images, labels, epochs, rate):
@@ -58,6 +58,9 @@ def main(folder):
     data, (images, labels) = read(folder, "train"), read(folder, "t10k")
     first, batches = train(network(), *data, 3, 2e-2), data[0][:1024].split(128)
     models = {"dense": train(copy.deepcopy(first), *data, 2, 5e-3)}
+    models["nearest, without data"] = nc.quantize(
+        models["dense"], batches[0], config_list=CONFIG
+    ).model
     for name in ("nearest", "gptq", "refit"):
         options = {"algorithm": name, "config_list": CONFIG, "activations": "static"}
         models[name] = nc.quantize(models["dense"], batches[0], batches, **options).model

@@ -35,8 +35,9 @@ class Place:
 
     @property
     def tensor(self) -> Tensor:
-        tensor: Tensor = getattr(self.module, self.attribute)
-        return tensor
+        # During quantisation-aware training, the attribute may be a proxy of the parameter.
+        parameter = parameter_slots(self.module).get(self.attribute)
+        return getattr(self.module, self.attribute) if parameter is None else parameter
 
 
 @dataclass(eq=False)

@@ -20,6 +20,8 @@ class ReadOnlyWeight(Tensor):
     def __torch_function__(
         cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
+        if not all(issubclass(kind, Tensor) for kind in types):
+            return NotImplemented  # a quantised weight is among the arguments, and goes first
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
         is_in_place = name in ("__setitem__", "__set__") or (name[-1:] == "_" and name[-2:] != "__")
         written = [*args[:1], kwargs.get("tensor")] if is_in_place else [kwargs.get("out")]

@@ -48,6 +48,11 @@ class Window:
             return [(s // 2, s - s // 2) if self.padding == "same" else (0, 0) for s in self.spans]
         return [(amount, amount) for amount in self.padding]
 
+    def fits(self, sizes: Sequence[int]) -> bool:
+        """Tell whether the kernel fits into an input of these sizes, with its padding."""
+        triples = zip(sizes, self.sides, self.spans, strict=True)
+        return all(size > 0 and size + sum(sides) > span for size, sides, span in triples)
+
     def patches(self, x: Tensor) -> Tensor:
         """Return a view of the patches, shaped `[batch, *positions, channels, *kernel]`."""
         count = len(self.kernel)

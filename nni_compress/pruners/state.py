@@ -14,6 +14,7 @@ from nni_compress.execution.sharding import full_tensor, is_sharded
 from nni_compress.execution.tensors import TensorRef
 from nni_compress.maskers.plan import Outcome
 from nni_compress.pruners.updater import MaskUpdater, Progress, Update
+from nni_compress.support.states import check_format
 
 FORMAT = "nni_compress.pruner"
 VERSION = 1
@@ -70,13 +71,7 @@ def restore_state(updater: MaskUpdater, state: Mapping[str, Any]) -> None:
 
 def check_state(state: Any, own: Mapping[str, Any], tensors: Mapping[str, TensorRef]) -> None:
     """Raise unless `state` comes from a pruner like the one whose state is `own`."""
-    if not isinstance(state, Mapping) or state.get("format") != FORMAT:
-        raise ConfigError("this is no pruner's state; pass what pruner.state_dict() returned")
-    if state.get("version") != VERSION:
-        raise ConfigError(
-            f"the pruner's state has format version {state.get('version')!r}, and this release "
-            f"reads version {VERSION}; upgrade nni_compress"
-        )
+    check_format(state, FORMAT, VERSION, "pruner")
     if "masker" in state and state["masker"] != own["masker"]:
         raise ConfigError(
             f"the state was saved with {state['masker']}, but this pruner has {own['masker']}; "

@@ -65,7 +65,7 @@ class Flow(LayerMode):
         self._read(Operation("output"), output_tensors(outputs))
 
     def products_of(self, weight: Tensor) -> list[Operation]:
-        return [each for each in self.uses[id(weight)] if each.call is not None]
+        return [each for each in self.uses[id(weight)] if each.call and each.call.weight is weight]
 
     def only_product(self, weight: Tensor) -> Operation | None:
         """Return the call that applies a weight, if there is one and nothing else reads it."""

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import torch
@@ -21,9 +20,7 @@ from nni_compress.execution.models import LocalHook, clean_copy, unwrap
 from nni_compress.execution.modes import outside_inference_mode
 from nni_compress.execution.ranks import Ranks
 from nni_compress.execution.sharding import refuse_sharded
-from nni_compress.execution.torch_private import parameter_slots
 from nni_compress.kernels.integer.swapping import make_quantized
-from nni_compress.layers.adapter import host_of
 from nni_compress.layers.obstacles import refuse_quantized
 from nni_compress.profiling.fidelity import measure_fidelity
 from nni_compress.quantizers.choice import chain_convolutions
@@ -31,8 +28,9 @@ from nni_compress.quantizers.flow import Flow
 from nni_compress.quantizers.folding import fold_norms
 from nni_compress.quantizers.memory_format import settle_memory_format
 from nni_compress.quantizers.report import QuantizeReport, build_report
-from nni_compress.quantizers.simulation import SimulatedWeight, Simulation
+from nni_compress.quantizers.simulation import SimulatedWeight, Simulation, StandIns
 from nni_compress.quantizers.targets import Target, check_config, find_targets
+from nni_compress.support.states import check_format
 from nni_compress.surgery import probes
 from nni_compress.surgery.report import Result
 
@@ -86,20 +84,17 @@ class QATQuantizer(steps.StepListener):
     def compress(self) -> nn.Module:
         """Start simulating, and return the model."""
         if not self._hooks:
-            by_host: dict[nn.Module, list[Any]] = defaultdict(list)
+            by_module: dict[nn.Module, StandIns] = defaultdict(StandIns)
             for simulation in self._simulations.values():
                 for place in simulation.target.layer.ref.places:
-                    host = host_of(self.model, place.module_name)
-                    by_host[host].append((place.module, place.attribute, simulation))
-            for host, found in by_host.items():
-                before, after = (
-                    LocalHook(partial(_stand_in, found)),
-                    LocalHook(partial(_leave, found)),
-                )
-                self._hooks.append(host.register_forward_pre_hook(before))
-                self._hooks.append(
-                    host.register_forward_hook(after, prepend=True, always_call=True)
-                )
+                    proxy, path = SimulatedWeight(simulation, place), place.module_name.split(".")
+                    for depth in range(len(path) + 1):
+                        owner = self.model.get_submodule(".".join(path[:depth]))
+                        by_module[owner].proxies[place] = proxy
+            for module, stand_ins in by_module.items():
+                enter, leave = LocalHook(stand_ins.enter), LocalHook(stand_ins.leave)
+                self._hooks.append(module.register_forward_pre_hook(enter))
+                self._hooks.append(module.register_forward_hook(leave, always_call=True))
             steps.listen(self)
         self._activate()
         return self._given_model
@@ -151,13 +146,7 @@ class QATQuantizer(steps.StepListener):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from a state, and start simulating. Load the model's weights as usual."""
-        if not isinstance(state, Mapping) or state.get("format") != FORMAT:
-            raise ConfigError("this is no quantizer's state; pass what its state_dict() returned")
-        if state.get("version") != VERSION:
-            raise ConfigError(
-                f"the quantizer's state has format version {state.get('version')!r}, and this "
-                f"release reads version {VERSION}; upgrade nni_compress"
-            )
+        check_format(state, FORMAT, VERSION, "quantizer")
         ours, theirs = _shapes(self.state_dict()), _shapes(state)
         if other := sorted(n for n in ours.keys() | theirs.keys() if ours.get(n) != theirs.get(n)):
             raise ConfigError(
@@ -221,19 +210,6 @@ class QATQuantizer(steps.StepListener):
 
 
 QAT_Quantizer = QATQuantizer
-
-
-def _stand_in(found: list[Any], host: nn.Module, *_: Any) -> None:
-    """Hide the parameters behind proxies, which Python finds first, while their layer runs."""
-    is_training = host.training and torch.is_grad_enabled()
-    for module, attribute, simulation in found:
-        stored: Any = parameter_slots(module)[attribute]
-        vars(module)[attribute] = SimulatedWeight(simulation, stored, is_training)
-
-
-def _leave(found: list[Any], *_: Any) -> None:
-    for module, attribute, _simulation in found:
-        vars(module).pop(attribute, None)
 
 
 def _shapes(state: Mapping[str, Any]) -> dict[str, Any]:

@@ -6,13 +6,13 @@ factor, so that one learning rate suits all of them.
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from nni_compress.execution.precision import full_precision
+from nni_compress.execution.tensors import Place
 from nni_compress.kernels.integer.activations import range_of, round_through, rounded
 from nni_compress.kernels.integer.proxy import Run, WeightProxy
 from nni_compress.layers.calls import LayerCall
@@ -118,30 +118,47 @@ class Simulation:
             self.observed[side] = found
 
 
-@dataclass(eq=False)
 class SimulatedWeight(WeightProxy):
-    """Stands in for a weight during one call of its layer."""
+    """Stands in for a weight while the model runs. It rounds the weight at each use."""
 
-    simulation: Simulation
-    stored: Tensor
-    is_training: bool
-
-    def __post_init__(self) -> None:
-        self.shape, self.outputs = self.stored.shape, self.simulation.target.layer.layout.outputs
-        self._weight = self.simulation.weight(self.stored)
+    def __init__(self, simulation: Simulation, place: Place) -> None:
+        self._simulation, self._place = simulation, place
+        self.shape, self.outputs = place.tensor.shape, simulation.target.layer.layout.outputs
 
     @property
     def dtype(self) -> torch.dtype:
-        return self.stored.dtype
+        return self._place.tensor.dtype
 
     @property
     def device(self) -> torch.device:
-        return self.stored.device
+        return self._place.tensor.device
 
     def dequantized(self) -> Tensor:
-        return self._weight
+        return self._simulation.weight(self._place.tensor)
 
     def product(self, call: LayerCall, run: Run) -> Tensor:
-        x = self.simulation.activation("input", call.input.tensor, is_training=self.is_training)
-        y = run(x, self._weight, call.bias)
-        return self.simulation.activation("output", y, is_training=self.is_training)
+        is_training = self._place.module.training and torch.is_grad_enabled()
+        x = self._simulation.activation("input", call.input.tensor, is_training=is_training)
+        y = run(x, self.dequantized(), call.bias)
+        return self._simulation.activation("output", y, is_training=is_training)
+
+
+class StandIns:
+    """The hooks that hide the weights inside a module behind proxies, for as long as it runs.
+
+    A module may apply the weight of any module inside it, or be called by itself. So each has such
+    hooks, and the outermost that is running does the work.
+    """
+
+    def __init__(self) -> None:
+        self.proxies: dict[Place, SimulatedWeight] = {}
+        self._placed: list[list[Place]] = []
+
+    def enter(self, *_: Any) -> None:
+        self._placed.append([p for p in self.proxies if p.attribute not in vars(p.module)])
+        for place in self._placed[-1]:  # Python looks here before it asks for a parameter
+            vars(place.module)[place.attribute] = self.proxies[place]
+
+    def leave(self, *_: Any) -> None:
+        for place in self._placed.pop() if self._placed else ():
+            vars(place.module).pop(place.attribute, None)

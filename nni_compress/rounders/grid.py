@@ -40,11 +40,12 @@ class Grid:
         return -8 if self.bits == 4 else -self.high
 
     def scales(self, weight: Tensor, importance: Tensor | None = None) -> Tensor:
-        """Return the smallest scales at which no weight is clipped.
+        """Return the smallest scales at which every weight is within half a step of the grid.
 
         Args:
-            importance: The cost of a squared error in each weight, or in each input's. With it,
-                4-bit scales are shrunk as far as that makes rounding to the nearest cost less.
+            importance: The cost of a squared error in the weights of each input, with one set of
+                inputs for each group of a convolution. With it, 4-bit scales are shrunk as far as
+                that makes rounding to the nearest cost less.
         """
         scaled = weight if self.factors is None else weight / self.factors
         largest = self._grouped(scaled.abs()).amax(2)
@@ -54,6 +55,8 @@ class Grid:
         scales = self.storable(largest / ((self.high - self.low) / 2))
         if importance is None or self.bits == 8:
             return scales
+        importance = importance.reshape(-1, weight.shape[1])
+        importance = importance.repeat_interleave(len(weight) // len(importance), 0)
         best, least = scales, torch.full_like(scales, torch.inf)
         for share in _CLIPPINGS:
             steps = self.steps(trial := self.storable(scales * share))

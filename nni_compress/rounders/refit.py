@@ -44,8 +44,7 @@ class RefitRounder(WeightRounder):
             )
         wanted = prior.lerp(solution, _SHARE)
 
-        importance = energy[:, None].expand_as(wanted).flatten(0, 1)
-        scales = grid.scales((wanted / scale[:, None]).flatten(0, 1), importance)
+        scales = grid.scales((wanted / scale[:, None]).flatten(0, 1), energy)
         steps = layer.as_matrices(grid.steps(scales)) * scale[:, None]
         integers = sweep.round(wanted, steps, grid)
         biases = problem.new_values((integers * steps).to(problem.prior))

@@ -101,9 +101,15 @@ def test_code_that_reads_the_weight_gets_its_values():
     def forward(model, x):
         weight = model.fc.weight
         hidden = model.fc(x.to(weight.dtype)) + x @ weight.T + F.linear(x, 2 * weight[:, :])
-        return hidden @ weight  # a tied decoder
+        hidden = hidden + model.fc(hidden @ weight)  # as a tied decoder does
+        queries = model.fc(model.table.weight) + model.fc(model.table.weight[:3])
+        return (hidden + queries.mean(0)) @ torch.cat([weight.t().t(), weight], 1)
 
-    model = quantized(Net(forward, fc=nn.Linear(8, 6)), (8,)).model
+    dense = Net(forward, fc=nn.Linear(8, 6), table=nn.Embedding(3, 8))
+    dense.fc.weight.data[0] = 0
+    model = quantized(dense, (8,), activations="auto").model
+    assert (model.fc.weight == 0)[0].all()
+    assert (abs(model.fc.weight) > 0).equal(model.fc.weight != 0)
     with pytest.raises(RuntimeError, match="edit to it would be lost"):
         model.fc.weight.data.zero_()
 
@@ -177,6 +183,18 @@ class TestBetweenConvolutions:
         model.conv1.register_forward_hook(lambda *call: seen.append(call[2].clone()))
         assert model(x).equal(expected)
         assert (seen[0].dtype, bool(seen[0].min() < 0)) == (torch.float32, True)
+
+    def test_features_that_are_kept_outlast_their_input(self):
+        model = quantized(
+            nn.Sequential(nn.Conv2d(4, 8, 1), nn.ReLU(), nn.Conv2d(8, 4, 1)), (4, 3, 3)
+        ).model
+        x = torch.randn(2, 4, 3, 3).contiguous(memory_format=torch.channels_last)
+        expected, features = nc.dequantize(model)[:2](x).detach(), [model[:2](x) for _ in range(2)]
+        x.normal_()
+        assert error(features[0], expected) < 0.03
+        assert error(torch.asarray(features[1], copy=True), expected) < 0.03
+        with pytest.raises(RuntimeError, match="can't be greater than actual input"):
+            quantized(nn.Conv2d(4, 4, 3), (4, 3, 3)).model(torch.ones(1, 4, 2, 2))
 
     def test_a_branch_that_was_never_seen_gets_floats(self):
         def forward(model, x):

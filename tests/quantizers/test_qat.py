@@ -6,6 +6,7 @@ import io
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import nni_compress as nc
 from tests import zoo
@@ -21,6 +22,7 @@ from tests.support import (
     train,
     zeros,
 )
+from tests.surgery.support import Net
 
 FOUR_BITS = [{"op_types": ["default"], "quant_bits": 4, "group_size": None}]
 EXAMPLE = images()[0][0]
@@ -125,3 +127,26 @@ def test_bad_states_and_an_early_conversion_are_refused():
         quantizer.load_state_dict(quantizer.state_dict() | {"version": 2})
     with pytest.raises(nc.ConfigError, match="differ in 'conv1.weight'"):
         started([{"op_types": ["default"]}])[2].load_state_dict(quantizer.state_dict())
+
+
+@pytest.mark.parametrize("use_reentrant", [False, True])
+def test_a_weight_that_another_module_applies_is_simulated_also_when_recomputed(use_reentrant):
+    inner = Net(lambda m, x: nn.functional.linear(x, m.fc.weight), fc=nn.Linear(16, 16))
+    model = Net(lambda m, x: checkpoint(m.inner, x, use_reentrant=use_reentrant), inner=inner)
+    quantizer, optimizer = nc.QATQuantizer(model, FOUR_BITS), sgd(model, 0.01)
+    for _ in range(3):
+        quantizer.compress()(
+            x := torch.randn(32, 16, requires_grad=True)
+        ).square().mean().backward()
+        optimizer.step()
+    assert error(quantizer.convert().model(x).detach(), model(x).detach()) < 1e-4
+
+
+def test_a_pruner_collects_its_statistics_meanwhile():
+    model, optimizer, _ = started()
+    nc.TaylorFOWeightFilterPruner(
+        model, [{"op_names": ["conv1"], "sparsity": 0.5}], optimizer, 2
+    ).compress()
+    nc.OneshotPruner(model, [{"op_names": ["conv2"], "sparsity": 0.5}], "wanda").compress()
+    train(model, optimizer, images(4))
+    assert [zeros(m.weight) / m.weight.numel() for m in (model.conv1, model.conv2)] == [0.5, 0.5]

@@ -11,36 +11,45 @@ from torch import Tensor
 
 from nni_compress.execution.batches import map_tensors
 
-_QUERIES = {"size", "dim", "numel", "__len__", "shape", "ndim", "device", "requires_grad"}
+_QUERIES = {"size", "dim", "numel", "__len__", "shape", "ndim", "dtype", "device", "requires_grad"}
 
 
 class Deferred(Tensor):
     """The output of a convolution that we expect to go through a ReLU into one other convolution.
 
-    It holds the bytes that this next layer would make of it. If anything else reads it, as on a
-    branch that we didn't see, the floats are computed after all. So it never changes a result.
+    It is a float tensor that holds only the bytes which this next layer would make of it. Anything
+    else that reads it, such as a hook or a branch that we didn't see, gets floats: after the ReLU
+    those that the bytes stand for, and before it the convolution's, which are computed then.
 
     Attributes:
         rounded: The bytes, or None once the floats have been handed out and may have changed.
-        range: The step and the zero point of the bytes.
+        step: What a byte is multiplied by.
         is_rectified: Whether the ReLU has been applied. The bytes include it from the start.
     """
 
     rounded: Tensor | None
-    range: Tensor
+    step: float
     is_rectified: bool
     floats: Callable[[], Tensor]
 
     @staticmethod
-    def of(rounded: Tensor, range: Tensor, compute: Callable[[], Tensor]) -> Deferred:
-        deferred = rounded.as_subclass(Deferred)
-        vars(deferred).update(rounded=rounded, range=range, is_rectified=False)
-        deferred.floats = cache(compute)
-        return deferred
+    def of(rounded: Tensor, step: float, source: Tensor, compute: Callable[[], Tensor]) -> Deferred:
+        """`compute` gives the floats from the convolution's input, `source`."""
+        version = source.is_inference() or source._version
 
-    def bytes_in(self, range: Tensor | None) -> Tensor | None:
+        def floats() -> Tensor:
+            if version != (source.is_inference() or source._version):
+                raise RuntimeError(
+                    "a quantised convolution's output was read only after its input was "
+                    "overwritten; clone the output where you keep it"
+                )
+            return compute()
+
+        return _wrap(rounded, step, floats)
+
+    def bytes_in(self, wanted: Tensor | None) -> Tensor | None:
         """Return the bytes, if they are what rounding to this range would give."""
-        fits = self.is_rectified and range is not None and range.equal(self.range)
+        fits = self.is_rectified and wanted is not None and wanted.tolist() == [self.step, 0]
         return self.rounded if fits else None
 
     @classmethod
@@ -53,14 +62,26 @@ class Deferred(Tensor):
         if (func.__self__.__name__ if name == "__get__" else name) in _QUERIES:
             with torch._C.DisableTorchFunctionSubclass():
                 return func(*args, **kwargs)
-        if name in ("relu", "relu_") and args and (this := args[0]).rounded is not None:
-            before = this.floats
-            if name == "relu" and not kwargs.get("inplace"):
-                this = Deferred.of(this.rounded, this.range, before)
-            this.floats, this.is_rectified = cache(lambda: before().relu()), True
+        if name in ("relu", "relu_") and args and (rounded := args[0].rounded) is not None:
+            step, is_in_place = args[0].step, name == "relu_" or kwargs.get("inplace")
+            this = args[0] if is_in_place else _wrap(rounded, step, args[0].floats)
+            this.floats, this.is_rectified = cache(lambda: rounded.float() * step), True
             return this
-        args, kwargs = map_tensors(settled, (args, kwargs))
+        return cls.__torch_dispatch__(func, types, args, kwargs)
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        args, kwargs = map_tensors(settled, (args, kwargs or {}))
         return func(*args, **kwargs)
+
+
+def _wrap(rounded: Tensor, step: float, floats: Callable[[], Tensor]) -> Deferred:
+    layout = {"strides": rounded.stride(), "dtype": torch.float32, "device": rounded.device}
+    deferred = Tensor._make_wrapper_subclass(Deferred, rounded.shape, **layout)  # type: ignore[arg-type]
+    vars(deferred).update(rounded=rounded, step=step, is_rectified=False, floats=cache(floats))
+    return deferred
 
 
 def settled(tensor: Tensor) -> Tensor:

@@ -100,6 +100,22 @@ class WeightProxy:
     def numel(self) -> int:
         return self.shape.numel()
 
+    def __eq__(self, other: object) -> Any:
+        return (
+            self.dequantized() == other
+            if isinstance(other, int | float | Tensor)
+            else self is other
+        )
+
+    def __ne__(self, other: object) -> Any:
+        return (
+            self.dequantized() != other
+            if isinstance(other, int | float | Tensor)
+            else self is not other
+        )
+
+    __hash__ = object.__hash__
+
     def __len__(self) -> int:
         return self.shape[0]
 
@@ -145,6 +161,7 @@ def _on_floats(name: str) -> Callable[..., Any]:
 _OPERATORS = ("add", "sub", "mul", "truediv", "matmul", "pow")
 for _name in (
     *(f"__{side}{operator}__" for side in ("", "r") for operator in _OPERATORS),
-    *("__neg__", "to", "type", "float", "double", "half", "bfloat16", "cpu", "cuda"),
+    *("__neg__", "__abs__", "__lt__", "__le__", "__gt__", "__ge__"),
+    *("to", "type", "float", "double", "half", "bfloat16", "cpu", "cuda"),
 ):
     setattr(WeightProxy, _name, _on_floats(_name))

@@ -149,6 +149,7 @@ class IntegerMatrix(WeightProxy):
             and not (wants_gradient and torch.is_grad_enabled())
             and (x.ndim > 0 if window is None else x.ndim == self.ndim)
             and x.shape[-dims] == channels
+            and (window is None or window.fits(x.shape[2:]))
         )
 
     def _integer_product(
@@ -182,7 +183,8 @@ class IntegerMatrix(WeightProxy):
             return convolve().to(dtype)
         assert self.output_range is not None
         y = convolve(self.output_range)
-        return Deferred.of(y, self.output_range, convolve) if y.dtype == torch.uint8 else y
+        step = self.output_range.tolist()[0]
+        return Deferred.of(y, step, pixels, convolve) if y.dtype == torch.uint8 else y
 
     def _rounded_input(self, x: Tensor, dims: int) -> Tensor:
         """Return what the integers are multiplied by. A token or an image has `dims` dimensions."""
