@@ -90,29 +90,29 @@ def run(name, task, folder, scores):
         models["ours, nearest"] = timed("ours, nearest", nearest).model
     if name != "distilgpt2":  # the peers don't take its Conv1D
         models["torch.ao"] = timed("torch.ao", lambda: torch_ao_int8(task, is_static))
-        files = {"ours in ONNX": folder / "ours.onnx", "onnxruntime": folder / "peer.onnx"}
+        files = {"onnxruntime": folder / "peer.onnx"}
         example = task.calibration[-1] if isinstance(x, dict) else task.dummy_input
-        nc.export_onnx(ours, example, files["ours in ONNX"])
+        if name in ("resnet18", "distilbert"):
+            nc.export_onnx(ours, example, files.setdefault("ours in ONNX", folder / "ours.onnx"))
         nc.export_onnx(task.model, example, dense := folder / "dense.onnx")
         timed("onnxruntime", lambda: onnxruntime_int8(task, dense, files["onnxruntime"], is_static))
     for label in ("dense", "ours"):
         nc.save(models[label], folder / label)
     sizes = {"dense": folder / "dense", "ours": folder / "ours", **files}
 
-    times = []
-    for threads in (1, 2):
+    times, rounds = [], 5 if name == "vit600" else 30
+    for threads in (2, 1):
         torch.set_num_threads(threads)
         models |= {label: InOnnx(path, threads) for label, path in files.items()}
-        times.append(interleaved({k: partial(call, m, x) for k, m in models.items()}, 20, 2))
+        times.append(interleaved({k: partial(call, m, x) for k, m in models.items()}, rounds))
     for label, model in models.items():
-        speeds = [f"{1e3 * t[label]:.1f} ms, {t['dense'] / t[label]:.2f}x" for t in times]
+        speeds = [f"{1e3 * t[label]:.1f} ms, {t['dense'] / t[label]:.2f}x" for t in times[::-1]]
         size = sizes["dense"].stat().st_size / sizes[label].stat().st_size if label in sizes else 0
         score = f"{task.score(model):.4g}" if scores else ""
         if scores and isinstance(task.score, Accuracy):
             score += f", {task.score.agreement():.1f}% agree"
         cells = [name, label, score, f"{size:.2f}x" * bool(size), *speeds, costs.get(label, "")]
         print("| " + " | ".join(cells) + " |", flush=True)
-    torch.set_num_threads(1)
 
 
 def main():

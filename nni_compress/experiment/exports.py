@@ -18,10 +18,14 @@ from nni_compress.layers.pretrained import config_of, pretrained_parts
 FORMATS = {"safetensors": "model.safetensors", "onnx": "model.onnx", "pretrained": "pretrained"}
 
 
-def check_exports(job: Job, formats: Sequence[str]) -> None:
+def check_exports(job: Job, formats: Sequence[str], stages: Sequence[str]) -> None:
     """Raise a `ConfigError` if it is clear before the run that a format can't be written."""
     if "onnx" in formats:
         require_onnx()
+    if "pretrained" in formats and not {"quantize", "qat"}.isdisjoint(stages):
+        raise ConfigError(
+            "export: 'pretrained' needs float weights; use safetensors or onnx", path=("export",)
+        )
     can_save = pretrained_parts(job.model) and hasattr(job.model, "save_pretrained")
     if "pretrained" in formats and not can_save:
         raise ConfigError(

@@ -26,7 +26,7 @@ def checked_job(spec: Spec) -> Job:
     its place.
     """
     job = make_job(spec, download=False)
-    check_exports(job, spec["export"])
+    check_exports(job, spec["export"], [kind for stage in spec["stages"] for kind in stage])
     stand_in = replace(job, model=clean_copy(job.model))
     for index in range(len(spec["stages"])):
         _make_stage(stand_in, spec, index)
