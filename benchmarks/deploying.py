@@ -162,8 +162,9 @@ def stock_score(folder, kind, name, data, benchmarks):
 def pretrained(name):
     def job(data, folder):
         task = TASKS[name](data, False)
+        *fitted, last = task.calibration
         result = nc.auto_compress(
-            task.model, task.dummy_input, task.calibration, params=0.85, uniform=True
+            task.model, task.dummy_input, fitted, params=0.85, uniform=True, validation=[last]
         )
         padding = nc.export_pretrained(result.model, folder).padding
         kind = type(task.model).__name__

@@ -160,7 +160,8 @@ class CandidateBuilder:
     def prepare(self) -> None:
         """Measure the error curves and fit the cost models, which `allocate` needs."""
         with Progress("measuring what each cut costs"):
-            self.curves = measure_curves(self.dense, self.space, self._calibration)
+            bundles = [bundle.dimensions for bundle in self._bundles or ()]
+            self.curves = measure_curves(self.dense, self.space, self._calibration, bundles)
         for kind in self._kinds:
             self._cost_models[kind] = cost_model(
                 kind, self.space, self.dense, self._half_pruned, self._input

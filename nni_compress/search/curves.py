@@ -27,7 +27,9 @@ from nni_compress.search.dimensions import Counts, Floats, Problems, SearchDimen
 from nni_compress.search.probe import Probe
 
 _TRIED = (0.2, 0.5, 0.8, 1.0)  # where the error is measured, as fractions of the largest cut
+_SAMPLED = 3  # dimensions of a bundle that are measured
 _TINY = 1e-30
+_UNREACHED = "the calibration data never reaches it"
 
 
 @dataclass(frozen=True)
@@ -42,30 +44,48 @@ class ErrorCurve:
 
 
 def measure_curves(
-    model: nn.Module, space: SearchSpace, calibration: Calibration
+    model: nn.Module,
+    space: SearchSpace,
+    calibration: Calibration,
+    bundles: Sequence[Sequence[SearchDimension]] = (),
 ) -> list[ErrorCurve]:
     """Return an error curve for each dimension in `space.free`.
 
     Dimensions that the calibration data never reaches are first removed from it, with `space.pin`.
+
+    Args:
+        bundles: Sets of dimensions that will be cut alike, so that only the sum of their errors
+            matters. A few of each are measured, and the others get the mean of those.
     """
+    samples = {each: _evenly_spread(bundle) for bundle in bundles for each in bundle}
+    wanted = [each for each in space.free if each in samples.get(each, [each])]
     with full_precision(device_of(model)):
-        return _measure_curves(model, space, calibration)
+        curves = _measure_curves(model, space, calibration, wanted)
+    for dimension in [each for each in space.free if each not in curves]:
+        cuts = dimension.choices(1, 1)
+        if errors := [curves[each].at(cuts) for each in samples[dimension] if each in curves]:
+            curves[dimension] = ErrorCurve(cuts, np.mean(errors, 0))
+        else:
+            space.pin(dimension, _UNREACHED)
+    return [curves[dimension] for dimension in space.free]
+
+
+def _evenly_spread(bundle: Sequence[SearchDimension]) -> list[SearchDimension]:
+    return [bundle[len(bundle) * (2 * i + 1) // (2 * _SAMPLED)] for i in range(_SAMPLED)]
 
 
 def _measure_curves(
-    model: nn.Module, space: SearchSpace, calibration: Calibration
-) -> list[ErrorCurve]:
+    model: nn.Module, space: SearchSpace, calibration: Calibration, wanted: list[SearchDimension]
+) -> dict[SearchDimension, ErrorCurve]:
     probe = Probe(model, calibration)
-    readers = list(
-        dict.fromkeys(reader for dimension in space.free for reader in dimension.readers)
-    )
+    readers = list(dict.fromkeys(reader for dimension in wanted for reader in dimension.readers))
     # To save memory, a problem is kept only until all the dimensions that need it have a curve.
     problems: dict[Wrapper, LayerProblem] = {}
     curves: dict[SearchDimension, ErrorCurve] = {}
 
     def finish(ready: Sequence[SearchDimension]) -> None:
         curves.update({dimension: _curve(dimension, problems, probe) for dimension in ready})
-        unfinished = (dimension for dimension in space.free if dimension not in curves)
+        unfinished = (dimension for dimension in wanted if dimension not in curves)
         needed = {reader for dimension in unfinished for reader in dimension.readers}
         for reader in problems.keys() - needed:
             del problems[reader]
@@ -79,15 +99,16 @@ def _measure_curves(
                 # If there are too few samples, the final refit will warn about it.
                 warnings.simplefilter("ignore")
                 problems[layer] = build_problem(layer)
-            waiting = (dimension for dimension in space.free if dimension not in curves)
+            waiting = (dimension for dimension in wanted if dimension not in curves)
             finish(
                 [dimension for dimension in waiting if problems.keys() >= set(dimension.readers)]
             )
-    for dimension in [dimension for dimension in space.free if dimension not in curves]:
+    for dimension in [dimension for dimension in wanted if dimension not in curves]:
         if dimension.readers and problems.keys().isdisjoint(dimension.readers):
-            space.pin(dimension, "the calibration data never reaches it")
-    finish([dimension for dimension in space.free if dimension not in curves])
-    return [curves[dimension] for dimension in space.free]
+            space.pin(dimension, _UNREACHED)
+            wanted.remove(dimension)
+    finish([dimension for dimension in wanted if dimension not in curves])
+    return curves
 
 
 def _curve(dimension: SearchDimension, problems: Problems, probe: Probe) -> ErrorCurve:

@@ -159,6 +159,13 @@ class TestUniform:
         assert nc.export_pretrained(result.model, tmp_path).padding == 0
         assert_reloads(result.model, tmp_path, example)
 
+    def test_a_deep_model_is_measured_at_three_layers(self):
+        model, batches = causal("llama", num_hidden_layers=7), [torch.randint(50, (16, 20))] * 2
+        report = nc.auto_compress(model, batches[0], batches, params=0.95, uniform=True).report
+        errors = [row.error for row in report if "mlp" in row.name]
+        assert errors[0] == errors[6] == pytest.approx(sum(errors[1::2]) / 3)
+        assert len(set(errors[1::2])) == 3
+
     def test_it_loads_where_this_package_cannot_be_imported(self, tmp_path):
         result, example = self.compress("llama", params=0.3, uniform=True)
         assert result.model.config.num_attention_heads == 2
