@@ -35,6 +35,7 @@ class Session:
 
     def __init__(self, file: Path, operations: set[str], *, is_rounded: bool = False) -> None:
         self._is_rounded = is_rounded
+        self._scales: dict[str, float] = {}  # of each output, on the first inputs that were checked
         runtime = require_onnx()
         options = runtime.SessionOptions()
         options.log_severity_level = 4  # its errors reach us as exceptions
@@ -58,7 +59,7 @@ class Session:
         for name, tensor in expected.items():
             distance, allowed = check.difference(actual[name], tensor), check.tolerance(tensor)
             if self._is_rounded:
-                distance, allowed = _overall_distance(actual[name], tensor), _ROUNDING
+                distance, allowed = self._overall_distance(name, actual[name], tensor), _ROUNDING
             if distance > allowed and not (
                 self._selects and self._same_rows(name, actual, expected)
             ):
@@ -93,13 +94,19 @@ class Session:
             min(is_near.any(0).sum(), is_near.any(1).sum()) >= _MATCHED * max(is_near.shape)
         )
 
+    def _overall_distance(self, name: str, actual: Tensor, expected: Tensor) -> float:
+        """Return the relative error of floats, and for anything else the share that differs.
 
-def _overall_distance(actual: Tensor, expected: Tensor) -> float:
-    """Return the relative error of floats, and for anything else the share that differs."""
-    if actual.shape != expected.shape or not expected.numel():
-        return check.difference(actual, expected)
-    if not expected.is_floating_point():
-        return float((actual != expected).float().mean())
-    finite = expected.isfinite()
-    error = (actual - expected)[finite].norm() / expected[finite].norm().clamp(min=1e-30)
-    return float(error.nan_to_num(torch.inf))
+        A made-up input may give outputs near zero, which rounding disturbs no less than others. So
+        the error is relative to at least the scale that the example's outputs had.
+        """
+        if actual.shape != expected.shape or not expected.numel():
+            return check.difference(actual, expected)
+        if not expected.is_floating_point():
+            return float((actual != expected).float().mean())
+        finite = expected.isfinite()
+        error, scale = (
+            float(each[finite].square().mean().sqrt().nan_to_num(torch.inf))
+            for each in (actual - expected, expected)
+        )
+        return error / max(scale, self._scales.setdefault(name, scale), 1e-30)
