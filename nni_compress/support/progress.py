@@ -29,6 +29,7 @@ class Progress:
         self._title, self._total, self._unit = title, total, unit
         self._done, self._detail = 0, ""
         self._bar: Any = None
+        self._thread: threading.Thread | None = None
 
     def __enter__(self) -> Progress:
         self._stack: list[Progress] = vars(_local).setdefault("stack", [])
@@ -49,13 +50,17 @@ class Progress:
                 bar_format=form,
                 delay=0.5,
                 miniters=0,
+                disable=False,
             )
         if len(self._stack) == 1:
-            threading.Thread(target=self._keep_showing, daemon=True).start()
+            self._thread = threading.Thread(target=self._keep_showing, daemon=True)
+            self._thread.start()
         return self
 
     def __exit__(self, *_: object) -> None:
         self._ended.set()
+        if self._thread is not None:
+            self._thread.join()
         self._stack.remove(self)
         if self._bar is not None:
             self._bar.close()

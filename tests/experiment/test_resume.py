@@ -74,7 +74,7 @@ def test_a_run_that_is_interrupted_at_every_checkpoint_ends_the_same(
     while (ended := cli("run", everything, "--resume"))[0]:
         assert "interrupted; add --resume" in ended[2]
         stops += 1
-    assert stops == 29
+    assert stops == 32
     assert outcome(tmp_path / "runs/all") == outcome(tmp_path / "whole")
     assert not (tmp_path / "runs/all/checkpoint").exists()
     assert "test accuracy" in cli("run", everything, "--resume")[1]
