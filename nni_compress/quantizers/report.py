@@ -18,7 +18,7 @@ from nni_compress.surgery.report import describe_edits
 
 
 @dataclass(frozen=True)
-class LayerChoice:
+class WeightChoice:
     """How one weight was quantised, and why.
 
     Attributes:
@@ -35,7 +35,7 @@ class LayerChoice:
 
 
 @dataclass(frozen=True, repr=False)
-class QuantizeReport(Rows[LayerChoice]):
+class QuantizeReport(Rows[WeightChoice]):
     """A row for each quantised weight.
 
     Attributes:
@@ -43,7 +43,7 @@ class QuantizeReport(Rows[LayerChoice]):
         dense_ms: The float model's time on `dummy_input`, or None if there was no such input.
     """
 
-    layers: tuple[LayerChoice, ...]
+    layers: tuple[WeightChoice, ...]
     algorithm: str
     bytes_before: int
     bytes_after: int
@@ -89,7 +89,7 @@ def build_report(
     fidelity: Fidelity | None,
 ) -> QuantizeReport:
     rows = tuple(
-        LayerChoice(
+        WeightChoice(
             t.layer.label, t.bits, t.group_size, t.mode.in_torch, t.error, "; ".join(t.reasons)
         )
         for t in targets

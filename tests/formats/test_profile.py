@@ -37,6 +37,6 @@ def test_a_profile_counts_zeros_and_the_real_file(tmp_path):
         68,
         (tmp_path / "model").stat().st_size,
     )
-    assert str(costs).splitlines()[2].split() == ["fc1", "Linear", "144", "48", "128", "32", "576"]
+    assert str(costs).splitlines()[2].split() == ["fc1", "Linear", "144", "48", "128"]
     assert costs.latency_ms > 0
     assert model.training

@@ -147,7 +147,10 @@ def test_a_run_that_stopped_while_pruning_resumes(tmp_path, capsys):
 def test_a_run_that_stopped_after_shrinking_resumes_to_the_same_result(tmp_path, capsys):
     result, expected = resume("run", tmp_path), json.loads((FROZEN / "run_result.json").read_text())
     assert "Resuming in stage 3" in capsys.readouterr().out
-    assert result["layers"] == expected["layers"]
+    for side, rows in expected["layers"].items():  # rows may have gained keys
+        assert all(
+            a.items() >= b.items() for a, b in zip(result["layers"][side], rows, strict=True)
+        )
     assert result["history"][-2]["loss"] == pytest.approx(expected["history"][-2]["loss"], 1e-4)
 
 

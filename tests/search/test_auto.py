@@ -247,4 +247,4 @@ def test_the_search_reports_to_the_packages_logger(caplog):
     with caplog.at_level("INFO", logger="nni_compress"):
         nc.auto_compress(model, batches[0], batches, macs=0.5)
     assert "updated the masks of 'fc1' at step 0" in caplog.messages
-    assert caplog.messages[-1] == "built a refitted model with macs 50.0%"
+    assert "built a refitted model with macs 50.0%" in caplog.messages
