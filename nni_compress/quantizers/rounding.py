@@ -43,10 +43,9 @@ def round_weights(
         weight, new_biases = _round(target, rounder, means.get(target))
         weights[target.layer.tensor_fqn] = weight
         biases.update(new_biases)
-        if rounder.statistics or target.layer not in solved:
+        if solved:  # the layers that are still to be solved must see this one rounded
             substitutes.update({id(ref.tensor): value for ref, value in new_biases.items()})
-            if solved:
-                substitutes[id(target.layer.ref.tensor)] = weight.dequantized()
+            substitutes[id(target.layer.ref.tensor)] = weight.dequantized()
 
     solved = [each for each in by_layer if each.is_matrix and not each.ref.is_tied]
     solved = solved if rounder.statistics else []
