@@ -12,7 +12,8 @@ from schema import And, Optional, Or
 from torch import Tensor
 
 from nni_compress.formats import coding
-from nni_compress.kernels.integer.weight import TENSORS, Mode, QuantizedWeight
+from nni_compress.kernels.integer.matrix import TENSORS, Mode
+from nni_compress.kernels.integer.weight import QuantizedWeight
 from nni_compress.layers.layout import Axis, StackedAxis
 
 CODING = "quantized"

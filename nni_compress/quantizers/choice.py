@@ -13,7 +13,7 @@ from torch import Tensor
 from nni_compress.calibration.statistic import finite_statistic
 from nni_compress.kernels.integer import operators
 from nni_compress.kernels.integer.activations import range_of
-from nni_compress.kernels.integer.weight import has_integer_kernel
+from nni_compress.kernels.integer.matrix import has_integer_kernel
 from nni_compress.layers.layout import Kind
 from nni_compress.profiling.timing import median_seconds
 from nni_compress.quantizers.flow import Flow, Operation

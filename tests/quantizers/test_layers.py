@@ -35,8 +35,13 @@ LAYERS = {
 def kernel_calls(monkeypatch):
     if operators.INSTRUCTIONS is None:
         pytest.skip("there is no kernel here")
-    calls, product = [], operators.integer_product
-    monkeypatch.setattr(operators, "integer_product", lambda *a: calls.append(a[0]) or product(*a))
+    calls, launch = [], operators.Launch.__call__
+
+    def record(self, x, y=None):
+        calls.extend([x] if self._function is operators.KERNEL.convolve else [])
+        return launch(self, x, y)
+
+    monkeypatch.setattr(operators.Launch, "__call__", record)
     return calls
 
 
@@ -208,3 +213,28 @@ class TestBetweenConvolutions:
         model = Net(lambda m, x: m.fc(m.body(x).view(-1, 16)), body=body, fc=nn.Linear(16, 3))
         result = quantized(model, (1, 6, 6))
         assert set(modes(result).values()) == {"static"}
+
+
+@pytest.mark.parametrize("options", [{"activations": "static"}, {"bits": 4}])
+@torch.no_grad()
+def test_a_repeated_call_notices_every_change(options):
+    def build():
+        return nc.quantize(nn.Linear(128, 8), x, [x], **options).model
+
+    x = torch.randn(2, 128)
+    layer = build()
+
+    def check(x):
+        assert layer(x).equal(copy.deepcopy(layer)(x))
+
+    check(x)
+    layer.bias.add_(1)
+    check(x)
+    layer.weight.codes.zero_()
+    check(x)
+    layer.load_state_dict(build().state_dict())
+    check(x)
+    layer.weight.scales = 2 * layer.weight.scales
+    for each in (x, x[:1], torch.randn(128, 2).T, x[:0]):
+        check(each)
+    assert layer(x * torch.nan).isnan().all()

@@ -17,9 +17,10 @@ from torch.nn import functional as F
 from nni_compress.execution.modes import is_tracing
 from nni_compress.kernels.integer import packing
 from nni_compress.kernels.integer.activations import LARGEST_BYTE
+from nni_compress.kernels.integer.matrix import IntegerMatrix
 from nni_compress.kernels.integer.proxy import Run
 from nni_compress.kernels.integer.swapping import places_of_weights
-from nni_compress.kernels.integer.weight import IntegerMatrix, QuantizedWeight
+from nni_compress.kernels.integer.weight import QuantizedWeight
 from nni_compress.layers.calls import LayerCall
 from nni_compress.layers.layout import Axis
 

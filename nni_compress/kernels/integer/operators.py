@@ -17,8 +17,9 @@ INSTRUCTION_SETS = ("avx2", "avx512", "avx_vnni", "avx512_vnni")  # the later, t
 MAX_INPUTS = 1 << 16  # a longer sum could overflow 32 bits
 GROUP_MULTIPLE = 16  # the widest vector
 
+_CPU = torch.device("cpu")
 _WORK_FOR_A_THREAD = 1 << 20  # multiply-adds; for fewer, waking a thread costs more than it saves
-_FEW_TOKENS = 6  # up to here, it is faster to expand the weights again for each token
+FEW_TOKENS = 6  # up to here, it is faster to expand the weights again for each token
 _EXPANDED_AT_ONCE = 1 << 19  # weights, so that they are still in the cache for the product
 
 
@@ -31,10 +32,38 @@ def usable_sets() -> list[int]:
 INSTRUCTIONS = max(usable_sets(), default=None)  # without any, layers compute in float
 
 
-def _call(function: Any, work: int, tensors: Sequence[Tensor | None], *sizes: int) -> Any:
-    threads = native.threads_for(work // _WORK_FOR_A_THREAD)
-    addresses = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
-    return function(INSTRUCTIONS, threads, native.thread_pool(), *addresses, *sizes)
+class Launch:
+    """A call of the kernel with all settled but the addresses of the input and the output.
+
+    Settling those takes longer than the product of one token does, so layers keep their latest.
+
+    Args:
+        work: The number of multiply-adds.
+        result: The output's shape and dtype.
+    """
+
+    def __init__(
+        self,
+        function: Any,
+        work: int,
+        result: tuple[Sequence[int], torch.dtype],
+        tensors: Sequence[Tensor | None],
+        sizes: Sequence[int],
+    ) -> None:
+        self._function, self._shares = function, work // _WORK_FOR_A_THREAD
+        self._shape, self._dtype = torch.Size(result[0]), result[1]
+        self._tensors = tensors  # so that their addresses stay valid
+        self._fixed = *(0 if each is None else each.data_ptr() for each in tensors), *sizes
+
+    def __call__(self, x: Tensor | None, y: Tensor | None = None) -> Tensor | None:
+        """Return the output for an input of the settled shape, or None if that isn't finite."""
+        x = x if x is None else x.contiguous()
+        y = torch.empty(self._shape, dtype=self._dtype, device=_CPU) if y is None else y
+        threads = native.threads_for(self._shares), native.thread_pool()
+        addresses = 0 if x is None else x.data_ptr(), y.data_ptr()
+        return (
+            None if self._function(INSTRUCTIONS, *threads, *addresses, *self._fixed) is False else y
+        )
 
 
 def _floats(tensor: Tensor | None, count: int) -> Tensor | None:
@@ -85,10 +114,33 @@ def integer_product(
         The outputs, with the channels last. A token or an image that has NaN or infinity gives NaN,
         and then the result is always float32.
     """
-    x, channels, outputs = x.contiguous(), x.shape[-1], codes.shape[0]
-    y = _empty_result(x, codes, window, output_range)
-    if not y.numel():
+    if not (y := _empty_result(x, codes, window, output_range)).numel():
         return y
+    arguments = codes, window, output_range, scales, bias, factors, input_range
+    if integer_launch(x, *arguments)(x, y) is not None:
+        return y
+    scaled = x if factors is None else x * factors
+    is_sound = scaled.isfinite().flatten(1 if window else -1).all(-1)
+    is_sound = is_sound.view(*is_sound.shape, *[1] * (3 if window else 1))
+    y = integer_product(
+        x.where(is_sound, 0), codes, window, None, scales, bias, factors, input_range
+    )
+    return y.where(is_sound, math.nan)
+
+
+def integer_launch(
+    x: Tensor,
+    codes: Tensor,
+    window: Sequence[int],
+    output_range: Tensor | None,
+    scales: Tensor,
+    bias: Tensor | None,
+    factors: Tensor | None,
+    input_range: Tensor | None,
+) -> Launch:
+    """Prepare `integer_product` for inputs like `x`, which isn't empty."""
+    channels, outputs = x.shape[-1], codes.shape[0]
+    y = _empty_result(x, codes, window, output_range)
     if window:
         images, height, width, _ = x.shape
         padded = height + window[6] + window[8], width + window[7] + window[9]
@@ -110,45 +162,48 @@ def integer_product(
     floats = [_floats(scales, outputs), _floats(bias, outputs), _floats(factors, channels)]
     ranges = _floats(input_range, 2), _floats(output_range, 2)
     sizes = is_rounded, images, height, width, channels, outputs, *geometry
-    if _call(KERNEL.convolve, y.numel() * inputs, [x, y, *packed, *floats, *ranges], *sizes):
-        return y
-    scaled = x if factors is None else x * factors
-    is_sound = scaled.isfinite().flatten(1 if window else -1).all(-1)
-    is_sound = is_sound.view(*is_sound.shape, *[1] * (3 if window else 1))
-    y = integer_product(
-        x.where(is_sound, 0), codes, window, None, scales, bias, factors, input_range
-    )
-    return y.where(is_sound, math.nan)
+    tensors = [*packed, *floats, *ranges]
+    return Launch(KERNEL.convolve, y.numel() * inputs, (y.shape, y.dtype), tensors, sizes)
 
 
-def _expansion(
-    x: Tensor | None, y: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None, inputs: int
-) -> Tensor:
+def expansion_launch(
+    tokens: Sequence[int], inputs: int, codes: Tensor, scales: Tensor, bias: Tensor | None
+) -> Launch:
+    """Prepare the product with a few float32 tokens, of the shape `[*tokens, inputs]`.
+
+    Without an input, the launch writes the weights themselves as floats.
+    """
     (outputs, groups), bits = scales.shape, 8 if codes.dtype == torch.int8 else 4
     if codes.nbytes * 8 != outputs * inputs * bits or inputs % (groups * GROUP_MULTIPLE):
         raise ValueError("the quantised weight's tensors don't fit each other, or the input")
-    tensors = x, y, codes.contiguous(), _floats(scales, scales.numel()), _floats(bias, outputs)
-    tokens = 1 if x is None else len(x)
-    sizes = bits, tokens, inputs, outputs, inputs // groups
-    _call(KERNEL.multiply, 4 * tokens * inputs * outputs, tensors, *sizes)
-    return y
+    tensors = (
+        codes.contiguous(),
+        _floats(_in_float32(scales), scales.numel()),
+        _floats(bias, outputs),
+    )
+    sizes = bits, (count := math.prod(tokens)), inputs, outputs, inputs // groups
+    result = (*tokens, outputs), torch.float32
+    return Launch(KERNEL.multiply, 4 * count * inputs * outputs, result, tensors, sizes)
+
+
+def _in_float32(scales: Tensor) -> Tensor:
+    is_ready = scales.dtype == torch.float32
+    return scales if is_ready else packing.derived([scales], "float", scales.float)
 
 
 def expanded_product(x: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None) -> Tensor:
     """Multiply float32 tokens by integer weights, without ever holding all of those as floats."""
-    inputs, outputs = x.shape[-1], codes.shape[0]
+    inputs, outputs, scales = x.shape[-1], codes.shape[0], _in_float32(scales)
     tokens = x.float().reshape(-1, inputs).contiguous()
     y = tokens.new_empty(len(tokens), outputs)
-    if scales.dtype != torch.float32:
-        scales = packing.derived([scales], "float", scales.float)
-    if 0 < len(tokens) <= _FEW_TOKENS:
-        _expansion(tokens, y, codes, scales, bias, inputs)
+    if 0 < len(tokens) <= FEW_TOKENS:
+        expansion_launch([len(tokens)], inputs, codes, scales, bias)(tokens, y)
     else:
         rows = min(outputs, max(4, _EXPANDED_AT_ONCE // inputs // 64) * 64)
         floats = tokens.new_empty(rows, inputs)
         for start in range(0, outputs, rows):
             part = slice(start, start + rows)
-            _expansion(None, floats, codes[part], scales[part], None, inputs)
+            expansion_launch([1], inputs, codes[part], scales[part], None)(None, floats)
             torch.mm(tokens, floats[: outputs - start].T, out=y[:, part])
         y = y if bias is None else y.add_(bias)
     return y.view(*x.shape[:-1], outputs)

@@ -1,0 +1,53 @@
+"""Repeating a layer's latest call of the kernel, without working out its arguments again."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nni_compress.execution.modes import is_tracing
+from nni_compress.kernels.integer import operators
+from nni_compress.kernels.integer.deferred import Deferred
+
+# Takes a layer's input and returns its output, or None if the long way must be taken after all.
+Repeat = Callable[[Tensor], Tensor | None]
+
+
+class Shortcut:
+    """Holds one way to repeat a call, for as long as all that it depends on stays the same.
+
+    Copies and pickles of it are empty, since it holds addresses.
+    """
+
+    def __init__(self) -> None:
+        self._latest: tuple[Any, Repeat | None] = None, None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return tuple, ()
+
+    def get(self, key: Any, prepare: Callable[[], Repeat | None]) -> Repeat | None:
+        known, repeat = self._latest
+        if known != key:
+            self._latest = _, repeat = key, prepare()
+        return repeat
+
+
+def is_plain(x: Any, bias: Tensor | None) -> bool:
+    """Tell whether an input is one that the kernel takes as it is, outside any compiler."""
+    if type(x) is Deferred:
+        x = x.rounded
+    elif type(x) is not Tensor or x.dtype != torch.float32 or x.is_nested:
+        return False
+    if x is None or not x.is_cpu or is_tracing():
+        return False
+    wants_gradient = x.requires_grad or (bias is not None and bias.requires_grad)
+    return not (wants_gradient and torch.is_grad_enabled())
+
+
+def state_of(tensors: Iterable[Tensor | None]) -> list[Any]:
+    """Return something that changes if a tensor is replaced or written to, or the kernel is."""
+    found = [(t.data_ptr(), t.is_inference() or t._version) for t in tensors if t is not None]
+    return [*found, operators.INSTRUCTIONS]
