@@ -42,6 +42,10 @@ class Sweep:
         ordered = hessian.index_select(1, self._order).index_select(2, self._order)
         self._factor = damped_cholesky(ordered, damping)
 
+    def costs(self) -> Tensor:
+        """Return what a squared error in each input's weights costs, once others make up for it."""
+        return self._factor.diagonal(dim1=1, dim2=2).square()[:, self._back]
+
     def solve(self, right: Tensor) -> Tensor:
         """Return `right` times the inverse of the damped Hessian."""
         return torch.cholesky_solve(right[..., self._order].mT, self._factor).mT[..., self._back]

@@ -45,7 +45,8 @@ class Grid:
         Args:
             importance: The cost of a squared error in the weights of each input, with one set of
                 inputs for each group of a convolution. With it, 4-bit scales are shrunk as far as
-                that makes rounding to the nearest cost less.
+                that makes rounding to the nearest cost less. A group's scale then takes the sign
+                that puts its largest weight at -8, which has no counterpart above zero.
         """
         scaled = weight if self.factors is None else weight / self.factors
         largest = self._grouped(scaled.abs()).amax(2)
@@ -57,7 +58,10 @@ class Grid:
             return scales
         importance = importance.reshape(-1, weight.shape[1])
         importance = importance.repeat_interleave(len(weight) // len(importance), 0)
-        best, least = scales, torch.full_like(scales, torch.inf)
+        if self.group_size is not None:
+            highest = self._grouped(scaled).amax(2)
+            scales = largest.where(highest < largest, -largest) / -self.low
+        best, least = self.storable(scales), torch.full_like(scales, torch.inf)
         for share in _CLIPPINGS:
             steps = self.steps(trial := self.storable(scales * share))
             errors = (weight / steps).round_().clamp_(self.low, self.high).mul_(steps).sub_(weight)
@@ -66,9 +70,11 @@ class Grid:
         return best
 
     def storable(self, scales: Tensor) -> Tensor:
-        """Return scales as they are stored: above zero, and for groups with bfloat16's digits."""
-        scales = scales.clamp(min=torch.finfo(torch.float32).tiny)
-        return scales if self.group_size is None else scales.bfloat16().float()
+        """Return scales as they are stored: never zero, and for groups with bfloat16's digits."""
+        tiny = torch.finfo(torch.float32).tiny
+        if self.group_size is None:
+            return scales.clamp(min=tiny)
+        return scales.where(scales.abs() > tiny, tiny).bfloat16().float()
 
     def steps(self, scales: Tensor) -> Tensor:
         """Return what each integer is multiplied by, in a shape that broadcasts over the weight."""

@@ -13,7 +13,9 @@ from nni_compress.solvers.ridge import ridge_on_mask
 
 _SHARE = 0.5  # of the way to the ridge solution; the whole way fits the calibration data's noise
 _STEPS_ON_MASK = 20
-_ERROR = 0.01  # about the share of a layer's variance that rounding leaves unexplained
+# By bits: the least damping, and about the share of a layer's variance that rounding leaves
+# unexplained. Large errors must be spread with caution, or they cancel only on the samples seen.
+_CAUTION = {8: (DAMPING, 0.01), 4: (0.05, 0.1)}
 
 
 @register_rounder("refit")
@@ -33,7 +35,8 @@ class RefitRounder(WeightRounder):
             problem.prior.float(),
             problem.scale.float(),
         )
-        ridge, cross = DAMPING + problem.ridge(_ERROR, problem.inputs), problem.cross.float()
+        damping, error = _CAUTION[grid.bits]
+        ridge, cross = damping + problem.ridge(error, problem.inputs), problem.cross.float()
         energy = hessian.diagonal(dim1=1, dim2=2) * scale.square()
         sweep, kept = Sweep(hessian, energy, ridge), prior != 0
         if kept.all():
@@ -44,7 +47,9 @@ class RefitRounder(WeightRounder):
             )
         wanted = prior.lerp(solution, _SHARE)
 
-        scales = grid.scales((wanted / scale[:, None]).flatten(0, 1), energy)
+        scales = grid.scales(
+            (wanted / scale[:, None]).flatten(0, 1), sweep.costs() * scale.square()
+        )
         steps = layer.as_matrices(grid.steps(scales)) * scale[:, None]
         integers = sweep.round(wanted, steps, grid)
         biases = problem.new_values((integers * steps).to(problem.prior))
