@@ -5,12 +5,12 @@ from __future__ import annotations
 import operator
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from nni_compress.errors import ConfigError
+from nni_compress.errors import ConfigError, inside
 from nni_compress.execution.batches import (
     Forward,
     Loss,
@@ -24,6 +24,7 @@ from nni_compress.execution.batches import (
 
 # Where we stop reading batches from a source that doesn't say how long it is.
 _MAX_BATCHES, _MAX_GIB = 10_000, 8
+_HELD_OUT = 8  # one calibration batch in this many measures the fidelity
 
 
 @dataclass(frozen=True)
@@ -102,3 +103,34 @@ class Calibration:
 def require_batches(count: int) -> None:
     if not count:
         raise ConfigError("calibration gave no batches; pass at least one")
+
+
+class Split(NamedTuple):
+    """The batches to fit on, those to measure the fidelity on, and where those come from."""
+
+    fitted: Calibration
+    held_out: Calibration
+    source: str
+
+
+def split_data(
+    example: Any,
+    calibration: Iterable[Any] | None,
+    validation: Iterable[Any] | None,
+    forward: Forward | None,
+) -> Split:
+    """Read a user's batches. Without `validation`, some of `calibration` is held out."""
+    data, source = Calibration([example], dummy_input=example), "dummy_input"
+    if calibration is not None:
+        data = Calibration(calibration, forward, dummy_input=example).in_memory()
+        require_batches(len(batches := list(data.batches)))
+        source = "the calibration batches, which it was fitted on"
+    if validation is not None:
+        with inside("validation"):
+            held_out = Calibration(validation, forward, dummy_input=example).in_memory()
+            require_batches(len(list(held_out.batches)))
+        return Split(data, held_out, "the validation data")
+    if calibration is None or len(batches) < _HELD_OUT // 2:
+        return Split(data, data, source)
+    fitted = data.with_batches([b for i, b in enumerate(batches) if i % _HELD_OUT != 2])
+    return Split(fitted, data.with_batches(batches[2::_HELD_OUT]), "held-out calibration batches")

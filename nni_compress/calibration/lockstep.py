@@ -100,7 +100,8 @@ class Pass(LayerMode):
 
     Args:
         stops: The ids of the weights to pause before. The caller may change it between pauses.
-        substitutes: What to use in place of some tensors. The caller may change this too.
+        substitutes: What to use in place of some tensors. The caller may change this too. With
+            None it is a *dense* pass, which gives the targets for another.
 
     Attributes:
         pause: Where the pass is waiting. It is None before the pass starts and after it ends.
@@ -108,12 +109,14 @@ class Pass(LayerMode):
     """
 
     def __init__(
-        self, run: Callable[[], Any], stops: Container[int], substitutes: Substitutes
+        self, run: Callable[[], Any], stops: Container[int], substitutes: Substitutes | None
     ) -> None:
         super().__init__()
         self.pause: Pause | None = None
         self.notes: dict[Any, Any] = {}
-        self._run, self._stops, self._substitutes = run, stops, substitutes
+        self.is_dense = substitutes is None
+        self._run, self._stops = run, stops
+        self._substitutes: Substitutes = {} if substitutes is None else substitutes
         self._to_thread: SimpleQueue[Any] = SimpleQueue()
         self._from_thread: SimpleQueue[Any] = SimpleQueue()
         self._thread = threading.Thread(target=self._main, daemon=True)
@@ -213,3 +216,11 @@ class _Once:
 def current_pass() -> Pass | None:
     """Return the pass that runs on this thread, if any."""
     return getattr(_local, "current", None)
+
+
+def in_dense_pass() -> bool:
+    """Tell whether this thread is computing the dense model's targets.
+
+    Code that changes the model in another way than by substitutes must then hold back.
+    """
+    return (each := current_pass()) is not None and each.is_dense

@@ -23,9 +23,9 @@ from nni_compress.calibration.lockstep import Pass, Substitutes, current_pass
 from nni_compress.calibration.merging import MAX_BATCHES, at_most
 from nni_compress.calibration.regression import Regression
 from nni_compress.calibration.statistic import StatisticKinds
-from nni_compress.calibration.survey import Site, first_tensor, survey
+from nni_compress.calibration.survey import Site, survey
 from nni_compress.calibration.targets import find_targets
-from nni_compress.execution.batches import device_of
+from nni_compress.execution.batches import device_of, first_tensor
 from nni_compress.execution.modes import evaluating, unfused_attention
 from nni_compress.execution.padding import named_arguments, real_indices
 from nni_compress.execution.tensors import TensorRef
@@ -85,7 +85,7 @@ def calibrate_in_order(
         if substitutes is None:
             dense = changed
         elif needs_targets:
-            dense = [Pass(run, waiting, {}) for run in runs]
+            dense = [Pass(run, waiting, None) for run in runs]
         if substitutes is None or not needs_targets:
             sites.update({key: site.without_shortcut() for key, site in sites.items()})
         passes = list(dict.fromkeys(filter(None, [*changed, *dense])))

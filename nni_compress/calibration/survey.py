@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from nni_compress.calibration.lockstep import LayerMode
-from nni_compress.execution.batches import tensors_in
+from nni_compress.execution.batches import first_tensor, tensors_in
 from nni_compress.execution.tensors import TensorRef
 from nni_compress.layers.adapter import parse_call
 from nni_compress.layers.calls import LayerCall
@@ -51,10 +51,6 @@ class Site:
     def without_shortcut(self) -> Site:
         """Return a copy without the shortcut and the ReLU, to fit only the layer's own output."""
         return replace(self, shortcut=None, is_rectified=False)
-
-
-def first_tensor(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Tensor | None:
-    return next(tensors_in((args, kwargs)), None)
 
 
 class _Surveyor(LayerMode):

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from nni_compress.errors import ConfigError
+from nni_compress.execution.offloading import is_offloaded
 
 Forward = Callable[[nn.Module, Any], Any]
 Loss = Callable[[Any, Any], Tensor]
@@ -41,6 +42,10 @@ def tensors_in(value: Any) -> Iterator[Tensor]:
             yield from tensors_in(item)
 
 
+def first_tensor(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Tensor | None:
+    return next(tensors_in((args, kwargs)), None)
+
+
 def private_copy(batch: Any) -> Any:
     """Return a copy of a batch that the model may change in place.
 
@@ -52,7 +57,9 @@ def private_copy(batch: Any) -> Any:
 def device_of(model: nn.Module) -> torch.device:
     """Return the device of the model's first tensor, where its inputs belong."""
     tensors = chain(model.parameters(), model.buffers())
-    return next((tensor.device for tensor in tensors), torch.device("cpu"))
+    device = next((tensor.device for tensor in tensors), torch.device("cpu"))
+    # An offloaded model moves its inputs by itself.
+    return torch.device("cpu") if device.type == "meta" and is_offloaded(model) else device
 
 
 def to_device(value: Any, device: torch.device) -> Any:

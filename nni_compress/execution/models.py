@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from torch import Tensor, nn
 
 from nni_compress.errors import ConfigError
+from nni_compress.execution.offloading import stores_of
 from nni_compress.execution.torch_private import child_slots, remove_hooks
 
 GUARDS = "_pruning_guards"  # the attribute in which a module holds its masks while it is pruned
@@ -51,6 +52,23 @@ class LocalHook:
         return getattr, (None, "__init__")
 
 
+def structural_copy(model: _Model) -> _Model:
+    """Return a copy whose tensors are new objects over the same memory as the model's.
+
+    Modules and parameters can be replaced in it, but no values may be written.
+    """
+    views = {id(p): nn.Parameter(p.detach(), p.requires_grad) for p in model.parameters()}
+    return clean_copy(model, views | {id(buffer): buffer.detach() for buffer in model.buffers()})
+
+
+def unshare(model: nn.Module, except_in: Sequence[str] = ()) -> None:
+    """Give the tensors of a `structural_copy` memory of their own, except in some modules."""
+    prefixes = tuple(f"{name}." for name in except_in)
+    for name, tensor in (*model.named_parameters(), *model.named_buffers()):
+        if not name.startswith(prefixes):
+            tensor.data = tensor.detach().clone()
+
+
 def clean_copy(model: _Model, replacements: Mapping[int, Any] | None = None) -> _Model:
     """Return a deep copy of the model, without the disabled hooks that a pruner leaves in copies.
 
@@ -60,6 +78,7 @@ def clean_copy(model: _Model, replacements: Mapping[int, Any] | None = None) -> 
     # A model may have kept activations from its last run, and `deepcopy` refuses those.
     kept = (v for m in model.modules() for v in vars(m).values() if isinstance(v, Tensor))
     memo = {id(tensor): tensor.detach().clone() for tensor in kept if not tensor.is_leaf}
+    memo |= {id(store): store for store in stores_of(model)}
     twin = copy.deepcopy(model, memo | dict(replacements or {}))
     for module in twin.modules():
         vars(module).pop(GUARDS, None)

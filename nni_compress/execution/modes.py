@@ -45,6 +45,7 @@ def evaluating(model: nn.Module, *, eagerly: bool = True) -> Iterator[None]:
         (module, name, buffer, buffer.clone())
         for module in model.modules()
         for name, buffer in module.named_buffers(recurse=False)
+        if not (buffer.is_meta or getattr(module, "is_read_only", False))
     ]
     try:
         with eager_mode() if eagerly else nullcontext(), keeping_random_state(model.parameters()):

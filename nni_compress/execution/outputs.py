@@ -34,12 +34,16 @@ def predictions(outputs: Any) -> dict[str, Tensor]:
     return {path: tensor for path, tensor in floats.items() if tensor.ndim} or floats
 
 
+def is_cache(value: Any) -> bool:
+    """Tell whether a value is a key-value cache of transformers."""
+    return any(cls.__name__ == "Cache" for cls in type(value).__mro__)
+
+
 def _walk(value: Any, path: str, depth: int) -> Iterator[tuple[str, Tensor]]:
     if isinstance(value, Tensor):
         yield path, value
         return
-    is_cache = any(cls.__name__ == "Cache" for cls in type(value).__mro__)
-    if depth == 0 or is_cache or isinstance(value, nn.Module | type):
+    if depth == 0 or is_cache(value) or isinstance(value, nn.Module | type):
         return
     if isinstance(value, Mapping):
         items = dict(value)

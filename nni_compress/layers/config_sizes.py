@@ -62,7 +62,7 @@ def shapes_of(model: nn.Module) -> Shapes:
     return {name: tuple(tensor.shape) for name, tensor in model.state_dict().items()}
 
 
-def changed_config(config: Any, changes: Mapping[str, int]) -> Any:
+def changed_config(config: Any, changes: Mapping[str, Any]) -> Any:
     """Return a config with these changes, as it would be read back from its file."""
     edited = copy.deepcopy(config)
     for path, value in changes.items():
@@ -73,7 +73,7 @@ def changed_config(config: Any, changes: Mapping[str, int]) -> Any:
 
 def config_fits(model: nn.Module) -> bool:
     """Tell whether the model's config, as it is, builds tensors of the model's shapes."""
-    built = _skeleton(model, {})
+    built = skeleton(model, {})
     return built is not None and shapes_of(built) == shapes_of(model)
 
 
@@ -86,7 +86,7 @@ class ConfigSizes:
     """
 
     def __init__(self, model: nn.Module) -> None:
-        self._model, self._base = model, _skeleton(model, {})
+        self._model, self._base = model, skeleton(model, {})
         self.shapes = {} if self._base is None else shapes_of(self._base)
         self.sizes: list[ConfigSize] = []
         for forms in _candidates(model.config) if self.shapes else ():
@@ -95,11 +95,15 @@ class ConfigSizes:
 
     def shapes_with(self, changes: Changes) -> Shapes | None:
         """Return the changed config's shapes, or None if it is invalid or changes the maths."""
-        built = _skeleton(self._model, changes) if changes else self._base
+        built = skeleton(self._model, changes) if changes else self._base
         if built is None or self._base is None or _constants(built) != _constants(self._base):
             return None
         shapes = shapes_of(built)
         return shapes if shapes.keys() == self.shapes.keys() else None
+
+    def can_express(self, shapes: Shapes) -> bool:
+        """Tell whether some changes give exactly these shapes."""
+        return self.shapes_with(self.smallest_holding(shapes)) == shapes
 
     def smallest_holding(self, shapes: Shapes) -> Changes:
         """Return the changes that give the smallest tensors into which these shapes fit."""
@@ -161,7 +165,7 @@ def _candidates(config: Any, prefix: str = "") -> Iterator[list[ConfigSize]]:
             yield forms
 
 
-def _skeleton(model: nn.Module, changes: Changes) -> nn.Module | None:
+def skeleton(model: nn.Module, changes: Mapping[str, Any]) -> nn.Module | None:
     """Build the model without memory from a changed config, or return None if that fails."""
     try:
         with torch.device("meta"), warnings.catch_warnings():

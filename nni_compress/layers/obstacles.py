@@ -5,6 +5,7 @@ from __future__ import annotations
 from torch import Tensor, nn
 
 from nni_compress.errors import ConfigError
+from nni_compress.execution.offloading import is_offloaded
 from nni_compress.execution.sharding import local_shard
 from nni_compress.execution.torch_private import parameter_slots
 
@@ -36,6 +37,8 @@ def obstacle(module: nn.Module, attribute: str) -> str | None:
     if tensor.is_inference():
         return "was created in torch.inference_mode, so it can't be changed; prune a deepcopy"
     if tensor.is_meta:
+        if is_offloaded(module):
+            return "is offloaded; use prune_by_block, or load the model into memory"
         return "is on the meta device; load the real weights first"
     if type(local_shard(tensor)) is not Tensor:
         return f"is a {type(tensor).__name__}, perhaps quantised; prune the plain float model first"

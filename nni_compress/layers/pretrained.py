@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import re
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch import nn
@@ -14,6 +15,7 @@ COUNTS_HEADS = re.compile(r"heads?$")
 FEED_FORWARD = re.compile(
     r"intermediate_size$|ffn_dim$|ffn_hidden_size$|^(d_ff|n_inner|hidden_dim|mlp_dim|mlp_ratio)$"
 )
+_HOLDS_TOKENS = re.compile(r"token_(id|ids|index)$|suppress_tokens$|words_ids$|_to_id$")
 HEAD_DIM = "head_dim"  # many models read this key if it is there, and else derive it
 
 
@@ -78,3 +80,26 @@ def pretrained_parts(model: nn.Module, prefix: str = "") -> dict[str, nn.Module]
 def use_eager_experts(config: Any) -> None:
     """Set this private attribute, since the public setter would change the whole model's config."""
     config._experts_implementation = "eager"  # noqa: SLF001
+
+
+def token_settings(model: nn.Module) -> Iterator[tuple[dict[str, Any], str]]:
+    """Yield each setting of a transformers model that holds token ids, with what holds it."""
+    configs = {
+        id(value): value for m in model.modules() for value in vars(m).values() if is_config(value)
+    }
+    waiting = list(configs.values())
+    while waiting:
+        inner = {id(value): value for value in vars(waiting.pop()).values() if is_config(value)}
+        waiting += [config for key, config in inner.items() if key not in configs]
+        configs |= inner
+    for holder in filter(None, [*configs.values(), vars(model).get("generation_config")]):
+        yield from ((vars(holder), key) for key in vars(holder) if _HOLDS_TOKENS.search(key))
+
+
+def map_ids(function: Callable[[int], int], value: Any) -> Any:
+    """Apply a function to each id in a setting, which may hold lists and mappings of them."""
+    if isinstance(value, list | tuple):
+        return type(value)(map_ids(function, item) for item in value)
+    if isinstance(value, dict):
+        return {key: map_ids(function, item) for key, item in value.items()}
+    return function(value) if type(value) is int and value >= 0 else value
