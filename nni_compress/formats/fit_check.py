@@ -101,6 +101,13 @@ def _check_configs(modules: _Modules, manifest: Manifest) -> None:
         config = None if module is None else config_of(module)
         if config is None or not is_size_key(config, key):
             raise MisfitError(f"it sets {key!r} in a config, and the model has no such size")
+    for edit in edits_of(manifest, "keep_tokens"):
+        config = config_of(modules[edit["name"]]) if edit["name"] in modules else None
+        size = config and getattr(config.get_text_config(), "vocab_size", None)
+        if size not in (edit["dense"], len(edit["kept"])):
+            raise MisfitError(
+                f"its vocabulary had {edit['dense']} tokens, and the model's has {size}"
+            )
     for edit in edits_of(manifest, "set_alignment_heads"):
         if not hasattr(modules.get(edit["name"]), "generation_config"):
             raise MisfitError("it sets alignment heads, and the model has no generation config")

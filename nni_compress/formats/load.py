@@ -8,7 +8,7 @@ from typing import TypeVar
 from torch import Tensor, nn
 
 from nni_compress.errors import ConfigError
-from nni_compress.execution.models import GUARDS, clean_copy, unwrap
+from nni_compress.execution.models import GUARDS, structural_copy, unwrap
 from nni_compress.execution.tensors import TensorRef, index_tensors
 from nni_compress.execution.torch_private import child_slots
 from nni_compress.formats import coding, quantized
@@ -23,9 +23,11 @@ from nni_compress.layers.per_channel import running_affine
 from nni_compress.support.files import PathLike
 from nni_compress.surgery import history
 from nni_compress.surgery.edits import (
+    DropBranch,
     DropModule,
     Edit,
     FoldNorm,
+    KeepTokens,
     ResizeTensor,
     SetAlignmentHeads,
     SetAttribute,
@@ -80,7 +82,9 @@ def load_file(model: nn.Module, file: ModelFile, path: PathLike) -> None:
         raise ConfigError(f"{str(path)!r} is damaged: in one tensor, {error}") from None
 
     Surgery(restructuring).in_place(model)
-    edits = _write_tensors(model, file.manifest, tensors)
+    tokens = edits_of(file.manifest, "keep_tokens")
+    edits: list[Edit] = [KeepTokens(e["name"], e["kept"], e["dense"]) for e in tokens]
+    edits += _write_tensors(model, file.manifest, tensors)
     edits += [SetAttribute(e["name"], e["value"]) for e in edits_of(file.manifest, "set_attribute")]
     for edit in edits_of(file.manifest, "set_config"):
         edits.append(SetConfig(edit["name"], edit["key"], edit["value"]))
@@ -103,9 +107,10 @@ def _rehearse(model: nn.Module, manifest: Manifest) -> tuple[nn.Module, list[Edi
     drops = edits_of(manifest, "drop_module")
     folded = {edit["name"] for edit in edits_of(manifest, "fold_weight")}
     norms = [edit["name"] for edit in edits_of(manifest, "fold_norm")]
-    if not (drops or folded or norms):
+    branches = [DropBranch(e["name"], e["outputs"]) for e in edits_of(manifest, "drop_branch")]
+    if not (drops or folded or norms or branches):
         return model, []
-    model = clean_copy(model, {id(r.tensor): r.tensor for r in index_tensors(model).values()})
+    model = structural_copy(model)
     edits: list[Edit] = []
     for edit in drops:
         try:
@@ -116,10 +121,13 @@ def _rehearse(model: nn.Module, manifest: Manifest) -> tuple[nn.Module, list[Edi
         if len(child_slots(parent)) == edit["children"] and child in child_slots(parent):
             edits.append(DropModule(edit["name"]))
             Surgery(edits[-1:]).apply(model)
+    if unknown := {each.name for each in branches} - {n for n, _ in model.named_modules() if n}:
+        raise MisfitError(f"it drops {min(unknown)!r}, which the model lacks")
+    model = Surgery(branches).apply(model)
     folds: list[Edit] = [fold for fold in weight_folds(model) if fold.name in folded]
     modules = dict(model.named_modules())
     folds += [FoldNorm(name) for name in norms if name in modules and running_affine(modules[name])]
-    return Surgery(folds).apply(model), [*edits, *folds]
+    return Surgery(folds).apply(model), [*edits, *branches, *folds]
 
 
 def _decode(

@@ -14,6 +14,11 @@ VERSIONS = (1, 2)
 
 Manifest = dict[str, Any]
 
+
+def _is_ascending(ids: list[Any]) -> bool:
+    return all(type(each) is int and each >= 0 for each in ids) and ids == sorted(set(ids))
+
+
 _SHAPE: list[Any] = [And(int, lambda size: size >= 0)]
 _DENSE_SHAPE: Any = Or(None, _SHAPE)
 _TENSOR: dict[Any, Any] = {
@@ -28,7 +33,9 @@ _EDITS: list[Any] = [
     {"edit": "set_attribute", "name": str, "dense": [int], "value": [int]},
     {"edit": "set_config", "name": str, "key": str, "value": int},
     {"edit": "set_alignment_heads", "name": str, "value": [[int]]},
+    {"edit": "keep_tokens", "name": str, "kept": And(list, _is_ascending), "dense": int},
     {"edit": "drop_module", "name": str, "children": int},
+    {"edit": "drop_branch", "name": str, "outputs": And(int, lambda count: 0 <= count <= 8)},
     {"edit": Or("fold_weight", "fold_norm"), "name": str},
     {"edit": "replace_module", "name": str, "with": "sparse"},
 ]

@@ -36,28 +36,45 @@ class ModelFile:
     version: int = VERSION
 
     def write(self, path: PathLike) -> None:
-        with atomic_write(path) as temporary:
-            temporary.write_bytes(self.to_bytes())
+        """Write one tensor at a time, so that a large model isn't in memory twice."""
+        header, names = self._header(_digest(self._manifest_text(), self.parts))
+        with atomic_write(path) as temporary, temporary.open("wb") as file:
+            file.write(header)
+            file.writelines(_bytes_of(self.parts[name]) for name in names)
 
-    def to_bytes(self) -> bytes:
-        manifest = json.dumps(self.manifest, separators=(",", ":"))
-        metadata = {"format": FORMAT, "version": str(VERSION), "manifest": manifest}
-        metadata["sha256"] = _digest(manifest, self.parts)
-        content = safetensors.torch.save(self.parts, metadata)
-        # safetensors writes the metadata in a random order. Sorted, equal models give equal files.
-        end = 8 + int.from_bytes(content[:8], "little")
-        header = json.dumps(
-            json.loads(content[8:end]), sort_keys=True, separators=(",", ":"), ensure_ascii=False
-        )
-        return b"".join([content[:8], header.encode().ljust(end - 8), memoryview(content)[end:]])
+    def size(self) -> int:
+        """Return the number of bytes that `write` writes."""
+        header, _ = self._header(_digest("", {}))
+        return len(header) + sum(part.nbytes for part in self.parts.values())
+
+    def _manifest_text(self) -> str:
+        return json.dumps(self.manifest, separators=(",", ":"))
+
+    def _header(self, digest: str) -> tuple[bytes, list[str]]:
+        """Return the header, and the order of the tensors, in which each is aligned."""
+        empty = safetensors.torch.save({k: part.new_empty(0) for k, part in self.parts.items()})
+        entries, end = json.loads(empty[8:]), 0
+        names = sorted(self.parts, key=lambda name: (-self.parts[name].itemsize, name))
+        for name in names:
+            start, end = end, end + self.parts[name].nbytes
+            entries[name] |= {"shape": list(self.parts[name].shape), "data_offsets": [start, end]}
+        metadata = {"format": FORMAT, "version": str(VERSION), "manifest": self._manifest_text()}
+        entries["__metadata__"] = metadata | {"sha256": digest}
+        text = json.dumps(entries, sort_keys=True, separators=(",", ":")).encode()
+        text += b" " * (-len(text) % 8)
+        return len(text).to_bytes(8, "little") + text, names
 
     def parts_of(self, name: str) -> dict[str, Tensor]:
         suffixes = suffixes_of(self.manifest["tensors"][name])
         return {suffix: self.parts[name + suffix] for suffix in suffixes}
 
 
-def read_model_file(path: PathLike) -> ModelFile:
-    """Read a file, and check that it is whole. That takes no more memory than its size."""
+def read_model_file(path: PathLike, *, is_mapped: bool = False) -> ModelFile:
+    """Read a file, and check that it is whole. That takes no more memory than its size.
+
+    Args:
+        is_mapped: Leave the tensors in the file, from where the system reads them when needed.
+    """
     quoted = repr(str(path))
     try:
         with safetensors.safe_open(path, "pt") as file:
@@ -84,7 +101,7 @@ def read_model_file(path: PathLike) -> ModelFile:
     entries = manifest["tensors"].items()
     if {name + suffix for name, e in entries for suffix in suffixes_of(e)} != set(parts):
         raise ConfigError(f"{quoted} is damaged: its tensors aren't those of its manifest")
-    return ModelFile(manifest, parts, version)
+    return ModelFile(manifest, safetensors.torch.load_file(path) if is_mapped else parts, version)
 
 
 def _version_of(metadata: Mapping[str, str], quoted: str) -> int:
@@ -105,6 +122,9 @@ def _digest(manifest: str, parts: Mapping[str, Tensor]) -> str:
     digest = hashlib.sha256(manifest.encode())
     for name, tensor in sorted(parts.items()):
         digest.update(f"\n{name} {tensor.dtype} {list(tensor.shape)}\n".encode())
-        if tensor.numel():
-            digest.update(tensor.flatten().view(torch.uint8).numpy().data)
+        digest.update(_bytes_of(tensor))
     return digest.hexdigest()
+
+
+def _bytes_of(tensor: Tensor) -> memoryview:
+    return tensor.flatten().view(torch.uint8).numpy().data if tensor.numel() else memoryview(b"")

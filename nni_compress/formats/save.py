@@ -23,6 +23,7 @@ from nni_compress.kernels.sparse.layers import as_dense, sparse_names
 from nni_compress.layers.adapter import (
     standard_type,
 )
+from nni_compress.layers.dropped import DroppedBranch
 from nni_compress.support.files import PathLike
 from nni_compress.surgery import history
 
@@ -53,15 +54,12 @@ def to_file(model: nn.Module) -> ModelFile:
             "packed or extra state; use torch.save(model.state_dict(), path)"
         )
 
-    entries, parts, storages = {}, {}, set()
+    entries, parts = {}, dict[str, Tensor]()
     for ref in dict.fromkeys(index.values()):
         weight = integers.get(ref.name)
         entry, encoded = quantized.encode(weight) if weight else coding.encode_entry(_plain(ref))
         entries[ref.name] = entry | _describe(ref)
-        for suffix, part in encoded.items():
-            storage = part.untyped_storage().data_ptr()  # safetensors refuses views of one buffer
-            parts[ref.name + suffix] = part.clone() if storage in storages else part
-            storages.add(storage)
+        parts |= {ref.name + suffix: part for suffix, part in encoded.items()}
 
     layers = {name: kind for name, m in model.named_modules() if (kind := standard_type(m))}
     edits = _edits_made(model, entries)
@@ -75,6 +73,8 @@ def _edits_made(model: nn.Module, tensor_names: Container[str]) -> list[dict[str
     for path, module in model.named_modules():
         for child, children in history.drops(module):
             drops.append({"edit": "drop_module", "name": join(path, child), "children": children})
+        if isinstance(module, DroppedBranch):
+            others.append({"edit": "drop_branch", "name": path, "outputs": module.outputs})
         if history.was_folded(module):
             others.append({"edit": "fold_weight", "name": path})
         if history.is_folded_norm(module):
@@ -87,6 +87,10 @@ def _edits_made(model: nn.Module, tensor_names: Container[str]) -> list[dict[str
                 others.append({"edit": "resize_tensor", **edit})
         for key, value in sorted(history.config_changes(module).items()):
             others.append({"edit": "set_config", "name": path, "key": key, "value": value})
+        if tokens := history.kept_tokens(module):
+            others.append(
+                {"edit": "keep_tokens", "name": path, "kept": tokens[0], "dense": tokens[1]}
+            )
         if heads := history.alignment_heads(module):
             others.append({"edit": "set_alignment_heads", "name": path, "value": heads})
     # In JSON, as in the file, a tuple becomes a list.
@@ -97,7 +101,7 @@ def _plain(ref: TensorRef) -> Tensor:
     tensor = ref.tensor
     is_lazy = isinstance(tensor, nn.UninitializedParameter | nn.UninitializedBuffer)
     if is_lazy or tensor.is_meta:
-        raise ConfigError(f"can't save {ref.name!r}: it has no values yet")
+        raise ConfigError(f"can't save {ref.name!r}: it has no values yet, or they are offloaded")
     if type(tensor.detach()) is not Tensor or tensor.layout != torch.strided or tensor.is_quantized:
         raise ConfigError(f"can't save {ref.name!r}: it isn't a plain, dense tensor")
     return tensor

@@ -19,9 +19,17 @@ from nni_compress.execution.tensors import TensorRef, index_tensors
 from nni_compress.execution.torch_private import child_slots
 from nni_compress.layers.adapter import adapter_for, size_attributes
 from nni_compress.layers.computed import fold_computed_weight, has_computed_weight
+from nni_compress.layers.dropped import DroppedBranch
 from nni_compress.layers.per_channel import without_norm
-from nni_compress.layers.pretrained import config_of, locate_key, own_config
+from nni_compress.layers.pretrained import (
+    config_of,
+    locate_key,
+    map_ids,
+    own_config,
+    token_settings,
+)
 from nni_compress.surgery import history
+from nni_compress.surgery.renumbering import close_gap
 from nni_compress.surgery.retired import retire
 
 Sizes = int | list[int]
@@ -117,11 +125,46 @@ class SetAlignmentHeads:
 
 
 @dataclass(frozen=True)
+class KeepTokens:
+    """Renumber the token ids in a transformers model's settings. Its tensors are resized apart.
+
+    Attributes:
+        kept: The old ids of the tokens that stay, ascending.
+        dense: The size of the old vocabulary.
+    """
+
+    name: str
+    kept: list[int]
+    dense: int
+
+    def apply(self, target: Target) -> None:
+        model: Any = target.model.get_submodule(self.name)
+        history.note_tokens(model, self.kept, self.dense)
+        if model.config.get_text_config().vocab_size != self.dense:
+            return  # it was built from the new config
+        new_ids = {old: new for new, old in enumerate(self.kept)}
+        own_config(model)
+        if vars(model).get("generation_config") is not None:
+            model.generation_config = copy.deepcopy(model.generation_config)
+        for holder, key in token_settings(model):
+            holder[key] = map_ids(lambda old: new_ids.get(old, old), holder[key])
+        configs = [*filter(None, map(config_of, model.modules())), model.config.get_text_config()]
+        for holder in (*model.modules(), *configs):
+            attributes: Any = vars(holder)
+            is_table = attributes.get("num_embeddings") == self.dense
+            if is_table and attributes.get("padding_idx") is not None:
+                attributes["padding_idx"] = new_ids.get(attributes["padding_idx"])
+            sizes = (k for k in ("vocab_size", "num_embeddings") if attributes.get(k) == self.dense)
+            attributes.update(dict.fromkeys(sizes, len(self.kept)))
+
+
+@dataclass(frozen=True)
 class DropModule:
     """Remove a module.
 
-    In a container that numbers its children, those after it move up. Anywhere else the parent's
-    `forward` still calls it by name, so an `nn.Identity` takes its place.
+    In a container that numbers its children, those after it move up, and a config's depth and the
+    indices into the key-value cache follow. Anywhere else the parent's `forward` may still call it
+    by name, so an `nn.Identity` takes its place.
     """
 
     name: str
@@ -131,9 +174,31 @@ class DropModule:
         children = child_slots(parent)
         history.note_drop(parent, key, len(children))
         if isinstance(parent, nn.ModuleList | nn.Sequential) and all(map(str.isdigit, children)):
-            del parent[list(children).index(key)]
+            del parent[index := list(children).index(key)]
+            close_gap(target.model, self.name.rpartition(".")[0], index)
         else:
             children[key] = nn.Identity().train(parent.training)
+        target.forget_names()
+
+
+@dataclass(frozen=True)
+class DropBranch:
+    """Remove a module whose output is added to the residual stream, such as a block's attention.
+
+    Attributes:
+        outputs: As for `DroppedBranch`.
+    """
+
+    name: str
+    outputs: int
+
+    def apply(self, target: Target) -> None:
+        old = target.model.get_submodule(self.name)
+        indices = (vars(module).get("layer_idx") for module in old.modules())
+        index = next((each for each in indices if each is not None), None)
+        ReplaceModule(self.name, DroppedBranch(self.outputs, index).train(old.training)).apply(
+            target
+        )
         target.forget_names()
 
 
@@ -187,7 +252,7 @@ class Surgery:
         """Return an edited copy. The tensors that are replaced aren't copied first."""
         index = index_tensors(model)
         names = [edit.name for edit in self.edits if isinstance(edit, ResizeTensor)]
-        if any(isinstance(edit, DropModule) for edit in self.edits):
+        if any(isinstance(edit, DropModule | DropBranch) for edit in self.edits):
             names = []  # after a drop, a name may mean another tensor than it does now
         replaced = {id(index[name].tensor): index[name].tensor for name in names if name in index}
         return self.apply(clean_copy(model, replaced))

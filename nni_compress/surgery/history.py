@@ -14,6 +14,7 @@ _DENSE = "_shrunk_from"
 _CONFIG = "_shrunk_config"
 _DROPS = "_dropped_children"
 _ALIGNMENT = "_shrunk_alignment_heads"
+_TOKENS = "_kept_tokens"
 _FOLD = "_weight_was_folded"
 _FOLDED_NORM = "_norm_was_folded"
 
@@ -75,3 +76,14 @@ def note_config(module: nn.Module, key: str, value: int) -> None:
 def note_drop(module: nn.Module, child: str, children: int) -> None:
     if (child, children) not in drops(module):
         vars(module).setdefault(_DROPS, []).append((child, children))
+
+
+def kept_tokens(module: nn.Module) -> tuple[list[int], int] | None:
+    """Return the dense model's ids of the tokens that are left, and how many that model had."""
+    return vars(module).get(_TOKENS)
+
+
+def note_tokens(module: nn.Module, kept: list[int], dense: int) -> None:
+    if (earlier := kept_tokens(module)) is not None and len(earlier[0]) == dense:
+        kept, dense = [earlier[0][index] for index in kept], earlier[1]
+    vars(module)[_TOKENS] = kept, dense

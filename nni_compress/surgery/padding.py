@@ -2,7 +2,8 @@
 
 A config has one width for all layers. We build the smallest model from it that is wide enough, and
 trace that. Its groups show where each unit's channels lie, in fused projections too. The shrunk
-model's units become the first of each group, and the others are zero.
+model's units become the first of each group, and the others are zero. So is all of a
+branch that was dropped.
 """
 
 from __future__ import annotations
@@ -18,7 +19,9 @@ from nni_compress.execution.modes import keeping_random_state
 from nni_compress.execution.tensors import TensorRef, index_tensors
 from nni_compress.graph.analysis import analyse
 from nni_compress.graph.groups import Group
+from nni_compress.layers.blocks import is_inside
 from nni_compress.layers.config_sizes import changed_config, shapes_of
+from nni_compress.layers.dropped import DroppedBranch
 
 REMEDY = "compress it with uniform=True, or use save and load"
 
@@ -28,6 +31,12 @@ def padded(model: nn.Module, changes: dict[str, int], example: Any) -> nn.Module
     with keeping_random_state():
         target = type(model)(changed_config(model.config, changes)).eval()
     ours, tensors = model.state_dict(), index_tensors(target)
+    dropped = [name for name, each in model.named_modules() if isinstance(each, DroppedBranch)]
+    ours |= {
+        name: torch.zeros_like(value, dtype=model.dtype if value.is_floating_point() else None)  # type: ignore[arg-type]
+        for name, value in target.state_dict().items()
+        if is_inside(name, dropped)
+    }
     if other := sorted(ours.keys() ^ shapes_of(target).keys()):
         raise ConfigError(f"the config can't express whether there is a {other[0]!r}; {REMEDY}")
 

@@ -8,13 +8,17 @@ from torch import Tensor, nn
 
 from nni_compress.execution.tensors import join
 from nni_compress.layers.config_sizes import ConfigSizes, config_fits, shapes_of
+from nni_compress.layers.dropped import DroppedBranch
 from nni_compress.layers.pretrained import pretrained_parts
 from nni_compress.surgery import history
 from nni_compress.surgery.edits import SetAlignmentHeads, SetConfig
 
 
 def is_resized(model: nn.Module) -> bool:
-    return any(map(history.dense_values, model.modules()))
+    return any(
+        history.dense_values(each) or history.drops(each) or isinstance(each, DroppedBranch)
+        for each in model.modules()
+    )
 
 
 def config_edits(model: nn.Module) -> list[SetConfig]:
