@@ -14,7 +14,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from nni_compress.search.costs import CostModel
-from nni_compress.search.dimensions import Floats
+from nni_compress.search.method import Floats
 
 _STRIDE = 1 / 64  # the smallest fraction of a dimension that one greedy step prunes
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections import Counter, defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
@@ -15,14 +15,14 @@ from torch import nn
 
 from nni_compress.execution.batches import device_of, fresh_example, run_example
 from nni_compress.execution.modes import evaluating, unfused_attention
-from nni_compress.execution.tensors import TensorRef, join
+from nni_compress.execution.tensors import TensorRef, index_tensors, join
 from nni_compress.layers.adapter import (
     kind_of,
 )
 from nni_compress.layers.layout import Kind
 from nni_compress.profiling.macs import count_macs, counting_macs
 from nni_compress.profiling.timing import clock, latencies_ms
-from nni_compress.search.dimensions import Floats, SearchSpace
+from nni_compress.search.method import Floats
 
 _TIMED_SECONDS = 2.0
 
@@ -88,41 +88,48 @@ class CostModel:
 
 
 def cost_model(
-    kind: str, space: SearchSpace, dense: nn.Module, draft: nn.Module, dummy_input: Any
+    kind: str,
+    dimensions: Sequence[Sequence[tuple[TensorRef, Hashable, float]]],
+    models: Sequence[nn.Module],
+    dummy_input: Any,
 ) -> CostModel:
     """Fit a `CostModel` for one kind of cost.
 
     Args:
-        draft: A shrunk copy with about half of each dimension removed. For MACs and latency, each
-            layer's cost is taken to be linear in its number of weights, and the line is fitted
-            through this copy and the dense model.
+        dimensions: The `axes` of each search dimension.
+        models: The dense model, and a shrunk copy that has lost about half of each width. For MACs
+            and latency, each layer's cost is taken to be linear in its number of weights, and the
+            line is fitted through the two. For a layer that the copy has whole, it starts at 0.
     """
-    axes: defaultdict[TensorRef, dict[Any, Floats]] = defaultdict(dict)
-    for index, dimension in enumerate(space.free):
-        for ref, axis, share in dimension.axes():
-            axes[ref].setdefault(axis, np.zeros(len(space.free)))[index] += share
-    refs = [ref for ref in axes if isinstance(ref.tensor, nn.Parameter)]
-    losses = np.zeros((len(refs), max(map(len, axes.values()), default=1), len(space.free)))
-    for row, ref in zip(losses, refs, strict=True):
-        row[: len(axes[ref])] = list(axes[ref].values())
+    dense, draft = models
+    axes: defaultdict[str, dict[Hashable, Floats]] = defaultdict(dict)
+    for index, own in enumerate(dimensions):
+        for ref, axis, share in own:
+            if isinstance(ref.tensor, nn.Parameter):
+                axes[ref.name].setdefault(axis, np.zeros(len(dimensions)))[index] += share
+    losses = np.zeros((len(axes), max(map(len, axes.values()), default=1), len(dimensions)))
+    for row, by_axis in zip(losses, axes.values(), strict=True):
+        row[: len(by_axis)] = list(by_axis.values())
 
     if kind in ("params", "nonzeros"):
         total = CostMeter(dense, dummy_input).by_module(dense, kind).total()
-        return CostModel(np.array([ref.tensor.numel() / total for ref in refs]), losses)
+        return CostModel(np.array([_size(dense, name) / total for name in axes]), losses)
 
     spent = _macs_by_layer if kind == "macs" else _seconds_by_layer
     before, after = spent([dense, draft], dummy_input)
-    weights: defaultdict[TensorRef, float] = defaultdict(float)
+    tensors, weights = index_tensors(dense), defaultdict[str, float](float)
     for name in before.keys() & after.keys() - {None}:
         owned = _matrices(dense, str(name))
-        removed = sum(_size(dense, each) - _size(draft, each) for each in owned)
-        per_weight = max(0.0, before[name] - after[name]) / removed if removed else 0
+        size = sum(_size(dense, each) for each in owned)
+        removed = size - sum(_size(draft, each) for each in owned)
+        saved = max(0.0, before[name] - after[name])
+        per_weight = saved / removed if removed else before[name] / size
         if kind == "latency":
             # Timing noise must not make it look as if pruning a layer saved nothing.
-            per_weight = max(per_weight, before[name] / sum(_size(dense, n) for n in owned) / 4)
+            per_weight = max(per_weight, before[name] / size / 4)
         for each in owned:
-            weights[space.tensors[each]] += per_weight * _size(dense, each)
-    return CostModel(np.array([weights[ref] / sum(before.values()) for ref in refs]), losses)
+            weights[tensors[each].name] += per_weight * _size(dense, each)
+    return CostModel(np.array([weights[name] / sum(before.values()) for name in axes]), losses)
 
 
 def _size(model: nn.Module, name: str) -> int:

@@ -11,19 +11,18 @@ from __future__ import annotations
 import warnings
 from collections.abc import Sequence
 from contextlib import closing
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from torch import nn
 
-from nni_compress.calibration.data import Calibration
 from nni_compress.calibration.problem import STATISTICS, LayerProblem, build_problem
 from nni_compress.calibration.sequential import calibrate_in_order
 from nni_compress.execution.batches import device_of
 from nni_compress.execution.precision import full_precision
 from nni_compress.maskers.wrapper import Wrapper
-from nni_compress.search.dimensions import Counts, Floats, Problems, SearchDimension, SearchSpace
+from nni_compress.search.dimensions import Problems, PrunedDimension, SearchSpace
+from nni_compress.search.method import ErrorCurve
 from nni_compress.search.probe import Probe
 
 _TRIED = (0.2, 0.5, 0.8, 1.0)  # where the error is measured, as fractions of the largest cut
@@ -32,22 +31,11 @@ _TINY = 1e-30
 _UNREACHED = "the calibration data never reaches it"
 
 
-@dataclass(frozen=True)
-class ErrorCurve:
-    """The estimated output error for each number of units removed from one dimension."""
-
-    cuts: Counts
-    errors: Floats
-
-    def at(self, cuts: Any) -> Floats:
-        return np.asarray(np.interp(cuts, self.cuts, self.errors))
-
-
 def measure_curves(
     model: nn.Module,
     space: SearchSpace,
-    calibration: Calibration,
-    bundles: Sequence[Sequence[SearchDimension]] = (),
+    probe: Probe,
+    bundles: Sequence[Sequence[Any]] = (),
 ) -> list[ErrorCurve]:
     """Return an error curve for each dimension in `space.free`.
 
@@ -60,7 +48,7 @@ def measure_curves(
     samples = {each: _evenly_spread(bundle) for bundle in bundles for each in bundle}
     wanted = [each for each in space.free if each in samples.get(each, [each])]
     with full_precision(device_of(model)):
-        curves = _measure_curves(model, space, calibration, wanted)
+        curves = _measure_curves(model, space, probe, wanted)
     for dimension in [each for each in space.free if each not in curves]:
         cuts = dimension.choices(1, 1)
         if errors := [curves[each].at(cuts) for each in samples[dimension] if each in curves]:
@@ -70,20 +58,21 @@ def measure_curves(
     return [curves[dimension] for dimension in space.free]
 
 
-def _evenly_spread(bundle: Sequence[SearchDimension]) -> list[SearchDimension]:
+def _evenly_spread(bundle: Sequence[PrunedDimension]) -> list[PrunedDimension]:
     return [bundle[len(bundle) * (2 * i + 1) // (2 * _SAMPLED)] for i in range(_SAMPLED)]
 
 
 def _measure_curves(
-    model: nn.Module, space: SearchSpace, calibration: Calibration, wanted: list[SearchDimension]
-) -> dict[SearchDimension, ErrorCurve]:
-    probe = Probe(model, calibration)
+    model: nn.Module, space: SearchSpace, probe: Probe, wanted: list[PrunedDimension]
+) -> dict[PrunedDimension, ErrorCurve]:
+    if not wanted:
+        return {}
     readers = list(dict.fromkeys(reader for dimension in wanted for reader in dimension.readers))
     # To save memory, a problem is kept only until all the dimensions that need it have a curve.
     problems: dict[Wrapper, LayerProblem] = {}
-    curves: dict[SearchDimension, ErrorCurve] = {}
+    curves: dict[PrunedDimension, ErrorCurve] = {}
 
-    def finish(ready: Sequence[SearchDimension]) -> None:
+    def finish(ready: Sequence[PrunedDimension]) -> None:
         curves.update({dimension: _curve(dimension, problems, probe) for dimension in ready})
         unfinished = (dimension for dimension in wanted if dimension not in curves)
         needed = {reader for dimension in unfinished for reader in dimension.readers}
@@ -111,7 +100,7 @@ def _measure_curves(
     return curves
 
 
-def _curve(dimension: SearchDimension, problems: Problems, probe: Probe) -> ErrorCurve:
+def _curve(dimension: PrunedDimension, problems: Problems, probe: Probe) -> ErrorCurve:
     """Scale the local error estimates to match the measured errors, interpolating in log space."""
     cuts = dimension.choices(1, 1)
     shape = np.log(dimension.local_errors(problems, cuts) + _TINY)

@@ -1,20 +1,15 @@
-"""The search space: the parts of a model for which the search chooses a sparsity.
-
-Each search dimension is either a group of coupled channels or heads, or the individual weights of
-one layer. A "cut" is the number of units (channels, heads or weights) removed from a dimension.
-"""
+"""What a pruner can cut: groups of coupled channels or heads, or the weights of each layer."""
 
 from __future__ import annotations
 
 import math
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from nni_compress.calibration.problem import LayerProblem
@@ -45,30 +40,26 @@ from nni_compress.maskers.weight_scope import WeightScope
 from nni_compress.maskers.wrapper import Wrapper
 from nni_compress.pruners.binding import Binding
 from nni_compress.pruners.mask_set import MaskSet
+from nni_compress.search.method import Counts, Floats, SearchDimension
 
-Counts = NDArray[np.int64]
-Floats = NDArray[np.float64]
 Problems = Mapping[Wrapper, LayerProblem]
 
 _FINEST = 1000  # the largest number of sparsities to consider for one layer's weights
 _MAX_WEIGHTS = 0.99  # the highest unstructured sparsity of any layer
 
 
-class SearchDimension(ABC):
+class PrunedDimension(SearchDimension):
     """A set of layers that are pruned together, to one sparsity.
 
     Attributes:
         wrappers: The layers that are pruned.
         readers: The layers that are refitted to make up for the pruning. Their inputs are used to
             estimate its error.
-        size: The number of units.
         most: The largest number of units that may be removed.
     """
 
     wrappers: list[Wrapper]
     readers: list[Wrapper]
-    unit: str
-    size: int
     most: int
 
     @property
@@ -85,19 +76,6 @@ class SearchDimension(ABC):
         return {"op_names" if is_plain else "tensor_fqn": names, "sparsity": share}
 
     @abstractmethod
-    def choices(self, round_to: int | None, preferred: int) -> Counts:
-        """Return the numbers of units that may be removed, ascending from 0.
-
-        Args:
-            round_to: The number of channels kept must be a multiple of this.
-            preferred: The multiple to use without `round_to`. It is reduced for narrow groups.
-        """
-
-    @abstractmethod
-    def axes(self) -> Iterator[tuple[TensorRef, Axis | None, float]]:
-        """Yield each affected tensor and axis, and the fraction of it that all the units take."""
-
-    @abstractmethod
     def local_errors(self, problems: Problems, cuts: Counts) -> Floats:
         """Return the estimated error at the readers for each cut, on an arbitrary scale."""
 
@@ -109,7 +87,7 @@ class SearchDimension(ABC):
         """
 
 
-class FilterDimension(SearchDimension):
+class FilterDimension(PrunedDimension):
     """A group of coupled channels or attention heads, for structured pruning."""
 
     def __init__(self, planner: RefitFilterPlanner, scope: ReaderScope, index: int) -> None:
@@ -148,7 +126,7 @@ class FilterDimension(SearchDimension):
         return plan
 
 
-class WeightDimension(SearchDimension):
+class WeightDimension(PrunedDimension):
     """The individual weights of one layer, for unstructured pruning."""
 
     unit = "weights"
@@ -198,16 +176,16 @@ class SearchSpace:
         pins: The reason why each layer that was selected but can't be pruned is left as it is.
     """
 
-    free: list[SearchDimension]
+    free: list[PrunedDimension]
     algorithm: str
     tensors: Mapping[str, TensorRef]
     exclusions: list[Entry] = field(default_factory=list)
     pins: dict[str, str] = field(default_factory=dict)
 
     def config_list(self, cuts: Sequence[int]) -> list[Entry]:
-        return [*map(SearchDimension.entry, self.free, map(int, cuts)), *self.exclusions]
+        return [*map(PrunedDimension.entry, self.free, map(int, cuts)), *self.exclusions]
 
-    def pin(self, dimension: SearchDimension, reason: str) -> None:
+    def pin(self, dimension: PrunedDimension, reason: str) -> None:
         """Remove a dimension from the search, and record why."""
         self.free.remove(dimension)
         self.pins[dimension.name] = reason

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from nni_compress.search.candidates import CLOSE_ENOUGH, Candidate, CandidateBuilder, Shares
+from nni_compress.search.candidates import CLOSE_ENOUGH, Candidate, CandidateBuilder
+from nni_compress.search.goal import Shares
+from nni_compress.search.method import Cuts
 
 _ATTEMPTS = 8
 _TIMING_MARGIN = 0.015  # the search aims this fraction below a latency budget
@@ -40,14 +42,14 @@ def within_budgets(builder: CandidateBuilder, budgets: Shares) -> Candidate:
     model is then measured too, and is built again if it exceeds a budget.
     """
     if min(budgets.values()) == 1:
-        return builder.build([0] * len(builder.space.free), is_draft=True)
+        return builder.build({}, is_draft=True)
     corrections = {
         kind: _Correction(budget * (1 - _TIMING_MARGIN) if kind == "latency" else budget)
         for kind, budget in budgets.items()
     }
 
-    def next_cuts() -> tuple[int, ...]:
-        return tuple(builder.allocate({kind: c.limit() for kind, c in corrections.items()}))
+    def next_cuts() -> Cuts:
+        return builder.allocate({kind: c.limit() for kind, c in corrections.items()})
 
     def used(candidate: Candidate, noise: float = 0.0) -> float:
         """Record the candidate's costs, and return the largest ratio of a cost to its budget."""
@@ -56,19 +58,19 @@ def within_budgets(builder: CandidateBuilder, budgets: Shares) -> Candidate:
         slack = {"latency": 1 + noise}
         return max(candidate.costs[k] / (budgets[k] * slack.get(k, 1)) for k in budgets)
 
-    drafts: dict[tuple[int, ...], float] = {}
-    while len(drafts) < _ATTEMPTS and (cuts := next_cuts()) not in drafts:
-        drafts[cuts] = used(builder.build(cuts, is_draft=True))
-        if CLOSE_ENOUGH <= drafts[cuts] <= 1:
+    drafts: list[tuple[float, Cuts]] = []
+    while len(drafts) < _ATTEMPTS and (cuts := next_cuts()) not in [each for _, each in drafts]:
+        drafts.append((used(builder.build(cuts, is_draft=True)), cuts))
+        if CLOSE_ENOUGH <= drafts[-1][0] <= 1:
             break
 
-    fitting = [cuts for cuts, share in drafts.items() if share <= 1]
-    cuts = max(fitting, key=drafts.__getitem__) if fitting else next_cuts()
+    fitting = [draft for draft in drafts if draft[0] <= 1]
+    cuts = max(fitting, key=lambda draft: draft[0])[1] if fitting else next_cuts()
     for _ in range(_ATTEMPTS):
         candidate = builder.build(cuts, is_draft=False)
         if used(candidate, _TIMING_NOISE) <= 1:
             return candidate
         if (cuts := next_cuts()) == candidate.cuts:
-            cuts = tuple(builder.deepest())
+            cuts = builder.deepest()
     kind = max(budgets, key=lambda kind: candidate.costs[kind] / budgets[kind])
     raise builder.unreachable(kind, budgets[kind], candidate)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,8 +18,10 @@ from nni_compress.execution.outputs import LOGITS, predictions
 from nni_compress.execution.padding import without_padding
 from nni_compress.maskers.plan import Plan
 from nni_compress.profiling.macs import counting_macs
+from nni_compress.search.recording import Recording
 
 _ENOUGH_MACS = 5e10  # enough work for one measurement: about 32 images for ResNet-18
+_VOCABULARY = 1 << 13  # outputs that are wider than this are taken for a language model's logits
 
 
 class Probe:
@@ -36,21 +39,26 @@ class Probe:
     def __init__(self, model: nn.Module, calibration: Calibration) -> None:
         self._model, self._calibration = model, calibration
         batches = calibration.batches_on(device_of(model))
-        self._pairs: list[tuple[Any, list[Tensor]]] = []
+        self._recordings: list[Recording] = []
         # Order the batches by a golden-ratio sequence, so that the first few are spread over the
         # whole data set, however many are taken.
         spread = sorted(range(len(batches)), key=lambda index: (0.5 + index * 0.618) % 1)
-        with evaluating(model), torch.no_grad(), counting_macs(model) as macs:
-            while not self._pairs or (
-                macs() < _ENOUGH_MACS and len(spread) > 3 * len(self._pairs) + 3
-            ):
-                batch = batches[spread.pop(0)]
-                self._pairs.append((batch, self._outputs(batch)))
+        with evaluating(model), torch.no_grad():
+            with counting_macs(model) as macs:
+                while not self._recordings or (
+                    macs() < _ENOUGH_MACS and len(spread) > 3 * len(self._recordings) + 3
+                ):
+                    run = partial(self._outputs, batches[spread.pop(0)])
+                    self._recordings.append(Recording(model, run))
+            for recording in self._recordings:
+                recording.check()
         self.remaining = calibration.with_batches([batches[i] for i in sorted(spread)] or batches)
-        self._squared_norms = [
-            sum(float(outputs[index].square().sum()) for _, outputs in self._pairs)
-            for index in range(len(self._pairs[0][1]))
+        self._weights = [list(map(_class_weights, each.outputs)) for each in self._recordings]
+        norms = [
+            list(map(_squared_norm, each.outputs, weights))
+            for each, weights in zip(self._recordings, self._weights, strict=True)
         ]
+        self._squared_norms = list(map(sum, zip(*norms, strict=True)))
         if not sum(self._squared_norms) < torch.inf:
             raise ConfigError(
                 "the model's outputs contain NaN or infinity; look for them in the calibration "
@@ -62,23 +70,29 @@ class Probe:
                 "to measure; let forward=... return its scores"
             )
 
-    @torch.no_grad()
-    def error(self, plan: Plan) -> float:
+    def error(self, plan: Plan, changed: Iterable[str] = ()) -> float:
         """Return the squared error with the plan applied, relative to the dense outputs.
 
         Each output's squared error is divided by its squared norm, and the ratios are averaged.
+
+        Args:
+            changed: The names of the modules that the caller has changed in some other way.
         """
+        modules = [place.module for ref in (*plan.masks, *plan.values) for place in ref.places]
+        modules += map(self._model.get_submodule, changed)
         total = 0.0
-        with evaluating(self._model), _planned(plan):
-            for batch, wanted in self._pairs:
-                outputs = self._outputs(batch)
+        with torch.no_grad(), evaluating(self._model), _planned(plan):
+            for recording, weights in zip(self._recordings, self._weights, strict=True):
+                outputs, wanted = recording.rerun(modules), recording.outputs
                 if [each.shape for each in outputs] != [each.shape for each in wanted]:
                     raise ConfigError(
                         "the shapes of the model's outputs depend on its weights, so they can't "
                         "be compared; let forward=... return its raw scores"
                     )
-                for actual, dense, norm in zip(outputs, wanted, self._squared_norms, strict=True):
-                    total += float((actual - dense).square().sum()) / norm if norm else 0
+                errors = map(_squared_norm, map(torch.sub, outputs, wanted), weights)
+                total += sum(
+                    e / norm for e, norm in zip(errors, self._squared_norms, strict=True) if norm
+                )
         # This also turns NaN into 1e6, because `min` then returns its first argument.
         return min(1e6, total / len(self._squared_norms))
 
@@ -95,6 +109,21 @@ def _centred(name: str, output: Tensor) -> Tensor:
     """
     is_scores = output.ndim in (2, 3) and output.shape[-1] >= (2 if name == LOGITS else 10)
     return output - output.mean(-1, keepdim=True) if is_scores else output
+
+
+def _class_weights(output: Tensor) -> Tensor | None:
+    """Return the probabilities, for the logits of a vocabulary. Most of those never matter.
+
+    The squared error that is weighted by them is twice the KL divergence, to second order.
+    """
+    return output.softmax(-1) if output.ndim in (2, 3) and output.shape[-1] > _VOCABULARY else None
+
+
+def _squared_norm(values: Tensor, weights: Tensor | None) -> float:
+    if weights is None:
+        return float(values.square().sum())
+    weighted = values * weights
+    return float((torch.linalg.vecdot(weighted, values) - weighted.sum(-1).square()).abs().sum())
 
 
 @contextmanager

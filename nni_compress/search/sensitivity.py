@@ -129,7 +129,7 @@ def sensitivity(
     space = find_search_space(twin, dummy_input, config_list, unstructured=unstructured)
     curves = []
     for curve, dimension in zip(
-        measure_curves(twin, space, calibration_data), space.free, strict=True
+        measure_curves(twin, space, Probe(twin, calibration_data)), space.free, strict=True
     ):
         points = np.unique(np.linspace(0, len(curve.cuts) - 1, _POINTS).round().astype(int))
         shares = (curve.cuts[points] / dimension.size).tolist()

@@ -6,8 +6,7 @@ that one such size controls are bundled, and all lose equally many units.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
 
 import numpy as np
 from torch import nn
@@ -15,30 +14,14 @@ from torch import nn
 from nni_compress.errors import ConfigError
 from nni_compress.execution.tensors import TensorRef, join
 from nni_compress.layers.config_sizes import ConfigSize, ConfigSizes
+from nni_compress.layers.layout import Axis
 from nni_compress.layers.pretrained import pretrained_parts
-from nni_compress.search.dimensions import Counts, SearchDimension, SearchSpace
+from nni_compress.search.dimensions import SearchSpace
+from nni_compress.search.method import Bundle, Counts, SearchDimension
 
 _MAX_BUILDS = 64  # a size with more values than this is a width, and any width is valid
 
 _Axes = set[tuple[TensorRef, int]]
-
-
-@dataclass(frozen=True)
-class Bundle:
-    """Dimensions of one size, from which the search removes equally many units.
-
-    Attributes:
-        allowed: The numbers of units that may be removed, or None for any.
-    """
-
-    dimensions: Sequence[SearchDimension]
-    allowed: Counts | None = None
-
-    def choices(self, round_to: int | None, preferred: int) -> Counts:
-        cuts = self.dimensions[0].choices(round_to, preferred)
-        for dimension in self.dimensions[1:]:
-            cuts = np.intersect1d(cuts, dimension.choices(round_to, preferred))
-        return cuts if self.allowed is None else np.intersect1d(cuts, self.allowed)
 
 
 def require_config(model: nn.Module) -> None:
@@ -68,7 +51,7 @@ def uniform_bundles(
 
 def _bundles(model: nn.Module, space: SearchSpace) -> Iterator[Bundle]:
     axes: dict[SearchDimension, _Axes] = {
-        dimension: {(ref, axis.dim) for ref, axis, _ in dimension.axes() if axis is not None}
+        dimension: {(ref, axis.dim) for ref, axis, _ in dimension.axes() if isinstance(axis, Axis)}
         for dimension in space.free
     }
     for name, part in pretrained_parts(model).items():

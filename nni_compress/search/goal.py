@@ -1,0 +1,74 @@
+"""What the user asks of the search, and checking that it makes sense."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from nni_compress.config import values
+from nni_compress.errors import ConfigError
+
+KINDS = ("macs", "params", "nonzeros", "latency")
+METHODS = ("width", "depth", "sparsity")  # in the order in which they are applied
+KEYS = (*KINDS, "max_drop", "round_to", "uniform", "methods")
+
+# For each kind of cost, such as "macs", a fraction of the dense model's cost.
+Shares = Mapping[str, float]
+
+
+@dataclass(frozen=True)
+class Goal:
+    """The arguments of `auto_compress` that are plain data, with their defaults filled in."""
+
+    budgets: Shares
+    max_drop: float | None
+    round_to: int | None
+    uniform: bool
+    methods: Sequence[str]
+
+    @property
+    def kinds(self) -> list[str]:
+        """The costs that the search has to predict."""
+        return [*self.budgets] or ["params"]
+
+
+def check_goal(asked: Mapping[str, Any]) -> Goal:
+    """Validate some of `KEYS`. One that is missing or None has its default."""
+    given = {key: value for key, value in asked.items() if value is not None}
+    budgets = {k: values.check(given[k], values.SHARE, k) for k in KINDS if k in given}
+    if "max_drop" in given:
+        values.check(given["max_drop"], values.number(0), "max_drop")
+        if budgets:
+            raise ConfigError(
+                f"max_drop and {next(iter(budgets))} contradict each other: one asks for the "
+                "smallest model of a given quality, the other for the best of a given size; give "
+                "one of them",
+                path=("max_drop",),
+            )
+    elif not budgets:
+        raise ConfigError(
+            "there is no budget; give macs, params, nonzeros or latency as a share of the dense "
+            "model's, such as macs=0.5, or max_drop with an evaluator"
+        )
+    if "round_to" in given:
+        values.check(given["round_to"], values.integer(1), "round_to")
+    uniform = values.check(given.get("uniform", False), values.FLAG, "uniform")
+    methods = _check_methods(given.get("methods", "sparsity" if "nonzeros" in budgets else "width"))
+    if "nonzeros" in budgets:
+        conflicts = [key for key in (*budgets, "round_to") if key in given and key != "nonzeros"]
+        if conflicts:
+            other = conflicts[0]
+            raise ConfigError(
+                f"nonzeros and {other} contradict each other: nonzeros cuts single weights, "
+                f"which changes no width; leave one out, or call auto_compress for {other} first",
+                path=("nonzeros",),
+            )
+    return Goal(budgets, given.get("max_drop"), given.get("round_to"), uniform, methods)
+
+
+def _check_methods(given: Any) -> list[str]:
+    names = values.check(list(given) if isinstance(given, set) else given, values.NAMES, "methods")
+    for name in names:
+        values.check(name, values.one_of(METHODS), "methods", name="a name in 'methods'")
+    return [name for name in METHODS if name in names]

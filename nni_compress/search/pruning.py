@@ -1,0 +1,133 @@
+"""The methods that a pruner applies: `width` removes channels, and `sparsity` zeroes weights."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+from torch import nn
+
+from nni_compress.config.entries import Entry
+from nni_compress.execution.models import clean_copy
+from nni_compress.pruners.oneshot import OneshotPruner
+from nni_compress.search.curves import measure_curves
+from nni_compress.search.dimensions import FilterDimension, find_search_space
+from nni_compress.search.method import (
+    Bundle,
+    Cuts,
+    ErrorCurve,
+    Method,
+    Predict,
+    SearchDimension,
+    Subject,
+    Work,
+)
+from nni_compress.search.probe import Probe
+from nni_compress.search.uniform import uniform_bundles
+from nni_compress.surgery.pretrained_config import unexpressed_parts
+from nni_compress.surgery.shrink import Shrinker
+
+
+class PruningMethod(Method):
+    """A draft is pruned by magnitude, and the real model is refitted."""
+
+    draft_algorithm: ClassVar[str]
+
+    def __init__(self, subject: Subject) -> None:
+        super().__init__(subject)
+        self.space = find_search_space(
+            subject.dense,
+            subject.dummy_input,
+            subject.config_list,
+            unstructured=isinstance(self, Sparsity),
+        )
+        self.pins = self.space.pins
+        self._bundles: list[Bundle] | None = None
+
+    def bundles(self) -> list[Bundle]:
+        if self._bundles is None:
+            return [Bundle([dimension]) for dimension in self.space.free]
+        free: set[SearchDimension] = set(self.space.free)  # the data may not have reached them all
+        return [bundle for bundle in self._bundles if free.issuperset(bundle.dimensions)]
+
+    def measure(self, probe: Probe, predict: Predict) -> Mapping[SearchDimension, ErrorCurve]:
+        bundles = [bundle.dimensions for bundle in self._bundles or ()]
+        curves = measure_curves(self.subject.dense, self.space, probe, bundles)
+        return dict(zip(self.space.free, curves, strict=True))
+
+    def config_list(self, cuts: Cuts) -> list[Entry]:
+        """Return the entries with which a pruner makes these cuts in the dense model."""
+        return self.space.config_list([cuts.get(dimension, 0) for dimension in self.space.free])
+
+    def apply(self, work: Work, cuts: Cuts) -> None:
+        if any(map(cuts.get, self.space.free)):
+            self._prune(work, self.config_list(cuts))
+
+    def _prune(self, work: Work, entries: list[Entry]) -> None:
+        data = work.calibration or self.subject.calibration
+        pruner = OneshotPruner(
+            work.model,
+            list(filter(None, (_renamed(entry, work) for entry in entries))),
+            self.space.algorithm if work.calibration else self.draft_algorithm,
+            dummy_input=self.subject.dummy_input,
+            process_group=False,
+        )
+        pruner.compress(data.batches, forward=data.forward)
+        pruner.finalize()
+
+
+def _renamed(entry: Entry, work: Work) -> Entry | None:
+    key = "op_names" if "op_names" in entry else "tensor_fqn"
+    names = [name for name in map(work.rename, entry[key]) if name is not None]
+    return entry | {key: names} if names else None
+
+
+class Sparsity(PruningMethod):
+    saves = ("nonzeros",)
+    draft_algorithm = "level"
+
+
+class Width(PruningMethod):
+    """Removes channels and attention heads.
+
+    Attributes:
+        half_pruned: A draft that has lost about half of each dimension.
+    """
+
+    draft_algorithm = "l1"
+
+    def __init__(self, subject: Subject) -> None:
+        super().__init__(subject)
+        self.half_pruned = self._pin_what_cannot_shrink()
+        if subject.goal.uniform:
+            self._bundles = uniform_bundles(subject.dense, self.space, self._reloads)
+
+    def apply(self, work: Work, cuts: Cuts) -> None:
+        if any(map(cuts.get, self.space.free)):
+            self._prune(work, self.config_list(cuts))
+            work.model = self._shrink(work.model, work.calibration).model
+
+    def _shrink(self, masked: nn.Module, calibration: Any) -> Shrinker[nn.Module]:
+        return Shrinker(masked, self.subject.dummy_input, exact=True, calibration=calibration)
+
+    def _pin_what_cannot_shrink(self) -> nn.Module:
+        """Shrink a draft, and withdraw the dimensions that stay whole for a stated reason."""
+        choices = {dimension: dimension.choices(1, 1) for dimension in self.space.free}
+        work = Work(clean_copy(self.subject.dense), None)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            super().apply(work, {each: cuts[len(cuts) // 2] for each, cuts in choices.items()})
+            result = self._shrink(work.model, self.subject.calibration)
+        stayed = {index: g.note for index, g in enumerate(result.report) if g.after == g.before}
+        for dimension in list(self.space.free):
+            if isinstance(dimension, FilterDimension) and (reason := stayed.get(dimension.index)):
+                self.space.pin(dimension, reason)
+        return result.model
+
+    def _reloads(self, bundle: Bundle) -> bool:
+        work = Work(clean_copy(self.subject.dense), None)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            self.apply(work, dict.fromkeys(bundle.dimensions, bundle.choices(1, 1)[1]))
+        return not unexpressed_parts(work.model)
