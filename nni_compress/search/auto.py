@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+import warnings
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar, cast
 
 from torch import Tensor, nn
@@ -16,11 +17,13 @@ from nni_compress.execution.batches import Forward, device_of
 from nni_compress.execution.models import clean_copy, unwrap
 from nni_compress.execution.modes import evaluating, outside_inference_mode
 from nni_compress.layers.obstacles import refuse_quantized
-from nni_compress.profiling.fidelity import Fidelity
+from nni_compress.profiling.fidelity import Fidelity, measure_fidelity
 from nni_compress.profiling.unhandled import unhandled_weights
-from nni_compress.search.candidates import Candidate, CandidateBuilder, Shares
-from nni_compress.search.dimensions import SearchSpace, find_search_space
+from nni_compress.search.candidates import Candidate, CandidateBuilder
 from nni_compress.search.feedback import within_budgets
+from nni_compress.search.goal import KINDS, Shares, check_goal
+from nni_compress.search.method import Subject
+from nni_compress.search.pruning import PruningMethod
 from nni_compress.search.report import AutoReport, AutoResult, Choice
 from nni_compress.search.uniform import require_config
 from nni_compress.support.progress import reporting
@@ -31,7 +34,7 @@ from nni_compress.surgery.report import describe_edits
 _Model = TypeVar("_Model", bound=nn.Module)
 Evaluator = Callable[[nn.Module], float]
 
-KINDS = ("macs", "params", "nonzeros", "latency")
+_HELD_OUT = 4  # one calibration batch in this many measures the fidelity
 # The bisection for `max_drop` ends when its bounds differ by at most this fraction of the upper.
 _RESOLUTION = 0.05
 
@@ -55,6 +58,7 @@ def auto_compress(
     round_to: int | None = None,
     uniform: bool = False,
     validation: Iterable[Any] | None = None,
+    methods: str | Iterable[str] | None = None,
 ) -> AutoResult[_Model]:
     """Return a pruned copy of the model that meets a budget, without labels or training.
 
@@ -80,6 +84,8 @@ def auto_compress(
             stock `from_pretrained` loads the result.
         validation: Unlabelled batches on which `report.fidelity` is measured. Without them, a
             second model is refitted without a quarter of the calibration batches, to measure it.
+        methods: Any of "width", "depth" and "sparsity". By default it is "sparsity" for `nonzeros`,
+            and otherwise "width". "depth" drops blocks, or their attention or feed-forward half.
 
     Returns:
         A result with `model`, `report`, and the `config_list` that reproduces the model.
@@ -91,8 +97,9 @@ def auto_compress(
         >>> result.model[0]
         Linear(in_features=8, out_features=32, bias=True)
     """
-    asked = dict(zip(KINDS, (macs, params, nonzeros, latency), strict=True))
-    budgets = check_goal(asked, max_drop, round_to)
+    asked: dict[str, Any] = dict(zip(KINDS, (macs, params, nonzeros, latency), strict=True))
+    asked |= {"max_drop": max_drop, "round_to": round_to, "uniform": uniform, "methods": methods}
+    goal = check_goal(asked)
     values.check(higher_is_better, values.FLAG, "higher_is_better")
     if not callable(evaluator) and (evaluator is not None or max_drop is not None):
         raise ConfigError(
@@ -101,7 +108,7 @@ def auto_compress(
     calibration_data = Calibration(calibration, forward, dummy_input=dummy_input).in_memory()
     refuse_quantized(unwrap(model), "the search")
     dense = Surgery(weight_folds(unwrap(model))).on_copy(unwrap(model))
-    if values.check(uniform, values.FLAG, "uniform"):
+    if uniform:
         require_config(dense)
     validation_data = None
     if validation is not None:
@@ -112,18 +119,9 @@ def auto_compress(
             )
     scores = {"dense": _score(evaluator, dense, "the dense model")} if evaluator else {}
 
-    space = find_search_space(dense, dummy_input, config_list, unstructured=nonzeros is not None)
-    _note_unhandled(dense, dummy_input, space, budgets)
-    builder = CandidateBuilder(
-        dense,
-        dummy_input,
-        calibration_data,
-        space,
-        [*budgets] or ["params"],
-        round_to,
-        uniform=uniform and nonzeros is None,
-    )
-    builder.check_reachable(budgets)
+    builder = CandidateBuilder(Subject(dense, dummy_input, calibration_data, config_list, goal))
+    _note_unhandled(builder)
+    builder.check_reachable(goal.budgets)
     builder.prepare()
     if evaluator is not None and max_drop is not None:
         sign = 1 if higher_is_better else -1
@@ -131,66 +129,65 @@ def auto_compress(
             builder, evaluator, scores["dense"], sign, max_drop
         )
     else:
-        best = within_budgets(builder, budgets)
+        best = within_budgets(builder, goal.budgets)
         if evaluator is not None:
             scores["compressed"] = _score(evaluator, best.model, "the compressed model")
     if uniform and unexpressed_parts(best.model):
         raise ConfigError("the config can't express the shapes that were found; leave uniform out")
-    report = _report(builder, best, budgets, scores, builder.fidelity(best, validation_data))
+    report = _report(builder, best, scores, _fidelity(builder, best, validation_data))
     if report.fidelity is not None and report.fidelity.is_damaged and max_drop is None:
         warn(
             f"the compressed model is badly damaged: it has {report.fidelity}. Raise the budget, "
             "give it more calibration data, or fine-tune it; recover() does that without labels"
         )
-    return AutoResult(cast(_Model, best.model), report, space.config_list(best.cuts))
+    pruning = _pruning(builder)
+    entries = pruning.config_list(best.cuts) if pruning else []
+    return AutoResult(cast(_Model, best.model), report, entries)
 
 
-def check_goal(asked: Mapping[str, Any], max_drop: Any, round_to: Any) -> dict[str, float]:
-    """Check that the budgets, `max_drop` and `round_to` agree, and return the budgets given."""
-    budgets = {k: values.check(v, values.SHARE, k) for k, v in asked.items() if v is not None}
-    if max_drop is not None:
-        values.check(max_drop, values.number(0), "max_drop")
-        if budgets:
-            kind = next(iter(budgets))
-            raise ConfigError(
-                f"max_drop and {kind} contradict each other: one asks for the smallest model of "
-                "a given quality, the other for the best of a given size; give one of them",
-                path=("max_drop",),
-            )
-    elif not budgets:
-        raise ConfigError(
-            "there is no budget; give macs, params, nonzeros or latency as a share of the dense "
-            "model's, such as macs=0.5, or max_drop with an evaluator"
-        )
-    if round_to is not None:
-        values.check(round_to, values.integer(1), "round_to")
-    if "nonzeros" in budgets:
-        conflicts = [kind for kind in budgets if kind != "nonzeros"]
-        if round_to:
-            conflicts.append("round_to")
-        if conflicts:
-            other = conflicts[0]
-            raise ConfigError(
-                f"nonzeros and {other} contradict each other: nonzeros cuts single weights, "
-                f"which changes no width; leave one out, or call auto_compress for {other} first",
-                path=("nonzeros",),
-            )
-    return budgets
+def _pruning(builder: CandidateBuilder) -> PruningMethod | None:
+    """Return the first method that a pruner applies. The result's `config_list` has its cuts."""
+    return next(
+        (each for each in builder.methods.values() if isinstance(each, PruningMethod)), None
+    )
 
 
-def _note_unhandled(
-    model: nn.Module, dummy_input: Any, space: SearchSpace, budgets: Shares
-) -> None:
+def _note_unhandled(builder: CandidateBuilder) -> None:
     """Name the large weights that can't be cut, and warn if they falsify a budget for MACs."""
-    unhandled = unhandled_weights(model, dummy_input)
-    cut = {ref.name for dimension in space.free for ref, _, _ in dimension.axes()}
-    space.pins.update({name: str(use) for name, use in unhandled.items() if name not in cut})
+    subject = builder.subject
+    unhandled = unhandled_weights(subject.dense, subject.dummy_input)
+    if pruning := _pruning(builder):
+        cut = {ref.name for dimension in pruning.space.free for ref, _, _ in dimension.axes()}
+        pruning.pins.update({name: str(use) for name, use in unhandled.items() if name not in cut})
     uncounted = [name for name, use in unhandled.items() if not use.is_counted]
-    if uncounted and "macs" in budgets:
+    if uncounted and "macs" in subject.goal.budgets:
         warn(
             f"the MACs of {listing(uncounted)} can't be counted, so the budget covers only the "
             "rest of the model; use params or latency for the whole"
         )
+
+
+def _fidelity(
+    builder: CandidateBuilder, candidate: Candidate, validation: Calibration | None
+) -> Fidelity:
+    """Measure how close a candidate is to the dense model, on samples that it hasn't seen.
+
+    Without `validation`, a twin with the same cuts is fitted on three quarters of the batches,
+    and measured on the rest. The candidate itself must stay fitted on all of them, so that its
+    `config_list` rebuilds it.
+    """
+    dense, data = builder.subject.dense, builder.subject.calibration
+    if validation is not None:
+        return measure_fidelity(candidate.model, dense, validation, "the validation data")
+    if len(batches := list(data.batches)) == 1:
+        source = "the only calibration batch, which it was fitted on"
+        return measure_fidelity(candidate.model, dense, data, source)
+    fitted = data.with_batches([batch for i, batch in enumerate(batches) if i % _HELD_OUT != 1])
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # the real refit has given its warnings
+        twin = builder.model(candidate.cuts, fitted)
+    held_out = data.with_batches(batches[1::_HELD_OUT])
+    return measure_fidelity(twin, dense, held_out, "held-out calibration batches")
 
 
 def _smallest_within(
@@ -201,20 +198,20 @@ def _smallest_within(
     The search bisects on the fraction of parameters kept. It returns only a model that has been
     evaluated and has passed, which is the unpruned model if no other has.
     """
-    best = builder.build([0] * len(builder.space.free), is_draft=True), dense_score
+    best = builder.build({}, is_draft=True), dense_score
     low, high = builder.predicted(builder.deepest())["params"], 1.0
-    failed = set()
+    failed = []
     while high - low > _RESOLUTION * high:
         middle = (low + high) / 2
         cuts = builder.allocate({"params": middle})
-        if cuts != best[0].cuts and tuple(cuts) not in failed:
+        if cuts != best[0].cuts and cuts not in failed:
             candidate = builder.build(cuts, is_draft=False)
             score = _score(evaluator, candidate.model, f"a model of {middle:.0%} of the parameters")
             if sign * (dense_score - score) <= max_drop + 1e-12:
                 best = candidate, score
             else:
-                failed.add(tuple(cuts))
-        if tuple(cuts) in failed:
+                failed.append(cuts)
+        if cuts in failed:
             low = middle
         else:
             high = middle
@@ -242,22 +239,22 @@ def _score(evaluator: Evaluator, model: nn.Module, what: str) -> float:
 
 
 def _report(
-    builder: CandidateBuilder, best: Candidate, budgets: Shares, scores: Shares, fidelity: Fidelity
+    builder: CandidateBuilder, best: Candidate, scores: Shares, fidelity: Fidelity
 ) -> AutoReport:
-    space = builder.space
+    budgets, pruning = builder.subject.goal.budgets, _pruning(builder)
+    # What a pruner may cut is listed in full, and of the other methods what they did.
+    listed = [*(pruning.space.free if pruning else ()), *best.cuts]
     choices = tuple(
         Choice(
-            dimension.name,
-            dimension.unit,
-            dimension.size,
-            dimension.size - cut,
-            float(curve.at(cut)),
+            each.name, each.unit, each.size, each.size - cut, float(builder.curves[each].at(cut))
         )
-        for dimension, cut, curve in zip(space.free, best.cuts, builder.curves, strict=True)
+        for each in dict.fromkeys(listed)
+        for cut in [best.cuts.get(each, 0)]
     )
     others = [] if "nonzeros" in budgets else ["macs", "params"]
     reached = {k: builder.meter.share(best.model, k) for k in others if k not in best.costs}
     costs, notes = {**best.costs, **reached}, describe_edits(best.model)
+    algorithm = pruning.space.algorithm if pruning else ""
     return AutoReport(
-        choices, space.algorithm, budgets, costs, scores, space.pins, tuple(notes), fidelity
+        choices, algorithm, budgets, costs, scores, builder.pins, tuple(notes), fidelity
     )

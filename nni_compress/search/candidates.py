@@ -1,16 +1,11 @@
-"""Building pruned candidates from a dense model.
-
-A draft is pruned by magnitude, which is fast and good enough to measure costs. A final candidate is
-also refitted on the calibration data, so that it stays accurate.
-"""
+"""Choosing cuts across all methods, and building the models that have them."""
 
 from __future__ import annotations
 
 import logging
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
@@ -22,109 +17,72 @@ from nni_compress.execution.batches import device_of
 from nni_compress.execution.models import clean_copy
 from nni_compress.layers.adapter import kind_of
 from nni_compress.layers.layout import Kind
-from nni_compress.profiling.fidelity import Fidelity, measure_fidelity
-from nni_compress.pruners.oneshot import OneshotPruner
 from nni_compress.search.allocation import Options, allocate
-from nni_compress.search.costs import CostMeter, CostModel, cost_model
-from nni_compress.search.curves import ErrorCurve, measure_curves
-from nni_compress.search.dimensions import FilterDimension, SearchSpace
-from nni_compress.search.uniform import Bundle, uniform_bundles
+from nni_compress.search.costs import CostMeter, cost_model
+from nni_compress.search.depth import Depth
+from nni_compress.search.goal import Shares
+from nni_compress.search.method import (
+    Bundle,
+    Cuts,
+    ErrorCurve,
+    Method,
+    SearchDimension,
+    Subject,
+    Work,
+)
+from nni_compress.search.probe import Probe
+from nni_compress.search.pruning import Sparsity, Width
 from nni_compress.support.progress import Progress
-from nni_compress.surgery.pretrained_config import unexpressed_parts
-from nni_compress.surgery.shrink import Shrinker
 
 _log = logging.getLogger(__name__)
 
 CLOSE_ENOUGH = 0.97  # a candidate that uses this fraction of a budget needs no more tuning
-_HELD_OUT = 4  # one calibration batch in this many measures the fidelity
-
-# For each kind of cost, such as "macs", a fraction of the dense model's cost.
-Shares = Mapping[str, float]
+_METHODS: dict[str, type[Method]] = {"width": Width, "depth": Depth, "sparsity": Sparsity}
 
 
 @dataclass(frozen=True)
 class Candidate:
-    """A pruned model that the search has built.
+    """A model that the search has built.
 
     Attributes:
-        cuts: The number of units removed from each search dimension.
         costs: The measured costs, as fractions of the dense model's.
     """
 
     model: nn.Module
-    cuts: Sequence[int]
+    cuts: Cuts
     costs: Shares
 
 
 class CandidateBuilder:
-    """Chooses how much to prune from each search dimension, and builds the pruned models.
+    """Chooses how much to cut from each search dimension, and builds the models.
 
     Call `check_reachable`, then `prepare`, and then `allocate` and `build` as often as needed.
 
-    Args:
-        dense: A private copy of the user's model.
-        space: The search space that was found in `dense`.
-        kinds: The kinds of cost that have a budget.
-        uniform: Whether to build only models whose config can express their shapes.
+    Attributes:
+        methods: Those of the goal's methods that save any of its costs, by name.
     """
 
-    def __init__(
-        self,
-        dense: nn.Module,
-        dummy_input: Any,
-        calibration: Calibration,
-        space: SearchSpace,
-        kinds: Sequence[str],
-        round_to: int | None,
-        *,
-        uniform: bool = False,
-    ) -> None:
-        self.dense, self.space, self.meter = dense, space, CostMeter(dense, dummy_input)
-        self._input, self._calibration = dummy_input, calibration
-        self._kinds, self._round_to = kinds, round_to
-        self._shrinks = space.algorithm == "refit_filter"
-        self._half_pruned = self._pin_what_cannot_shrink() if self._shrinks else dense
-        self._bundles = uniform_bundles(dense, space, self._reloads) if uniform else None
-        self.curves: list[ErrorCurve] = []
-        self._cost_models: dict[str, CostModel] = {}
+    def __init__(self, subject: Subject) -> None:
+        self.subject, self.meter = subject, CostMeter(subject.dense, subject.dummy_input)
+        kinds = set(subject.goal.kinds)
+        self.methods = {
+            name: _METHODS[name](subject)
+            for name in subject.goal.methods
+            if kinds.intersection(_METHODS[name].saves)
+        }
+        self.curves: dict[SearchDimension, ErrorCurve] = {}
 
-    def _pin_what_cannot_shrink(self) -> nn.Module:
-        """Shrink a draft with about half of each dimension pruned, and return it.
+    @property
+    def pins(self) -> dict[str, str]:
+        return {name: why for each in self.methods.values() for name, why in each.pins.items()}
 
-        Dimensions that `shrink` leaves unchanged for a stated reason are removed from the search.
-        """
-        choices = [dimension.choices(1, 1) for dimension in self.space.free]
-        masked = self._masked([cuts[len(cuts) // 2] for cuts in choices], is_draft=True)
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            result = self._shrink(masked, is_draft=False)
-        stayed = {index: g.note for index, g in enumerate(result.report) if g.after == g.before}
-        for dimension in list(self.space.free):
-            if isinstance(dimension, FilterDimension) and (reason := stayed.get(dimension.index)):
-                self.space.pin(dimension, reason)
-        return result.model
+    def _bundles(self) -> list[Bundle]:
+        return [bundle for method in self.methods.values() for bundle in method.bundles()]
 
-    def _reloads(self, bundle: Bundle) -> bool:
-        cuts = self._spread([bundle], [bundle.choices(1, 1)[1]])
-        return not unexpressed_parts(self._model(cuts, is_draft=True))
-
-    def _free_bundles(self) -> list[Bundle]:
-        """Return the sets of dimensions for which the search makes one choice."""
-        if self._bundles is None:
-            return [Bundle([dimension]) for dimension in self.space.free]
-        free = set(self.space.free)  # the calibration data may not have reached them all
-        return [bundle for bundle in self._bundles if free.issuperset(bundle.dimensions)]
-
-    def _spread(self, bundles: Sequence[Bundle], cuts: Sequence[int]) -> list[int]:
-        """Turn a cut for each of some bundles into one for each dimension."""
-        pairs = zip(bundles, cuts, strict=True)
-        by_dimension = {each: int(cut) for bundle, cut in pairs for each in bundle.dimensions}
-        return [by_dimension.get(dimension, 0) for dimension in self.space.free]
-
-    def deepest(self) -> list[int]:
+    def deepest(self) -> Cuts:
         """Return the largest number of units that can be removed from each dimension."""
-        bundles = self._free_bundles()
-        return self._spread(bundles, [bundle.choices(self._round_to, 1)[-1] for bundle in bundles])
+        bundles, round_to = self._bundles(), self.subject.goal.round_to
+        return _spread(bundles, [bundle.choices(round_to, 1)[-1] for bundle in bundles])
 
     def check_reachable(self, budgets: Shares) -> None:
         """Raise a `ConfigError` if even the smallest possible model exceeds a budget."""
@@ -135,19 +93,19 @@ class CandidateBuilder:
 
     def unreachable(self, kind: str, budget: float, smallest: Candidate) -> ConfigError:
         """Return an error that explains why a budget can't be met."""
+        goal, is_sparse = self.subject.goal, "sparsity" in self.methods
         largest = self.meter.by_module(smallest.model, kind).most_common(3)
-        pins = list(self.space.pins.items())[:3]
         reasons = [
-            f"The {'outputs' if self._shrinks else 'weights'} of {n!r} stay: {why}"
-            for n, why in pins
+            f"The {'weights' if is_sparse else 'outputs'} of {name!r} stay: {why}"
+            for name, why in list(self.pins.items())[:3]
         ]
-        limit = "Recurrent layers are cut only if config_list names them"
-        if not self._shrinks:
-            limit = "Only linear layers and convolutions lose weights"
-        kinds = {kind_of(smallest.model.get_submodule(name)) for name, _ in largest}
-        if Kind.RECURRENT in kinds or not self._shrinks:
-            reasons.append(limit)
-        if self._bundles is not None:
+        if is_sparse:
+            reasons.append("Only linear layers and convolutions lose weights")
+        elif any(kind_of(smallest.model.get_submodule(n)) is Kind.RECURRENT for n, _ in largest):
+            reasons.append("Recurrent layers are cut only if config_list names them")
+        if idle := [name for name in goal.methods if kind not in _METHODS[name].saves]:
+            reasons.insert(0, f"{listing(idle)} can't reduce {kind}")
+        if goal.uniform and not is_sparse:
             reasons.insert(0, "With uniform=True, only what the config can express is cut")
         return ConfigError(
             f"{kind}={budget:g} can't be met: the smallest that can be reached is "
@@ -158,31 +116,44 @@ class CandidateBuilder:
         )
 
     def prepare(self) -> None:
-        """Measure the error curves and fit the cost models, which `allocate` needs."""
-        with Progress("measuring what each cut costs"):
-            bundles = [bundle.dimensions for bundle in self._bundles or ()]
-            self.curves = measure_curves(self.dense, self.space, self._calibration, bundles)
-        for kind in self._kinds:
-            self._cost_models[kind] = cost_model(
-                kind, self.space, self.dense, self._half_pruned, self._input
+        """Fit the cost models and measure the error curves, which `allocate` needs."""
+        subject, width = self.subject, self.methods.get("width")
+        half = width.half_pruned if isinstance(width, Width) else subject.dense
+        owners = {
+            dimension: method
+            for method in self.methods.values()
+            for dimension in method.dimensions()
+        }
+        self._dimensions = list(owners)
+        self._cost_models = {
+            kind: cost_model(
+                kind,
+                [list(d.axes()) if kind in owners[d].saves else [] for d in self._dimensions],
+                [subject.dense, half],
+                subject.dummy_input,
             )
+            for kind in subject.goal.kinds
+        }
+        with Progress("measuring what each cut costs"):
+            probe = Probe(subject.dense, subject.calibration)
+            for method in self.methods.values():
+                self.curves |= method.measure(probe, self.predicted)
 
-    def predicted(self, cuts: Sequence[int]) -> Shares:
+    def predicted(self, cuts: Cuts) -> Shares:
         """Return the costs that the cost models predict for these cuts."""
-        shares = np.array(
-            [cut / dimension.size for cut, dimension in zip(cuts, self.space.free, strict=True)]
-        )
+        shares = np.array([cuts.get(each, 0) / each.size for each in self._dimensions])
         return {kind: model.share(shares) for kind, model in self._cost_models.items()}
 
-    def allocate(self, limits: Shares) -> list[int]:
+    def allocate(self, limits: Shares) -> Cuts:
         """Return the cuts with the least estimated error whose predicted costs meet the limits.
 
         Without `round_to`, widths are rounded to a hardware-friendly multiple, which is halved
         until the result uses nearly all of the budget.
         """
-        multiple = _fast_multiple(self.dense) if "latency" in limits else 8
+        multiple = _fast_multiple(self.subject.dense) if "latency" in limits else 8
+        is_fixed = bool(self.subject.goal.round_to) or "width" not in self.methods
         while True:
-            is_finest = multiple == 1 or bool(self._round_to) or not self._shrinks
+            is_finest = multiple == 1 or is_fixed
             cuts = self._allocate(limits, multiple, CLOSE_ENOUGH if is_finest else 0)
             used = max(
                 cost / max(limits[kind], 1e-9) for kind, cost in self.predicted(cuts).items()
@@ -192,82 +163,45 @@ class CandidateBuilder:
                 return cuts
             multiple //= 2
 
-    def _allocate(self, limits: Shares, multiple: int, least: float) -> list[int]:
-        bundles, curves = self._free_bundles(), dict(zip(self.space.free, self.curves, strict=True))
-        choices = [bundle.choices(self._round_to, multiple) for bundle in bundles]
+    def _allocate(self, limits: Shares, multiple: int, least: float) -> Cuts:
+        bundles = self._bundles()
+        choices = [bundle.choices(self.subject.goal.round_to, multiple) for bundle in bundles]
         options = [
             Options(
-                cuts / b.dimensions[0].size, np.sum([curves[d].at(cuts) for d in b.dimensions], 0)
+                cuts / b.dimensions[0].size,
+                np.sum([self.curves[d].at(cuts) for d in b.dimensions], 0),
             )
             for cuts, b in zip(choices, bundles, strict=True)
         ]
-        members = np.array([self._spread([bundle], [1]) for bundle in bundles])
-        members = members.reshape(len(bundles), len(curves))
+        members = np.array([[d in b.dimensions for d in self._dimensions] for b in bundles], float)
+        members = members.reshape(len(bundles), len(self._dimensions))
         costs = [(self._cost_models[kind].bundled(members), limits[kind]) for kind in limits]
         chosen = zip(choices, allocate(options, costs, least), strict=True)
-        return self._spread(bundles, [cuts[index] for cuts, index in chosen])
+        return _spread(bundles, [cuts[index] for cuts, index in chosen])
 
-    def build(self, cuts: Sequence[int], *, is_draft: bool) -> Candidate:
-        """Prune a copy of the dense model, and measure its costs.
-
-        A draft has the right sizes, but is pruned by magnitude and isn't refitted.
-        """
-        model = self._model(cuts, is_draft=is_draft)
-        costs = {kind: self.meter.share(model, kind) for kind in self._kinds}
+    def build(self, cuts: Cuts, *, is_draft: bool) -> Candidate:
+        """Make the cuts in a copy of the dense model, and measure its costs."""
+        model = self.model(cuts, None if is_draft else self.subject.calibration)
+        costs = {kind: self.meter.share(model, kind) for kind in self.subject.goal.kinds}
         summary = ", ".join(f"{kind} {share:.1%}" for kind, share in costs.items())
         _log.info("built a %s with %s", "draft" if is_draft else "refitted model", summary)
         return Candidate(model, cuts, costs)
 
-    def fidelity(self, candidate: Candidate, validation: Calibration | None) -> Fidelity:
-        """Measure how close a candidate is to the dense model, on samples that it hasn't seen.
-
-        Without `validation`, a twin with the same cuts is fitted on three quarters of the batches,
-        and measured on the rest. The candidate itself must stay fitted on all of them, so that its
-        `config_list` rebuilds it.
-        """
-        if validation is not None:
-            return measure_fidelity(candidate.model, self.dense, validation, "the validation data")
-        batches, subset = list(self._calibration.batches), self._calibration.with_batches
-        if len(batches) == 1:
-            source = "the only calibration batch, which it was fitted on"
-            return measure_fidelity(candidate.model, self.dense, self._calibration, source)
-        fitted = subset([batch for index, batch in enumerate(batches) if index % _HELD_OUT != 1])
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # the real refit has given its warnings
-            twin = self._masked(candidate.cuts, is_draft=False, calibration=fitted)
-        held_out = subset(batches[1::_HELD_OUT])
-        return measure_fidelity(twin, self.dense, held_out, "held-out calibration batches")
-
-    def _model(self, cuts: Sequence[int], *, is_draft: bool) -> nn.Module:
-        with Progress("measuring a draft" if is_draft else "refitting"), warnings.catch_warnings():
-            if is_draft:
+    def model(self, cuts: Cuts, calibration: Calibration | None) -> nn.Module:
+        """Return a model with these cuts. Without batches to fit it on, it is a draft."""
+        work, title = Work(clean_copy(self.subject.dense), calibration), "refitting"
+        with Progress(title if calibration else "measuring a draft"), warnings.catch_warnings():
+            if calibration is None:
                 warnings.simplefilter("ignore")
-            model = self._masked(cuts, is_draft=is_draft)
-            return (
-                self._shrink(model, is_draft=is_draft).model
-                if self._shrinks and any(cuts)
-                else model
-            )
+            for method in self.methods.values():
+                method.apply(work, cuts)
+        return work.model
 
-    def _shrink(self, masked: nn.Module, *, is_draft: bool) -> Shrinker[nn.Module]:
-        """Shrink a model. Unless it is a draft, check it on all the calibration data too."""
-        calibration = None if is_draft else self._calibration
-        return Shrinker(masked, self._input, exact=True, calibration=calibration)
 
-    def _masked(
-        self, cuts: Sequence[int], *, is_draft: bool, calibration: Calibration | None = None
-    ) -> nn.Module:
-        model = clean_copy(self.dense)
-        if not any(cuts):
-            return model
-        algorithm = ("l1" if self._shrinks else "level") if is_draft else self.space.algorithm
-        config_list = self.space.config_list(cuts)
-        pruner = OneshotPruner(
-            model, config_list, algorithm, dummy_input=self._input, process_group=False
-        )
-        calibration = calibration or self._calibration
-        pruner.compress(calibration.batches, forward=calibration.forward)
-        return pruner.finalize()
+def _spread(bundles: Sequence[Bundle], cuts: Sequence[int]) -> Cuts:
+    """Turn a cut for each bundle into one for each dimension that loses anything."""
+    pairs = zip(bundles, cuts, strict=True)
+    return {each: int(cut) for bundle, cut in pairs for each in bundle.dimensions if cut}
 
 
 def _fast_multiple(model: nn.Module) -> int:

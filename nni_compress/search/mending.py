@@ -1,0 +1,64 @@
+"""Making up for dropped blocks and branches, by refitting the layers after them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import closing
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from nni_compress.calibration.data import Calibration
+from nni_compress.calibration.problem import STATISTICS, build_problem
+from nni_compress.calibration.sequential import calibrate_in_order
+from nni_compress.calibration.survey import survey
+from nni_compress.execution.batches import device_of
+from nni_compress.execution.modes import evaluating, unfused_attention
+from nni_compress.execution.precision import full_precision
+from nni_compress.execution.tensors import index_tensors
+from nni_compress.layers.adapter import weights_of
+from nni_compress.layers.blocks import is_inside
+from nni_compress.layers.weight import LayerWeight
+from nni_compress.maskers.plan import Plan
+from nni_compress.solvers.ridge import ridge_on_columns, ridge_on_mask
+from nni_compress.surgery.depth import Part, skipping
+
+_STEPS_ON_MASK = 30
+
+
+@torch.no_grad()
+def mending(model: nn.Module, parts: Sequence[Part], calibration: Calibration) -> Plan:
+    """Return the plan in which the layers that add to the residual stream make up for the parts."""
+    tensors, gone = index_tensors(model), [part.name for part in parts]
+    batch = calibration.batches_on(device_of(model))[0]
+    with evaluating(model), unfused_attention():
+        sites = survey(model, tensors, partial(calibration.run, model, batch))
+    refs = {id(ref.tensor): ref for ref in tensors.values()}
+    layers, is_after_gap = [], False
+    for key, site in sites.items():  # in the order in which they run
+        if key not in refs:
+            continue
+        ref, place = refs[key], refs[key].places[0]
+        if is_inside(place.name, gone):
+            is_after_gap = True
+        elif is_after_gap and site.shortcut is not None and not ref.is_tied:
+            for layout in weights_of(place.module):
+                bias = tensors.get(f"{place.module_name}.{layout.bias}")
+                if layout.attribute == place.attribute:
+                    layers.append(LayerWeight(place, layout, ref, bias, {}))
+    plan, values = Plan(), dict[int, Tensor]()
+    if not layers:
+        return plan
+    stream = calibrate_in_order(model, tensors, STATISTICS, calibration, layers, values, layers)
+    with skipping(model, parts), full_precision(device_of(model)), closing(stream):
+        for layer in stream:
+            problem = build_problem(layer)
+            system, kept = (problem.hessian, problem.cross, problem.prior), problem.prior != 0
+            ridge = problem.ridge(problem.error(problem.prior), problem.inputs)
+            weight = ridge_on_columns(*system, ridge, kept.any(1))
+            if not kept.all():  # zeros stay zeros
+                weight = ridge_on_mask(*system, ridge, kept, start=weight, steps=_STEPS_ON_MASK)
+            plan.values.update(new := problem.new_values(weight))
+            values.update({id(ref.tensor): value for ref, value in new.items()})
+    return plan
