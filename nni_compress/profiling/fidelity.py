@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -28,6 +28,7 @@ _MEASURES = {
     COSINE: ("a mean cosine of {:.3f} to the dense model's embeddings", 0.9, math.inf),
     ERROR: ("a relative error of {:.3g} from the dense model's outputs", 0, 0.4),
 }
+_DETAILS = ("perplexity", "dense_perplexity", "kl_divergence", "agreement")
 _EMBEDDING = re.compile(r"embed|hidden_state|pool")
 
 
@@ -40,12 +41,15 @@ class Fidelity:
             embeddings, and otherwise `relative_error`.
         samples: The number of rows, or of tokens, that were compared.
         source: Which data those came from.
+        details: For a language model, its `perplexity` and the `dense_perplexity`, the mean
+            `kl_divergence` in nats, and the `agreement` on the likeliest next token.
     """
 
     measure: str
     value: float
     samples: int
     source: str
+    details: Mapping[str, float] | None = field(default=None, compare=False)
 
     @property
     def is_damaged(self) -> bool:
@@ -55,6 +59,11 @@ class Fidelity:
 
     def __repr__(self) -> str:
         closeness = _MEASURES[self.measure][0].format(self.value)
+        if self.details:
+            closeness += (
+                " ({perplexity:.4g} against {dense_perplexity:.4g}), a KL divergence of "
+                "{kl_divergence:.3g}, and the same next token for {agreement:.1%}"
+            ).format(**self.details)
         return f"{closeness}, on {self.samples:,} samples from {self.source}"
 
 
@@ -63,30 +72,40 @@ def measure_fidelity(
     model: nn.Module, dense: nn.Module, data: Calibration, source: str
 ) -> Fidelity:
     """Compare two models on some batches, leaving out any padding."""
-    measure, path, total, scale, samples = "", "", 0.0, 0.0, 0
     with evaluating(model), evaluating(dense):
-        for batch in progress(data.batches_on(device_of(dense)), "measuring fidelity"):
-            actual, expected = (predictions(data.run(each, batch)) for each in (model, dense))
-            arguments = _arguments(batch)
-            if not measure:
-                measure, path = _choose_measure(dense, expected, arguments)
-            if measure == ERROR:
-                for name, full in expected.items():
-                    ours, theirs = (
-                        without_padding(t.float(), arguments) for t in (actual[name], full)
-                    )
-                    total += float((ours - theirs).square().sum())
-                    scale += float(theirs.square().sum())
-                samples += len(torch.atleast_1d(expected[path]))
-            else:
-                values = _compare(measure, actual[path].float(), expected[path].float(), arguments)
-                total, samples = total + float(values.sum()), samples + values.numel()
+        batches = progress(data.batches_on(device_of(dense)), "measuring fidelity")
+        results = ((batch, data.run(model, batch), data.run(dense, batch)) for batch in batches)
+        return compare_outputs(dense, results, source)
+
+
+@torch.no_grad()
+def compare_outputs(
+    dense: nn.Module, results: Iterable[tuple[Any, Any, Any]], source: str
+) -> Fidelity:
+    """Return the fidelity, given each batch with a model's outputs and the dense model's."""
+    measure, path, sums, samples = "", "", torch.zeros(()), 0
+    for batch, *outputs in results:
+        (actual, expected), arguments = map(predictions, outputs), _arguments(batch)
+        if not measure:
+            measure, path = _choose_measure(dense, expected, arguments)
+        if measure == ERROR:
+            for name, full in expected.items():
+                ours, theirs = (without_padding(t.float(), arguments) for t in (actual[name], full))
+                squares = torch.stack([(ours - theirs).square().sum(), theirs.square().sum()])
+                sums = sums + squares.cpu().double()
+            samples += len(torch.atleast_1d(expected[path]))
+        else:
+            values = _compare(measure, actual[path].float(), expected[path].float(), arguments)
+            sums, samples = sums + values.cpu().double().sum(-1), samples + values.shape[-1]
     if measure == ERROR:
-        return Fidelity(measure, math.sqrt(total / max(scale, 1e-30)), samples, source)
-    mean = total / max(samples, 1)
-    return Fidelity(
-        measure, math.exp(min(mean, 700)) if measure == PERPLEXITY else mean, samples, source
-    )
+        return Fidelity(measure, math.sqrt(sums[0] / sums[1].clamp(min=1e-30)), samples, source)
+    means = (sums / max(samples, 1)).tolist()
+    if measure != PERPLEXITY:
+        return Fidelity(measure, means, samples, source)  # type: ignore[arg-type]
+    loss, dense_loss, divergence, agreement = means
+    ratio, *both = (math.exp(min(each, 700)) for each in (loss - dense_loss, loss, dense_loss))
+    details = dict(zip(_DETAILS, [*both, divergence, agreement], strict=True))
+    return Fidelity(measure, ratio, samples, source, details)
 
 
 def _arguments(batch: Any) -> Mapping[str, Any]:
@@ -146,20 +165,25 @@ def _predicts_next_token(model: nn.Module, logits: Tensor, ids: Any) -> bool:
 def _compare(
     measure: str, actual: Tensor, expected: Tensor, arguments: Mapping[str, Any]
 ) -> Tensor:
-    """Return one value for each sample, whose mean gives the measure."""
+    """Return one value for each sample, whose mean gives the measure.
+
+    For a language model there are four rows: both losses, the divergence and the agreement.
+    """
     if measure == PERPLEXITY:
         ids = _token_ids(arguments)
         real = real_tokens(arguments, "decoder", ids.shape)
         real = torch.ones_like(ids, dtype=torch.bool) if real is None else real.view(ids.shape)
         scored = real[:, :-1] & real[:, 1:]
-        ours, theirs = (
-            F.cross_entropy(logits[:, :-1][scored], ids[:, 1:][scored].long(), reduction="none")
-            for logits in (actual, expected)
-        )
-        return ours - theirs
+        ours, theirs = (logits[:, :-1][scored].log_softmax(1) for logits in (actual, expected))
+        losses = [
+            F.nll_loss(p, ids[:, 1:][scored].long(), reduction="none") for p in (ours, theirs)
+        ]
+        agrees = ours.argmax(1) == theirs.argmax(1)
+        divergence = (theirs - ours).mul_(theirs.exp_()).nansum(1)
+        return torch.stack([*losses, divergence, agrees])
     if actual.ndim > 3:
-        return actual.argmax(1) == expected.argmax(1)
+        return (actual.argmax(1) == expected.argmax(1)).flatten()
     actual, expected = without_padding(actual, arguments), without_padding(expected, arguments)
     if measure == COSINE:
-        return F.cosine_similarity(actual, expected, dim=-1)
-    return actual.argmax(-1) == expected.argmax(-1)
+        return F.cosine_similarity(actual, expected, dim=-1).flatten()
+    return (actual.argmax(-1) == expected.argmax(-1)).flatten()

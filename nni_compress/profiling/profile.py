@@ -3,18 +3,23 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from nni_compress.errors import listing
 from nni_compress.execution.models import unwrap
 from nni_compress.execution.modes import (
     outside_inference_mode,
 )
+from nni_compress.execution.offloading import is_offloaded, offloaded_tensors
+from nni_compress.formats.quantized import placeholder
 from nni_compress.formats.save import to_file
+from nni_compress.kernels.integer.packing import to_integers
 from nni_compress.kernels.integer.swapping import places_of_weights, with_floats
+from nni_compress.kernels.integer.weight import QuantizedWeight
 from nni_compress.kernels.sparse.layers import as_dense
 from nni_compress.profiling.macs import count_macs
 from nni_compress.profiling.timing import latencies_ms
@@ -50,7 +55,7 @@ class Profile(Rows[LayerProfile]):
     Attributes:
         macs: Multiply-accumulates in matrix products, convolutions and attention.
             Multiplications by zero weights are counted too.
-        bytes: The size of the file that `save` writes.
+        bytes: The size of the file that `save` writes; for an offloaded model, of its parameters.
         latency_ms: The median time of a forward pass on the model's device.
         uncounted: The large weights whose products are missing from `macs`.
     """
@@ -94,19 +99,19 @@ def profile(model: nn.Module, dummy_input: Any) -> Profile:
         >>> costs.params, costs.macs
         (36, 320)
     """
-    dense = with_floats(as_dense(unwrap(model)))
-    integers = {
-        places[0].name: weight for weight, places in places_of_weights(unwrap(model)).items()
-    }
+    dense = with_floats(as_dense(unwrap(model)), placeholder)
     macs = count_macs(dense, dummy_input)
     params, nonzeros, sizes, bits = (Counter[str]() for _ in range(4))
-    for name, parameter in dense.named_parameters():
-        layer, weight = name.rpartition(".")[0], integers.get(name)
-        params[layer] += parameter.numel()
-        nonzeros[layer] += int(parameter.count_nonzero())
-        sizes[layer] += sum(t.nbytes for t in weight.buffers()) if weight else parameter.nbytes
-        if weight or layer not in bits:
-            bits[layer] = weight.bits if weight else 8 * parameter.itemsize
+    for name, value in each_parameter(unwrap(model)):
+        layer = name.rpartition(".")[0]
+        params[layer] += value.numel()
+        nonzeros[layer] += count_nonzeros(value)
+        if isinstance(value, QuantizedWeight):
+            sizes[layer] += sum(tensor.nbytes for tensor in value.buffers())
+            bits[layer] = value.bits
+        else:
+            sizes[layer] += value.nbytes
+            bits.setdefault(layer, 8 * value.itemsize)
     layers = tuple(
         LayerProfile(
             name,
@@ -116,9 +121,31 @@ def profile(model: nn.Module, dummy_input: Any) -> Profile:
         for name, module in dense.named_modules()
         if params[name] or macs[name]
     )
-    size, (latency,) = len(to_file(model).to_bytes()), latencies_ms([model], dummy_input)
-    uncounted = [
-        n for n, use in unhandled_weights(dense, dummy_input).items() if not use.is_counted
-    ]
+    (latency,) = latencies_ms([model], dummy_input)
+    size, uncounted = sizes.total(), []
+    if not is_offloaded(model):
+        size, unhandled = to_file(model).size(), unhandled_weights(dense, dummy_input)
+        uncounted = [name for name, use in unhandled.items() if not use.is_counted]
     totals = params.total(), nonzeros.total(), macs.total()
     return Profile(layers, *totals, size, latency, tuple(uncounted))
+
+
+def each_parameter(model: nn.Module) -> Iterator[tuple[str, Tensor | QuantizedWeight]]:
+    """Yield each parameter once. Those that are offloaded are read one at a time."""
+    model = as_dense(model)
+    integers = {places[0].name: weight for weight, places in places_of_weights(model).items()}
+    readers = offloaded_tensors(model)
+    # Offloading unties tensors, but a model of transformers remembers which were tied.
+    ties: Mapping[str, str] = getattr(model, "all_tied_weights_keys", {}) if readers else {}
+    seen = set()
+    for name, parameter in with_floats(model, placeholder).named_parameters():
+        if name in integers:
+            yield name, integers[name]
+        elif ties.get(name, name) not in seen:
+            seen.add(ties.get(name, name))
+            yield name, readers[name]() if name in readers else parameter
+
+
+def count_nonzeros(value: Tensor | QuantizedWeight) -> int:
+    tensor = value if isinstance(value, Tensor) else to_integers(value.codes, value.inputs)
+    return int(tensor.count_nonzero())

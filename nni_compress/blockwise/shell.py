@@ -1,0 +1,134 @@
+"""A copy of a model whose blocks are hollow, and running it with their outputs filled in.
+
+Everything around the blocks really runs: embeddings, masks, rotary tables and the head. So a block
+gets the very arguments that the model's own code gives it, whatever the architecture.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from contextvars import ContextVar
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from nni_compress.execution.batches import private_copy
+from nni_compress.execution.models import clean_copy, unshare
+from nni_compress.execution.offloading import offloaded_tensors, unhook
+from nni_compress.execution.tensors import TensorRef, index_tensors
+from nni_compress.layers.blocks import is_inside
+from nni_compress.layers.pretrained import is_config
+from nni_compress.surgery.edits import ReplaceModule, Surgery
+
+Run = Callable[[nn.Module], Any]  # runs a model on one batch
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+# What the latest finished block of each stack returned, by the name of the stack.
+Outputs = Mapping[str, Any]
+
+_replay: ContextVar[tuple[Outputs, str | None]] = ContextVar("replay")
+
+
+class _ArrivedError(BaseException):
+    """Ends a run at the block whose arguments are wanted. Its `args` are those."""
+
+
+def stack_of(block: str) -> str:
+    return block.rpartition(".")[0]
+
+
+def _stand_in(name: str, /, *args: Any, **kwargs: Any) -> Any:
+    outputs, wanted = _replay.get()
+    if name == wanted:
+        raise _ArrivedError(args, kwargs)
+    return outputs[stack_of(name)]
+
+
+class Shell:
+    """The user's model without its blocks' weights, which it reads when they are asked for.
+
+    Args:
+        blocks: Their names, in the order in which they run.
+
+    Attributes:
+        model: The copy. Its tensors outside the blocks are in memory, and may be the user's own.
+    """
+
+    def __init__(self, original: nn.Module, blocks: list[str], device: torch.device) -> None:
+        self.blocks, self._device = blocks, device
+        tensors = index_tensors(original)
+        self._readers = {name: ref.tensor.detach for name, ref in tensors.items()}
+        self._readers |= offloaded_tensors(original)
+        values = {}
+        for ref in dict.fromkeys(tensors.values()):
+            if is_inside(ref.name, blocks):  # zeros that take no memory
+                value = torch.zeros((), dtype=ref.tensor.dtype, device=device).expand(
+                    ref.tensor.shape
+                )
+            else:
+                value = self._readers[ref.name]().to(device)
+            values[id(ref.tensor)] = _like(ref.tensor, value)
+        self.model = clean_copy(original, values).eval()
+        unhook(self.model)
+        if any(ref.tensor.is_meta for ref in tensors.values()):
+            _tie_again(self.model)
+        for name in blocks:
+            vars(self.model.get_submodule(name))["forward"] = partial(_stand_in, name)
+
+    def block(self, name: str, *, is_empty: bool = False) -> nn.Module:
+        """Return a new copy of a block, with its weights, or else on the meta device."""
+        hollow = self.model.get_submodule(name)
+        attributes = (value for module in hollow.modules() for value in vars(module).values())
+        values: dict[int, Any] = {id(each): each for each in attributes if is_config(each)}
+        for key, ref in index_tensors(hollow).items():
+            if is_empty:
+                value = torch.empty_like(ref.tensor, device="meta")
+            else:
+                value = self._readers[f"{name}.{key}"]().to(self._device, copy=True)
+            values[id(ref.tensor)] = _like(ref.tensor, value)
+        block = clean_copy(hollow, values)
+        del block.forward
+        return block
+
+    @torch.no_grad()
+    def arguments(self, run: Run, outputs: Outputs, block: str) -> Arguments | None:
+        """Return what a block is called with, or None if this batch never reaches it."""
+        try:
+            self._run(run, outputs, block)
+        except _ArrivedError as arrival:
+            return arrival.args
+        return None
+
+    def finish(self, run: Run, outputs: Outputs) -> Any:
+        """Return the model's outputs, given those of the last block of each stack."""
+        return self._run(run, outputs, None)
+
+    def _run(self, run: Run, outputs: Outputs, stop: str | None) -> Any:
+        token = _replay.set((private_copy(outputs), stop))
+        try:
+            return run(self.model)
+        finally:
+            _replay.reset(token)
+
+    def filled(self, blocks: Mapping[str, nn.Module]) -> nn.Module:
+        """Return the copy on the CPU, with these blocks in it. That uses the shell up."""
+        Surgery([ReplaceModule(name, block) for name, block in blocks.items()]).apply(self.model)
+        unshare(self.model, except_in=self.blocks)
+        return self.model.cpu()
+
+
+def _like(old: Tensor, value: Tensor) -> Tensor:
+    return nn.Parameter(value, old.requires_grad) if isinstance(old, nn.Parameter) else value
+
+
+def _tie_again(model: nn.Module) -> None:
+    """Offloading unties a table from its head. They are recognised by their equal values."""
+    tables = [module.weight for module in model.modules() if isinstance(module, nn.Embedding)]
+    refs: list[TensorRef] = list(dict.fromkeys(index_tensors(model).values()))
+    for table in tables:
+        for ref in refs:
+            is_real = isinstance(ref.tensor, nn.Parameter) and 0 not in ref.tensor.stride()
+            if is_real and ref.tensor is not table and ref.tensor.equal(table) and table.any():
+                for place in ref.places:
+                    setattr(place.module, place.attribute, table)
