@@ -27,9 +27,9 @@ from nni_compress.quantizers.choice import chain_convolutions
 from nni_compress.quantizers.flow import Flow
 from nni_compress.quantizers.folding import fold_norms
 from nni_compress.quantizers.memory_format import settle_memory_format
-from nni_compress.quantizers.report import QuantizeReport, build_report
+from nni_compress.quantizers.report import QuantizeReport, build_report, choices_of
 from nni_compress.quantizers.simulation import SimulatedWeight, Simulation, StandIns
-from nni_compress.quantizers.targets import Target, check_config, find_targets
+from nni_compress.quantizers.targets import Target, check_config, check_finite, find_targets
 from nni_compress.support.states import check_format
 from nni_compress.surgery import probes
 from nni_compress.surgery.report import Result
@@ -77,7 +77,7 @@ class QATQuantizer(steps.StepListener):
                 f"optimizer is a {type(optimizer).__name__}, but must be an Optimizer"
             )
         self._optimizer, self._ranks, self._step = optimizer, Ranks(), 0
-        targets = find_targets(self.model, self._entries)
+        check_finite(targets := find_targets(self.model, self._entries))
         self._simulations = {target.layer.tensor_fqn: Simulation(target) for target in targets}
         self._hooks: list[RemovableHandle] = []
 
@@ -196,7 +196,9 @@ class QATQuantizer(steps.StepListener):
             settle_memory_format(twin, checks)
             data = Calibration([example], dummy_input=example)
             fidelity = measure_fidelity(twin, dense, data, "dummy_input")
-        report = build_report(twin, dense, targets, "training", self._dummy_input, fidelity)
+        report = build_report(
+            twin, dense, choices_of(targets), "training", self._dummy_input, fidelity
+        )
         return Result(twin, report)
 
     def _as_learned(self, target: Target) -> Target:

@@ -3,32 +3,32 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import Any, TypeVar
+from dataclasses import asdict
+from typing import Any, TypeVar, cast
 
 from torch import nn
 
-from nni_compress.calibration.data import Calibration, require_batches
-from nni_compress.calibration.hook_stream import calibrate
+from nni_compress.blockwise.driver import BlockByBlock
+from nni_compress.blockwise.pieces import Piece
+from nni_compress.calibration.data import Split, split_data
 from nni_compress.config import values
 from nni_compress.config.entries import ConfigList, Entry
-from nni_compress.errors import ConfigError, inside, warn
+from nni_compress.errors import ConfigError, warn
 from nni_compress.execution.batches import Forward, check_dummy_input
-from nni_compress.execution.models import clean_copy, unwrap
+from nni_compress.execution.models import clean_copy, structural_copy, unshare, unwrap
 from nni_compress.execution.modes import outside_inference_mode
+from nni_compress.execution.offloading import is_offloaded
 from nni_compress.execution.sharding import refuse_sharded
 from nni_compress.kernels.integer.swapping import make_quantized, with_floats
 from nni_compress.kernels.sparse.layers import as_dense
 from nni_compress.layers.obstacles import refuse_quantized
-from nni_compress.profiling.fidelity import measure_fidelity
-from nni_compress.quantizers.choice import STATISTICS, chain_convolutions, choose_activations
-from nni_compress.quantizers.flow import Flow
-from nni_compress.quantizers.folding import fold_norms
-from nni_compress.quantizers.memory_format import settle_memory_format
-from nni_compress.quantizers.report import QuantizeReport, build_report
-from nni_compress.quantizers.rounding import round_weights
+from nni_compress.profiling.fidelity import Fidelity, measure_fidelity
+from nni_compress.quantizers.recipe import Recipe
+from nni_compress.quantizers.report import QuantizeReport, WeightChoice, build_report, choices_of
 from nni_compress.quantizers.targets import BITS, GROUP_SIZE, check_config, find_targets
 from nni_compress.rounders.base import WeightRounder, find_rounder
-from nni_compress.support.progress import Progress, reporting
+from nni_compress.support.files import PathLike
+from nni_compress.support.progress import reporting
 from nni_compress.surgery import probes
 from nni_compress.surgery.edits import Surgery, weight_folds
 from nni_compress.surgery.report import Result
@@ -36,7 +36,6 @@ from nni_compress.surgery.report import Result
 _Model = TypeVar("_Model", bound=nn.Module)
 
 ACTIVATIONS = ("auto", "dynamic", "static")
-_HELD_OUT = 8  # one calibration batch in this many measures the fidelity
 
 
 @reporting("quantising")
@@ -53,13 +52,14 @@ def quantize(
     config_list: ConfigList | None = None,
     forward: Forward | None = None,
     validation: Iterable[Any] | None = None,
+    folder: PathLike | None = None,
 ) -> Result[_Model, QuantizeReport]:
     """Return a copy of the model that holds integers and computes with them, and a report.
 
     Args:
         dummy_input: An input of the size that you will use, on which the layers are timed.
         calibration: Unlabelled batches, as for `Pruner.compress`, with a few hundred samples.
-        bits: Of the weights: 8 or 4. Embeddings, and heads that are tied to them, keep 8.
+        bits: Of the weights: 8 or 4. Embeddings, and the heads of language models, keep 8.
         group_size: The number of inputs that share a scale. By default that is all of an output's
             at 8 bits, and 64 at 4 bits. Where it doesn't divide the width, a smaller one is used.
         activations: "dynamic" rounds each token or image to bytes in its own range, "static" in
@@ -71,6 +71,8 @@ def quantize(
         forward: `forward(model, batch)` runs one batch and returns the outputs.
         validation: Unlabelled batches on which `report.fidelity` is measured. Without them, one in
             eight of the calibration batches is held out for that.
+        folder: Where to write each block when it is finished, for a model that doesn't fit in
+            memory. The result reads its blocks from there, and a second call resumes there.
 
     Examples:
         >>> model = nn.Sequential(nn.Linear(64, 256), nn.ReLU(), nn.Linear(256, 10))
@@ -94,29 +96,46 @@ def quantize(
     refuse_sharded(dense, "quantize needs whole weights; load them into a plain model first")
     check_dummy_input(dummy_input)
     example = probes.with_noise(dummy_input)
-    data, held_out, source = _split_data(example, calibration, validation, forward)
+    data = split_data(example, calibration, validation, forward)
+    recipe = Recipe(bits, group_size, activations, rounder, has_data=calibration is not None)
 
-    twin = Surgery(weight_folds(dense)).on_copy(dense).eval()
-    checks = [probes.probe_of(example), probes.probe_of_batch(data, next(iter(data.batches)))]
-    foldable = [t.layer for t in find_targets(twin, entries) if "output" not in (t.types or ())]
-    twin, _ = fold_norms(twin, foldable, example, checks)
-    targets, flow = find_targets(twin, entries, bits, group_size), Flow(twin, example)
-    with Progress("measuring the activations"):
-        layers = [target.layer for target in targets if target.layer.is_matrix]
-        calibrate(twin, layers, STATISTICS, data, must_reach=False)
-        choose_activations(targets, activations, flow, has_data=calibration is not None)
-        chain_convolutions(targets, flow)
-    del flow
-    weights = round_weights(twin, targets, rounder, None if calibration is None else data)
-    settle_memory_format(make_quantized(twin, weights), checks)
-
-    fidelity = measure_fidelity(twin, dense, held_out, source)
+    if folder is not None or is_offloaded(dense):
+        twin, rows, fidelity = _by_block(dense, entries, example, data, recipe, folder)
+        dummy_input = None  # a time that includes reading the disk would say nothing
+    else:
+        twin = Surgery(weight_folds(dense)).apply(structural_copy(dense)).eval()
+        twin, targets = recipe.apply(twin, entries, example, data.fitted)
+        unshare(twin)
+        rows, fidelity = choices_of(targets), measure_fidelity(twin, dense, *data[1:])
     if fidelity.is_damaged:
         warn(
             f"the quantised model is badly damaged: it has {fidelity}. Use more bits, float "
             "activations or more calibration data, or train it with QATQuantizer"
         )
-    return Result(twin, build_report(twin, dense, targets, name, dummy_input, fidelity))
+    return Result(cast(_Model, twin), build_report(twin, dense, rows, name, dummy_input, fidelity))
+
+
+def _by_block(
+    dense: nn.Module,
+    entries: list[Entry],
+    example: Any,
+    data: Split,
+    recipe: Recipe,
+    folder: PathLike | None,
+) -> tuple[nn.Module, list[WeightChoice], Fidelity]:
+    blocks = BlockByBlock(dense, example, data)
+    selected = {t.layer.tensor_fqn: t.layer.config for t in find_targets(blocks.hollow, entries)}
+
+    def compress(piece: Piece) -> tuple[nn.Module, list[dict[str, Any]]]:
+        if not (own := piece.entries(selected)):
+            return piece.model, []
+        model, targets = recipe.apply(
+            piece.model, own, piece.example, piece.calibration, may_copy=piece.is_block
+        )
+        return model, list(map(asdict, choices_of(targets)))
+
+    model, rows, fidelity = blocks.run(compress, folder, vars(recipe) | {"config_list": entries})
+    return make_quantized(model, {}), [WeightChoice(**row) for row in rows], fidelity
 
 
 def _refuse_needs_for_data(
@@ -129,29 +148,6 @@ def _refuse_needs_for_data(
     }
     if need := next((name for name, is_asked in needs.items() if is_asked), None):
         raise ConfigError(f"{need} needs calibration data; pass a few hundred unlabelled samples")
-
-
-def _split_data(
-    example: Any,
-    calibration: Iterable[Any] | None,
-    validation: Iterable[Any] | None,
-    forward: Forward | None,
-) -> tuple[Calibration, Calibration, str]:
-    """Return the batches to fit on, those to measure the fidelity on, and where those come from."""
-    data, source = Calibration([example], dummy_input=example), "dummy_input"
-    if calibration is not None:
-        data = Calibration(calibration, forward, dummy_input=example).in_memory()
-        require_batches(len(batches := list(data.batches)))
-        source = "the calibration batches, which it was fitted on"
-    if validation is not None:
-        with inside("validation"):
-            held_out = Calibration(validation, forward, dummy_input=example).in_memory()
-            require_batches(len(list(held_out.batches)))
-        return data, held_out, "the validation data"
-    if calibration is None or len(batches) < _HELD_OUT // 2:
-        return data, data, source
-    fitted = data.with_batches([b for i, b in enumerate(batches) if i % _HELD_OUT != 2])
-    return fitted, data.with_batches(batches[2::_HELD_OUT]), "held-out calibration batches"
 
 
 @outside_inference_mode

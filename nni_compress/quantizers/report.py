@@ -80,20 +80,23 @@ class QuantizeReport(Rows[WeightChoice]):
         return "\n".join([*lines, *self.notes])
 
 
-def build_report(
-    model: nn.Module,
-    dense: nn.Module,
-    targets: Sequence[Target],
-    algorithm: str,
-    dummy_input: Any,
-    fidelity: Fidelity | None,
-) -> QuantizeReport:
-    rows = tuple(
+def choices_of(targets: Sequence[Target]) -> list[WeightChoice]:
+    return [
         WeightChoice(
             t.layer.label, t.bits, t.group_size, t.mode.in_torch, t.error, "; ".join(t.reasons)
         )
         for t in targets
-    )
+    ]
+
+
+def build_report(
+    model: nn.Module,
+    dense: nn.Module,
+    rows: Sequence[WeightChoice],
+    algorithm: str,
+    dummy_input: Any,
+    fidelity: Fidelity | None,
+) -> QuantizeReport:
     before, after = _bytes_of(dense), _bytes_of(model)
     notes = describe_edits(model, with_configs=False)
     if folded := sum(map(history.is_folded_norm, model.modules())):
@@ -106,7 +109,7 @@ def build_report(
         if times[1] > times[0]:
             notes.append("On this machine and this input, it is smaller but not faster.")
     return QuantizeReport(
-        rows, algorithm, before, after, times[0], times[1], fidelity, tuple(notes)
+        tuple(rows), algorithm, before, after, times[0], times[1], fidelity, tuple(notes)
     )
 
 

@@ -30,8 +30,8 @@ def round_weights(
 ) -> dict[str, QuantizedWeight]:
     """Return each target's quantised weight by name, and correct the model's biases in place.
 
-    A rounder that needs statistics can't have them for a table, a tied weight, or a layer that the
-    data never reaches. Those are rounded to the nearest.
+    A rounder that needs statistics can't have them for a table or its head, a tied weight, or a
+    layer that the data never reaches. Those are rounded to the nearest.
     """
     by_layer = {target.layer: target for target in targets}
     means = {target: _input_mean(target) for target in targets} if calibration else {}
@@ -47,7 +47,9 @@ def round_weights(
             substitutes.update({id(ref.tensor): value for ref, value in new_biases.items()})
             substitutes[id(target.layer.ref.tensor)] = weight.dequantized()
 
-    solved = [each for each in by_layer if each.is_matrix and not each.ref.is_tied]
+    solved = [
+        t.layer for t in targets if t.layer.is_matrix and not (t.is_table or t.layer.ref.is_tied)
+    ]
     solved = solved if rounder.statistics else []
     plain = NearestRounder() if rounder.statistics else rounder
     for target in progress([t for t in targets if t.layer not in solved], "rounding", "layer"):
@@ -63,7 +65,7 @@ def round_weights(
     for target in _missing(targets, weights):
         take(target, plain)
     for ref, value in biases.items():
-        ref.tensor.detach().copy_(value)
+        ref.tensor.data = value.to(ref.tensor)  # its old memory may be the user's model's
     return weights
 
 

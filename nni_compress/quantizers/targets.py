@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -15,7 +15,8 @@ from nni_compress.config.resolve import SelectionError, resolve
 from nni_compress.errors import ConfigError, inside
 from nni_compress.execution.tensors import Place, index_tensors, join
 from nni_compress.kernels.integer import packing
-from nni_compress.kernels.integer.weight import Mode, QuantizedWeight
+from nni_compress.kernels.integer.matrix import Mode
+from nni_compress.kernels.integer.weight import QuantizedWeight
 from nni_compress.layers.adapter import adapter_for, weights_of
 from nni_compress.layers.layout import Kind, StackedAxis
 from nni_compress.layers.weight import LayerWeight
@@ -65,6 +66,7 @@ class Target:
 
     Attributes:
         types: The `quant_types` of its entry, or None if that has none.
+        is_table: Whether it is an embedding, or the head that has an output for each of its rows.
         ranges: Its `input_range` and `output_range`, as far as they are known.
         error: The share of its output's energy that rounding its input adds as noise.
         reasons: What the report says of the choices.
@@ -74,6 +76,7 @@ class Target:
     bits: int
     group_size: int | None
     types: list[str] | None
+    is_table: bool
     mode: Mode = field(default_factory=Mode)
     factors: Tensor | None = None
     ranges: dict[str, Tensor] = field(default_factory=dict)
@@ -132,7 +135,7 @@ def find_targets(
     """Return a target for each weight that is selected and can be quantised."""
     tensors, kinds = index_tensors(model), {Kind.FILTERS, Kind.TABLE}
     base = {"op_types": ["default"]} if all(e.get("exclude") for e in entries) else None
-    targets = []
+    targets, head = [], _untied_head(model)
     for candidate, entry in resolve(model, tensors, entries, kinds, base).pruned:
         ref = tensors[candidate.place.name]
         layouts = {
@@ -146,15 +149,14 @@ def find_targets(
         place = min(layouts, key=lambda each: layouts[each].kind is Kind.TABLE)
         bias = layouts[place].bias and tensors[join(place.module_name, str(layouts[place].bias))]
         layer = LayerWeight(place, layouts[place], ref, bias or None, entry)
-        if not layer.stored.isfinite().all():
-            raise ConfigError(f"the weights of {layer.label!r} contain NaN or infinity")
-        # Tables, and the heads that are tied to them, lose much at four bits.
+        # Tables and their heads lose much at four bits.
         is_table = any(layout.kind is Kind.TABLE for layout in layouts.values())
+        is_table |= place.module is head
         own_bits = entry.get("quant_bits", 8 if is_table else bits)
         default = _GROUP_SIZE if own_bits == 4 else None
         asked = entry.get("group_size", (None if is_table else group_size) or default)
         size = _fitting_group(layer.shape[1:].numel(), asked)
-        targets.append(Target(layer, own_bits, size, entry.get("quant_types")))
+        targets.append(Target(layer, own_bits, size, entry.get("quant_types"), is_table))
         if size != asked and asked != default:
             targets[-1].reasons.append(f"groups of {asked} don't divide its width")
     if not targets:
@@ -162,6 +164,19 @@ def find_targets(
             "there is nothing to quantise: no linear layer, convolution or embedding is selected"
         )
     return targets
+
+
+def check_finite(targets: Sequence[Target]) -> None:
+    for target in targets:
+        if not target.layer.stored.isfinite().all():
+            raise ConfigError(f"the weights of {target.layer.label!r} contain NaN or infinity")
+
+
+def _untied_head(model: nn.Module) -> nn.Module | None:
+    """Return the last linear layer, if it has the shape of the largest table."""
+    tables = [m.weight.shape for m in model.modules() if isinstance(m, nn.Embedding)]
+    layers = [m for m in model.modules() if isinstance(m, nn.Linear)]
+    return layers[-1] if layers and layers[-1].weight.shape == max(tables, default=None) else None
 
 
 def _is_supported(place: Place) -> bool:
