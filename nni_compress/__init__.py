@@ -15,6 +15,7 @@ from nni_compress.maskers.registry import register_masker
 from nni_compress.profiling.profile import profile
 from nni_compress.pruners.agp import AGP_Pruner, AGPPruner
 from nni_compress.pruners.base import Pruner
+from nni_compress.pruners.by_block import prune_by_block
 from nni_compress.pruners.compile_sparse import compile_sparse
 from nni_compress.pruners.export import apply_compression_results
 from nni_compress.pruners.lottery import LotteryTicketPruner
@@ -37,6 +38,7 @@ from nni_compress.rounders.base import WeightRounder, register_rounder
 from nni_compress.search.auto import auto_compress
 from nni_compress.search.sensitivity import sensitivity
 from nni_compress.surgery.shrink import shrink
+from nni_compress.surgery.vocabulary import trim_vocabulary
 from nni_compress.training.recover import recover
 
 _logging.getLogger(__name__).addHandler(_logging.NullHandler())
@@ -75,6 +77,7 @@ __all__ = [
     "finalize",
     "load",
     "profile",
+    "prune_by_block",
     "quantize",
     "recover",
     "register_masker",
@@ -83,4 +86,5 @@ __all__ = [
     "save",
     "sensitivity",
     "shrink",
+    "trim_vocabulary",
 ]
