@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,14 +13,18 @@ from torch import nn
 
 from nni_compress.errors import ConfigError, listing, warn
 from nni_compress.execution.batches import device_of, map_tensors
-from nni_compress.execution.models import clean_copy, unwrap
+from nni_compress.execution.models import structural_copy, unwrap
 from nni_compress.execution.modes import keeping_random_state, outside_inference_mode
+from nni_compress.execution.offloading import is_offloaded
 from nni_compress.execution.sharding import refuse_sharded
-from nni_compress.execution.tensors import index_tensors
+from nni_compress.formats.compressed_tensors import Layout, lay_out
+from nni_compress.formats.quantized import placeholder
+from nni_compress.kernels.integer.swapping import places_of_weights, with_floats
+from nni_compress.kernels.integer.weight import QuantizedWeight
 from nni_compress.kernels.sparse.layers import as_dense
 from nni_compress.layers.config_sizes import ConfigSizes, shapes_of
-from nni_compress.layers.obstacles import refuse_quantized
-from nni_compress.layers.pretrained import is_pretrained, pretrained_parts
+from nni_compress.layers.pretrained import is_pretrained, own_config, pretrained_parts
+from nni_compress.support.extras import require
 from nni_compress.support.files import PathLike, publish_folder
 from nni_compress.support.progress import reporting
 from nni_compress.surgery import check, probes
@@ -29,6 +33,9 @@ from nni_compress.surgery.padding import REMEDY, padded
 
 # An earlier export's weights would be loaded in place of ours, or be left to confuse.
 _WEIGHT_FILES = ("model*.safetensors", "model.safetensors.index.json", "pytorch_model*.bin*")
+_SHARD_SIZE = "2GB"
+_UNPACKED = "Each weight takes a byte, since this model's code fails on loading packed ones."
+_TOO_LARGE = "It wasn't run, since transformers would expand it to floats that don't fit in memory."
 
 
 @dataclass(frozen=True, repr=False)
@@ -39,15 +46,18 @@ class PretrainedReport:
         params: The number of parameters in the folder.
         padding: How many of those are zeros that were added to fit the config.
         was_run: Whether the loaded model's outputs were compared, as well as its tensors.
+        notes: Where a quantised model's folder differs from the model.
     """
 
     folder: Path
     params: int
     padding: int
     was_run: bool
+    notes: tuple[str, ...] = ()
 
     def __repr__(self) -> str:
         checked = "outputs" if self.was_run else "tensors; pass dummy_input to compare outputs too"
+        checked = "tensors" if _TOO_LARGE in self.notes else checked
         lines = [
             f"{self.folder} has {self.params:,} parameters, and loads with the same {checked}."
         ]
@@ -57,7 +67,7 @@ class PretrainedReport:
                 f"added ({self.padding / (self.params - self.padding):.1%} more parameters). "
                 "They take room and time; auto_compress with uniform=True needs none."
             )
-        return "\n".join(lines)
+        return "\n".join([*lines, *self.notes])
 
 
 @reporting("exporting")
@@ -69,6 +79,7 @@ def export_pretrained(
 
     If the config can't express the model's widths, they are padded with zeros to the nearest that
     it can, with a warning. The folder is kept only if it loads, and gives the model's outputs.
+    A quantised model is written in the layout of `compressed-tensors`.
 
     Args:
         model: A model of transformers, or one such as a `SentenceTransformer` that holds some and
@@ -84,7 +95,8 @@ def export_pretrained(
     """
     model = as_dense(unwrap(model))
     refuse_sharded(model, "the folder is written from whole weights; use pruner.export_model")
-    refuse_quantized(model, "a folder for transformers")
+    if is_offloaded(model):
+        raise ConfigError("the model is offloaded; use its own save_pretrained")
     parts = pretrained_parts(model)
     if not parts or not hasattr(model, "save_pretrained"):
         remedy = f"pass its part {listing(parts)}" if parts else "use save and load, or export_onnx"
@@ -92,21 +104,86 @@ def export_pretrained(
     if tokenizer is not None and not hasattr(tokenizer, "save_pretrained"):
         raise ConfigError(f"tokenizer is {tokenizer!r:.60}, but must be a tokenizer or a processor")
 
-    twin: Any = clean_copy(model, {id(r.tensor): r.tensor for r in index_tensors(model).values()})
-    for name, part in parts.items():
-        twin = _fit_config(twin, name, part, dummy_input if part is model else None)
-    example = dummy_input if dummy_input is not None else _made_up_input(model)
-    with publish_folder(folder, replaces=_WEIGHT_FILES) as temporary:
-        twin.save_pretrained(str(temporary))
-        if tokenizer is not None:
-            tokenizer.save_pretrained(str(temporary))
-        _check_folder(temporary, twin, model, example)
+    weights = {places[0].name: weight for weight, places in places_of_weights(model).items()}
+    if weights:
+        check_quantized_export(model)
 
-    before, after = (sum(p.numel() for p in each.parameters()) for each in (model, twin))
-    report = PretrainedReport(Path(folder), after, after - before, example is not None)
-    if report.padding:
-        warn(str(report).splitlines()[-1])
+    twin: Any = structural_copy(with_floats(model, placeholder))
+    before = sum(p.numel() for p in twin.parameters())
+    for name, part in pretrained_parts(twin).items():
+        if weights and not ConfigSizes(part).can_express(shapes_of(part)):
+            twin = part = structural_copy(with_floats(model))  # padding needs the values
+        twin = _fit_config(twin, name, part, dummy_input if part is twin else None)
+    is_too_large = bool(weights) and 2 * sum(p.nbytes for p in twin.parameters()) > _free_memory()
+    example = dummy_input if dummy_input is not None or is_too_large else _made_up_input(model)
+    example = None if is_too_large else example
+
+    def write(*, may_pack: bool) -> list[str]:
+        layout, notes = _lay_out(twin, weights, may_pack=may_pack)
+        with publish_folder(folder, replaces=_WEIGHT_FILES) as temporary:
+            if layout is None:
+                twin.save_pretrained(str(temporary))
+            else:
+                tensors = dict(layout.tensors)  # transformers empties it
+                twin.save_pretrained(str(temporary), state_dict=tensors, max_shard_size=_SHARD_SIZE)
+            if tokenizer is not None:
+                tokenizer.save_pretrained(str(temporary))
+            _check_folder(temporary, layout or Layout(twin.state_dict()), model, example)
+        return [*notes, _TOO_LARGE] if is_too_large else notes
+
+    try:
+        notes = write(may_pack=True)
+    except ConfigError as error:
+        if not weights or not isinstance(error.__cause__, AttributeError):
+            raise
+        notes = [*write(may_pack=False), _UNPACKED]
+
+    after = sum(p.numel() for p in twin.parameters())
+    report = PretrainedReport(
+        Path(folder), after, after - before, example is not None, tuple(notes)
+    )
+    for line in str(report).splitlines()[1:]:
+        warn(line)
     return report
+
+
+def check_quantized_export(model: nn.Module) -> None:
+    """Raise if no folder can be written for this model once it is quantised."""
+    if not is_pretrained(model):
+        raise ConfigError(
+            f"a quantised {type(model).__name__} has no folder; export its part "
+            f"{listing(pretrained_parts(model))}, or use save or export_onnx"
+        )
+    require("compressed_tensors", extra="compressed", purpose="checking a quantised folder")
+
+
+def _free_memory() -> int:
+    psutil = require("psutil", extra="compressed", purpose="checking a quantised folder")
+    return int(psutil.virtual_memory().available)
+
+
+def _lay_out(
+    twin: Any, weights: Mapping[str, QuantizedWeight], *, may_pack: bool
+) -> tuple[Layout | None, list[str]]:
+    """Return a quantised model's layout, and notes on it. The copy's config gets the schemes."""
+    if not weights:
+        return None, []
+    shapes = shapes_of(twin)
+    unpadded = {name: weight for name, weight in weights.items() if weight.shape == shapes[name]}
+    layout, notes = lay_out(twin, unpadded, may_pack=may_pack), []
+    if layout.config is not None:
+        own_config(twin).quantization_config = layout.config
+    if floats := [*layout.floats, *sorted(weights.keys() - unpadded.keys())]:
+        notes.append(
+            f"{listing(floats, 3)} are written as floats: the layout has only nn.Linear and "
+            "nn.Embedding, of the config's sizes. save keeps all integers."
+        )
+    if layout.rounded_again:
+        notes.append(
+            f"{listing(layout.rounded_again, 3)} had taken in outliers, which the layout can't "
+            "express. They were rounded again, and take float inputs; activations=None avoids that."
+        )
+    return layout, notes
 
 
 def _fit_config(twin: nn.Module, name: str, part: nn.Module, example: Any) -> nn.Module:
@@ -125,7 +202,7 @@ def _fit_config(twin: nn.Module, name: str, part: nn.Module, example: Any) -> nn
     return Surgery([ReplaceModule(name, padded(part, changes, in_float32))]).apply(twin)
 
 
-def _check_folder(folder: Path, written: nn.Module, model: nn.Module, example: Any) -> None:
+def _check_folder(folder: Path, written: Layout, model: nn.Module, example: Any) -> None:
     kind: Any = type(model)
     try:
         with keeping_random_state():
@@ -137,13 +214,15 @@ def _check_folder(folder: Path, written: nn.Module, model: nn.Module, example: A
         reason = str(error).partition("\n")[0]
         raise ConfigError(f"the folder wouldn't load ({reason:.200}); {REMEDY}") from error
     state = loaded.state_dict()
-    for name, tensor in written.state_dict().items():
+    for name, tensor in written.tensors.items():
         if name not in state or not state[name].cpu().equal(tensor.cpu().to(state[name].dtype)):
             raise ConfigError(f"{name!r} wouldn't come back from the folder; use save and load")
     if example is not None:
         loaded.to(device_of(model))
         probe = probes.probe_of(probes.with_noise(example))
-        if not check.agrees(loaded, model, probe, floor=1e-3):
+        # Two programs that round activations differ by about as much as each does from float.
+        rounds = any(each.mode.activations for each in places_of_weights(model))
+        if not check.agrees(loaded, model, probe, floor=0.2 if rounds else 1e-3):
             raise ConfigError(f"the model in the folder would give other outputs; {REMEDY}")
 
 
