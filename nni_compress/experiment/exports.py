@@ -10,7 +10,7 @@ from nni_compress.errors import ConfigError
 from nni_compress.experiment.job import Job
 from nni_compress.formats.onnx.export import export_onnx
 from nni_compress.formats.onnx.verify import require_onnx
-from nni_compress.formats.pretrained import export_pretrained
+from nni_compress.formats.pretrained import check_quantized_export, export_pretrained
 from nni_compress.formats.save import save
 from nni_compress.layers.pretrained import config_of, pretrained_parts
 
@@ -22,10 +22,6 @@ def check_exports(job: Job, formats: Sequence[str], stages: Sequence[str]) -> No
     """Raise a `ConfigError` if it is clear before the run that a format can't be written."""
     if "onnx" in formats:
         require_onnx()
-    if "pretrained" in formats and not {"quantize", "qat"}.isdisjoint(stages):
-        raise ConfigError(
-            "export: 'pretrained' needs float weights; use safetensors or onnx", path=("export",)
-        )
     can_save = pretrained_parts(job.model) and hasattr(job.model, "save_pretrained")
     if "pretrained" in formats and not can_save:
         raise ConfigError(
@@ -33,6 +29,8 @@ def check_exports(job: Job, formats: Sequence[str], stages: Sequence[str]) -> No
             f"{type(job.model).__name__}; use safetensors or onnx",
             path=("export",),
         )
+    if "pretrained" in formats and not {"quantize", "qat"}.isdisjoint(stages):
+        check_quantized_export(job.model)
 
 
 def write_exports(job: Job, formats: Sequence[str], out: Path) -> None:

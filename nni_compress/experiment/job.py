@@ -5,6 +5,7 @@ from __future__ import annotations
 import random
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -38,6 +39,7 @@ class Job:
         model_section: The `model:` section, with the number of classes in place of an `auto`.
         processor: The tokenizer or the image processor of an `hf` model.
         dense: A copy of the model from before anything was done to compress it.
+        scratch: If the model is offloaded, the folder for the present stage's finished blocks.
     """
 
     model: nn.Module
@@ -49,6 +51,7 @@ class Job:
     model_section: Spec = field(default_factory=dict)
     processor: Any = None
     dense: nn.Module | None = None
+    scratch: Path | None = None
     ranks: Ranks = field(default_factory=Ranks)
 
     @property
@@ -93,6 +96,8 @@ def seed_everything(seed: int) -> None:
 
 def make_job(spec: Spec, *, download: bool) -> Job:
     device, section = find_device(spec["device"]), spec["model"]
+    if section.get("offload"):  # only one block at a time goes to a GPU
+        device = torch.device("cpu")
     with inside("imports"):
         for module in spec.get("imports", []):
             user_code.import_module(module)
@@ -114,7 +119,7 @@ def make_job(spec: Spec, *, download: bool) -> Job:
     with inside("model"):
         if model is None:
             model = build_model(section, inputs, data.count_classes)
-        architecture = clean_copy(model.to(device))
+        architecture = clean_copy(model if section.get("offload") else model.to(device))
         if "checkpoint" in section:
             load_weights(model, section["checkpoint"])
     job = Job(model, data, _make_task(spec), to_device(batch, device), spec["seed"], architecture)

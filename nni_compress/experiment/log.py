@@ -9,8 +9,7 @@ from typing import Any
 from torch import nn
 
 from nni_compress.experiment.sections import Spec
-from nni_compress.kernels.integer.swapping import with_floats
-from nni_compress.kernels.sparse.layers import as_dense
+from nni_compress.profiling.profile import count_nonzeros, each_parameter
 from nni_compress.pruners.report import PruningReport
 
 
@@ -43,9 +42,7 @@ class RunLog:
 
     def point(self, title: str, figures: Mapping[str, Any], model: nn.Module) -> None:
         """Append `figures` to the points, with the epoch and the number of non-zero parameters."""
-        nonzeros = sum(
-            int(tensor.count_nonzero()) for tensor in with_floats(as_dense(model)).parameters()
-        )
+        nonzeros = sum(count_nonzeros(value) for _, value in each_parameter(model))
         self._points.append(
             {"epoch": self._epochs, "title": title, **figures, "nonzeros": nonzeros}
         )

@@ -6,7 +6,10 @@ true if the data is plain text.
 
 from __future__ import annotations
 
+import atexit
 import re
+import shutil
+import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
@@ -91,7 +94,8 @@ def _hf(spec: Section, is_language_model: bool) -> Loaded:
         )
         task = "ImageClassification" if sees_images else "SequenceClassification"
         kind = getattr(library, f"AutoModelFor{'CausalLM' if is_language_model else task}")
-        model = kind.from_pretrained(name, **{"dtype": torch.float32, **spec.get("args", {})})
+        defaults = {"dtype": torch.float32} | (_offloading() if spec.get("offload") else {})
+        model = kind.from_pretrained(name, **defaults | spec.get("args", {}))
         reader = library.AutoImageProcessor if sees_images else library.AutoTokenizer
         front = reader.from_pretrained(name)
     labels = [str(label) for _, label in sorted(model.config.id2label.items())]
@@ -104,6 +108,13 @@ def _hf(spec: Section, is_language_model: bool) -> Loaded:
     if not is_language_model:
         _agree_on_padding(model.config, front)
     return model, Preprocessing(tokenizer=front, classes=classes, processor=front)
+
+
+def _offloading() -> dict[str, Any]:
+    """Return arguments that leave the weights in their files. Few need converting into `folder`."""
+    folder = tempfile.mkdtemp()
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    return {"device_map": {"": "disk"}, "offload_folder": folder}
 
 
 def _agree_on_padding(config: Any, tokenizer: Any) -> None:

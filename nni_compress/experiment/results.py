@@ -17,7 +17,9 @@ import torch
 from nni_compress import __version__
 from nni_compress.execution.batches import device_of
 from nni_compress.experiment.checkpoint import History
+from nni_compress.experiment.data.loading import is_plain_text
 from nni_compress.experiment.exports import write_exports
+from nni_compress.experiment.generations import generations
 from nni_compress.experiment.job import Job
 from nni_compress.experiment.report.loading_code import loading_code
 from nni_compress.experiment.report.page import write_report
@@ -58,6 +60,8 @@ def write_results(
     result |= {"classes": list(job.data.classes)} if job.data.classes else {}
     result |= {"features": list(job.data.features)} if job.data.features else {}
     result |= {"search": search} if search else {}
+    if "hf" in spec["model"] and is_plain_text(spec["data"]):
+        result["generations"] = generations(job, models)
     result["load"] = loading_code(job, spec, out)
     result["versions"] = _versions(device_of(job.model))
 

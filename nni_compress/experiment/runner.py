@@ -7,7 +7,7 @@ from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
-from nni_compress.errors import inside, listing
+from nni_compress.errors import ConfigError, inside, listing
 from nni_compress.execution.models import clean_copy
 from nni_compress.experiment.checkpoint import Checkpoints, History, set_random_state
 from nni_compress.experiment.exports import check_exports
@@ -16,6 +16,7 @@ from nni_compress.experiment.log import RunLog
 from nni_compress.experiment.sections import Spec
 from nni_compress.experiment.stages import STAGES
 from nni_compress.experiment.stages.base import Stage
+from nni_compress.experiment.stages.single_call import BlockPruneStage
 from nni_compress.pruners.mask_set import finalize
 
 
@@ -44,6 +45,8 @@ def ready_job(spec: Spec) -> Job:
 def _make_stage(job: Job, spec: Spec, index: int) -> Stage:
     ((kind, settings),) = spec["stages"][index].items()
     with inside("stages", index, kind):
+        if kind == "prune" and spec["model"].get("offload"):
+            return BlockPruneStage(job, settings)
         return STAGES[kind](job, settings)
 
 
@@ -57,6 +60,8 @@ def run_stages(job: Job, spec: Spec, folder: Path, *, is_quiet: bool = False) ->
         is_quiet: Print no progress, and write no TensorBoard files.
     """
     checkpoints, leads = Checkpoints(folder / "checkpoint"), job.ranks.rank == 0
+    if (is_offloaded := spec["model"].get("offload")) and job.ranks.size > 1:
+        raise ConfigError("an offloaded model is compressed by one process; leave torchrun out")
     history, stage_state, random_state = History(), None, None
     with job.ranks.together():
         if leads:
@@ -76,6 +81,8 @@ def run_stages(job: Job, spec: Spec, folder: Path, *, is_quiet: bool = False) ->
             log.point("the start", {"metric": job.shared_metric()}, job.model)
         for index in range(len(history.stages), len(spec["stages"])):
             stage, (kind,) = _make_stage(job, spec, index), spec["stages"][index]
+            if is_offloaded:
+                job.scratch = checkpoints.folder / f"stage-{index}"
             if stage_state is not None:
                 stage.load_state_dict(stage_state)
             if random_state is not None:
@@ -88,6 +95,7 @@ def run_stages(job: Job, spec: Spec, folder: Path, *, is_quiet: bool = False) ->
                     checkpoints.save(job, history, stage.state_dict())
             history.stages.append({"stage": kind, **stage.figures, "metric": job.shared_metric()})
             log.point(kind, {"metric": history.stages[-1]["metric"]}, job.model)
-            checkpoints.save(job, history, None)
+            if not is_offloaded:  # its stages resume from their own folders
+                checkpoints.save(job, history, None)
     finalize(job.model)
     return history

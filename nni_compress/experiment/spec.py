@@ -18,7 +18,7 @@ from nni_compress.experiment.exports import FORMATS
 from nni_compress.experiment.models import MODELS
 from nni_compress.experiment.pretrained import INCEPTIONS, LIBRARIES
 from nni_compress.experiment.sections import Spec, full_path, path_in, reference_in, section
-from nni_compress.experiment.stage_spec import check_stages
+from nni_compress.experiment.stage_spec import check_offloaded_stages, check_stages
 from nni_compress.training.task import METRICS
 
 VERSION = 1
@@ -64,7 +64,10 @@ def check_spec(document: Mapping[str, Any], folder: Path) -> Spec:
         values.check(name, values.one_of(FORMATS), "export", name="a format in 'export'")
     if "imports" in spec:
         spec["imports"] = [user_code.locate(name, folder) for name in spec["imports"]]
-    return spec | {"stages": check_stages(spec["stages"], folder)}
+    spec["stages"] = check_stages(spec["stages"], folder)
+    if spec["model"].get("offload"):
+        check_offloaded_stages(spec["stages"])
+    return spec
 
 
 def _source(given: Any, sources: Spec, others: Spec, place: str) -> tuple[str, Spec]:
@@ -86,6 +89,7 @@ def _source(given: Any, sources: Spec, others: Spec, place: str) -> tuple[str, S
 def _model(given: Any, folder: Path) -> Spec:
     sources: Spec = {"name": values.one_of(MODELS), "factory": reference_in(folder)}
     others = {"args": values.MAPPING, "checkpoint": path_in(folder), "pretrained": values.FLAG}
+    others["offload"] = values.FLAG
     source, spec = _source(given, sources | dict.fromkeys(LIBRARIES, values.TEXT), others, "model")
     if spec.get("torchvision") in INCEPTIONS and "checkpoint" in spec and "pretrained" not in spec:
         # The checkpoint takes the place of the published weights, which expect this rescaling.
@@ -96,6 +100,11 @@ def _model(given: Any, folder: Path) -> Spec:
         raise ConfigError(
             "model: 'pretrained' is only for torchvision and timm; remove it",
             path=("model", "pretrained"),
+        )
+    if spec.get("offload") and (source != "hf" or "checkpoint" in spec):
+        raise ConfigError(
+            "model: 'offload' is only for an hf model without a checkpoint; remove it",
+            path=("model", "offload"),
         )
     if source == "hf" and (spec["hf"][:1] in (".", "~") or (folder / spec["hf"]).is_dir()):
         spec["hf"] = full_path(spec["hf"], folder)

@@ -15,7 +15,7 @@ from nni_compress.experiment import user_code
 from nni_compress.experiment.sections import Spec, reference_in, section, without_empty
 from nni_compress.quantizers.quantize import ACTIVATIONS
 from nni_compress.quantizers.targets import BITS, GROUP_SIZE
-from nni_compress.search.auto import KINDS, check_goal
+from nni_compress.search.goal import KEYS, check_goal
 
 # The keys of a prune stage that are passed on to the pruner, which validates them itself.
 PRUNER_ARGUMENTS = (
@@ -54,6 +54,21 @@ def check_stages(stages: Sequence[Any], folder: Path) -> list[Spec]:
                 path=(*path, kind, "distill"),
             )
     return checked
+
+
+def check_offloaded_stages(stages: Sequence[Spec]) -> None:
+    """Refuse what can't be done block by block."""
+    if not stages:
+        raise ConfigError("an offloaded model needs a prune or a quantize stage", path=("stages",))
+    for index, (kind, settings) in enumerate(next(iter(each.items())) for each in stages):
+        allowed = {"pruner", "config_list", "pruning_algorithm", "calibration"}
+        is_plain = kind == "prune" and settings["pruner"] == "oneshot" and allowed >= {*settings}
+        if kind != "quantize" and not is_plain:
+            raise ConfigError(
+                f"stages.{index}: an offloaded model can only be quantised, or pruned with a "
+                "config_list, a pruning_algorithm and a calibration; remove model.offload",
+                path=("stages", index),
+            )
 
 
 def _train(given: Any, path: KeyPath, folder: Path) -> Spec:
@@ -113,13 +128,11 @@ def _prune(given: Any, path: KeyPath, folder: Path) -> Spec:
 
 
 def _auto(given: Any, path: KeyPath, folder: Path) -> Spec:
-    keys: Spec = dict.fromkeys([*KINDS, "max_drop", "round_to"], object)
+    keys: Spec = dict.fromkeys(KEYS, object)
     keys |= {"config_list": _ENTRIES, "calibration": values.integer(1), "uniform": values.FLAG}
     spec = section(given, keys, path)
     with inside(*path):
-        check_goal(
-            {kind: spec.get(kind) for kind in KINDS}, spec.get("max_drop"), spec.get("round_to")
-        )
+        check_goal(spec)
     return {"calibration": 8} | spec
 
 

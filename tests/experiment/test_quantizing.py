@@ -36,7 +36,7 @@ def test_a_pruned_model_is_quantised_scored_and_saved(cli, tmp_path):
         ("stages.2.quantize.bits=5", "must be 8 or 4"),
         ("stages.2.quantize.algorithm=gtpq", "did you mean 'gptq'"),
         ("stages.2.quantize.config_list={op_names: [conv9]}", "no such layer"),
-        ("export=[pretrained]", "needs float weights"),
+        ("export=[pretrained]", "is for models of transformers"),
         ("stages=[quantize, shrink]", "follows quantize"),
     ],
 )

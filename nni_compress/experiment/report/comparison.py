@@ -68,4 +68,8 @@ def comparison(result: Spec) -> str:
     """Return the summary that a run prints at its end."""
     table = format_table(["", "dense", "compressed", "gain"], comparison_rows(result), "<>>>")
     scripts = [f"# To load it ({name}):\n{code}" for name, code in result.get("load", {}).items()]
-    return "\n\n".join(filter(None, [table, "\n".join(remarks(result)), *scripts]))
+    texts = [
+        "\n".join(f"{side:<11}{text!r}" for side, text in row.items())
+        for row in result.get("generations", [])
+    ]
+    return "\n\n".join(filter(None, [table, "\n".join(remarks(result)), *texts, *scripts]))

@@ -11,12 +11,15 @@ from torch import nn
 from nni_compress.errors import ConfigError
 from nni_compress.execution.batches import device_of
 from nni_compress.execution.models import clean_copy
+from nni_compress.execution.offloading import is_offloaded
 from nni_compress.execution.tensors import index_tensors
 from nni_compress.experiment import user_code
 from nni_compress.experiment.job import Job
 from nni_compress.experiment.log import RunLog
 from nni_compress.experiment.sections import Spec
 from nni_compress.experiment.stages.base import Stage
+from nni_compress.maskers.registry import find_masker
+from nni_compress.pruners.by_block import prune_by_block
 from nni_compress.pruners.compile_sparse import compile_sparse
 from nni_compress.pruners.mask_set import finalize, held_masks, hold_zeros
 from nni_compress.quantizers.quantize import quantize
@@ -24,6 +27,7 @@ from nni_compress.quantizers.targets import check_config, find_targets
 from nni_compress.rounders.base import find_rounder
 from nni_compress.search.auto import auto_compress
 from nni_compress.search.dimensions import find_search_space
+from nni_compress.search.goal import check_goal
 from nni_compress.search.uniform import require_config
 from nni_compress.surgery.edits import Surgery, weight_folds
 from nni_compress.surgery.shrink import shrink
@@ -80,7 +84,7 @@ class AutoStage(_SingleCallStage):
             )
         if settings.get("uniform"):
             require_config(job.model)
-        self._is_unstructured = "nonzeros" in settings
+        self._is_unstructured = "sparsity" in check_goal(settings).methods
         space = find_search_space(
             job.model,
             job.dummy_input,
@@ -121,8 +125,9 @@ class QuantizeStage(_SingleCallStage):
             self.settings = settings | {"algorithm": user_code.import_attribute(algorithm)}
         if algorithm != "auto":
             find_rounder(self.settings["algorithm"])
-        plain = Surgery(weight_folds(job.model)).on_copy(job.model)
-        find_targets(plain, check_config(settings.get("config_list")))
+        entries = check_config(settings.get("config_list"))
+        if not is_offloaded(job.model):
+            find_targets(Surgery(weight_folds(job.model)).on_copy(job.model), entries)
 
     def _apply(self, model: nn.Module, log: RunLog) -> nn.Module:
         options = {key: value for key, value in self.settings.items() if key != "calibration"}
@@ -134,7 +139,33 @@ class QuantizeStage(_SingleCallStage):
             self._calibration(),
             forward=self.job.task.named_outputs,
             validation=self._validation(),
+            folder=self.job.scratch,
             **options,
+        )
+        self.figures["notes"] = {row.name: row.note for row in result.report if row.note}
+        self.record_fidelity(result.report.fidelity)
+        log.say(f"\n{result.report}\n")
+        return result.model
+
+
+class BlockPruneStage(_SingleCallStage):
+    """What `prune` is for an offloaded model."""
+
+    def __init__(self, job: Job, settings: Spec) -> None:
+        super().__init__(job, {"calibration": 8} | settings)
+        name = settings.get("pruning_algorithm", "level")
+        self._masker = find_masker(user_code.import_attribute(name) if ":" in name else name)
+
+    def _apply(self, model: nn.Module, log: RunLog) -> nn.Module:
+        result = prune_by_block(
+            model,
+            self.job.inputs,
+            self._calibration(),
+            self.settings["config_list"],
+            pruning_algorithm=self._masker,
+            forward=self.job.task.named_outputs,
+            validation=self._validation(),
+            folder=self.job.scratch,
         )
         self.figures["notes"] = {row.name: row.note for row in result.report if row.note}
         self.record_fidelity(result.report.fidelity)
