@@ -22,6 +22,7 @@ nav:
   - Using it:
       - budgets.md
       - quantizing.md
+      - language-models.md
       - quickstart.md
       - shrinking.md
       - deploying.md

@@ -36,7 +36,8 @@ def main(data, out, *names):
         result = run(config, folder, *moved)
         took, (dense, small) = time.perf_counter() - start, (result["dense"], result["compressed"])
         file = folder / ("best.yaml" if "search" in result else "experiment.yaml")
-        again = run(file, folder / "reloaded", "model.checkpoint=model.safetensors", "stages=[]")
+        reloading = "model.checkpoint=model.safetensors", "model.offload=null", "stages=[]"
+        again = run(file, folder / "reloaded", *reloading)
         shares = [f"{small[key] / dense[key]:.2f}" for key in ("macs", "nonzeros", "latency_ms")]
         cells = [config.stem, f"{dense['metric']:.4g}", f"{small['metric']:.4g}", *shares]
         is_same = again["compressed"]["metric"] == small["metric"]

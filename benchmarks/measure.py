@@ -17,16 +17,16 @@ def describe_machine():
     return f"{name}, {torch.get_num_threads()} thread(s), torch {torch.__version__}"
 
 
-def _resident(field):
+def resident(field):
     return int(re.search(rf"{field}:\s*(\d+) kB", Path("/proc/self/status").read_text())[1]) * 1024
 
 
 def time_and_memory(function):
     """The result of one call, its seconds, and how far resident memory rose during it."""
     Path("/proc/self/clear_refs").write_text("5")  # resets the recorded peak
-    before, start = _resident("VmRSS"), time.perf_counter()
+    before, start = resident("VmRSS"), time.perf_counter()
     result = function()
-    return result, time.perf_counter() - start, _resident("VmHWM") - before
+    return result, time.perf_counter() - start, resident("VmHWM") - before
 
 
 def in_new_process(function, *args):

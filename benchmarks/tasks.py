@@ -49,16 +49,21 @@ def language_model(name, data, tuning):
     valid = windows("valid.txt")
     scored = evenly_spaced(valid[7:-7], 12) if tuning else evenly_spaced(windows("test.txt"), 24)
 
-    @torch.no_grad()
-    def perplexity(model):
-        losses = [model(batch, labels=batch).loss for batch in scored.split(2)]
-        return math.exp(torch.stack(losses).mean())
-
     layers = {
         "op_types": ["default"],
         "op_partial_names": [".h." if "gpt2" in name else ".layers."],
     }
-    return Task(model, list(evenly_spaced(valid, 32).split(4)), None, layers, perplexity)
+    return Task(model, list(evenly_spaced(valid, 32).split(4)), None, layers, Perplexity(scored))
+
+
+@dataclass
+class Perplexity:
+    windows: torch.Tensor
+
+    @torch.no_grad()
+    def __call__(self, model):
+        losses = [model(batch, labels=batch).loss for batch in self.windows.split(2)]
+        return math.exp(torch.stack(losses).mean())
 
 
 class Accuracy:
