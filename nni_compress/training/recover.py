@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
+from collections.abc import Iterable, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -22,7 +20,6 @@ from nni_compress.execution.batches import (
 from nni_compress.execution.models import clean_copy, unwrap
 from nni_compress.execution.modes import (
     evaluating,
-    gradients_in_eval_mode,
     keeping_random_state,
     outside_inference_mode,
 )
@@ -32,17 +29,12 @@ from nni_compress.layers.adapter import (
 )
 from nni_compress.layers.layout import Kind
 from nni_compress.layers.obstacles import refuse_quantized
-from nni_compress.pruners.mask_set import finalize, hold_zeros
 from nni_compress.support.interrupts import uninterrupted
 from nni_compress.support.progress import reporting
 from nni_compress.training.distillation import distillation_loss, distilled_output
-from nni_compress.training.loop import DivergedError, Trainer
+from nni_compress.training.student import better_copy, hold_out, to_float32
 
 _Model = TypeVar("_Model", bound=nn.Module)
-# Learning rates, relative to each parameter's root mean square. The second is tried only if the
-# first diverges or brings no improvement.
-_RATES = (2e-3, 2e-4)
-_HELD_OUT = 8  # one batch in this many is held out for validation
 # Batches, each with the teacher's output for it.
 _Pairs = Sequence[tuple[Any, Tensor]]
 
@@ -92,7 +84,7 @@ def recover(
 
     student, widened = clean_copy(original), batches
     if any(parameter.itemsize < 4 for parameter in student.parameters()):
-        student, widened = student.float(), map_tensors(_to_float32, batches)
+        student, widened = student.float(), map_tensors(to_float32, batches)
     with keeping_random_state(student.parameters()):
         if teacher is None:
             _estimate_norms(student.eval(), widened, run)
@@ -118,10 +110,6 @@ def recover(
             if value.shape == ref.tensor.shape and not value.equal(ref.tensor):
                 ref.tensor.detach().copy_(value)
     return model
-
-
-def _to_float32(tensor: Tensor) -> Tensor:
-    return tensor.float() if tensor.is_floating_point() else tensor
 
 
 @torch.no_grad()
@@ -152,57 +140,18 @@ def _best_student(start: nn.Module, pairs: _Pairs, run: Forward, steps: int) -> 
     The versions are `start` itself, a copy with re-estimated BatchNorm statistics, and a distilled
     copy of the better of those two.
     """
-    held = pairs[1::_HELD_OUT] if len(pairs) >= _HELD_OUT // 2 else ()
-    training = [pair for pair in pairs if not any(pair is other for other in held)]
+    training, held = hold_out(pairs)
 
     def loss_of(model: nn.Module, pair: tuple[Any, Tensor]) -> Tensor:
         return distillation_loss(run(model, pair[0]), pair[1], pair[0])
 
     @torch.no_grad()
     def distance(model: nn.Module) -> float:
-        return sum(float(loss_of(model, pair)) for pair in held or pairs)
+        return sum(float(loss_of(model, pair)) for pair in held)
 
     # Refitting a pruned layer may have folded a bias correction into a BatchNorm's running mean,
     # so re-estimated statistics aren't always better.
     estimated = clean_copy(start)
     _estimate_norms(estimated, [batch for batch, _ in training], run)
     start = min(start, estimated, key=distance)
-    for rate in _RATES:
-        with suppress(DivergedError):
-            student = _distil(start, training, loss_of, steps, rate)
-            if distance(student) < distance(start):
-                return student
-    return start
-
-
-def _distil(
-    start: nn.Module,
-    pairs: _Pairs,
-    loss_of: Callable[[nn.Module, Any], Tensor],
-    steps: int,
-    rate: float,
-) -> nn.Module:
-    """Return a copy of `start` trained with Adam, with a linear warm-up and a linear decay."""
-    student = clean_copy(start)
-    trained = {name: p for name, p in student.named_parameters() if p.requires_grad}
-    if not trained:
-        raise ConfigError("all of the model's parameters are frozen, so it can't be distilled")
-    rates = (
-        {"params": [p], "lr": rate * float(p.detach().square().mean().sqrt())}
-        for p in trained.values()
-    )
-    optimizer = torch.optim.Adam(rates)
-    warm_up = max(1, steps // 10)
-    scheduler = torch.optim.lr_scheduler.LambdaLR(
-        optimizer, lambda step: min((step + 1) / warm_up, 1 - step / steps)
-    )
-    hold_zeros(student, trained)
-    try:
-        with torch.enable_grad(), gradients_in_eval_mode(student):
-            order = list(itertools.islice(itertools.cycle(pairs), steps))
-            Trainer(student, loss_of, optimizer, scheduler, schedules_steps=True).run_epoch(
-                order, "distilling"
-            )
-    finally:
-        finalize(student)
-    return student
+    return better_copy(start, training, loss_of, steps, distance)
