@@ -23,7 +23,9 @@ from nni_compress.layers.attention import is_batch_first
 from nni_compress.layers.calls import LayerInput
 from nni_compress.layers.weight import LayerWeight
 
-Rows = tuple[Tensor, ...]  # some samples, and then whatever goes with them, such as their targets
+# Further arguments of `Regression.update`, such as the targets, with a row for each sample.
+Extras = Mapping[str, Tensor]
+Rows = tuple[Tensor, Extras]
 
 
 class Collector:
@@ -59,13 +61,9 @@ class Collector:
         )
 
     def add_input(
-        self, received: LayerInput, arguments: Mapping[str, Any], targets: Sequence[Tensor] = ()
+        self, received: LayerInput, arguments: Mapping[str, Any], extras: Extras | None = None
     ) -> None:
-        """Take in the input of one call of the layer.
-
-        Args:
-            targets: Further arguments for `Regression.update`, with a row for each patch.
-        """
+        """Take in the input of one call of the layer."""
         for source in self.sources & {"inputs", "patches"}:
             view, leading = received.patches()
             if source == "inputs" and received.window is not None:
@@ -75,7 +73,8 @@ class Collector:
                 chosen = self.real_samples(shape, arguments)
             else:
                 chosen = self._some_positions(math.prod(shape))
-            for rows in self._chunks(view, shape, chosen, targets if source == "patches" else ()):
+            own = extras if extras and source == "patches" else {}
+            for rows in self._chunks(view, shape, chosen, own):
                 self._add(source, rows)
 
     def add_output(self, source: Source, output: Tensor, arguments: Mapping[str, Any]) -> None:
@@ -83,12 +82,12 @@ class Collector:
         if source in self.sources:
             view = torch.atleast_2d(output)
             shape = view.shape[:-1]
-            for rows in self._chunks(view, shape, self.real_samples(shape, arguments), ()):
+            for rows in self._chunks(view, shape, self.real_samples(shape, arguments), {}):
                 self._add(source, rows)
 
     def add_gradient(self, gradient: Tensor) -> None:
         """Take in the unscaled gradient of the weight, in the layout in which that is stored."""
-        self._update("gradient", (self._layer.outputs_first(gradient.to_dense()),))
+        self._update("gradient", (self._layer.outputs_first(gradient.to_dense()), {}))
 
     def reset(self, source: Source) -> None:
         """Start the statistics that observe `source` afresh."""
@@ -113,7 +112,7 @@ class Collector:
         return order[: self._max_positions].sort().values
 
     def _chunks(
-        self, view: Tensor, shape: torch.Size, chosen: Tensor | None, targets: Sequence[Tensor]
+        self, view: Tensor, shape: torch.Size, chosen: Tensor | None, extras: Extras
     ) -> Iterator[Rows]:
         """Copy samples out of a view whose leading dimensions, `shape`, run over the samples.
 
@@ -122,12 +121,13 @@ class Collector:
         """
         view = view.detach()
         if chosen is None and self._chunk_rows is None:
-            yield view.flatten(len(shape)).flatten(0, -2), *targets
+            yield view.flatten(len(shape)).flatten(0, -2), extras
             return
         chosen = (torch.arange(shape.numel()) if chosen is None else chosen).to(view.device)
         if len(chosen):
             for part in chosen.split(self._chunk_rows or len(chosen)):
-                yield view[torch.unravel_index(part, shape)].flatten(1), *(t[part] for t in targets)
+                samples = view[torch.unravel_index(part, shape)].flatten(1)
+                yield samples, {name: each[part] for name, each in extras.items()}
 
     def _add(self, source: Source, rows: Rows) -> None:
         if self._chunk_rows is None:
@@ -136,19 +136,22 @@ class Collector:
         # Small chunks are joined, since one large product is much faster than many small ones.
         if pending := self._pending.get(source):
             is_full = sum(len(each[0]) for each in pending) >= self._chunk_rows // 2
-            if is_full or len(rows) != len(pending[0]):
+            if is_full or rows[1].keys() != pending[0][1].keys():
                 self._flush(source)
         self._pending.setdefault(source, []).append(rows)
 
     def _flush(self, source: Source) -> None:
-        self._update(source, tuple(map(torch.cat, zip(*self._pending.pop(source), strict=True))))
+        samples, extras = zip(*self._pending.pop(source), strict=True)
+        joined = {name: torch.cat([each[name] for each in extras]) for name in extras[0]}
+        self._update(source, (torch.cat(samples), joined))
 
     def _update(self, source: Source, rows: Rows) -> None:
-        samples, *targets = (at_least_float32(tensor.detach()) for tensor in rows)
+        samples = at_least_float32(rows[0].detach())
+        extras = {name: at_least_float32(each.detach()) for name, each in rows[1].items()}
         with torch.no_grad(), full_precision(samples.device):
             for name, statistic in self.statistics.items():
                 if statistic.observes == source:
-                    statistic.update(samples, *(targets if takes_targets(statistic) else ()))
+                    statistic.update(samples, **(extras if takes_targets(statistic) else {}))
                     self.updated.add(name)
 
 

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from nni_compress.calibration.regression import Regression, Samples
+from nni_compress.calibration.regression import CarefulRegression, Regression, Samples
 from nni_compress.calibration.statistic import finite_statistic
 from nni_compress.errors import warn
 from nni_compress.execution.sharding import full_tensor
@@ -15,8 +16,9 @@ from nni_compress.execution.tensors import TensorRef
 from nni_compress.layers.weight import LayerWeight
 
 STATISTICS = {"regression": Regression}  # what `build_problem` needs to have been collected
+CAREFUL_STATISTICS = {"regression": CarefulRegression}  # the same, for a layer that loses much
 TYPICAL_ERROR = 0.1  # the share of variance that a refit leaves, assumed until it is known
-_MIN_RIDGE = 1e-5  # about what float32 sums can resolve
+MIN_RIDGE = 1e-5  # about what float32 sums can resolve
 _RIDGE_FACTOR = 5.0  # chosen on held-out calibration data, where 1 and 15 were both worse
 
 
@@ -47,8 +49,10 @@ class LayerProblem:
         prior: `W0`.
         variance: The variance of each column of `Y`.
         importance: The factor by which the next norm multiplies an error in each output.
+        signs: The sign of that factor.
         scale: What each column of `X` was divided by.
         rectified: Some of the rows of `X` and `Y`, unscaled, if a ReLU follows the layer.
+        fold: What some whole batches add to `hessian` and to `cross`, if that is known.
     """
 
     layer: LayerWeight
@@ -57,12 +61,14 @@ class LayerProblem:
     prior: Tensor
     variance: Tensor
     importance: Tensor
+    signs: Tensor
     samples: int
     scale: Tensor
     input_mean: Tensor
     target_mean: Tensor
     intercept: Intercept | None
     rectified: list[Samples]
+    fold: tuple[Tensor, Tensor] | None = None
 
     @property
     def inputs(self) -> int:
@@ -77,7 +83,7 @@ class LayerProblem:
         crowding = inputs / self.samples
         # With too few samples any fit is perfect, so its error says nothing about the noise.
         noise = error / (1 - crowding) if crowding < 0.5 else max(2 * error, TYPICAL_ERROR)
-        return _MIN_RIDGE + _RIDGE_FACTOR * crowding * noise
+        return MIN_RIDGE + _RIDGE_FACTOR * crowding * noise
 
     def error(self, weight: Tensor) -> float:
         """Return the share of the targets' variance that a solution leaves unexplained."""
@@ -130,6 +136,14 @@ def build_problem(layer: LayerWeight, *, warns: bool = True) -> LayerProblem:
     spread = hessian.diagonal(dim1=1, dim2=2) + 1e-3 * mean_squares + 1e-8 * mean_squares.mean()
     scale = torch.where(spread > 1e-30, spread, 1).sqrt()
     gain = torch.ones_like(variance) if sums.site.gain is None else sums.site.gain
+    fold = None
+    if isinstance(sums, CarefulRegression) and sums.fold and sums.fold["samples"] < samples:
+        means = (0, 0) if intercept is None else (input_mean, target_mean)
+        gram, product = _about(sums.fold, *means)
+        fold = (
+            gram.div_(samples * scale[:, None]).div_(scale[..., None]),
+            product / (samples * scale[:, None]),
+        )
     return LayerProblem(
         layer,
         hessian=hessian.div_(scale[:, None]).div_(scale[..., None]),
@@ -137,12 +151,23 @@ def build_problem(layer: LayerWeight, *, warns: bool = True) -> LayerProblem:
         prior=layer.as_matrices(layer.weight).to(hessian) * scale[:, None],
         variance=variance,
         importance=gain.abs().to(hessian).view(variance.shape),
+        signs=gain.sign().to(hessian).view(variance.shape),
         samples=samples,
         scale=scale,
         input_mean=input_mean,
         target_mean=target_mean,
         intercept=intercept,
         rectified=sums.samples,
+        fold=fold,
+    )
+
+
+def _about(sums: Mapping[str, Tensor], x: Tensor | int, y: Tensor | int) -> tuple[Tensor, Tensor]:
+    """Return `X'X` and `Y'X`, with these centres in place of the means."""
+    dx, dy, count = sums["inputs"] - x, sums["targets"] - y, int(sums["samples"])
+    return (
+        sums["gram"].baddbmm(dx[..., None], dx[:, None], alpha=count),
+        sums["cross"].baddbmm(dy[..., None], dx[:, None], alpha=count),
     )
 
 

@@ -16,19 +16,19 @@ from nni_compress.calibration.survey import Site
 from nni_compress.layers.weight import LayerWeight
 
 _BAND = 384  # columns of `X` for each product in `_symmetric_square`
-_MAX_HELD = 1 << 27  # `Regression` stops keeping a layer's patches at this many elements
+_MAX_HELD = 1 << 26  # a layer's patches are kept up to this many elements
 
 
 class Samples(NamedTuple):
     """Some rows of a layer's regression, kept because the layer is followed by a ReLU.
 
     Attributes:
-        slack: How far each output may move before its ReLU becomes active; 0 where it already is.
+        margins: What the dense model's ReLU receives, in units of the layer's output.
     """
 
     patches: Tensor
     targets: Tensor
-    slack: Tensor
+    margins: Tensor
 
 
 def _by_group(wrapper: LayerWeight, rows: Tensor) -> Tensor:
@@ -76,23 +76,28 @@ class Regression(Statistic):
         self.samples: list[Samples] = []
 
     def update(
-        self, patches: Tensor, targets: Tensor | None = None, slack: Tensor | None = None
+        self,
+        patches: Tensor,
+        targets: Tensor | None = None,
+        margins: Tensor | None = None,
+        weights: Tensor | None = None,
     ) -> None:
+        """Add some rows. Their `weights`, of the shape `[rows, 1]`, count only among themselves."""
         is_full = sum(held.patches.numel() for held in self.samples) >= _MAX_HELD
-        if targets is not None and slack is not None and not is_full:
-            self.samples.append(Samples(patches, targets, slack))
+        if targets is not None and margins is not None and not is_full:
+            self.samples.append(Samples(patches, targets, margins))
         x = _by_group(self.wrapper, patches)
         if targets is None:
             y = x @ self.wrapper.as_matrices(self.wrapper.weight).to(x).mT
         else:
             y = _by_group(self.wrapper, targets.to(x))
         batch = Regression(self.wrapper)
-        batch.sums = {
-            "samples": torch.tensor(len(patches)),
-            "inputs": x.mean(1),
-            "targets": y.mean(1),
-        }
-        x, y = x - batch["inputs"][:, None], y - batch["targets"][:, None]
+        shares = 1 if weights is None else weights / weights.mean()
+        inputs, outputs = ((each if weights is None else each * shares).mean(1) for each in (x, y))
+        batch.sums = {"samples": torch.tensor(len(patches)), "inputs": inputs, "targets": outputs}
+        x, y = x - inputs[:, None], y - outputs[:, None]
+        if weights is not None:
+            x, y = x.mul_(shares**0.5), y.mul_(shares**0.5)
         batch.sums |= {
             "gram": _symmetric_square(x),
             "cross": y.mT @ x,
@@ -117,3 +122,16 @@ class Regression(Statistic):
         )
         self["gram"].baddbmm_(dx[..., None], dx[:, None], alpha=weight)
         self["cross"].baddbmm_(dy[..., None], dx[:, None], alpha=weight)
+
+
+class CarefulRegression(Regression):
+    """Asks the layer-by-layer stream for two more things, which take time and memory.
+
+    Tokens are weighted by their effect on the model's output, and the sums of some whole batches
+    are kept apart, so that a ridge can be validated on them.
+
+    Attributes:
+        fold: The sums of those batches, which the totals include.
+    """
+
+    fold: dict[str, Tensor] | None = None

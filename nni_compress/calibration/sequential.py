@@ -21,13 +21,15 @@ from nni_compress.calibration.data import Calibration
 from nni_compress.calibration.hook_stream import calibrate
 from nni_compress.calibration.lockstep import Pass, Substitutes, current_pass
 from nni_compress.calibration.merging import MAX_BATCHES, at_most
-from nni_compress.calibration.regression import Regression
+from nni_compress.calibration.regression import CarefulRegression, Regression
 from nni_compress.calibration.statistic import StatisticKinds
 from nni_compress.calibration.survey import Site, survey
 from nni_compress.calibration.targets import find_targets
+from nni_compress.calibration.token_weights import token_weights
 from nni_compress.execution.batches import device_of, first_tensor
 from nni_compress.execution.modes import evaluating, unfused_attention
 from nni_compress.execution.padding import named_arguments, real_indices
+from nni_compress.execution.sharding import is_sharded
 from nni_compress.execution.tensors import TensorRef
 from nni_compress.layers.adapter import adapter_for
 from nni_compress.layers.calls import LayerCall, ModuleCall
@@ -36,9 +38,13 @@ from nni_compress.support.progress import Progress
 
 _Layer = TypeVar("_Layer", bound=LayerWeight)
 _CHUNK_ROWS = 4096  # samples in one update: enough for fast products, and few enough for memory
-# An early convolution has millions of positions, and a sample of this size says as much.
-_ENOUGH_ROWS, _ENOUGH_ROWS_PER_INPUT = 1 << 16, 32
-_ARGUMENTS = "arguments"  # the key in a pass's notes for the arguments of the model
+# An early convolution has millions of positions, and a sample says as much. A wide layer's is cut
+# to so many elements, but keeps some rows for each input.
+_MOST_ROWS, _MOST_ELEMENTS, _ROWS_PER_INPUT = 1 << 16, 1 << 26, 12
+_FEWER_TO_RANK = 4  # channels can be ranked from a smaller sample than a refit needs
+_FOLD = 4  # one batch in this many is in the fold of a `CarefulRegression`
+# The keys in a pass's notes for the arguments of the model, and for its `token_weights`.
+_ARGUMENTS, _WEIGHTS = "arguments", "weights"
 
 
 def calibrate_in_order(
@@ -79,8 +85,14 @@ def calibrate_in_order(
             layer.statistics = {}
             bar.advance()
 
-        needs_targets = any(takes_targets(kind(w)) for kind in kinds.values() for w in layers[:1])
+        examples = [kind(each) for kind in kinds.values() for each in layers[:1]]
+        needs_targets = any(map(takes_targets, examples))
         changed = [Pass(run, waiting, {} if substitutes is None else substitutes) for run in runs]
+        is_careful = any(isinstance(each, CarefulRegression) for each in examples)
+        pooled = {key for key in waiting if sites[key].is_pooled and not sites[key].is_routed}
+        if is_careful and pooled and not any(map(is_sharded, model.parameters())):
+            for seed, (each, run) in enumerate(zip(changed, runs, strict=True)):
+                each.notes[_WEIGHTS] = token_weights(run, pooled, seed)
         dense: Sequence[Pass | None] = [None] * len(runs)
         if substitutes is None:
             dense = changed
@@ -165,7 +177,10 @@ def _collect(
     pairs: Sequence[tuple[Pass, Pass | None]],
 ) -> None:
     """Fill a layer's statistics from the passes that wait at it, each with its dense twin."""
-    enough = max(_ENOUGH_ROWS, _ENOUGH_ROWS_PER_INPUT * layer.shape[1:].numel())
+    inputs = layer.shape[1:].numel()
+    enough = max(min(_MOST_ROWS, _MOST_ELEMENTS // inputs), _ROWS_PER_INPUT * inputs)
+    if pairs[0][0] is pairs[0][1]:
+        enough //= _FEWER_TO_RANK
     collector = Collector(
         model,
         layer,
@@ -177,11 +192,21 @@ def _collect(
     for statistic in collector.statistics.values():
         if isinstance(statistic, Regression):
             statistic.site = site
-    for changed, dense in pairs:
-        assert changed.pause is not None
-        targets = () if dense is None else find_targets(site, changed, dense)
-        collector.add_input(changed.pause.call.input, changed.notes[_ARGUMENTS], targets)
-    collector.flush()
+
+    def add(some: Iterable[tuple[Pass, Pass | None]]) -> None:
+        for changed, dense in some:
+            assert changed.pause is not None
+            extras = {} if dense is None else find_targets(site, changed, dense)
+            if (weights := changed.notes.get(_WEIGHTS, {}).get(changed.paused_at)) is not None:
+                extras["weights"] = weights
+            collector.add_input(changed.pause.call.input, changed.notes[_ARGUMENTS], extras)
+        collector.flush()
+
+    folded = [each for each in collector.statistics.values() if isinstance(each, CarefulRegression)]
+    add(fold := pairs[1::_FOLD] if folded else [])
+    for each in folded:
+        each.fold = each.state_dict()
+    add(pair for pair in pairs if pair not in fold)
     layer.statistics = collector.statistics
     if not has_data(layer.statistics, kinds):
         raise unreached_error([layer.label])

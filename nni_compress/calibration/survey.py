@@ -14,6 +14,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from nni_compress.calibration.lockstep import LayerMode
 from nni_compress.execution.batches import first_tensor, tensors_in
+from nni_compress.execution.outputs import predictions
 from nni_compress.execution.tensors import TensorRef
 from nni_compress.layers.adapter import parse_call
 from nni_compress.layers.calls import LayerCall
@@ -31,6 +32,8 @@ class Site:
         calls: How often the layer runs in one pass.
         is_routed: Whether it runs after a top-k or a sort, as in a mixture of experts. A pruned
             model may then send it different tokens than the dense model does.
+        is_pooled: Whether it is a linear layer on tokens, in a model that returns one vector for
+            all the tokens of a sample, as a classifier does.
         running_mean: The running mean of the BatchNorm that follows, if it can act as a bias.
         gain: The factor by which that BatchNorm multiplies each output.
         shift: The offset that the BatchNorm then adds.
@@ -41,6 +44,7 @@ class Site:
 
     calls: int = 0
     is_routed: bool = False
+    is_pooled: bool = False
     running_mean: TensorRef | None = None
     gain: Tensor | None = None
     shift: Tensor | None = None
@@ -92,6 +96,7 @@ class _Surveyor(LayerMode):
         self._clock += 1
         site = self.sites[id(operation.weight)]
         site.calls, site.is_routed = site.calls + 1, self._is_routed
+        site.is_pooled = operation.input.window is None and operation.input.tensor.ndim > 2
 
     def on_call(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         output, name = func(*args, **kwargs), getattr(func, "__name__", "")
@@ -160,11 +165,12 @@ def survey(
                 module.register_forward_hook(surveyor.after_module, with_kwargs=True)
             )
         with surveyor:
-            run()
+            output = next(iter(predictions(run()).values()), None)
     # A running mean can stand in for a bias only if the BatchNorm is the only reader of the layer's
     # output, and no other layer feeds the same BatchNorm.
     means = [id(site.running_mean) for site in surveyor.sites.values()]
     for key, site in surveyor.sites.items():
+        site.is_pooled &= output is not None and output.ndim == 2
         if site.running_mean is not None and (
             surveyor.readers[key] > 1 or means.count(id(site.running_mean)) > 1
         ):

@@ -10,8 +10,8 @@ from nni_compress.calibration.survey import Site
 from nni_compress.execution.precision import at_least_float32
 
 
-def find_targets(site: Site, changed: Pass, dense: Pass) -> tuple[Tensor, ...]:
-    """Return the targets and the slack for `Regression.update`, as far as they can be known.
+def find_targets(site: Site, changed: Pass, dense: Pass) -> dict[str, Tensor]:
+    """Return the targets and the margins for `Regression.update`, as far as they can be known.
 
     The targets are the dense layer's outputs without its bias. If a shortcut is added to those
     outputs, the layer must also cancel the error that the shortcut has picked up from earlier
@@ -23,13 +23,13 @@ def find_targets(site: Site, changed: Pass, dense: Pass) -> tuple[Tensor, ...]:
     """
     ours, theirs = changed.pause, dense.pause
     if ours is None or theirs is None or theirs.run is None or site.is_routed:
-        return ()
+        return {}
     received = ours.call.input
     if (
         changed.paused_at != dense.paused_at
         or received.tensor.shape != theirs.call.input.tensor.shape
     ):
-        return ()
+        return {}
     output = theirs.run()
 
     def rows(tensor: Tensor) -> Tensor:
@@ -41,16 +41,16 @@ def find_targets(site: Site, changed: Pass, dense: Pass) -> tuple[Tensor, ...]:
     if site.shortcut is not None:
         drifted, exact = changed.notes.get(site.shortcut), dense.notes.get(site.shortcut)
         if drifted is None or exact is None:
-            return (targets,)
+            return {"targets": targets}
         if site.projection is not None:
             drifted, exact = site.projection(drifted), site.projection(exact)
         if not drifted.numel() == exact.numel() == output.numel():
-            return (targets,)
+            return {"targets": targets}
         # The correction is divided by the norm's gain, which needs damping where that is near 0.
         damping = 0 if site.gain is None else 0.1 * gain.square().mean() + 1e-30
         shortcut = rows(exact)
         targets += (shortcut - rows(drifted)) * (gain / (gain.square() + damping))
     if not site.is_rectified or received.window is None:
-        return (targets,)
+        return {"targets": targets}
     before_relu = rows(output) * gain + (0 if site.shift is None else site.shift) + shortcut
-    return targets, (-before_relu).clamp_(min=0) * (gain / (gain.square() + 1e-30))
+    return {"targets": targets, "margins": before_relu / (gain.abs() + 1e-15)}

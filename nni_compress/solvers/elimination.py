@@ -5,6 +5,8 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from nni_compress.solvers.linalg import submatrix
+
 _ROUNDS = 24  # several units go in each round, so that wide layers stay fast
 
 
@@ -34,10 +36,11 @@ def elimination_costs(inverse: Tensor, weight: Tensor, units: Tensor) -> dict[in
 
         gone = torch.isin(units, torch.tensor(list(going), device=units.device))
         out, stay = gone.nonzero().flatten(), (~gone).nonzero().flatten()
-        coupling = inverse[out][:, stay]
+        coupling = inverse[out].index_select(1, stay)
         shift = torch.linalg.solve(inverse[out][:, out], coupling)
-        weight = weight[:, stay] - weight[:, out] @ shift
-        inverse, units = inverse[stay][:, stay].addmm_(coupling.T, shift, alpha=-1), units[stay]
+        weight = weight.index_select(1, stay).addmm_(weight[:, out], shift, alpha=-1)
+        inverse = submatrix(inverse, stay).addmm_(coupling.T, shift, alpha=-1)
+        units = units[stay]
     return costs
 
 

@@ -26,3 +26,9 @@ def damped_cholesky(matrix: Tensor, damping: float) -> Tensor:
 def damped_inverse(matrix: Tensor, damping: float) -> Tensor:
     """Return the inverse of `matrix + damping * I`."""
     return torch.cholesky_inverse(damped_cholesky(matrix, damping))
+
+
+def submatrix(matrix: Tensor, indices: Tensor) -> Tensor:
+    """Return these rows and columns of a symmetric matrix."""
+    rows = (matrix if matrix.is_contiguous() else matrix.T).index_select(0, indices)
+    return rows.gather(1, indices.expand(len(indices), -1))

@@ -1,9 +1,13 @@
-"""Ridge regression for a layer whose outputs go through a ReLU.
+"""Two corrections of a least-squares fit for the ReLU that follows it.
 
 Where the dense model's ReLU is off, any output that leaves it off is as good as the target, and
-least squares wastes the layer's capacity on matching those (Zhang et al., 2015). So such an output
-costs nothing until it has used up its *slack*, the distance to the point where the ReLU comes on.
-The loss is then piecewise quadratic, and still convex.
+least squares wastes the layer's capacity on matching those (Zhang et al., 2015). So in
+`rectified_ridge` such an output costs nothing until it has used up its *slack*, the distance to the
+point where the ReLU comes on. The loss is then piecewise quadratic, and still convex.
+
+A fit also regresses to the mean, so the ReLU lets less through. Over a deep network the activations
+fade, which does more harm than the fit's own error. `matched_moments` mends only that, for far less
+time and data.
 """
 
 from __future__ import annotations
@@ -14,7 +18,7 @@ from torch.nn import functional as F
 
 from nni_compress.solvers.linalg import damped_cholesky
 
-_STEPS = 6
+_STEPS, _NEWTON_STEPS = 6, 4
 
 
 def rectified_ridge(
@@ -64,3 +68,26 @@ def rectified_ridge(
         step = -(gradient * direction).sum(1) / curvature.clamp(min=1e-30)
         weight, errors = weight + step[:, None] * direction, errors.addcmul_(change, step)
     return weight[:, :-1], weight[:, -1]
+
+
+def matched_moments(
+    outputs: Tensor, targets: Tensor, margins: Tensor, signs: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Return a gain and a shift for each output. Two numbers can't overfit.
+
+    The gain goes half of the way to the targets' spread, since it magnifies the error too. The
+    shift then restores the mean after the ReLU.
+
+    Args:
+        outputs: What a fit gives for the `targets`. Both are centred.
+        margins: What the ReLU receives for each target.
+        signs: Whether an error in each output raises that, or lowers it.
+    """
+    spread = outputs.square().mean(0)
+    gain = torch.where(spread > 0, targets.square().mean(0) / spread, 1).pow(0.25).clamp(0.5, 2)
+    received = (outputs * gain).sub_(targets).mul_(signs).add_(margins)
+    wanted, shift = margins.relu().mean(0), torch.zeros_like(gain)
+    for _ in range(_NEWTON_STEPS):
+        active = (received + shift).relu_()
+        shift += (wanted - active.mean(0)) / (active.sign().mean(0) + 0.01)
+    return gain, shift * signs

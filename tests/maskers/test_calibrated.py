@@ -8,6 +8,7 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 import nni_compress as nc
+from nni_compress.solvers.ridge import validated_ridge
 from tests import zoo
 from tests.support import assert_same, cnn, default, fc, linear, mlp, named, snapshot, zeros
 from tests.surgery.support import Net, assert_computes_the_same, widths
@@ -266,3 +267,46 @@ def test_a_convolution_before_a_relu_is_fitted_where_that_is_on(projected, monke
     assert error(refined, dense, fresh) < 0.9 * error(
         pruned(dense, config, "refit_filter", [x]), dense, fresh
     )
+
+
+def test_with_few_positions_the_mean_after_the_relu_is_restored():
+    def forward(m, x):
+        return m.norm(m.b(m.a(x).relu())).relu()
+
+    parts = {"a": nn.Conv2d(32, 64, 1), "b": nn.Conv2d(64, 16, 3, bias=False)}
+    dense, (x, fresh) = Net(forward, norm=nn.BatchNorm2d(16), **parts), torch.randn(2, 32, 32, 7, 7)
+    zoo.enliven(dense, x).norm.bias.detach().fill_(-0.5)
+    dense.norm.weight.detach()[::2] *= -1
+    small = pruned(dense, [{"op_names": ["a"], "sparsity": 0.75}], "refit_filter", x.split(8))
+    with torch.no_grad():
+        torch.testing.assert_close(
+            small(x).mean((0, 2, 3)), dense(x).mean((0, 2, 3)), atol=0, rtol=0.01
+        )
+        assert small(fresh).mean() > 0.8 * dense(fresh).mean()
+
+
+def test_the_token_that_a_model_reads_counts_most(monkeypatch):
+    def forward(m, x):
+        return m.b(m.a(x).relu())[:, 0]
+
+    def tokens():
+        """The first token has features of its own, and is too rare to count unweighted."""
+        x = torch.randn(256, 60, 8)
+        x[:, 0, :4], x[:, 1:, 4:] = 0, 0
+        return x
+
+    dense, x, fresh = Net(forward, a=nn.Linear(8, 64), b=nn.Linear(64, 10)), tokens(), tokens()
+    config = [{"op_names": ["a"], "sparsity": 0.8}]
+    weighted = pruned(dense, config, "refit_filter", x.split(64))
+    monkeypatch.setattr("nni_compress.calibration.sequential.token_weights", lambda *_: {})
+    plain = pruned(dense, config, "refit_filter", x.split(64))
+    assert error(weighted, dense, fresh) < 0.8 * error(plain, dense, fresh)
+
+
+@pytest.mark.parametrize(("signal", "noise", "low", "high"), [(0, 1, 1, 1e3), (1, 0.01, 0, 0.01)])
+def test_the_validated_ridge_is_large_for_noise_and_small_for_signal(signal, noise, low, high):
+    x, prior = torch.randn(1, 200, 50), torch.randn(1, 8, 50)
+    y = x @ (prior + signal * torch.randn_like(prior)).mT + noise * torch.randn(1, 200, 8)
+    whole, fold = ((x[:, :n].mT @ x[:, :n] / 200, y[:, :n].mT @ x[:, :n] / 200) for n in (200, 50))
+    keep = torch.ones(1, 50, dtype=torch.bool)
+    assert low < validated_ridge(*whole, prior, 0.1, keep, fold, torch.ones(1, 8), 1e-5) < high

@@ -11,13 +11,18 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from nni_compress.calibration.problem import STATISTICS, LayerProblem, build_problem
+from nni_compress.calibration.problem import (
+    CAREFUL_STATISTICS,
+    LayerProblem,
+    build_problem,
+)
 from nni_compress.execution.tensors import TensorRef
 from nni_compress.graph.groups import Group, Member, Role
 from nni_compress.layers.adapter import (
     weights_of,
 )
 from nni_compress.maskers.base import StructuredWeightMasker
+from nni_compress.maskers.calibrated.readers import refit_reader
 from nni_compress.maskers.filter_scope import FilterScope, SelectedGroup
 from nni_compress.maskers.norm import filter_norms
 from nni_compress.maskers.plan import Plan, Scope, scored
@@ -26,11 +31,8 @@ from nni_compress.maskers.registry import register_masker
 from nni_compress.maskers.wrapper import MaskLookup, Wrapper, wrap
 from nni_compress.solvers.elimination import elimination_costs
 from nni_compress.solvers.linalg import damped_inverse
-from nni_compress.solvers.rectified import rectified_ridge
-from nni_compress.solvers.ridge import ridge_on_columns, ridge_on_mask
 
 _MIN_RIDGE = 2e-4  # keeps the inverse accurate through many rounds of elimination
-_MASKED_STEPS = 30  # conjugate gradient steps, for a layer that also has single weights cut
 
 
 @dataclass(eq=False)
@@ -141,7 +143,7 @@ class RefitFilterMasker(StructuredWeightMasker):
     """
 
     sequential = True
-    statistics = STATISTICS
+    statistics = CAREFUL_STATISTICS
     planner_class = RefitFilterPlanner
     planner: RefitFilterPlanner
 
@@ -167,43 +169,3 @@ def unit_costs(problem: LayerProblem, selected: SelectedGroup, member: Member) -
         for unit, cost in elimination_costs(inverse, weight, own).items():
             costs[unit] += cost / total
     return costs
-
-
-def refit_reader(reader: Wrapper, problem: LayerProblem, plan: Plan) -> None:
-    """Refit a reader's weights to the inputs that the plan keeps, and add them to the plan."""
-    mask = reader.as_matrices(reader.outputs_first(reader.weight_mask & plan.kept(reader.ref)))
-    keep, system = mask.any(1), (problem.hessian, problem.cross, problem.prior)
-    inputs = int(keep.sum(1).max())
-    # A first fit tells how large the error is, and that sets the ridge of the second.
-    weight = ridge_on_columns(*system, problem.ridge(0, inputs), keep)
-    ridge = problem.ridge(problem.error(weight), inputs)
-    weight = ridge_on_columns(*system, ridge, keep)
-    shift: Tensor | float = 0
-    if not mask.equal(keep[:, None] & mask.any(2, keepdim=True)):  # single weights are cut too
-        weight = ridge_on_mask(*system, ridge, mask, start=weight, steps=_MASKED_STEPS)
-    elif problem.rectified and reader.groups == 1:
-        weight, shift = _refit_through_relu(problem, weight, keep[0].nonzero().flatten(), ridge)
-    plan.values.update(problem.new_values(weight, shift))
-
-
-def _refit_through_relu(
-    problem: LayerProblem, weight: Tensor, columns: Tensor, ridge: float
-) -> tuple[Tensor, Tensor]:
-    """Run `rectified_ridge` on the kept columns, scaled and centred as the problem is."""
-    samples, has_intercept = problem.rectified, problem.intercept is not None
-    x = torch.cat([each.patches[:, columns] for each in samples])
-    targets = torch.cat([each.targets for each in samples])
-    if has_intercept:
-        x -= problem.input_mean[0, columns]
-        targets -= problem.target_mean[0]
-    refitted, shift = rectified_ridge(
-        x.div_(problem.scale[0, columns]),
-        targets,
-        torch.cat([each.slack for each in samples]),
-        problem.hessian[0][columns][:, columns],
-        problem.prior[0][:, columns],
-        ridge,
-        start=weight[0][:, columns],
-        has_intercept=has_intercept,
-    )
-    return torch.zeros_like(weight).index_copy_(2, columns, refitted[None]), shift
