@@ -7,11 +7,12 @@ state. With equal tokens, it doesn't matter which of them is attended to.
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Hashable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from nni_compress.calibration.data import Calibration
 from nni_compress.errors import ConfigError
@@ -43,6 +44,29 @@ def probe_of_batch(calibration: Calibration, batch: Any) -> Probe:
             raise ConfigError(f"the model fails on a calibration batch: {error}") from error
 
     return run
+
+
+class _Path(TorchFunctionMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.steps: list[Hashable] = []
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        weights = (id(t) for t in tensors_in((args, kwargs)) if isinstance(t, nn.Parameter))
+        self.steps.append((getattr(func, "__name__", ""), *weights))
+        return func(*args, **(kwargs or {}))
+
+
+def path_of(probe: Probe, model: nn.Module) -> Hashable:
+    """Return the operations that a model runs, and on which weights. No failure equals another."""
+    try:
+        with evaluating(model), _Path() as path:
+            probe(model)
+    except ConfigError as error:
+        return error
+    return tuple(path.steps)
 
 
 def with_noise(dummy_input: Any) -> Any:

@@ -142,10 +142,19 @@ class Shrinker(Generic[_Model]):
         ]
 
     def _confirm(self, calibration: Calibration) -> None:
-        """Run every batch. One that shows a fault joins the probes, and the search is repeated."""
+        """Run every batch, and compare the models on each that takes a new path through the code.
+
+        One that shows a fault joins the probes, and the search is repeated.
+        """
+        paths = set()
         for batch in calibration.batches_on(device_of(self._model)):
             probe = probes.probe_of_batch(calibration, batch)
-            if self._best.groups and not check.agrees(self._best.model, self._model, probe):
+            if not self._best.groups or (path := probes.path_of(probe, self._best.model)) in paths:
+                continue
+            if check.agrees(self._best.model, self._model, probe):
+                paths.add(path)
+            else:
+                paths.clear()
                 self._probes.append(probe)
                 self._expected = self._observe(self._model)
                 self._best = self._search(self._best.groups)
