@@ -2,7 +2,8 @@
 
 The method is greedy. It repeatedly prunes the dimension that adds the least error per unit of cost
 saved, until all limits are met. The last step usually overshoots, so it then restores units, in the
-smallest steps available, for as long as the limits still hold.
+smallest steps available, for as long as the limits still hold. A whole block can't be restored in
+part, so a second run counts only as much of each step's saving as is still needed.
 """
 
 from __future__ import annotations
@@ -10,6 +11,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -58,21 +60,35 @@ def allocate(options: Sequence[Options], limits: Limits, least: float = 0.0) -> 
         least: The fraction of the tightest limit that the result should use if possible, even if
             that increases the error.
     """
+    runs = [_descend(options, limits, counts_excess) for counts_excess in (True, False)]
+    if not (fitting := [run for run in runs if _used(options, limits, run) <= 1]):
+        return runs[0]
+    chosen = min(
+        (_give_back(options, limits, run) for run in fitting), key=partial(_error, options)
+    )
+    is_close = _used(options, limits, chosen) >= least
+    return chosen if is_close else _use_up(options, limits, chosen, least)
+
+
+def _descend(options: Sequence[Options], limits: Limits, counts_excess: bool) -> list[int]:
+    """Take the cheapest steps until the limits are met, or no step helps."""
     chosen, cut = [0] * len(options), np.zeros(len(options))
     moves = [dimension.best_move(0) for dimension in options]
     while unmet := [(cost, limit) for cost, limit in limits if cost.share(cut) > limit]:
         savings = _savings(unmet, cut)
+        if not counts_excess:
+            needed = sum((cost.share(cut) - limit) / max(limit, 1e-9) for cost, limit in unmet)
+            strides = _shares(options, [index for index, _ in moves]) - cut
+            savings = np.minimum(savings, needed / np.maximum(strides, 1e-9))
         rates = np.array([rate for _, rate in moves])
         prices = np.where(savings > 0, rates / np.maximum(savings, 1e-300), np.inf)
         if not np.isfinite(prices).any():
-            return chosen
+            break
         dimension = int(prices.argmin())
         chosen[dimension] = moves[dimension][0]
         cut[dimension] = options[dimension].shares[chosen[dimension]]
         moves[dimension] = options[dimension].best_move(chosen[dimension])
-    chosen = _give_back(options, limits, chosen)
-    is_close = _used(options, limits, chosen) >= least
-    return chosen if is_close else _use_up(options, limits, chosen, least)
+    return chosen
 
 
 def _give_back(
@@ -113,9 +129,11 @@ def _use_up(
         if deeper[dimension] < len(options[dimension].shares):
             trades.append(_give_back(options, limits, deeper, dimension))
     close = [trade for trade in trades if least <= _used(options, limits, trade) <= 1]
-    return min(
-        close or [chosen], key=lambda t: sum(o.errors[i] for o, i in zip(options, t, strict=True))
-    )
+    return min(close or [chosen], key=partial(_error, options))
+
+
+def _error(options: Sequence[Options], chosen: Sequence[int]) -> float:
+    return float(sum(each.errors[index] for each, index in zip(options, chosen, strict=True)))
 
 
 def _shares(options: Sequence[Options], chosen: Sequence[int]) -> Floats:
