@@ -47,10 +47,7 @@ def round_weights(
             substitutes.update({id(ref.tensor): value for ref, value in new_biases.items()})
             substitutes[id(target.layer.ref.tensor)] = weight.dequantized()
 
-    solved = [
-        t.layer for t in targets if t.layer.is_matrix and not (t.is_table or t.layer.ref.is_tied)
-    ]
-    solved = solved if rounder.statistics else []
+    solved = [each.layer for each in targets if each.is_solvable and rounder.statistics]
     plain = NearestRounder() if rounder.statistics else rounder
     for target in progress([t for t in targets if t.layer not in solved], "rounding", "layer"):
         take(target, plain)

@@ -16,6 +16,7 @@ from nni_compress.errors import ConfigError, inside
 from nni_compress.execution.tensors import Place, index_tensors, join
 from nni_compress.kernels.integer import packing
 from nni_compress.kernels.integer.matrix import Mode
+from nni_compress.kernels.integer.operators import GROUP_MULTIPLE
 from nni_compress.kernels.integer.weight import QuantizedWeight
 from nni_compress.layers.adapter import adapter_for, weights_of
 from nni_compress.layers.layout import Kind, StackedAxis
@@ -90,6 +91,17 @@ class Target:
     @property
     def is_stacked(self) -> bool:
         return isinstance(self.layer.layout.outputs, StackedAxis)
+
+    @property
+    def is_solvable(self) -> bool:
+        """Whether a rounder that needs statistics can have them."""
+        return self.layer.is_matrix and not (self.is_table or self.layer.ref.is_tied)
+
+    def nearest_values(self) -> Tensor:
+        """Return the parameter as it would be with each weight rounded by itself."""
+        grid, matrix = self.grid(), self.matrix()
+        scales = grid.scales(matrix)
+        return self.layer.as_parameter(grid.nearest(matrix, scales) * grid.steps(scales))
 
     def set_mode(self, **changes: Any) -> None:
         self.mode = replace(self.mode, **changes)
@@ -186,8 +198,12 @@ def _is_supported(place: Place) -> bool:
 
 
 def _fitting_group(width: int, asked: int | None) -> int | None:
-    """Return the largest size up to `asked` that divides the width, or None for whole rows."""
+    """Return a size up to `asked` that divides the width, or None for whole rows.
+
+    That is the largest which the kernel takes, and failing that the largest.
+    """
     if asked is None or asked >= width:
         return None
     sizes = range(asked, min(asked, _SMALLEST_GROUP) - 1, -1)
-    return next((size for size in sizes if width % size == 0), None)
+    fitting = [size for size in sizes if width % size == 0]
+    return min(fitting, key=lambda size: size != asked and size % GROUP_MULTIPLE > 0, default=None)

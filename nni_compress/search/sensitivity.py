@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -17,7 +17,6 @@ from nni_compress.execution.modes import outside_inference_mode
 from nni_compress.layers.obstacles import refuse_quantized
 from nni_compress.maskers.plan import Plan
 from nni_compress.quantizers.targets import check_config, find_targets
-from nni_compress.rounders.grid import Grid
 from nni_compress.search.curves import measure_curves
 from nni_compress.search.dimensions import find_search_space
 from nni_compress.search.probe import Probe
@@ -148,11 +147,9 @@ def _rounding_curves(
 ) -> Iterator[Curve]:
     probe = Probe(model, calibration)
     for target in progress(find_targets(model, check_config(config_list), 4), "rounding", "layer"):
-        layer, matrix, errors = target.layer, target.matrix(), [0.0]
-        for grid in (Grid(8), Grid(4, target.group_size)):
-            scales, plan = grid.scales(matrix), Plan()
-            plan.values[layer.ref] = layer.as_parameter(
-                grid.nearest(matrix, scales) * grid.steps(scales)
-            )
+        layer, errors = target.layer, [0.0]
+        for each in (replace(target, bits=8, group_size=None), target):
+            plan = Plan()
+            plan.values[layer.ref] = each.nearest_values()
             errors.append(probe.error(plan))
         yield Curve(layer.label, (layer.label,), _BITS, 32, _SAVED, tuple(errors))
