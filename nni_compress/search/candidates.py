@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import logging
 import warnings
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -18,9 +19,12 @@ from nni_compress.execution.models import clean_copy
 from nni_compress.layers.adapter import kind_of
 from nni_compress.layers.layout import Kind
 from nni_compress.search.allocation import Options, allocate
-from nni_compress.search.costs import CostMeter, cost_model
+from nni_compress.search.bits import Bits
+from nni_compress.search.costs import CostModel, cost_model
 from nni_compress.search.depth import Depth
+from nni_compress.search.distilling import Distillation
 from nni_compress.search.goal import Shares
+from nni_compress.search.meter import CostMeter
 from nni_compress.search.method import (
     Bundle,
     Cuts,
@@ -37,7 +41,9 @@ from nni_compress.support.progress import Progress
 _log = logging.getLogger(__name__)
 
 CLOSE_ENOUGH = 0.97  # a candidate that uses this fraction of a budget needs no more tuning
-_METHODS: dict[str, type[Method]] = {"width": Width, "depth": Depth, "sparsity": Sparsity}
+# In the order in which they are applied.
+_METHODS: Sequence[type[Method]] = (Width, Depth, Distillation, Sparsity, Bits)
+_INTEGER_MULTIPLE = 16  # outputs in a vector of the integer kernels, and the smallest group
 
 
 @dataclass(frozen=True)
@@ -46,11 +52,13 @@ class Candidate:
 
     Attributes:
         costs: The measured costs, as fractions of the dense model's.
+        stages: If several methods may act, the model as each that did left it, by name.
     """
 
     model: nn.Module
     cuts: Cuts
     costs: Shares
+    stages: Mapping[str, nn.Module]
 
 
 class CandidateBuilder:
@@ -59,22 +67,25 @@ class CandidateBuilder:
     Call `check_reachable`, then `prepare`, and then `allocate` and `build` as often as needed.
 
     Attributes:
-        methods: Those of the goal's methods that save any of its costs, by name.
+        methods: Those that are wanted, by name.
     """
 
     def __init__(self, subject: Subject) -> None:
-        self.subject, self.meter = subject, CostMeter(subject.dense, subject.dummy_input)
-        kinds = set(subject.goal.kinds)
-        self.methods = {
-            name: _METHODS[name](subject)
-            for name in subject.goal.methods
-            if kinds.intersection(_METHODS[name].saves)
-        }
+        self.subject = subject
+        self.meter = CostMeter(subject.dense, subject.dummy_input, subject.goal.runtime)
+        self.methods = {m.name: m(subject) for m in _METHODS if m.is_wanted(subject.goal)}
         self.curves: dict[SearchDimension, ErrorCurve] = {}
 
     @property
     def pins(self) -> dict[str, str]:
         return {name: why for each in self.methods.values() for name, why in each.pins.items()}
+
+    @cached_property
+    def uncut(self) -> Candidate:
+        """A draft with no cuts, which has only each method's first step."""
+        if Bits.name in self.methods:
+            return self.build({}, is_draft=True)
+        return Candidate(self.subject.dense, {}, dict.fromkeys(self.subject.goal.kinds, 1.0), {})
 
     def _bundles(self) -> list[Bundle]:
         return [bundle for method in self.methods.values() for bundle in method.bundles()]
@@ -103,8 +114,10 @@ class CandidateBuilder:
             reasons.append("Only linear layers and convolutions lose weights")
         elif any(kind_of(smallest.model.get_submodule(n)) is Kind.RECURRENT for n, _ in largest):
             reasons.append("Recurrent layers are cut only if config_list names them")
-        if idle := [name for name in goal.methods if kind not in _METHODS[name].saves]:
+        if idle := [m.name for m in _METHODS if m.name in goal.methods and not m.is_wanted(goal)]:
             reasons.insert(0, f"{listing(idle)} can't reduce {kind}")
+        if kind in ("bytes", "latency") and Bits.name not in goal.methods:
+            reasons.append('methods="all" would also quantise')
         if goal.uniform and not is_sparse:
             reasons.insert(0, "With uniform=True, only what the config can express is cut")
         return ConfigError(
@@ -118,22 +131,20 @@ class CandidateBuilder:
     def prepare(self) -> None:
         """Fit the cost models and measure the error curves, which `allocate` needs."""
         subject, width = self.subject, self.methods.get("width")
-        half = width.half_pruned if isinstance(width, Width) else subject.dense
+        models = [self.uncut.model] * 2
+        if isinstance(width, Width) and not {"macs", "latency"}.isdisjoint(subject.goal.kinds):
+            models[1] = self._apply(Work(clean_copy(width.half_pruned), None), {})[0]
         owners = {
             dimension: method
             for method in self.methods.values()
             for dimension in method.dimensions()
         }
         self._dimensions = list(owners)
-        self._cost_models = {
-            kind: cost_model(
-                kind,
-                [list(d.axes()) if kind in owners[d].saves else [] for d in self._dimensions],
-                [subject.dense, half],
-                subject.dummy_input,
-            )
-            for kind in subject.goal.kinds
-        }
+        self._cost_models: dict[str, CostModel] = {}
+        for kind, scale in self.uncut.costs.items():
+            axes = [list(d.axes()) if kind in owners[d].saves else [] for d in self._dimensions]
+            fitted = cost_model(kind, axes, models, subject.dummy_input)
+            self._cost_models[kind] = replace(fitted, scale=scale)
         with Progress("measuring what each cut costs"):
             probe = Probe(subject.dense, subject.calibration)
             for method in self.methods.values():
@@ -141,25 +152,39 @@ class CandidateBuilder:
 
     def predicted(self, cuts: Cuts) -> Shares:
         """Return the costs that the cost models predict for these cuts."""
-        shares = np.array([cuts.get(each, 0) / each.size for each in self._dimensions])
+        shares = np.array([each.shares(np.array(cuts.get(each, 0))) for each in self._dimensions])
         return {kind: model.share(shares) for kind, model in self._cost_models.items()}
 
-    def allocate(self, limits: Shares) -> Cuts:
+    def error(self, cuts: Cuts) -> float:
+        """Return the estimated error of some cuts."""
+        return sum(float(self.curves[dimension].at(cut)) for dimension, cut in cuts.items())
+
+    def allocate(self, limits: Shares, *, is_rough: bool = False) -> Cuts:
         """Return the cuts with the least estimated error whose predicted costs meet the limits.
 
         Without `round_to`, widths are rounded to a hardware-friendly multiple, which is halved
-        until the result uses nearly all of the budget.
+        until the result uses nearly all of the budget. For integers it stays what their kernels
+        like, unless the budget can't be met with that.
+
+        Args:
+            is_rough: Take the first multiple, however much of the budget that leaves unused.
         """
         multiple = _fast_multiple(self.subject.dense) if "latency" in limits else 8
         is_fixed = bool(self.subject.goal.round_to) or "width" not in self.methods
+        coarsest = _INTEGER_MULTIPLE if Bits.name in self.methods else 1
+        multiple = max(multiple, coarsest)
+        if is_rough:
+            return self._allocate(limits, multiple, 0)
         while True:
             is_finest = multiple == 1 or is_fixed
-            cuts = self._allocate(limits, multiple, CLOSE_ENOUGH if is_finest else 0)
+            cuts = self._allocate(
+                limits, multiple, CLOSE_ENOUGH if is_finest or multiple == coarsest else 0
+            )
             used = max(
                 cost / max(limits[kind], 1e-9) for kind, cost in self.predicted(cuts).items()
             )
             least = 0.9 if "latency" in limits else (1 + CLOSE_ENOUGH) / 2
-            if least <= used <= 1 or is_finest:
+            if is_finest or (used <= 1 and (used >= least or multiple <= coarsest)):
                 return cuts
             multiple //= 2
 
@@ -168,7 +193,7 @@ class CandidateBuilder:
         choices = [bundle.choices(self.subject.goal.round_to, multiple) for bundle in bundles]
         options = [
             Options(
-                cuts / b.dimensions[0].size,
+                b.dimensions[0].shares(cuts),
                 np.sum([self.curves[d].at(cuts) for d in b.dimensions], 0),
             )
             for cuts, b in zip(choices, bundles, strict=True)
@@ -181,21 +206,28 @@ class CandidateBuilder:
 
     def build(self, cuts: Cuts, *, is_draft: bool) -> Candidate:
         """Make the cuts in a copy of the dense model, and measure its costs."""
-        model = self.model(cuts, None if is_draft else self.subject.calibration)
+        calibration = None if is_draft else self.subject.calibration
+        model, stages = self._apply(Work(clean_copy(self.subject.dense), calibration), cuts)
         costs = {kind: self.meter.share(model, kind) for kind in self.subject.goal.kinds}
         summary = ", ".join(f"{kind} {share:.1%}" for kind, share in costs.items())
         _log.info("built a %s with %s", "draft" if is_draft else "refitted model", summary)
-        return Candidate(model, cuts, costs)
+        return Candidate(model, cuts, costs, stages)
 
-    def model(self, cuts: Cuts, calibration: Calibration | None) -> nn.Module:
-        """Return a model with these cuts. Without batches to fit it on, it is a draft."""
-        work, title = Work(clean_copy(self.subject.dense), calibration), "refitting"
-        with Progress(title if calibration else "measuring a draft"), warnings.catch_warnings():
-            if calibration is None:
+    def refitted(self, cuts: Cuts, calibration: Calibration) -> nn.Module:
+        """Return a model with these cuts that is fitted on other batches."""
+        return self._apply(Work(clean_copy(self.subject.dense), calibration), cuts)[0]
+
+    def _apply(self, work: Work, cuts: Cuts) -> tuple[nn.Module, dict[str, nn.Module]]:
+        stages, is_draft = {}, work.calibration is None
+        with Progress("measuring a draft" if is_draft else "refitting"), warnings.catch_warnings():
+            if is_draft:
                 warnings.simplefilter("ignore")
-            for method in self.methods.values():
-                method.apply(work, cuts)
-        return work.model
+            for name, method in self.methods.items():
+                if method.apply(work, cuts):
+                    work.is_cut = True
+                    if not is_draft and len(self.methods) > 1:
+                        stages[name] = clean_copy(work.model)
+        return work.model, stages
 
 
 def _spread(bundles: Sequence[Bundle], cuts: Sequence[int]) -> Cuts:

@@ -1,9 +1,9 @@
-"""Measuring a model's costs, and predicting them for any sparsities of the search dimensions."""
+"""Predicting a model's costs for any cuts of the search dimensions."""
 
 from __future__ import annotations
 
 import time
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -11,46 +11,24 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from torch import nn
+from torch import Tensor, nn
 
 from nni_compress.execution.batches import device_of, fresh_example, run_example
 from nni_compress.execution.modes import evaluating, unfused_attention
 from nni_compress.execution.tensors import TensorRef, index_tensors, join
+from nni_compress.formats.quantized import placeholder
+from nni_compress.kernels.integer.swapping import with_floats
+from nni_compress.kernels.integer.weight import QuantizedWeight
 from nni_compress.layers.adapter import (
     kind_of,
 )
 from nni_compress.layers.layout import Kind
-from nni_compress.profiling.macs import count_macs, counting_macs
-from nni_compress.profiling.timing import clock, latencies_ms
+from nni_compress.profiling.macs import counting_macs
+from nni_compress.profiling.profile import count_nonzeros, each_parameter
+from nni_compress.profiling.timing import clock
 from nni_compress.search.method import Floats
 
-_TIMED_SECONDS = 2.0
-
-
-class CostMeter:
-    """Measures the costs of models as fractions of the dense model's."""
-
-    def __init__(self, dense: nn.Module, dummy_input: Any) -> None:
-        self._dense, self._input = dense, dummy_input
-        self._totals: dict[str, int] = {}
-
-    def share(self, model: nn.Module, kind: str) -> float:
-        if kind == "latency":
-            before, after = latencies_ms([self._dense, model], self._input, _TIMED_SECONDS)
-            return after / before
-        if kind not in self._totals:
-            self._totals[kind] = self.by_module(self._dense, kind).total()
-        return self.by_module(model, kind).total() / max(1, self._totals[kind])
-
-    def by_module(self, model: nn.Module, kind: str) -> Counter[str]:
-        """Return the cost of each module, by name. For latency, MACs are used as a proxy."""
-        if kind in ("macs", "latency"):
-            return count_macs(model, self._input)
-        counts: Counter[str] = Counter()
-        for name, parameter in model.named_parameters():
-            count = parameter.numel() if kind == "params" else int(parameter.count_nonzero())
-            counts[name.rpartition(".")[0]] += count
-        return counts
+TIMED_SECONDS = 2.0
 
 
 @dataclass(frozen=True)
@@ -64,10 +42,12 @@ class CostModel:
         weights: For each tensor, the fraction of the cost that removing all of it would save.
         losses: An array of shape `[tensors, axes, dimensions]`. It holds the fraction of each axis
             of each tensor that would be removed if a search dimension were pruned completely.
+        scale: The cost with nothing cut. It is below 1 if the model is quantised.
     """
 
     weights: Floats
     losses: Floats
+    scale: float = 1.0
 
     def sizes(self, cut: Floats) -> Floats:
         """Return the fraction of each tensor that remains."""
@@ -75,15 +55,15 @@ class CostModel:
 
     def bundled(self, members: Floats) -> CostModel:
         """Return the model for bundles of dimensions, given as rows of zeros and ones."""
-        return CostModel(self.weights, self.losses @ members.T)
+        return CostModel(self.weights, self.losses @ members.T, self.scale)
 
     def share(self, cut: Floats) -> float:
-        return float(1 - self.weights @ (1 - self.sizes(cut)))
+        return self.scale * float(1 - self.weights @ (1 - self.sizes(cut)))
 
     def savings(self, cut: Floats) -> Floats:
         """Return the negative gradient of the cost with respect to each dimension's sparsity."""
         kept = np.maximum(1 - self.losses @ cut, 1e-9)
-        axis_gradients = (self.weights * kept.prod(1))[:, None] / kept
+        axis_gradients = (self.scale * self.weights * kept.prod(1))[:, None] / kept
         return np.asarray(axis_gradients.ravel() @ self.losses.reshape(axis_gradients.size, -1))
 
 
@@ -97,11 +77,12 @@ def cost_model(
 
     Args:
         dimensions: The `axes` of each search dimension.
-        models: The dense model, and a shrunk copy that has lost about half of each width. For MACs
-            and latency, each layer's cost is taken to be linear in its number of weights, and the
-            line is fitted through the two. For a layer that the copy has whole, it starts at 0.
+        models: The whole model, and a shrunk copy that has lost about half of each width, both in
+            the final precision. For MACs and latency, each layer's cost is taken to be linear in
+            its number of weights, and the line is fitted through the two. For a layer that the copy
+            has whole, it starts at 0.
     """
-    dense, draft = models
+    dense, draft = (with_floats(model, placeholder) for model in models)
     axes: defaultdict[str, dict[Hashable, Floats]] = defaultdict(dict)
     for index, own in enumerate(dimensions):
         for ref, axis, share in own:
@@ -111,12 +92,19 @@ def cost_model(
     for row, by_axis in zip(losses, axes.values(), strict=True):
         row[: len(by_axis)] = list(by_axis.values())
 
-    if kind in ("params", "nonzeros"):
-        total = CostMeter(dense, dummy_input).by_module(dense, kind).total()
-        return CostModel(np.array([_size(dense, name) / total for name in axes]), losses)
+    if kind not in ("macs", "latency"):
+        parameters = dict(each_parameter(models[0]))
+        sizes = {name: size_of(value, kind) for name, value in parameters.items()}
+        total = sum(
+            map(count_nonzeros, parameters.values()) if kind == "nonzeros" else sizes.values()
+        )
+        return CostModel(np.array([sizes.get(name, 0) / total for name in axes]), losses)
 
-    spent = _macs_by_layer if kind == "macs" else _seconds_by_layer
-    before, after = spent([dense, draft], dummy_input)
+    layers = [name for name, _ in dense.named_modules() if _matrices(dense, name)]
+    if kind == "macs":
+        before, after = _macs_by_layer([dense, draft], layers, dummy_input)
+    else:
+        before, after = _seconds_by_layer(models, layers, dummy_input)
     tensors, weights = index_tensors(dense), defaultdict[str, float](float)
     for name in before.keys() & after.keys() - {None}:
         owned = _matrices(dense, str(name))
@@ -130,6 +118,13 @@ def cost_model(
         for each in owned:
             weights[tensors[each].name] += per_weight * _size(dense, each)
     return CostModel(np.array([weights[name] / sum(before.values()) for name in axes]), losses)
+
+
+def size_of(value: Tensor | QuantizedWeight, kind: str) -> int:
+    """Return a parameter's bytes if that is the kind of cost, and otherwise its elements."""
+    if kind != "bytes":
+        return value.numel()
+    return value.nbytes if isinstance(value, Tensor) else sum(t.nbytes for t in value.buffers())
 
 
 def _size(model: nn.Module, name: str) -> int:
@@ -151,7 +146,9 @@ def _matrices(model: nn.Module, name: str) -> list[str]:
 _LayerCosts = Mapping[str | None, float]
 
 
-def _by_layer(model: nn.Module, dummy_input: Any, read_counter: Callable[[], float]) -> _LayerCosts:
+def _by_layer(
+    model: nn.Module, layers: Sequence[str], dummy_input: Any, read_counter: Callable[[], float]
+) -> _LayerCosts:
     """Run the model once, and return how far a counter (of MACs or time) rises in each layer.
 
     A layer's interval lasts until the next layer with weight matrices starts, so it includes the
@@ -159,10 +156,9 @@ def _by_layer(model: nn.Module, dummy_input: Any, read_counter: Callable[[], flo
     """
     marks: list[tuple[str | None, float]] = []
     with ExitStack() as stack, evaluating(model), unfused_attention():
-        for name, module in model.named_modules():
-            if _matrices(model, name):
-                mark = partial(lambda name, *_: marks.append((name, read_counter())), name)
-                stack.enter_context(module.register_forward_pre_hook(mark))
+        for name in layers:
+            mark = partial(lambda name, *_: marks.append((name, read_counter())), name)
+            stack.enter_context(model.get_submodule(name).register_forward_pre_hook(mark))
         example = fresh_example(model, dummy_input)
         marks.append((None, read_counter()))
         run_example(model, example)
@@ -173,17 +169,21 @@ def _by_layer(model: nn.Module, dummy_input: Any, read_counter: Callable[[], flo
     return spent
 
 
-def _macs_by_layer(models: Sequence[nn.Module], dummy_input: Any) -> list[_LayerCosts]:
+def _macs_by_layer(
+    models: Sequence[nn.Module], layers: Sequence[str], dummy_input: Any
+) -> list[_LayerCosts]:
     with counting_macs(*models) as macs:
-        return [_by_layer(model, dummy_input, macs) for model in models]
+        return [_by_layer(model, layers, dummy_input, macs) for model in models]
 
 
-def _seconds_by_layer(models: Sequence[nn.Module], dummy_input: Any) -> list[_LayerCosts]:
+def _seconds_by_layer(
+    models: Sequence[nn.Module], layers: Sequence[str], dummy_input: Any
+) -> list[_LayerCosts]:
     """Return each model's median time per layer, over interleaved runs after two to warm up."""
-    read_counter, end = partial(clock, device_of(models[0])), time.perf_counter() + _TIMED_SECONDS
+    read_counter, end = partial(clock, device_of(models[0])), time.perf_counter() + TIMED_SECONDS
     rounds: list[list[_LayerCosts]] = []
     while len(rounds) < 7 or time.perf_counter() < end:
-        rounds.append([_by_layer(model, dummy_input, read_counter) for model in models])
+        rounds.append([_by_layer(model, layers, dummy_input, read_counter) for model in models])
     return [
         {name: float(np.median([run[name] for run in runs])) for name in runs[0]}
         for runs in zip(*rounds[2:], strict=True)

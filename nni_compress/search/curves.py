@@ -9,6 +9,7 @@ points.
 from __future__ import annotations
 
 import warnings
+from bisect import bisect_left
 from collections.abc import Sequence
 from contextlib import closing
 from typing import Any
@@ -16,7 +17,7 @@ from typing import Any
 import numpy as np
 from torch import nn
 
-from nni_compress.calibration.problem import STATISTICS, LayerProblem, build_problem
+from nni_compress.calibration.problem import CAREFUL_STATISTICS, LayerProblem, build_problem
 from nni_compress.calibration.sequential import calibrate_in_order
 from nni_compress.execution.batches import device_of
 from nni_compress.execution.precision import full_precision
@@ -27,6 +28,7 @@ from nni_compress.search.probe import Probe
 
 _TRIED = (0.2, 0.5, 0.8, 1.0)  # where the error is measured, as fractions of the largest cut
 _SAMPLED = 3  # dimensions of a bundle that are measured
+_UNTRIED = np.log(2)  # beyond the last cut that was tried, the estimate is doubled
 _TINY = 1e-30
 _UNREACHED = "the calibration data never reaches it"
 
@@ -36,6 +38,7 @@ def measure_curves(
     space: SearchSpace,
     probe: Probe,
     bundles: Sequence[Sequence[Any]] = (),
+    reach: float = 1.0,
 ) -> list[ErrorCurve]:
     """Return an error curve for each dimension in `space.free`.
 
@@ -44,11 +47,13 @@ def measure_curves(
     Args:
         bundles: Sets of dimensions that will be cut alike, so that only the sum of their errors
             matters. A few of each are measured, and the others get the mean of those.
+        reach: Cuts of more than this share are unlikely, so only the first of them is tried.
     """
     samples = {each: _evenly_spread(bundle) for bundle in bundles for each in bundle}
     wanted = [each for each in space.free if each in samples.get(each, [each])]
+    tried = _TRIED[: bisect_left(_TRIED, reach) + 1]
     with full_precision(device_of(model)):
-        curves = _measure_curves(model, space, probe, wanted)
+        curves = _measure_curves(model, space, probe, wanted, tried)
     for dimension in [each for each in space.free if each not in curves]:
         cuts = dimension.choices(1, 1)
         if errors := [curves[each].at(cuts) for each in samples[dimension] if each in curves]:
@@ -63,7 +68,11 @@ def _evenly_spread(bundle: Sequence[PrunedDimension]) -> list[PrunedDimension]:
 
 
 def _measure_curves(
-    model: nn.Module, space: SearchSpace, probe: Probe, wanted: list[PrunedDimension]
+    model: nn.Module,
+    space: SearchSpace,
+    probe: Probe,
+    wanted: list[PrunedDimension],
+    tried: Sequence[float],
 ) -> dict[PrunedDimension, ErrorCurve]:
     if not wanted:
         return {}
@@ -73,14 +82,14 @@ def _measure_curves(
     curves: dict[PrunedDimension, ErrorCurve] = {}
 
     def finish(ready: Sequence[PrunedDimension]) -> None:
-        curves.update({dimension: _curve(dimension, problems, probe) for dimension in ready})
+        curves.update({dimension: _curve(dimension, problems, probe, tried) for dimension in ready})
         unfinished = (dimension for dimension in wanted if dimension not in curves)
         needed = {reader for dimension in unfinished for reader in dimension.readers}
         for reader in problems.keys() - needed:
             del problems[reader]
 
     layers = calibrate_in_order(
-        model, space.tensors, STATISTICS, probe.remaining, readers, None, optional=readers
+        model, space.tensors, CAREFUL_STATISTICS, probe.remaining, readers, None, optional=readers
     )
     with closing(layers):
         for layer in layers:
@@ -100,13 +109,16 @@ def _measure_curves(
     return curves
 
 
-def _curve(dimension: PrunedDimension, problems: Problems, probe: Probe) -> ErrorCurve:
+def _curve(
+    dimension: PrunedDimension, problems: Problems, probe: Probe, shares: Sequence[float]
+) -> ErrorCurve:
     """Scale the local error estimates to match the measured errors, interpolating in log space."""
     cuts = dimension.choices(1, 1)
     shape = np.log(dimension.local_errors(problems, cuts) + _TINY)
-    tried = np.unique(np.ceil(np.array(_TRIED) * (len(cuts) - 1)).astype(int))
+    tried = np.unique(np.ceil(np.array(shares) * (len(cuts) - 1)).astype(int))
     measured = np.array(
         [probe.error(dimension.rehearse(problems, int(cut))) for cut in cuts[tried]]
     )
-    gain = np.interp(shape, shape[tried], np.log(measured + _TINY) - shape[tried])
+    gains = np.log(measured + _TINY) - shape[tried]
+    gain = np.interp(shape, shape[tried], gains, right=gains[-1] + _UNTRIED)
     return ErrorCurve(cuts, np.maximum.accumulate(np.where(cuts > 0, np.exp(shape + gain), 0)))

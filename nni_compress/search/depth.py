@@ -57,6 +57,8 @@ class Depth(Method):
     a *ladder*, and each gets the error that it adds to those below it.
     """
 
+    name = "depth"
+
     def __init__(self, subject: Subject) -> None:
         super().__init__(subject)
         model, tensors = subject.dense, index_tensors(subject.dense)
@@ -145,9 +147,9 @@ class Depth(Method):
             return probe.error(plan, [part.name for part in parts])
 
     @torch.no_grad()
-    def apply(self, work: Work, cuts: Cuts) -> None:
+    def apply(self, work: Work, cuts: Cuts) -> bool:
         if not (parts := _parts([each for each in self._ladder if cuts.get(each)])):
-            return
+            return False
         if work.calibration is not None:
             for ref, value in mending(work.model, parts, work.calibration).values.items():
                 ref.tensor.copy_(value)
@@ -155,6 +157,7 @@ class Depth(Method):
         work.model = Surgery(drop_edits(work.model, parts)).apply(work.model)
         now = {module: name for name, module in work.model.named_modules()}
         work.rename = partial(_renamed, {name: now.get(each) for name, each in before.items()})
+        return True
 
 
 def _parts(dimensions: Sequence[PartDimension]) -> list[Part]:

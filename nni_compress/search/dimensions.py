@@ -28,11 +28,11 @@ from nni_compress.execution.batches import check_dummy_input
 from nni_compress.execution.tensors import TensorRef
 from nni_compress.graph.groups import Role
 from nni_compress.layers.layout import Axis
+from nni_compress.maskers.calibrated.readers import refit_reader
 from nni_compress.maskers.calibrated.refit import refit_sparse
 from nni_compress.maskers.calibrated.refit_filter import (
     ReaderScope,
     RefitFilterPlanner,
-    refit_reader,
 )
 from nni_compress.maskers.plan import Plan
 from nni_compress.maskers.registry import find_masker
@@ -122,14 +122,19 @@ class FilterDimension(PrunedDimension):
     def rehearse(self, problems: Problems, cut: int) -> Plan:
         plan = self._scope.plan(cut / self.size)
         for reader in filter(problems.__contains__, self.readers):
-            refit_reader(reader, problems[reader], plan)
+            refit_reader(reader, problems[reader], plan, is_rough=True)
         return plan
 
 
 class WeightDimension(PrunedDimension):
-    """The individual weights of one layer, for unstructured pruning."""
+    """The individual weights of one layer, for unstructured pruning.
+
+    Attributes:
+        stored_bits: Those of each weight, if what counts is the size of the file.
+    """
 
     unit = "weights"
+    stored_bits: int | None = None
 
     def __init__(self, wrapper: Wrapper) -> None:
         self.wrappers = self.readers = [wrapper]
@@ -137,7 +142,15 @@ class WeightDimension(PrunedDimension):
         self.most = cut_count(self.size, min(_ceiling(self.wrappers), _MAX_WEIGHTS))
 
     def choices(self, round_to: int | None, preferred: int) -> Counts:
-        return np.unique(np.linspace(0, self.most, _FINEST).round().astype(np.int64))
+        cuts = np.unique(np.linspace(0, self.most, _FINEST).round().astype(np.int64))
+        return cuts[(cuts == 0) | (self.shares(cuts) > 0)]  # type: ignore[no-any-return]
+
+    def shares(self, cuts: Counts) -> Floats:
+        zeros, bits = super().shares(cuts), self.stored_bits
+        if bits is None:
+            return zeros
+        # Two 4-bit weights share a byte, which goes only if both are zero.
+        return np.maximum(zeros ** max(1, 8 // bits) - 1 / max(8, bits), 0)
 
     def axes(self) -> Iterator[tuple[TensorRef, Axis | None, float]]:
         yield self.wrappers[0].ref, None, 1.0

@@ -10,14 +10,20 @@ from nni_compress.search.method import Cuts
 
 _ATTEMPTS = 8
 _TIMING_MARGIN = 0.015  # the search aims this fraction below a latency budget
+_BYTES_MARGIN = 0.003  # and this one below a budget for bytes, since a draft has fewer ranges
 _TIMING_NOISE = 0.04  # the final model may be measured this fraction above a latency budget
 
 
 @dataclass
 class _Correction:
-    """Finds the limit on the predicted cost at which the measured cost equals `aim`."""
+    """Finds the limit on the predicted cost at which the measured cost equals `aim`.
+
+    Attributes:
+        uncut: The cost with nothing cut, at which the prediction is exact.
+    """
 
     aim: float
+    uncut: float
     points: list[tuple[float, float]] = field(default_factory=list)  # predicted, measured
 
     def limit(self) -> float:
@@ -25,9 +31,12 @@ class _Correction:
 
         If no measurement is below `aim` yet, the lowest prediction is reduced by its overshoot.
         """
-        if not self.points:
+        if not self.points or max(self.uncut, *(cost for _, cost in self.points)) <= self.aim:
             return self.aim
-        over = min((point for point in self.points if point[1] > self.aim), default=(1.0, 1.0))
+        over = min(
+            (point for point in self.points if point[1] > self.aim),
+            default=(self.uncut, self.uncut),
+        )
         under = [point for point in self.points if point[1] <= self.aim and point[0] < over[0]]
         if not under:
             return over[0] - (over[1] - self.aim) - 1e-9
@@ -38,13 +47,21 @@ class _Correction:
 def within_budgets(builder: CandidateBuilder, budgets: Shares) -> Candidate:
     """Return a refitted candidate whose measured costs meet the budgets.
 
-    The predictions are first corrected by measuring drafts, which are quick to build. The refitted
+    If the methods' first steps are enough, nothing is cut or even measured. Otherwise the
+    predictions are first corrected by measuring drafts, which are quick to build. The refitted
     model is then measured too, and is built again if it exceeds a budget.
     """
-    if min(budgets.values()) == 1:
-        return builder.build({}, is_draft=True)
+    uncut = builder.uncut
+    if _used(uncut, budgets) <= 1:
+        if uncut.model is builder.subject.dense:
+            return uncut
+        if _used(candidate := builder.build({}, is_draft=False), budgets, _TIMING_NOISE) <= 1:
+            return candidate
+    builder.check_reachable(budgets)
+    builder.prepare()
+    margins = {"latency": _TIMING_MARGIN, "bytes": _BYTES_MARGIN}
     corrections = {
-        kind: _Correction(budget * (1 - _TIMING_MARGIN) if kind == "latency" else budget)
+        kind: _Correction(budget * (1 - margins.get(kind, 0)), uncut.costs[kind])
         for kind, budget in budgets.items()
     }
 
@@ -55,8 +72,7 @@ def within_budgets(builder: CandidateBuilder, budgets: Shares) -> Candidate:
         """Record the candidate's costs, and return the largest ratio of a cost to its budget."""
         for kind, predicted in builder.predicted(candidate.cuts).items():
             corrections[kind].points.append((predicted, candidate.costs[kind]))
-        slack = {"latency": 1 + noise}
-        return max(candidate.costs[k] / (budgets[k] * slack.get(k, 1)) for k in budgets)
+        return _used(candidate, budgets, noise)
 
     drafts: list[tuple[float, Cuts]] = []
     while len(drafts) < _ATTEMPTS and (cuts := next_cuts()) not in [each for _, each in drafts]:
@@ -74,3 +90,9 @@ def within_budgets(builder: CandidateBuilder, budgets: Shares) -> Candidate:
             cuts = builder.deepest()
     kind = max(budgets, key=lambda kind: candidate.costs[kind] / budgets[kind])
     raise builder.unreachable(kind, budgets[kind], candidate)
+
+
+def _used(candidate: Candidate, budgets: Shares, noise: float = 0.0) -> float:
+    """Return the largest ratio of a cost to its budget. That for latency is raised by `noise`."""
+    slack = {"latency": 1 + noise}
+    return max(candidate.costs[k] / max(budgets[k] * slack.get(k, 1), 1e-9) for k in budgets)

@@ -9,9 +9,17 @@ from typing import Any
 from nni_compress.config import values
 from nni_compress.errors import ConfigError
 
-KINDS = ("macs", "params", "nonzeros", "latency")
-METHODS = ("width", "depth", "sparsity")  # in the order in which they are applied
-KEYS = (*KINDS, "max_drop", "round_to", "uniform", "methods")
+KINDS = ("macs", "params", "nonzeros", "latency", "bytes")
+METHODS = ("width", "depth", "sparsity", "quantize")
+_OPTIONS = {
+    "max_drop": (values.number(0), None),
+    "round_to": (values.integer(1), None),
+    "uniform": (values.FLAG, False),
+    "runtime": (values.one_of(["torch", "onnxruntime"]), "torch"),
+    "minimize": (values.one_of(["params", "bytes", "macs", "latency"]), "params"),
+    "distill_steps": (values.integer(0), 0),
+}
+KEYS = (*KINDS, *_OPTIONS, "methods")
 
 # For each kind of cost, such as "macs", a fraction of the dense model's cost.
 Shares = Mapping[str, float]
@@ -25,20 +33,31 @@ class Goal:
     max_drop: float | None
     round_to: int | None
     uniform: bool
+    runtime: str
+    minimize: str
+    distill_steps: int
     methods: Sequence[str]
 
     @property
     def kinds(self) -> list[str]:
         """The costs that the search has to predict."""
-        return [*self.budgets] or ["params"]
+        return [*self.budgets] or [self.minimize]
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether one pruner does all the work, so that a `config_list` rebuilds the result."""
+        return self.methods in (["width"], ["sparsity"]) and not self.distill_steps
 
 
 def check_goal(asked: Mapping[str, Any]) -> Goal:
     """Validate some of `KEYS`. One that is missing or None has its default."""
     given = {key: value for key, value in asked.items() if value is not None}
     budgets = {k: values.check(given[k], values.SHARE, k) for k in KINDS if k in given}
+    options: dict[str, Any] = {
+        key: values.check(given[key], schema, key) if key in given else default
+        for key, (schema, default) in _OPTIONS.items()
+    }
     if "max_drop" in given:
-        values.check(given["max_drop"], values.number(0), "max_drop")
         if budgets:
             raise ConfigError(
                 f"max_drop and {next(iter(budgets))} contradict each other: one asks for the "
@@ -48,12 +67,11 @@ def check_goal(asked: Mapping[str, Any]) -> Goal:
             )
     elif not budgets:
         raise ConfigError(
-            "there is no budget; give macs, params, nonzeros or latency as a share of the dense "
-            "model's, such as macs=0.5, or max_drop with an evaluator"
+            "there is no budget; give macs, params, nonzeros, latency or bytes as a share of the "
+            "dense model's, such as macs=0.5, or max_drop with an evaluator"
         )
-    if "round_to" in given:
-        values.check(given["round_to"], values.integer(1), "round_to")
-    uniform = values.check(given.get("uniform", False), values.FLAG, "uniform")
+    if budgets and options["minimize"] != "params":
+        raise ConfigError("minimize goes with max_drop, and not with a budget", path=("minimize",))
     methods = _check_methods(given.get("methods", "sparsity" if "nonzeros" in budgets else "width"))
     if "nonzeros" in budgets:
         conflicts = [key for key in (*budgets, "round_to") if key in given and key != "nonzeros"]
@@ -64,11 +82,11 @@ def check_goal(asked: Mapping[str, Any]) -> Goal:
                 f"which changes no width; leave one out, or call auto_compress for {other} first",
                 path=("nonzeros",),
             )
-    return Goal(budgets, given.get("max_drop"), given.get("round_to"), uniform, methods)
+    return Goal(budgets, methods=methods, **options)
 
 
 def _check_methods(given: Any) -> list[str]:
     names = values.check(list(given) if isinstance(given, set) else given, values.NAMES, "methods")
     for name in names:
-        values.check(name, values.one_of(METHODS), "methods", name="a name in 'methods'")
-    return [name for name in METHODS if name in names]
+        values.check(name, values.one_of([*METHODS, "all"]), "methods", name="a name in 'methods'")
+    return [name for name in METHODS if name in names or "all" in names]

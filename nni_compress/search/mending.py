@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from nni_compress.calibration.data import Calibration
-from nni_compress.calibration.problem import STATISTICS, build_problem
+from nni_compress.calibration.problem import CAREFUL_STATISTICS, build_problem
 from nni_compress.calibration.sequential import calibrate_in_order
 from nni_compress.calibration.survey import survey
 from nni_compress.execution.batches import device_of
@@ -20,6 +20,7 @@ from nni_compress.execution.tensors import index_tensors
 from nni_compress.layers.adapter import weights_of
 from nni_compress.layers.blocks import is_inside
 from nni_compress.layers.weight import LayerWeight
+from nni_compress.maskers.calibrated.readers import best_ridge
 from nni_compress.maskers.plan import Plan
 from nni_compress.solvers.ridge import ridge_on_columns, ridge_on_mask
 from nni_compress.surgery.depth import Part, skipping
@@ -50,12 +51,14 @@ def mending(model: nn.Module, parts: Sequence[Part], calibration: Calibration) -
     plan, values = Plan(), dict[int, Tensor]()
     if not layers:
         return plan
-    stream = calibrate_in_order(model, tensors, STATISTICS, calibration, layers, values, layers)
+    stream = calibrate_in_order(
+        model, tensors, CAREFUL_STATISTICS, calibration, layers, values, layers
+    )
     with skipping(model, parts), full_precision(device_of(model)), closing(stream):
         for layer in stream:
             problem = build_problem(layer)
             system, kept = (problem.hessian, problem.cross, problem.prior), problem.prior != 0
-            ridge = problem.ridge(problem.error(problem.prior), problem.inputs)
+            ridge = best_ridge(problem, kept.any(1))
             weight = ridge_on_columns(*system, ridge, kept.any(1))
             if not kept.all():  # zeros stay zeros
                 weight = ridge_on_mask(*system, ridge, kept, start=weight, steps=_STEPS_ON_MASK)

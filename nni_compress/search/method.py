@@ -48,6 +48,10 @@ class SearchDimension(ABC):
             preferred: The multiple to use without `round_to`. It is reduced for narrow groups.
         """
 
+    def shares(self, cuts: Counts) -> Floats:
+        """Return how much of what all the units take is saved by each cut. It must ascend."""
+        return np.asarray(cuts / self.size)
+
     @abstractmethod
     def axes(self) -> Iterator[tuple[TensorRef, Hashable, float]]:
         """Yield each affected tensor and axis, and the fraction of it that all the units take.
@@ -94,12 +98,15 @@ class Subject:
 
     Attributes:
         dense: A private copy of the user's model.
-        config_list: The user's choice of the layers that may be changed.
+        calibration: The batches to measure and to refit on.
+        samples: All the batches that may be trained on, which can be many more.
+        config_list: The user's choice of the layers that may be pruned.
     """
 
     dense: nn.Module
     dummy_input: Any
     calibration: Calibration
+    samples: Calibration
     config_list: ConfigList | None
     goal: Goal
 
@@ -111,12 +118,14 @@ class Work:
     Attributes:
         calibration: The batches to fit on. It is None for a draft, which only needs the right
             sizes, and is built as quickly as possible.
+        is_cut: Whether any method has changed it so far.
         rename: Takes the name of one of the dense model's modules or tensors, and returns its name
             now, or None if it is gone.
     """
 
     model: nn.Module
     calibration: Calibration | None
+    is_cut: bool = False
     rename: Callable[[str], str | None] = lambda name: name
 
 
@@ -128,15 +137,22 @@ class Method(ABC):
     """One way to make a model smaller.
 
     Attributes:
+        name: What the user calls it.
         saves: The kinds of cost that its cuts reduce.
         pins: For each layer that was selected but can't be changed, the reason.
     """
 
+    name: ClassVar[str]
     saves: ClassVar[Sequence[str]] = ("macs", "params", "nonzeros", "bytes", "latency")
 
     def __init__(self, subject: Subject) -> None:
         self.subject = subject
         self.pins: dict[str, str] = {}
+
+    @classmethod
+    def is_wanted(cls, goal: Goal) -> bool:
+        """Tell whether the method is allowed, and can be of any use."""
+        return cls.name in goal.methods and not set(cls.saves).isdisjoint(goal.kinds)
 
     @abstractmethod
     def bundles(self) -> list[Bundle]:
@@ -151,5 +167,9 @@ class Method(ABC):
         """Return the errors of each dimension. The method may change its bundles meanwhile."""
 
     @abstractmethod
-    def apply(self, work: Work, cuts: Cuts) -> None:
-        """Make this method's own cuts. A dimension that `cuts` lacks stays whole."""
+    def apply(self, work: Work, cuts: Cuts) -> bool:
+        """Make this method's own cuts, and tell whether that changed anything.
+
+        A dimension that `cuts` lacks stays whole. What the method does even then, as quantising to
+        eight bits, is its first step, and the others' cuts are priced with it.
+        """

@@ -21,6 +21,7 @@ from nni_compress.profiling.macs import counting_macs
 from nni_compress.search.recording import Recording
 
 _ENOUGH_MACS = 5e10  # enough work for one measurement: about 32 images for ResNet-18
+_REFITTED = 3  # for an expensive model, the batches to refit on for each that is measured
 _VOCABULARY = 1 << 13  # outputs that are wider than this are taken for a language model's logits
 
 
@@ -31,7 +32,7 @@ class Probe:
     model is expensive to run.
 
     Attributes:
-        remaining: The other batches, to refit on; a single batch serves both purposes. A refit
+        remaining: Other batches, to refit on; a single batch serves both purposes. A refit
             looks better than it is on the samples that it was fitted to, and more so in late
             layers, which would mislead the search.
     """
@@ -50,9 +51,11 @@ class Probe:
                 ):
                     run = partial(self._outputs, batches[spread.pop(0)])
                     self._recordings.append(Recording(model, run))
+                is_costly = macs() >= _ENOUGH_MACS
             for recording in self._recordings:
                 recording.check()
-        self.remaining = calibration.with_batches([batches[i] for i in sorted(spread)] or batches)
+        remaining = sorted(spread[: _REFITTED * len(self._recordings)] if is_costly else spread)
+        self.remaining = calibration.with_batches([batches[i] for i in remaining] or batches)
         self._weights = [list(map(_class_weights, each.outputs)) for each in self._recordings]
         norms = [
             list(map(_squared_norm, each.outputs, weights))

@@ -6,13 +6,15 @@ import warnings
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
+import numpy as np
 from torch import nn
 
 from nni_compress.config.entries import Entry
 from nni_compress.execution.models import clean_copy
 from nni_compress.pruners.oneshot import OneshotPruner
 from nni_compress.search.curves import measure_curves
-from nni_compress.search.dimensions import FilterDimension, find_search_space
+from nni_compress.search.dimensions import FilterDimension, WeightDimension, find_search_space
+from nni_compress.search.goal import Goal
 from nni_compress.search.method import (
     Bundle,
     Cuts,
@@ -53,16 +55,28 @@ class PruningMethod(Method):
 
     def measure(self, probe: Probe, predict: Predict) -> Mapping[SearchDimension, ErrorCurve]:
         bundles = [bundle.dimensions for bundle in self._bundles or ()]
-        curves = measure_curves(self.subject.dense, self.space, probe, bundles)
+        curves = measure_curves(
+            self.subject.dense, self.space, probe, bundles, self._reach(predict)
+        )
         return dict(zip(self.space.free, curves, strict=True))
+
+    def _reach(self, predict: Predict) -> float:
+        """Return twice the share by which a cut of all dimensions alike would meet the budgets."""
+        budgets = self.subject.goal.budgets
+        for share in np.linspace(0.05, 0.5, 10) if budgets else ():
+            costs = predict({each: round(share * each.most) for each in self.space.free})
+            if all(costs[kind] <= budget for kind, budget in budgets.items()):
+                return 2 * float(share)
+        return 1
 
     def config_list(self, cuts: Cuts) -> list[Entry]:
         """Return the entries with which a pruner makes these cuts in the dense model."""
         return self.space.config_list([cuts.get(dimension, 0) for dimension in self.space.free])
 
-    def apply(self, work: Work, cuts: Cuts) -> None:
-        if any(map(cuts.get, self.space.free)):
+    def apply(self, work: Work, cuts: Cuts) -> bool:
+        if is_cut := any(map(cuts.get, self.space.free)):
             self._prune(work, self.config_list(cuts))
+        return is_cut
 
     def _prune(self, work: Work, entries: list[Entry]) -> None:
         data = work.calibration or self.subject.calibration
@@ -84,8 +98,24 @@ def _renamed(entry: Entry, work: Work) -> Entry | None:
 
 
 class Sparsity(PruningMethod):
-    saves = ("nonzeros",)
-    draft_algorithm = "level"
+    """Zeroes single weights. A file then needs a bit for each, to say which those are."""
+
+    name, draft_algorithm = "sparsity", "level"
+    saves = ("nonzeros", "bytes")
+
+    @classmethod
+    def is_wanted(cls, goal: Goal) -> bool:
+        # It is slow to measure, and as long as four bits will do, they cost less error.
+        is_outdone = "quantize" in goal.methods and goal.budgets.get("bytes", 0) >= 1 / 8
+        return super().is_wanted(goal) and not is_outdone
+
+    def __init__(self, subject: Subject) -> None:
+        super().__init__(subject)
+        if "bytes" in subject.goal.kinds:
+            for dimension in self.space.free:
+                assert isinstance(dimension, WeightDimension)
+                bits = 8 * dimension.wrappers[0].ref.tensor.itemsize
+                dimension.stored_bits = 4 if "quantize" in subject.goal.methods else bits
 
 
 class Width(PruningMethod):
@@ -95,7 +125,7 @@ class Width(PruningMethod):
         half_pruned: A draft that has lost about half of each dimension.
     """
 
-    draft_algorithm = "l1"
+    name, draft_algorithm = "width", "l1"
 
     def __init__(self, subject: Subject) -> None:
         super().__init__(subject)
@@ -103,10 +133,11 @@ class Width(PruningMethod):
         if subject.goal.uniform:
             self._bundles = uniform_bundles(subject.dense, self.space, self._reloads)
 
-    def apply(self, work: Work, cuts: Cuts) -> None:
-        if any(map(cuts.get, self.space.free)):
-            self._prune(work, self.config_list(cuts))
-            work.model = self._shrink(work.model, work.calibration).model
+    def apply(self, work: Work, cuts: Cuts) -> bool:
+        if is_cut := super().apply(work, cuts):
+            # `half_pruned` has run on all batches, and has shown what other branches need.
+            work.model = self._shrink(work.model, None).model
+        return is_cut
 
     def _shrink(self, masked: nn.Module, calibration: Any) -> Shrinker[nn.Module]:
         return Shrinker(masked, self.subject.dummy_input, exact=True, calibration=calibration)

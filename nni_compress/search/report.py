@@ -29,6 +29,24 @@ class Choice:
     error: float
 
 
+@dataclass(frozen=True)
+class Contribution:
+    """The model as one method left it, with its costs as shares of the dense model's."""
+
+    name: str
+    costs: Mapping[str, float]
+    fidelity: Fidelity
+
+
+@dataclass(frozen=True)
+class Neighbour:
+    """An estimate of the fidelity's value at another budget."""
+
+    kind: str
+    cost: float
+    fidelity: float
+
+
 @dataclass(frozen=True, repr=False)
 class AutoReport(Rows[Choice]):
     """What the search chose. It prints as a table, and iterating over it yields each `Choice`.
@@ -42,6 +60,9 @@ class AutoReport(Rows[Choice]):
         pinned: For each selected layer or large weight that couldn't be pruned, the reason.
         notes: What else the user should know of the result, such as how to load it again.
         fidelity: How close the result is to the dense model, on samples that it wasn't fitted on.
+        contributions: If several methods could act, one for each that did, in their order.
+        plain_int8: What rounding the dense model to eight bits gives, if the search could quantise.
+        neighbours: What other budgets would give.
     """
 
     choices: tuple[Choice, ...]
@@ -52,11 +73,17 @@ class AutoReport(Rows[Choice]):
     pinned: Mapping[str, str]
     notes: tuple[str, ...] = ()
     fidelity: Fidelity | None = None  # None only in the pickles of older releases
+    contributions: tuple[Contribution, ...] = ()
+    plain_int8: Contribution | None = None
+    neighbours: tuple[Neighbour, ...] = ()
 
     def __repr__(self) -> str:
         rows = [[c.name, c.unit, f"{c.before:,}", f"{c.after:,}", f"{c.error:.1e}"] for c in self]
         lines = [format_table(["layers", "unit", "before", "after", "error alone"], rows, "<<>>>")]
+        lines = lines if rows else ["Nothing had to be cut."]
         lines += [f"{name} isn't cut: {reason}" for name, reason in self.pinned.items()]
+        if self.contributions:
+            lines.append(self._table_of_methods())
         for kind, share in self.reached.items():
             budget = f" (budget {self.budgets[kind]:.1%})" if kind in self.budgets else ""
             lines.append(f"{kind}: {share:.1%} of the dense model's{budget}")
@@ -68,9 +95,19 @@ class AutoReport(Rows[Choice]):
             )
         return "\n".join([*lines, *self.notes])
 
+    def _table_of_methods(self) -> str:
+        named = [(f"after {each.name}", each) for each in self.contributions]
+        named += [(f"{each.name}, to compare", each) for each in filter(None, [self.plain_int8])]
+        rows = [
+            [name, *(f"{each.costs[k]:.1%}" for k in self.reached), f"{each.fidelity.value:.4f}"]
+            for name, each in named
+        ]
+        header = ["", *self.reached, self.contributions[0].fidelity.measure]
+        return format_table(header, rows, "<" + ">" * (len(header) - 1))
+
 
 @dataclass(frozen=True, repr=False)
 class AutoResult(Result[_Model, AutoReport]):
-    """The compressed model, its report, and a plain-data `config_list` that reproduces it."""
+    """The compressed model, its report, and a plain-data `config_list` of what was pruned."""
 
     config_list: list[dict[str, Any]]

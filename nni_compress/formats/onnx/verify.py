@@ -40,6 +40,8 @@ class Session:
         options = runtime.SessionOptions()
         options.log_severity_level = 4  # its errors reach us as exceptions
         options.intra_op_num_threads = torch.get_num_threads()
+        # Or its idle threads would go on spinning, and slow down whatever is timed next.
+        options.add_session_config_entry("session.force_spinning_stop", "1")
         self._session = runtime.InferenceSession(file, options, ["CPUExecutionProvider"])
         self._selects = not _SELECTIONS.isdisjoint(operations)
 

@@ -1,0 +1,83 @@
+"""Measuring a model's costs, as shares of the dense model's."""
+
+from __future__ import annotations
+
+import warnings
+from collections import Counter
+from collections.abc import Callable
+from functools import cached_property, partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import torch
+from torch import nn
+
+from nni_compress.errors import ConfigError
+from nni_compress.execution.batches import to_device
+from nni_compress.formats.onnx.export import export_onnx
+from nni_compress.formats.onnx.subject import named_inputs
+from nni_compress.formats.onnx.verify import Session
+from nni_compress.formats.quantized import placeholder
+from nni_compress.formats.save import to_file
+from nni_compress.kernels.integer.swapping import with_floats
+from nni_compress.profiling.macs import count_macs
+from nni_compress.profiling.profile import count_nonzeros, each_parameter
+from nni_compress.profiling.timing import latencies_ms, median_seconds
+from nni_compress.search import costs
+
+_CPU = torch.device("cpu")
+
+
+class CostMeter:
+    """Measures models beside one dense model.
+
+    Args:
+        runtime: Where latency is measured.
+    """
+
+    def __init__(self, dense: nn.Module, dummy_input: Any, runtime: str = "torch") -> None:
+        self._dense, self._input, self._runtime = dense, dummy_input, runtime
+        self._totals: dict[str, int] = {}
+
+    def share(self, model: nn.Module, kind: str) -> float:
+        if kind == "latency":
+            before, after = self._latencies(model)
+            return after / before
+        if kind not in self._totals:
+            self._totals[kind] = self._total(self._dense, kind)
+        return self._total(model, kind) / max(1, self._totals[kind])
+
+    def _total(self, model: nn.Module, kind: str) -> int:
+        return to_file(model).size() if kind == "bytes" else self.by_module(model, kind).total()
+
+    def by_module(self, model: nn.Module, kind: str) -> Counter[str]:
+        """Return the cost of each module, by name. For latency, MACs are used as a proxy."""
+        if kind in ("macs", "latency"):
+            return count_macs(with_floats(model, placeholder), self._input)
+        counts: Counter[str] = Counter()
+        for name, value in each_parameter(model):
+            count = count_nonzeros(value) if kind == "nonzeros" else costs.size_of(value, kind)
+            counts[name.rpartition(".")[0]] += count
+        return counts
+
+    def _latencies(self, model: nn.Module) -> list[float]:
+        if self._runtime == "torch":
+            return latencies_ms([self._dense, model], self._input, costs.TIMED_SECONDS)
+        calls = [self._dense_in_onnx, self._in_onnx(model)]
+        return median_seconds(calls, costs.TIMED_SECONDS, _CPU)
+
+    @cached_property
+    def _dense_in_onnx(self) -> Callable[[], object]:
+        return self._in_onnx(self._dense)
+
+    def _in_onnx(self, model: nn.Module) -> Callable[[], object]:
+        with TemporaryDirectory() as folder, warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            try:
+                export_onnx(model, self._input, file := Path(folder, "m.onnx"), dynamic_axes=None)
+            except RuntimeError as error:
+                raise ConfigError(
+                    f'runtime="onnxruntime" needs the model as ONNX, but {error}'
+                ) from error
+            return partial(Session(file, set()).run, named_inputs(to_device(self._input, _CPU)))

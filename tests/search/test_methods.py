@@ -1,0 +1,174 @@
+"""One budget over width, depth, sparsity and bits."""
+
+import pickle
+
+import pytest
+import torch
+from torch import nn
+
+import nni_compress as nc
+from nni_compress.search import candidates
+from nni_compress.search.meter import CostMeter
+from nni_compress.training import student
+from tests import zoo
+from tests.search.test_depth import Residual, quiet_llama
+from tests.support import assert_same, snapshot
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*(badly damaged|calibration gave it only)")
+
+
+def network():
+    layers = nn.Linear(64, 256), nn.ReLU(), nn.Linear(256, 256), nn.ReLU(), nn.Linear(256, 12)
+    return nn.Sequential(*layers), list((torch.randn(1024, 8) @ torch.randn(8, 64)).split(128))
+
+
+def saved_share(model, dense, folder):
+    for name, each in (("small", model), ("dense", dense)):
+        nc.save(each, folder / name)
+    return (folder / "small").stat().st_size / (folder / "dense").stat().st_size
+
+
+def test_where_int8_is_enough_nothing_is_cut_or_measured(monkeypatch):
+    monkeypatch.setattr(candidates, "Probe", None)
+    model, batches = network()
+    result = nc.auto_compress(model, batches[0], batches, bytes=0.3, methods="all")
+    assert [layer.weight.shape for layer in result.model[::2]] == [
+        m.weight.shape for m in model[::2]
+    ]
+    assert [layer.weight.bits for layer in result.model[::2]] == [8, 8, 8]
+    assert [each.name for each in result.report.contributions] == ["quantize"]
+    assert "Nothing had to be cut" in str(result.report)
+
+
+@pytest.mark.parametrize(
+    ("methods", "budget"),
+    [("all", 0.2), ("all", 0.07), ("quantize", 0.2), ("width", 0.5), ("sparsity", 0.4)],
+)
+def test_a_budget_for_bytes_is_that_of_the_saved_file(tmp_path, methods, budget):
+    model, batches = network()
+    before = snapshot(model)
+    result = nc.auto_compress(model, batches[0], batches, bytes=budget, methods=methods)
+    share = saved_share(result.model, model, tmp_path)
+    assert 0.8 * budget < share == result.report.reached["bytes"] <= budget
+    assert nc.load(network()[0], tmp_path / "small")(batches[0]).equal(result.model(batches[0]))
+    assert_same(snapshot(model), before)
+
+
+def test_four_bits_go_to_the_layer_that_matters_least():
+    model, batches = nn.Sequential(Residual(), Residual()), list(torch.randn(4, 64, 8))
+    for block, gain in zip(model, (3, 0.01), strict=True):
+        block.inner = nn.Sequential(nn.Linear(8, 128), nn.Linear(128, 128), nn.Linear(128, 8))
+        block.inner[2].weight.data *= gain
+    plain = nc.auto_compress(model, batches[0], batches, bytes=1, methods="quantize").report
+    budget = 0.9 * plain.reached["bytes"]
+    small = nc.auto_compress(model, batches[0], batches, bytes=budget, methods="quantize").model
+    assert [block.inner[1].weight.bits for block in small] == [8, 4]
+
+
+def test_all_methods_meet_in_a_language_model_and_each_is_reported(tmp_path):
+    model, batches = quiet_llama()
+    result = nc.auto_compress(model, batches[0], batches, bytes=0.13, methods="all")
+    report = pickle.loads(pickle.dumps(result.report))
+    assert {"depth", "quantize"} <= {each.name for each in report.contributions}
+    sizes = [each.costs["bytes"] for each in report.contributions]
+    assert sizes == sorted(sizes, reverse=True)
+    assert (
+        sizes[-1]
+        == saved_share(result.model, model, tmp_path)
+        <= 0.13
+        < report.plain_int8.costs["bytes"]
+    )
+    assert "plain int8, to compare" in str(report)
+    assert result.model.generate(batches[0][:1], max_new_tokens=2).shape == (1, 26)
+    estimates = [each.fidelity for each in report.neighbours]
+    assert len(estimates) > 3
+    assert estimates[0] > report.fidelity.value > estimates[-1]
+
+
+def test_a_budget_that_cant_be_met_says_what_can():
+    model, batches = network()
+    with pytest.raises(nc.ConfigError, match=r"smallest that can be reached is bytes=0\.1"):
+        nc.auto_compress(model, batches[0], batches, bytes=0.05, methods="quantize")
+
+
+def test_latency_is_met_in_the_final_precision_with_widths_that_the_kernel_likes(monkeypatch):
+    def latencies(meter, model):
+        """A machine on which integers take half the time."""
+        is_quantized = not isinstance(model[0].weight, torch.Tensor)
+        return 1, meter.share(model, "macs") / (2 if is_quantized else 1)
+
+    monkeypatch.setattr(CostMeter, "_latencies", latencies)
+    monkeypatch.setattr("nni_compress.search.costs.TIMED_SECONDS", 0)
+    model, batches = network()
+    result = nc.auto_compress(model, batches[0], batches, latency=0.25, methods="all")
+    assert 0.4 < result.report.reached["macs"] <= 0.52
+    assert [layer.out_features % 16 for layer in result.model[:3:2]] == [0, 0]
+
+
+def test_onnxruntime_times_both_models(monkeypatch):
+    from nni_compress.formats.onnx.verify import Session
+
+    monkeypatch.setattr("nni_compress.search.meter.latencies_ms", None)
+    monkeypatch.setattr("nni_compress.search.costs.TIMED_SECONDS", 0)
+    (model, batches), timed, run = network(), [], Session.run
+    monkeypatch.setattr(Session, "run", lambda self, x: timed.append(self) or run(self, x))
+    meter = CostMeter(model, batches[0], "onnxruntime")
+    assert meter.share(nc.quantize(model, batches[0]).model, "latency") > 0
+    assert len(set(timed[-10:])) == 2
+
+
+def test_max_drop_minimises_bytes():
+    model, batches = network()
+
+    @torch.no_grad()
+    def closeness(small):
+        return -zoo.relative_error(small(batches[0]), model(batches[0]))
+
+    options = {"max_drop": 0.2, "evaluator": closeness, "minimize": "bytes"}
+    report = nc.auto_compress(
+        model, batches[0], batches, methods=["width", "quantize"], **options
+    ).report
+    assert report.scores["compressed"] >= -0.2
+    assert report.reached["bytes"] < 0.2
+
+
+def blocks_of_a_teacher():
+    model = nn.Sequential(*(Residual() for _ in range(3)))
+    for block in model:
+        block.inner[0].weight.data *= 4
+    return model, list(torch.randn(40, 128, 8))
+
+
+def test_distillation_brings_a_cut_model_closer():
+    model, batches = blocks_of_a_teacher()
+    result = nc.auto_compress(model, batches[0], batches, macs=0.3, distill_steps=400)
+    cut, distilled = result.report.contributions
+    assert (cut.name, distilled.name) == ("width", "distillation")
+    fitted, x = nc.auto_compress(model, batches[0], batches, macs=0.3).model, torch.randn(4096, 8)
+    with torch.no_grad():
+        before, after = ((each(x) - model(x)).norm() for each in (fitted, result.model))
+    assert after < 0.95 * before
+    assert all(parameter.requires_grad for parameter in result.model.parameters())
+
+
+def test_distillation_that_does_harm_is_undone(monkeypatch):
+    monkeypatch.setattr(student, "_RATES", (10,))
+    model, batches = blocks_of_a_teacher()
+    report = nc.auto_compress(model, batches[0], batches, macs=0.3, distill_steps=5).report
+    assert [each.name for each in report.contributions] == ["width"]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"bytes": 2}, "bytes"),
+        ({"macs": 0.5, "runtime": "onnx"}, "onnxruntime"),
+        ({"macs": 0.5, "minimize": "bytes"}, "goes with max_drop"),
+        ({"macs": 0.5, "distill_steps": -1}, "distill_steps"),
+        ({"macs": 0.5, "methods": []}, "methods"),
+    ],
+)
+def test_bad_arguments_are_named(options, message):
+    model, batches = network()
+    with pytest.raises(nc.ConfigError, match=message):
+        nc.auto_compress(model, batches[0], batches, **options)
