@@ -18,7 +18,7 @@ from nni_compress.layers.pretrained import config_of, pretrained_parts
 FORMATS = {"safetensors": "model.safetensors", "onnx": "model.onnx", "pretrained": "pretrained"}
 
 
-def check_exports(job: Job, formats: Sequence[str], stages: Sequence[str]) -> None:
+def check_exports(job: Job, formats: Sequence[str], *, is_quantized: bool) -> None:
     """Raise a `ConfigError` if it is clear before the run that a format can't be written."""
     if "onnx" in formats:
         require_onnx()
@@ -29,7 +29,7 @@ def check_exports(job: Job, formats: Sequence[str], stages: Sequence[str]) -> No
             f"{type(job.model).__name__}; use safetensors or onnx",
             path=("export",),
         )
-    if "pretrained" in formats and not {"quantize", "qat"}.isdisjoint(stages):
+    if "pretrained" in formats and is_quantized:
         check_quantized_export(job.model)
 
 

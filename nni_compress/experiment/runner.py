@@ -14,6 +14,7 @@ from nni_compress.experiment.exports import check_exports
 from nni_compress.experiment.job import Job, make_job
 from nni_compress.experiment.log import RunLog
 from nni_compress.experiment.sections import Spec
+from nni_compress.experiment.stage_spec import is_quantizing
 from nni_compress.experiment.stages import STAGES
 from nni_compress.experiment.stages.base import Stage
 from nni_compress.experiment.stages.single_call import BlockPruneStage
@@ -27,7 +28,7 @@ def checked_job(spec: Spec) -> Job:
     its place.
     """
     job = make_job(spec, download=False)
-    check_exports(job, spec["export"], [kind for stage in spec["stages"] for kind in stage])
+    check_exports(job, spec["export"], is_quantized=any(map(is_quantizing, spec["stages"])))
     stand_in = replace(job, model=clean_copy(job.model))
     for index in range(len(spec["stages"])):
         _make_stage(stand_in, spec, index)

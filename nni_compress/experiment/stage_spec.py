@@ -23,7 +23,6 @@ PRUNER_ARGUMENTS = (
     *("statistics_batch_num", "activation", "regrow", "schedule", "penalty", "reset_weights"),
 )
 _CUTS = {"prune", "shrink", "auto"}  # the stages that remove weights
-_FINAL = {"compile_sparse", "quantize", "qat"}  # those whose result is only for inference
 # A `config_list` with a single entry may be written without a list around it.
 _ENTRIES = values.Value(lambda given: [given] if isinstance(given, Mapping) else given)
 
@@ -41,7 +40,8 @@ def check_stages(stages: Sequence[Any], folder: Path) -> list[Spec]:
                 "each stage with a dash, and indent its settings under it",
                 path=path,
             )
-        if checked and (last := next(iter(checked[-1]))) in _FINAL:
+        if checked and _is_final(checked[-1]):
+            (last,) = checked[-1]
             raise ConfigError(
                 f"{place} follows {last}, which is for inference; put that last", path=path
             )
@@ -54,6 +54,19 @@ def check_stages(stages: Sequence[Any], folder: Path) -> list[Spec]:
                 path=(*path, kind, "distill"),
             )
     return checked
+
+
+def is_quantizing(stage: Spec) -> bool:
+    """Tell whether a validated stage leaves a model that holds integers."""
+    ((kind, settings),) = stage.items()
+    return kind in ("quantize", "qat") or (
+        kind == "auto" and "quantize" in check_goal(settings).methods
+    )
+
+
+def _is_final(stage: Spec) -> bool:
+    """Tell whether a stage's result is only for inference."""
+    return is_quantizing(stage) or "compile_sparse" in stage
 
 
 def check_offloaded_stages(stages: Sequence[Spec]) -> None:

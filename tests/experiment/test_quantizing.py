@@ -43,3 +43,15 @@ def test_a_pruned_model_is_quantised_scored_and_saved(cli, tmp_path):
 def test_a_mistake_is_found_before_the_run(cli, override, message):
     code, _, errors = cli("check", "run.yaml", override)
     assert (code, message in errors) == (2, True)
+
+
+def test_one_budget_over_all_methods_is_the_last_stage_and_is_plotted(cli, tmp_path):
+    train, auto = "{train: {epochs: 1}}", "{auto: {bytes: 18%, methods: all, calibration: 4}}"
+    assert "follows auto" in cli("check", "run.yaml", f"stages=[{auto}, {train}]")[2]
+    assert cli("run", "run.yaml", "--out", "out", f"stages=[{train}, {auto}]")[0] == 0
+    result = result_in(tmp_path / "out")
+    assert result["compressed"]["bytes"] <= 0.18 * result["dense"]["bytes"]
+    assert result["stages"][1]["contributions"][-1]["name"] == "quantize"
+    page = (tmp_path / "out/report.html").read_text()
+    assert "plain int8, to compare" in page
+    assert "other budgets are estimated" in page

@@ -30,7 +30,7 @@ def test_images(cli, tmp_path):
     result = run_template(cli, tmp_path, "images", "photos", *small)
     assert result["classes"] == ["cat", "goldfish", "tench"]
     assert result["layers"]["dense"][-1]["params"] == 3 * (96 + 1)
-    assert result["compressed"]["macs"] <= 0.6 * result["dense"]["macs"]
+    assert result["stages"][1]["reached"]["bytes"] <= 0.2
 
 
 def test_text(cli, tmp_path):
@@ -38,16 +38,14 @@ def test_text(cli, tmp_path):
     transformers.AutoModel.from_pretrained("classifier").save_pretrained("classifier")  # headless
     tiny.write_reviews(tmp_path / "reviews.csv", ["good", "bad", "film"])
     result = run_template(cli, tmp_path, "text", "reviews.csv", "model.hf=classifier")
-    assert result["compressed"]["macs"] <= 0.7 * result["dense"]["macs"]
-    model = transformers.AutoModelForSequenceClassification.from_pretrained("out/pretrained")
-    assert model.config.id2label == {0: "bad", 1: "film", 2: "good"}
-    assert model.num_parameters() == result["compressed"]["params"]
+    assert result["classes"] == ["bad", "film", "good"]
+    assert result["stages"][1]["reached"]["bytes"] <= 0.2
 
 
 def test_language_model(cli, tmp_path):
-    tiny.save_text_model(tmp_path / "gpt2", "gpt2")
+    tiny.save_text_model(tmp_path / "llama", "llama")
     tiny.write_book(tmp_path / "book.txt")
-    result = run_template(cli, tmp_path, "language-model", "book.txt", "model.hf=gpt2")
+    result = run_template(cli, tmp_path, "language-model", "book.txt", "model.hf=llama")
+    assert result["stages"][0]["reached"]["bytes"] <= 0.2
     model = transformers.AutoModelForCausalLM.from_pretrained("out/pretrained")
-    assert model.num_parameters() == result["compressed"]["params"]
-    assert model.num_parameters() <= 0.9 * result["dense"]["params"]
+    assert model.config.quantization_config is not None

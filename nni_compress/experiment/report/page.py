@@ -35,6 +35,11 @@ def write_report(result: Spec, spec: Spec, path: Path) -> None:
         notes=[
             (s["stage"], *note) for s in result["stages"] for note in s.get("notes", {}).items()
         ],
+        searches=[
+            (stage, plots.budgets(stage) if stage["neighbours"] else None)
+            for stage in result["stages"]
+            if stage.get("contributions") or stage.get("neighbours")
+        ],
         over_time=plots.over_time(result),
         trials=plots.trials(result) if "search" in result else None,
         experiment=recorded(spec),

@@ -74,6 +74,26 @@ def over_time(result: Spec) -> str:
     return _picture(draw)
 
 
+def budgets(stage: Spec) -> str:
+    """Plot an `auto` stage's fidelity against its cost, among the estimates for other budgets."""
+
+    def draw(figure: Any) -> None:
+        from matplotlib.ticker import PercentFormatter
+
+        axes, kind = figure.subplots(), stage["neighbours"][0]["kind"]
+        own = stage["reached"][kind], stage["fidelity"]["value"]
+        points = sorted([own, *((each["cost"], each["fidelity"]) for each in stage["neighbours"])])
+        axes.plot(*zip(*points, strict=True), ".--", color=_BLUE, label="other budgets, estimated")
+        axes.plot(*own, "*", color=_ORANGE, markersize=16, label="this model")
+        if plain := stage["plain_int8"]:
+            axes.plot(plain["costs"][kind], plain["fidelity"], "s", color=_GREY, label="plain int8")
+        axes.set(xlabel=f"{kind}, of the dense model's", ylabel=stage["fidelity"]["measure"])
+        axes.xaxis.set_major_formatter(PercentFormatter(1))
+        axes.legend(frameon=False)
+
+    return _picture(draw)
+
+
 def trials(result: Spec) -> str:
     """Plot each trial's metric against its cost, with the Pareto front.
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from collections.abc import Iterator
+from dataclasses import asdict
 from typing import Any
 
 from torch import nn
@@ -28,6 +29,7 @@ from nni_compress.rounders.base import find_rounder
 from nni_compress.search.auto import auto_compress
 from nni_compress.search.dimensions import find_search_space
 from nni_compress.search.goal import check_goal
+from nni_compress.search.report import AutoReport, Contribution
 from nni_compress.search.uniform import require_config
 from nni_compress.surgery.edits import Surgery, weight_folds
 from nni_compress.surgery.shrink import shrink
@@ -84,7 +86,8 @@ class AutoStage(_SingleCallStage):
             )
         if settings.get("uniform"):
             require_config(job.model)
-        self._is_unstructured = "sparsity" in check_goal(settings).methods
+        methods = check_goal(settings).methods
+        self._is_unstructured = "sparsity" in methods and "quantize" not in methods
         space = find_search_space(
             job.model,
             job.dummy_input,
@@ -112,9 +115,24 @@ class AutoStage(_SingleCallStage):
             **goal,
         )
         self.figures |= {"config_list": result.config_list, "notes": dict(result.report.pinned)}
+        self.figures |= _tradeoff(result.report)
         self.record_fidelity(result.report.fidelity)
         log.say(f"\n{result.report}\n")
         return result.model
+
+
+def _tradeoff(report: AutoReport) -> Spec:
+    """Return what the report says of each method and of other budgets, as plain data."""
+
+    def row(each: Contribution) -> Spec:
+        return {"name": each.name, "costs": dict(each.costs), "fidelity": each.fidelity.value}
+
+    return {
+        "reached": dict(report.reached),
+        "contributions": list(map(row, report.contributions)),
+        "plain_int8": report.plain_int8 and row(report.plain_int8),
+        "neighbours": list(map(asdict, report.neighbours)),
+    }
 
 
 class QuantizeStage(_SingleCallStage):

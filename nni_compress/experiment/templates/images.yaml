@@ -1,4 +1,4 @@
-# Teach a pretrained image classifier your classes, cut it to 60% of its MACs, and train it again.
+# Teach a pretrained image classifier your classes, and compress it to a fifth of its bytes.
 # It needs: pip install "nni_compress[vision,report]"
 # Check it with `nni-compress check FILE`, and run it with `nni-compress run FILE`.
 version: 1
@@ -13,5 +13,4 @@ data:
 
 stages:
   - train: {epochs: 5, optimizer: {name: AdamW, lr: 1e-3}, scheduler: OneCycleLR}
-  - auto: {macs: 60%}
-  - train: {epochs: 2, distill: true, optimizer: {name: AdamW, lr: 1e-4}}
+  - auto: {bytes: 20%, methods: all, calibration: 16}  # or a latency, such as 30%

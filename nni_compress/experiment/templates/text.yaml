@@ -1,4 +1,4 @@
-# Teach a pretrained text model your classes, cut it to 70% of its MACs, and train it again.
+# Teach a pretrained text model your classes, and compress it to a fifth of its bytes.
 # It needs: pip install "nni_compress[transformers,report]"
 # Check it with `nni-compress check FILE`, and run it with `nni-compress run FILE`.
 version: 1
@@ -13,7 +13,4 @@ data:
 
 stages:
   - train: {epochs: 2, optimizer: {name: AdamW, lr: 5e-5}}
-  - auto: {macs: 70%, uniform: true, calibration: 32}  # shapes that from_pretrained loads
-  - train: {epochs: 1, distill: true, optimizer: {name: AdamW, lr: 2e-5}}
-
-export: pretrained
+  - auto: {bytes: 20%, methods: all, distill_steps: 100, calibration: 128}  # or a latency
