@@ -3,10 +3,9 @@
 python benchmarks/offloading.py [WIDTH:BLOCKS[:CAP] ...]
 
 Each is a Llama in float32, and calibrates on 4 batches of 256 tokens, in a process of its own.
-Memory is that whole process's peak. With a CAP in gigabytes, the system refuses it any more.
+Memory is that whole process's peak, mapped files included. CAP is a limit for it, in gigabytes.
 """
 
-import resource
 import sys
 import tempfile
 import time
@@ -15,7 +14,7 @@ from pathlib import Path
 
 import torch
 import transformers
-from measure import describe_machine, in_new_process, resident
+from measure import describe_machine, in_new_process, resident, verdict
 
 import nni_compress as nc
 
@@ -28,12 +27,10 @@ def write_model(folder, width, blocks):
     return sum(parameter.nbytes for parameter in model.parameters())
 
 
-def quantize(folder, cap=None):
+def quantize(folder):
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
     torch.manual_seed(0)
-    if cap:
-        resource.setrlimit(resource.RLIMIT_DATA, (int(cap * 1e9),) * 2)
     on_disk = {"device_map": {"": "disk"}, "offload_folder": folder}
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, **on_disk)
     batches, before = list(torch.randint(2048, (4, 1, 256))), resident("VmRSS")
@@ -44,14 +41,15 @@ def quantize(folder, cap=None):
 
 def main(*jobs):
     print(describe_machine())
-    print("| width | blocks | weights | cap | took | for each block | before the call | peak |")
+    print("| width | blocks | weights | took | for each block | before the call | peak | cap |")
     for job in jobs or ("384:8", "384:64", "1024:40:1.8"):
         width, blocks, *cap = job.split(":")
         with tempfile.TemporaryDirectory() as folder:
             size = in_new_process(write_model, folder, int(width), int(blocks))
-            seconds, *memory = in_new_process(quantize, folder, *map(float, cap))
-        cells = [width, blocks, f"{size / 1e9:.2f} GB", "".join(cap), f"{seconds:.0f} s"]
+            seconds, *memory = in_new_process(quantize, folder)
+        cells = [width, blocks, f"{size / 1e9:.2f} GB", f"{seconds:.0f} s"]
         cells += [f"{seconds / int(blocks):.2f} s", *(f"{each / 1e9:.2f} GB" for each in memory)]
+        cells += [f"{each} GB: {verdict(memory[1] < float(each) * 1e9)}" for each in cap]
         print(f"| {' | '.join(cells)} |", flush=True)
 
 
