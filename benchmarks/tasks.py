@@ -1,10 +1,12 @@
 """Pretrained models, each with calibration batches, a score, and the layers to prune.
 
-With `tuning`, the score is taken on held-out data from the calibration side.
+With `tuning`, the score is taken on held-out data from the calibration side. With a `draw`, the
+calibration samples are chosen at random with that seed, and aren't the first.
 """
 
 import csv
 import math
+import random
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -34,6 +36,10 @@ class Task:
 
 def evenly_spaced(items, count):
     return items[torch.linspace(0, len(items) - 1, count).long()]
+
+
+def drawn(rows, count, draw):
+    return rows[:count] if draw is None else random.Random(draw).sample(rows, count)
 
 
 def language_model(name, data, tuning):
@@ -83,8 +89,8 @@ class Accuracy:
         return 100 * float((self.predictions[0] == self.predictions[-1]).float().mean())
 
 
-def sentences(name, data, tuning):
-    """384 training sentences of over ten words, and those to score on: as batches and labels."""
+def sentences(name, data, tuning, draw=None, count=384):
+    """Training sentences of over ten words, and those to score on: as batches and labels."""
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
 
     def read(file):
@@ -99,23 +105,25 @@ def sentences(name, data, tuning):
         return batches, [torch.tensor(list(map(int, labels))) for _, labels in parts]
 
     long = [row for row in read("train.tsv") if len(row[0].split()) > 10]
-    return batched(long[:384]), batched(long[-640:] if tuning else read("dev.tsv"))
+    return batched(drawn(long[:-640], count, draw)), batched(
+        long[-640:] if tuning else read("dev.tsv")
+    )
 
 
-def distilbert(data, tuning):
+def distilbert(data, tuning, **options):
     """Accuracy on SST-2's dev set."""
     name = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
     model = transformers.AutoModelForSequenceClassification.from_pretrained(name).eval()
-    calibration, scored = sentences(name, data, tuning)
+    calibration, scored = sentences(name, data, tuning, **options)
     layers = {"op_names": ["*.q_lin", "*.k_lin", "*.v_lin", "*.lin1"]}
     return Task(model, *calibration, layers, Accuracy(*scored))
 
 
-def minilm(data, tuning):
+def minilm(data, tuning, **options):
     """The mean cosine to the dense model's embeddings of SST-2's dev sentences."""
     name = "sentence-transformers/all-MiniLM-L6-v2"
     dense = transformers.AutoModel.from_pretrained(name).eval()
-    calibration, (batches, _) = sentences(name, data, tuning)
+    calibration, (batches, _) = sentences(name, data, tuning, **options)
 
     @torch.no_grad()
     def embed(model):
@@ -128,33 +136,36 @@ def minilm(data, tuning):
     return Task(dense, *calibration, {"op_types": ["Linear"]}, cosine)
 
 
-def photos(data, tuning, mean, std):
-    """The first 256 calibration photos, and those to score on: each as batches and labels."""
+def photos(data, tuning, mean, std, draw=None):
+    """256 calibration photos, and those to score on: each as batches and labels."""
     steps = [transforms.CenterCrop(224), transforms.ToTensor(), transforms.Normalize(mean, std)]
     prepare = transforms.Compose(steps)
 
-    def read(file, part):
+    def read(file):
         with (data / "photos" / file).open() as table:
-            rows = list(csv.DictReader(table))[part]
+            return list(csv.DictReader(table))
+
+    def batched(rows):
         images = [prepare(Image.open(data / "photos" / row["path"]).convert("RGB")) for row in rows]
         labels = torch.tensor([int(row["label"]) for row in rows])
         return list(torch.stack(images).split(16)), list(labels.split(16))
 
-    scored = read("calibration.csv", slice(256, None)) if tuning else read("eval.csv", slice(None))
-    return read("calibration.csv", slice(256)), scored
+    own = drawn(rows := read("calibration.csv"), 256, draw)
+    scored = [row for row in rows if row not in own] if tuning else read("eval.csv")
+    return batched(own), batched(scored)
 
 
-def resnet18(data, tuning):
+def resnet18(data, tuning, draw=None):
     model = timm.create_model("resnet18.a1_in1k", pretrained=True).eval()
     settings = model.pretrained_cfg
-    calibration, scored = photos(data, tuning, settings["mean"], settings["std"])
+    calibration, scored = photos(data, tuning, settings["mean"], settings["std"], draw)
     return Task(model, *calibration, {"op_names": ["layer*.conv1"]}, Accuracy(*scored))
 
 
-def vit(data, tuning, batches=12):
+def vit(data, tuning, batches=12, draw=None):
     """For time's sake, 64 photos calibrate and the first 192 are scored. All blocks are cut."""
     model = transformers.ViTForImageClassification.from_pretrained("google/vit-base-patch16-224")
-    (images, labels), scored = photos(data, tuning, [0.5] * 3, [0.5] * 3)
+    (images, labels), scored = photos(data, tuning, [0.5] * 3, [0.5] * 3, draw)
     layers = {"op_types": ["Linear"], "op_partial_names": [".layer"]}
     return Task(
         model.eval(), images[:4], labels[:4], layers, Accuracy(*(s[:batches] for s in scored))

@@ -1,0 +1,114 @@
+"""One call of `auto_compress` for each row, over several draws of the calibration data.
+
+python benchmarks/one_budget.py DATA_FOLDER [ROW ...] [--draws N] [--tune] [--no-distillation]
+python benchmarks/one_budget.py DATA_FOLDER ROW --set latency=0.2
+
+Costs are measured again afterwards, on one image or 128 tokens. In onnxruntime the peer is its own
+int8 of the dense model. `resnet18-macs` also runs with the first release on PYTHONPATH.
+"""
+
+import argparse
+import copy
+import logging
+import statistics
+import tempfile
+import warnings
+from functools import partial
+from pathlib import Path
+
+import torch
+import yaml
+from measure import describe_machine, interleaved, time_and_memory
+from quantizing import InOnnx, call, one_sample, onnxruntime_int8
+from tasks import TASKS
+
+import nni_compress as nc
+
+ALL, ONNX = {"methods": "all"}, {"methods": "all", "runtime": "onnxruntime"}
+DISTILLED, SENTENCES = {"distill_steps": 200}, 4096
+ROWS = {
+    "distilbert-onnx": ONNX | DISTILLED | {"latency": 0.25},
+    "distilbert-bytes": ALL | DISTILLED | {"bytes": 0.125},
+    "resnet18-bytes": ALL | {"bytes": 0.15},
+    "resnet18-onnx": ONNX | {"latency": 0.5},
+    "resnet18-latency": ALL | {"latency": 0.5},
+    "resnet18-macs": {"macs": 0.72},
+    "vit-macs": {"methods": ["width", "depth"], "macs": 0.75},
+    "vit-uniform": {"sparsity": 0.265},  # `refit_filter` in every block, for as many MACs
+    "minilm-bytes": ALL | {"bytes": 0.15},
+    "minilm-latency": ALL | {"latency": 0.4},
+    "smollm2-bytes": ALL | {"bytes": 0.17},
+    "smollm2-smaller": ALL | {"bytes": 0.14},
+}
+
+
+def compress(task, x, options):
+    if "sparsity" not in options:
+        return nc.auto_compress(task.model, x, task.calibration, **options)
+    model, config_list = copy.deepcopy(task.model), [task.layers | options]
+    pruner = nc.OneshotPruner(model, config_list, "refit_filter", dummy_input=x)
+    return nc.shrink(pruner.compress(task.calibration), x)
+
+
+@torch.no_grad()
+def costs(task, model, x, options, folder):
+    models = {"dense": task.model, "ours": model}
+    for name, each in models.items():
+        nc.save(each, folder / name)
+    found = {
+        "bytes": (folder / "ours").stat().st_size / (folder / "dense").stat().st_size,
+        "macs": nc.profile(model, x).macs / nc.profile(task.model, x).macs,
+    }
+    if options.get("runtime") == "onnxruntime":
+        files = {name: folder / f"{name}.onnx" for name in (*models, "peer")}
+        for name, each in models.items():
+            nc.export_onnx(each, x, files[name])
+        onnxruntime_int8(task, files["dense"], files["peer"], is_static=not isinstance(x, dict))
+        models = {name: InOnnx(file) for name, file in files.items()}
+    seconds = interleaved({name: partial(call, m, x) for name, m in models.items()}, 15)
+    found["latency"] = seconds["ours"] / seconds["dense"]
+    if "peer" in seconds:
+        found["speed over the peer"] = seconds["peer"] / seconds["ours"]
+    return found, models["ours"]
+
+
+def run(row, options, draw, args):
+    name = row.partition("-")[0]
+    sizes = {"count": SENTENCES} if options.get("distill_steps") else {}
+    task = TASKS[name](args.data, args.tune, **{} if name == "smollm2" else {"draw": draw} | sizes)
+    x = one_sample(task.calibration[-1])
+    result, seconds, memory = time_and_memory(partial(compress, task, x, options))
+    with tempfile.TemporaryDirectory() as folder:
+        found, deployed = costs(task, result.model, x, options, Path(folder))
+    score = task.score(deployed)
+    listed = ", ".join(f"{key} {value:.3f}" for key, value in found.items())
+    print(f"{result.report}\n| {row} | {draw} | {score:.4g} | {listed} | {seconds:.0f} s, ", end="")
+    print(f"{memory / 1e9:.1f} GB |", flush=True)
+    return score
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path)
+    parser.add_argument("rows", nargs="*")
+    parser.add_argument("--draws", type=int, default=3)
+    parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE")
+    parser.add_argument("--tune", action="store_true")
+    parser.add_argument("--no-distillation", action="store_true")
+    args = parser.parse_intermixed_args()
+    warnings.simplefilter("ignore")
+    logging.disable(logging.WARNING)
+    torch.set_num_threads(1)
+    print(describe_machine())
+    changes = {key: yaml.safe_load(value) for key, value in (s.split("=") for s in args.set)}
+    for row in args.rows or ROWS:
+        options = ROWS[row] | changes
+        if args.no_distillation:
+            options.pop("distill_steps", None)
+        draws = range(1 if row.startswith("smollm2") else args.draws)
+        scores = [run(row, options, draw, args) for draw in draws]
+        print(f"| {row} | mean | {statistics.mean(scores):.4g} | {options} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
