@@ -34,6 +34,10 @@ from nni_compress.surgery.padding import REMEDY, padded
 # An earlier export's weights would be loaded in place of ours, or be left to confuse.
 _WEIGHT_FILES = ("model*.safetensors", "model.safetensors.index.json", "pytorch_model*.bin*")
 _SHARD_SIZE = "2GB"
+_CALL_FIRST = (
+    "Call the loaded model once before generate. transformers expands the integers at that call, "
+    "but generate would run the encoder alone before it."
+)
 _UNPACKED = "Each weight takes a byte, since this model's code fails on loading packed ones."
 _TOO_LARGE = "It wasn't run, since transformers would expand it to floats that don't fit in memory."
 
@@ -137,6 +141,8 @@ def export_pretrained(
         if not weights or not isinstance(error.__cause__, AttributeError):
             raise
         notes = [*write(may_pack=False), _UNPACKED]
+    if weights and twin.config.is_encoder_decoder:
+        notes.append(_CALL_FIRST)
 
     after = sum(p.numel() for p in twin.parameters())
     report = PretrainedReport(

@@ -8,6 +8,7 @@ from safetensors.torch import load_file
 import nni_compress as nc
 from nni_compress.formats import pretrained
 from tests import zoo
+from tests.search.test_depth import build, steps_of_generation
 from tests.support import run_python
 
 helpers = pytest.importorskip("compressed_tensors.compressors.pack_quantized.helpers")
@@ -101,3 +102,15 @@ def test_a_model_too_large_to_expand_is_checked_by_its_tensors(tmp_path, monkeyp
         assert not nc.export_pretrained(
             nc.quantize(model, batches[0], bits=4).model, tmp_path
         ).was_run
+
+
+@pytest.mark.filterwarnings("ignore:Each weight takes a byte")
+def test_an_encoder_decoder_generates_after_the_call_that_the_report_asks_for(tmp_path):
+    model = build("t5")
+    small = nc.quantize(model, inputs := zoo.inputs_for(model), bits=4).model
+    with pytest.warns(UserWarning, match="once before generate"):
+        nc.export_pretrained(small, tmp_path / "folder")
+    stock = type(model).from_pretrained(tmp_path / "folder")
+    stock(**inputs)
+    theirs, ours = (steps_of_generation(each, inputs) for each in (stock, small))
+    assert zoo.relative_error(theirs, ours) < 1e-3
