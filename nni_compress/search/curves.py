@@ -9,7 +9,6 @@ points.
 from __future__ import annotations
 
 import warnings
-from bisect import bisect_left
 from collections.abc import Sequence
 from contextlib import closing
 from typing import Any
@@ -29,6 +28,7 @@ from nni_compress.search.probe import Probe
 _TRIED = (0.2, 0.5, 0.8, 1.0)  # where the error is measured, as fractions of the largest cut
 _SAMPLED = 3  # dimensions of a bundle that are measured
 _UNTRIED = np.log(2)  # beyond the last cut that was tried, the estimate is doubled
+_HARMLESS = 1e-3  # a dimension with less error than this may well be cut deeper
 _TINY = 1e-30
 _UNREACHED = "the calibration data never reaches it"
 
@@ -47,13 +47,13 @@ def measure_curves(
     Args:
         bundles: Sets of dimensions that will be cut alike, so that only the sum of their errors
             matters. A few of each are measured, and the others get the mean of those.
-        reach: Cuts of more than this share are unlikely, so only the first of them is tried.
+        reach: Cuts of more than this share are unlikely, so they are tried only until one does
+            some harm.
     """
     samples = {each: _evenly_spread(bundle) for bundle in bundles for each in bundle}
     wanted = [each for each in space.free if each in samples.get(each, [each])]
-    tried = _TRIED[: bisect_left(_TRIED, reach) + 1]
     with full_precision(device_of(model)):
-        curves = _measure_curves(model, space, probe, wanted, tried)
+        curves = _measure_curves(model, space, probe, wanted, reach)
     for dimension in [each for each in space.free if each not in curves]:
         cuts = dimension.choices(1, 1)
         if errors := [curves[each].at(cuts) for each in samples[dimension] if each in curves]:
@@ -72,7 +72,7 @@ def _measure_curves(
     space: SearchSpace,
     probe: Probe,
     wanted: list[PrunedDimension],
-    tried: Sequence[float],
+    reach: float,
 ) -> dict[PrunedDimension, ErrorCurve]:
     if not wanted:
         return {}
@@ -82,7 +82,7 @@ def _measure_curves(
     curves: dict[PrunedDimension, ErrorCurve] = {}
 
     def finish(ready: Sequence[PrunedDimension]) -> None:
-        curves.update({dimension: _curve(dimension, problems, probe, tried) for dimension in ready})
+        curves.update({dimension: _curve(dimension, problems, probe, reach) for dimension in ready})
         unfinished = (dimension for dimension in wanted if dimension not in curves)
         needed = {reader for dimension in unfinished for reader in dimension.readers}
         for reader in problems.keys() - needed:
@@ -110,15 +110,17 @@ def _measure_curves(
 
 
 def _curve(
-    dimension: PrunedDimension, problems: Problems, probe: Probe, shares: Sequence[float]
+    dimension: PrunedDimension, problems: Problems, probe: Probe, reach: float
 ) -> ErrorCurve:
     """Scale the local error estimates to match the measured errors, interpolating in log space."""
     cuts = dimension.choices(1, 1)
     shape = np.log(dimension.local_errors(problems, cuts) + _TINY)
-    tried = np.unique(np.ceil(np.array(shares) * (len(cuts) - 1)).astype(int))
-    measured = np.array(
-        [probe.error(dimension.rehearse(problems, int(cut))) for cut in cuts[tried]]
-    )
-    gains = np.log(measured + _TINY) - shape[tried]
+    tried, measured = [], []
+    for index in np.unique(np.ceil(np.array(_TRIED) * (len(cuts) - 1)).astype(int)):
+        tried.append(index)
+        measured.append(probe.error(dimension.rehearse(problems, int(cuts[index]))))
+        if index >= reach * (len(cuts) - 1) and measured[-1] > _HARMLESS:
+            break
+    gains = np.log(np.array(measured) + _TINY) - shape[tried]
     gain = np.interp(shape, shape[tried], gains, right=gains[-1] + _UNTRIED)
     return ErrorCurve(cuts, np.maximum.accumulate(np.where(cuts > 0, np.exp(shape + gain), 0)))

@@ -26,7 +26,10 @@ def refit_reader(
     """
     mask = reader.as_matrices(reader.outputs_first(reader.weight_mask & plan.kept(reader.ref)))
     keep, system = mask.any(1), (problem.hessian, problem.cross, problem.prior)
-    ridge = problem.ridge(TYPICAL_ERROR, _count(keep)) if is_rough else best_ridge(problem, keep)
+    if is_rough:  # a ridge would make a lossless cut look harmful, so only a crowded fit gets one
+        ridge = problem.ridge(TYPICAL_ERROR if _is_crowded(problem, keep) else 0, _count(keep))
+    else:
+        ridge = best_ridge(problem, keep)
     weight = ridge_on_columns(*system, ridge, keep)
     shift: Tensor | float = 0
     if not mask.equal(keep[:, None] & mask.any(2, keepdim=True)):  # single weights are cut too
