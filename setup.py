@@ -11,7 +11,7 @@ kernels = [
     Extension(
         f"nni_compress.kernels.{name}._kernel",
         sources=[f"nni_compress/kernels/{name}/kernel.c"],
-        depends=sorted(map(str, Path("nni_compress/kernels", name).glob("*.h"))),
+        depends=sorted(map(str, Path("nni_compress/kernels").rglob("*.h"))),
         extra_compile_args=["-O3", "-ffp-contract=fast"],
         define_macros=[("Py_LIMITED_API", "0x030A0000")] if is_stable else [],
         py_limited_api=is_stable,

@@ -5,14 +5,18 @@ from __future__ import annotations
 import ctypes
 import functools
 import importlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Any
 
 import torch
+from torch import Tensor
 
+# As in common.h. The later, the faster.
+INSTRUCTION_SETS = ("portable", "avx2", "avx512", "avx_vnni", "avx512_vnni")
 # Floats in a SIMD vector, by torch's CPU capability, so ATEN_CPU_CAPABILITY limits our kernels too.
 _LANES = {"DEFAULT": 4, "AVX2": 8}
+_CPU = torch.device("cpu")
 _library = torch.library.Library("nni_compress", "DEF")
 
 
@@ -34,15 +38,45 @@ def thread_pool() -> int:
     return ctypes.cast(function, ctypes.c_void_p).value or 0
 
 
-def threads_for(shares: int) -> int:
-    """Return how many threads to use for work that is worth this many more than one."""
-    return min(torch.get_num_threads(), 1 + shares) if thread_pool() else 1
+def usable_sets(kernel: ModuleType | None) -> list[int]:
+    """Return the indices of a kernel's instruction sets that this CPU has and torch allows."""
+    lanes = _LANES.get(torch.backends.cpu.get_cpu_capability(), 16)
+    found = {} if kernel is None else {i: kernel.geometry(i) for i in range(len(INSTRUCTION_SETS))}
+    return [index for index, sizes in found.items() if sizes and sizes[0] <= lanes]
 
 
-@functools.cache
-def lanes() -> int:
-    """Return the widest SIMD vector that a kernel may use, in floats."""
-    return _LANES.get(torch.backends.cpu.get_cpu_capability(), 16)
+class Launch:
+    """A call of a kernel with all settled but the addresses of the input and the output.
+
+    Settling those takes longer than the product of one token does, so layers keep their latest.
+
+    Args:
+        shares: How many more threads than one the work is worth.
+        result: The output's shape and dtype.
+    """
+
+    def __init__(
+        self,
+        function: Any,
+        instructions: int | None,
+        shares: int,
+        result: tuple[Sequence[int], torch.dtype],
+        tensors: Sequence[Tensor | None],
+        sizes: Sequence[int],
+    ) -> None:
+        self._function, self._instructions, self._pool = function, instructions, thread_pool()
+        self._threads = 1 + shares if self._pool else 1
+        self._shape, self._dtype = torch.Size(result[0]), result[1]
+        self._tensors = tensors  # so that their addresses stay valid
+        self._fixed = *(0 if each is None else each.data_ptr() for each in tensors), *sizes
+
+    def __call__(self, x: Tensor | None, y: Tensor | None = None) -> Tensor | None:
+        """Return the output for an input of the settled shape, or None if it can't be rounded."""
+        x = x if x is None else x.contiguous()
+        y = torch.empty(self._shape, dtype=self._dtype, device=_CPU) if y is None else y
+        call = self._instructions, min(torch.get_num_threads(), self._threads), self._pool
+        addresses = 0 if x is None else x.data_ptr(), y.data_ptr()
+        return None if self._function(*call, *addresses, *self._fixed) is False else y
 
 
 def as_operator(function: Callable[..., Any], shape_only: Callable[..., Any]) -> Any:

@@ -6,15 +6,17 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.nn import functional as F
 
+from nni_compress.kernels import native
 from nni_compress.kernels.integer import operators, packing
 from nni_compress.kernels.integer.activations import own_ranges
 from nni_compress.rounders.grid import Grid, neighbours_in
 
-pytestmark = pytest.mark.skipif(not operators.usable_sets(), reason="there is no kernel here")
+SETS = native.usable_sets(operators.KERNEL)
+pytestmark = pytest.mark.skipif(not SETS, reason="there is no kernel here")
 UNIT = torch.tensor([1.0, 0.0])
 
 
-@pytest.fixture(autouse=True, scope="module", params=operators.usable_sets())
+@pytest.fixture(autouse=True, scope="module", params=SETS)
 def _each_instruction_set(request):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(operators, "INSTRUCTIONS", request.param)

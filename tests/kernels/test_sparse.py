@@ -10,6 +10,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import nni_compress as nc
+from nni_compress.kernels import native
 from nni_compress.kernels.sparse import operators, packing
 from nni_compress.kernels.sparse.layers import SparseLayer, sparse_names
 from nni_compress.pruners import compile_sparse as compiling
@@ -57,11 +58,11 @@ def network():
     inputs=st.sampled_from([1, 5, 95, 96, 97, 300]),
     tokens=st.sampled_from([0, 1, 2, 7, 8, 9, 17, 33, 50, 64, 65, 200]),
     density=st.sampled_from([0, 0.003, 0.1, 1]),
-    lanes=st.sampled_from([4, 8, 16]),
+    instructions=st.sampled_from(native.usable_sets(operators.KERNEL) or [None]),
     threads=st.sampled_from([1, 2, 3]),
     flags=st.tuples(st.booleans(), st.booleans(), st.booleans()),
 )
-def test_the_kernel_equals_dense(outputs, inputs, tokens, density, lanes, threads, flags):
+def test_the_kernel_equals_dense(outputs, inputs, tokens, density, instructions, threads, flags):
     has_bias, channels_first, is_strided = flags
     weight = torch.randn(outputs, inputs) * (torch.rand(outputs, inputs) < density)
     weight[1::3] = 0
@@ -71,7 +72,7 @@ def test_the_kernel_equals_dense(outputs, inputs, tokens, density, lanes, thread
     x, expected = (x.mT, expected.mT) if channels_first else (x, expected)
     packed = packing.pack(weight)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(operators, "lanes", lambda: lanes)
+        patch.setattr(operators, "INSTRUCTIONS", instructions)
         patch.setattr(operators, "_WORK_FOR_A_THREAD", 1)
         patch.setattr(torch, "get_num_threads", lambda: threads)
         x = x if is_strided else x.contiguous()

@@ -1,41 +1,7 @@
-/* The two phases of `convolve`: rounding the input, and multiplying it. Part of vectors.h.
+/* The two phases of `convolve`: rounding the input, and multiplying it. Part of per_set.h.
  *
  * The weights are in panels of PANEL outputs, each laid out as [quads][outputs][QUAD]. The last
  * panel has only as many vectors as it needs. */
-
-/* Only linear layers have factors, so a line of the input is then one token. */
-INLINE TARGET Floats NAME(input_at)(const float *x, const float *factors, size_t i, size_t count) {
-    Floats values = NAME(load)(x + i, count - i);
-    if (factors) values *= NAME(load)(factors + i, count - i);
-    return values;
-}
-
-/* Find the range that just holds some values, as `range_of` in activations.py does. */
-INLINE TARGET void NAME(find_range)(const float *x, const float *factors, size_t count,
-                                    float *range) {
-    Floats lows = {0}, highs = {0};
-    for (size_t i = 0; i < count; i += LANES) {
-        Floats values = NAME(input_at)(x, factors, i, count);
-        lows = MM(min_ps)(lows, values);
-        highs = MM(max_ps)(highs, values);
-    }
-    float low = NAME(least_of)(lows), step = NAME(greatest_of)(highs) / 255 - low / 255;
-    range[0] = step > FLT_MIN ? step : FLT_MIN;
-    range[1] = _mm_cvtss_si32(_mm_set_ss(-low / range[0]));
-}
-
-/* Return whether all values were finite. */
-INLINE TARGET bool NAME(round_line)(const float *x, const float *factors, size_t count,
-                                    const float *range, uint8_t *to) {
-    Ints faults = {0};
-    float inverse = 1 / range[0], zero = range[1];
-    for (size_t i = 0; i < count; i += LANES) {
-        Floats values = NAME(input_at)(x, factors, i, count);
-        faults |= (Ints)(values - values); /* 0, or NaN */
-        NAME(store_bytes)(to + i, values * inverse, zero, count - i);
-    }
-    return NAME(sum_of)((Floats)faults) == 0;
-}
 
 /* Fill lines of the scratch space. Without an `input_range`, an item is a whole image. */
 static TARGET void NAME(round_lines)(void *argument, size_t begin, size_t end) {
@@ -66,15 +32,15 @@ INLINE TARGET void NAME(store_row)(const Convolution *job, const Ints *sums, siz
                                    const float *range, size_t output, size_t count) {
     size_t at = position * job->outputs + output;
     float inverse = job->output_range ? 1 / job->output_range[0] : 0;
-    const float step = range[0], *scales = job->weight_scales + output, *bias = job->bias;
-    const int32_t zero = range[1], *weight_sums = job->weight_sums + output;
+    const float *scales = job->weight_scales + output, *biases = job->bias;
+    const int32_t *weight_sums = job->weight_sums + output;
+    const float own[] = {range[0], range[1]}; /* which no store to `y` can change */
     for (size_t i = 0; i < count; i += LANES) {
-        Ints exact = sums[i / LANES] - zero * *(const Ints *)(weight_sums + i);
-        Floats y = MM(cvtepi32_ps)((Words)exact) * (step * NAME(load)(scales + i, count - i));
-        if (bias) y += NAME(load)(bias + output + i, count - i);
+        Floats bias = biases ? NAME(load)(biases + output + i, count - i) : (Floats){0};
+        Floats y = NAME(rescale)(sums[i / LANES], own, *(const Ints *)(weight_sums + i),
+                                 NAME(load)(scales + i, count - i), bias);
         if (inverse) NAME(store_bytes)((uint8_t *)job->y + at + i, y * inverse, 0, count - i);
-        else if (count - i >= LANES) *(Floats *)((float *)job->y + at + i) = y;
-        else memcpy((float *)job->y + at + i, &y, (count - i) * sizeof(float));
+        else NAME(store)((float *)job->y + at + i, y, count - i);
     }
 }
 
@@ -89,14 +55,14 @@ INLINE TARGET void NAME(tile)(const Convolution *job, const uint8_t **patches, c
     for (size_t run = 0; run < job->runs; run++) {
         size_t i = job->run_offsets[run], stop = i + job->run_bytes;
         do {
-            Words w[TILE_VECTORS];
-            UNROLL for (int v = 0; v < vectors; v++) w[v] = (Words)((const Ints *)panel)[v];
+            Ints w[TILE_VECTORS];
+            UNROLL for (int v = 0; v < vectors; v++) w[v] = ((const Ints *)panel)[v];
             panel += vectors * sizeof(Ints);
             if (rows == TILE_ROWS) _mm_prefetch(ahead += PANEL, _MM_HINT_T1);
             UNROLL for (int r = 0; r < rows; r++) {
                 int32_t quad;
                 memcpy(&quad, patches[r] + i, QUAD);
-                Words x = MM(set1_epi32)(quad);
+                Ints x = (Ints){0} + quad;
                 UNROLL for (int v = 0; v < vectors; v++) sums[r][v] = NAME(dot)(sums[r][v], x, w[v]);
             }
         } while ((i += QUAD) < stop);

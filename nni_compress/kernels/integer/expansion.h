@@ -1,6 +1,39 @@
-/* Integer weights with float inputs, read as they are stored. Part of vectors.h.
+/* Integer weights with float inputs, read as they are stored. Part of per_set.h.
  *
  * A group's size is a multiple of the vector. An item is one row of the weight. */
+
+/* Load a vector of weights, from the one at `index` in a row of bytes or of nibbles. Sixteen
+ * nibbles come in the order 0, 8, 1, 9..., which saves a shuffle. */
+INLINE TARGET Floats NAME(load_weights)(const uint8_t *row, size_t index, size_t bits) {
+    if (bits == 8) {
+        __m128i bytes = LANES == 16 ? _mm_loadu_si128((const void *)(row + index))
+                                    : _mm_loadl_epi64((const void *)(row + index));
+        return MM(cvtepi32_ps)(MM(cvtepi8_epi32)(bytes));
+    }
+#if LANES == 16
+    const Ints shifts = {0, 0, 4, 4, 8, 8, 12, 12, 16, 16, 20, 20, 24, 24, 28, 28};
+    const Floats values = {0, 1, 2, 3, 4, 5, 6, 7, -8, -7, -6, -5, -4, -3, -2, -1};
+    int64_t nibbles;
+    memcpy(&nibbles, row + index / 2, sizeof nibbles);
+    return _mm512_permutexvar_ps(_mm512_srlv_epi32(_mm512_set1_epi64(nibbles), (Words)shifts), values);
+#else
+    const Ints shifts = {28, 24, 20, 16, 12, 8, 4, 0};
+    int32_t nibbles;
+    memcpy(&nibbles, row + index / 2, sizeof nibbles);
+    Words on_top = _mm256_sllv_epi32(_mm256_set1_epi32(nibbles), (Words)shifts);
+    return _mm256_cvtepi32_ps(_mm256_srai_epi32(on_top, 28));
+#endif
+}
+
+/* Bring values into the order of `load_weights`, or back from it. */
+INLINE TARGET Floats NAME(reorder)(Floats values, size_t bits, bool is_back) {
+#if LANES == 16
+    const Ints there = {0, 8, 1, 9, 2, 10, 3, 11, 4, 12, 5, 13, 6, 14, 7, 15};
+    const Ints back = {0, 2, 4, 6, 8, 10, 12, 14, 1, 3, 5, 7, 9, 11, 13, 15};
+    if (bits == 4) return _mm512_permutexvar_ps(is_back ? (Words)back : (Words)there, values);
+#endif
+    return values;
+}
 
 INLINE TARGET void NAME(expand_row)(const Expansion *job, size_t row, size_t bits) {
     const size_t inputs = job->inputs, size = job->group_size;

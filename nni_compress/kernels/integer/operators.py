@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,59 +12,18 @@ from torch import Tensor
 
 from nni_compress.kernels import native
 from nni_compress.kernels.integer import packing
+from nni_compress.kernels.native import Launch
+from nni_compress.kernels.sparse import operators as sparse
 
 KERNEL: Any = native.compiled_kernel("integer")
-INSTRUCTION_SETS = ("avx2", "avx512", "avx_vnni", "avx512_vnni")  # the later, the faster
+INSTRUCTIONS = max(native.usable_sets(KERNEL), default=None)  # without any, layers compute in float
 MAX_INPUTS = 1 << 16  # a longer sum could overflow 32 bits
 GROUP_MULTIPLE = 16  # the widest vector
 
-_CPU = torch.device("cpu")
 _WORK_FOR_A_THREAD = 1 << 20  # multiply-adds; for fewer, waking a thread costs more than it saves
 FEW_TOKENS = 6  # up to here, it is faster to expand the weights again for each token
+_POINTWISE = [1, 1, 1, 1, 1, 1, 0, 0, 0, 0]  # the window of a plain 1x1 convolution
 _EXPANDED_AT_ONCE = 1 << 19  # weights, so that they are still in the cache for the product
-
-
-def usable_sets() -> list[int]:
-    """Return the indices of the instruction sets that this CPU has, and that torch allows."""
-    found = {} if KERNEL is None else {i: KERNEL.geometry(i) for i in range(len(INSTRUCTION_SETS))}
-    return [index for index, sizes in found.items() if sizes and sizes[0] <= native.lanes()]
-
-
-INSTRUCTIONS = max(usable_sets(), default=None)  # without any, layers compute in float
-
-
-class Launch:
-    """A call of the kernel with all settled but the addresses of the input and the output.
-
-    Settling those takes longer than the product of one token does, so layers keep their latest.
-
-    Args:
-        work: The number of multiply-adds.
-        result: The output's shape and dtype.
-    """
-
-    def __init__(
-        self,
-        function: Any,
-        work: int,
-        result: tuple[Sequence[int], torch.dtype],
-        tensors: Sequence[Tensor | None],
-        sizes: Sequence[int],
-    ) -> None:
-        self._function, self._shares = function, work // _WORK_FOR_A_THREAD
-        self._shape, self._dtype = torch.Size(result[0]), result[1]
-        self._tensors = tensors  # so that their addresses stay valid
-        self._fixed = *(0 if each is None else each.data_ptr() for each in tensors), *sizes
-
-    def __call__(self, x: Tensor | None, y: Tensor | None = None) -> Tensor | None:
-        """Return the output for an input of the settled shape, or None if that isn't finite."""
-        x = x if x is None else x.contiguous()
-        y = torch.empty(self._shape, dtype=self._dtype, device=_CPU) if y is None else y
-        threads = native.threads_for(self._shares), native.thread_pool()
-        addresses = 0 if x is None else x.data_ptr(), y.data_ptr()
-        return (
-            None if self._function(INSTRUCTIONS, *threads, *addresses, *self._fixed) is False else y
-        )
 
 
 def _floats(tensor: Tensor | None, count: int) -> Tensor | None:
@@ -99,6 +59,7 @@ def integer_product(
     bias: Tensor | None,
     factors: Tensor | None,
     input_range: Tensor | None,
+    is_sparse: bool = False,
 ) -> Tensor:
     """Round `x` to bytes, and multiply it by a weight that has one scale for each output.
 
@@ -109,6 +70,8 @@ def integer_product(
         output_range: If it is given, the result is bytes in that range, whose zero point is 0.
         factors: For a linear layer, what each input is multiplied by before it is rounded.
         input_range: Without it, each token or image gets its own.
+        is_sparse: Whether to skip the weight's zeros, which gives the same result. It needs what
+            `has_sparse_kernel` checks.
 
     Returns:
         The outputs, with the channels last. A token or an image that has NaN or infinity gives NaN,
@@ -116,15 +79,13 @@ def integer_product(
     """
     if not (y := _empty_result(x, codes, window, output_range)).numel():
         return y
-    arguments = codes, window, output_range, scales, bias, factors, input_range
-    if integer_launch(x, *arguments)(x, y) is not None:
+    others = scales, bias, factors, input_range, is_sparse
+    if integer_launch(x, codes, window, output_range, *others)(x, y) is not None:
         return y
     scaled = x if factors is None else x * factors
     is_sound = scaled.isfinite().flatten(1 if window else -1).all(-1)
     is_sound = is_sound.view(*is_sound.shape, *[1] * (3 if window else 1))
-    y = integer_product(
-        x.where(is_sound, 0), codes, window, None, scales, bias, factors, input_range
-    )
+    y = integer_product(x.where(is_sound, 0), codes, window, None, *others)
     return y.where(is_sound, math.nan)
 
 
@@ -137,6 +98,7 @@ def integer_launch(
     bias: Tensor | None,
     factors: Tensor | None,
     input_range: Tensor | None,
+    is_sparse: bool = False,
 ) -> Launch:
     """Prepare `integer_product` for inputs like `x`, which isn't empty."""
     channels, outputs = x.shape[-1], codes.shape[0]
@@ -152,6 +114,14 @@ def integer_launch(
     inputs, is_rounded = channels * kernel[0] * kernel[1], x.dtype == torch.uint8
     if x.dtype != torch.float32 and not (is_rounded and input_range is not None):
         raise ValueError(f"the integer kernel can't take {x.dtype}")
+    floats = [_floats(scales, outputs), _floats(bias, outputs), _floats(factors, channels)]
+    ranges = _floats(input_range, 2), _floats(output_range, 2)
+    if is_sparse:
+        if is_rounded or output_range is not None or not has_sparse_kernel(window, input_range):
+            raise ValueError("the sparse kernel can't take this kind of layer")
+        quads, sums = packing.derived([codes], inputs, partial(packing.to_quads, codes, inputs))
+        scaling = sparse.Scaling(floats[0], sums, floats[2], ranges[0])
+        return sparse.sparse_launch(x, quads, floats[1], outputs, scaling=scaling)
 
     def pack() -> tuple[Tensor, Tensor]:
         patches = packing.to_integers(codes, inputs).reshape(outputs, channels, *kernel)
@@ -159,11 +129,14 @@ def integer_launch(
         return packing.to_panels(runs.flatten(2), *KERNEL.geometry(INSTRUCTIONS))
 
     packed = packing.derived([codes], (INSTRUCTIONS, inputs, kernel, is_dilated), pack)
-    floats = [_floats(scales, outputs), _floats(bias, outputs), _floats(factors, channels)]
-    ranges = _floats(input_range, 2), _floats(output_range, 2)
     sizes = is_rounded, images, height, width, channels, outputs, *geometry
-    tensors = [*packed, *floats, *ranges]
-    return Launch(KERNEL.convolve, y.numel() * inputs, (y.shape, y.dtype), tensors, sizes)
+    shares, tensors = y.numel() * inputs // _WORK_FOR_A_THREAD, [*packed, *floats, *ranges]
+    return Launch(KERNEL.convolve, INSTRUCTIONS, shares, (y.shape, y.dtype), tensors, sizes)
+
+
+def has_sparse_kernel(window: Sequence[int], input_range: Tensor | None) -> bool:
+    """Tell whether a layer is a product with each token or pixel, rounded by itself."""
+    return not window or (list(window) == _POINTWISE and input_range is not None)
 
 
 def expansion_launch(
@@ -183,7 +156,8 @@ def expansion_launch(
     )
     sizes = bits, (count := math.prod(tokens)), inputs, outputs, inputs // groups
     result = (*tokens, outputs), torch.float32
-    return Launch(KERNEL.multiply, 4 * count * inputs * outputs, result, tensors, sizes)
+    shares = 4 * count * inputs * outputs // _WORK_FOR_A_THREAD
+    return Launch(KERNEL.multiply, INSTRUCTIONS, shares, result, tensors, sizes)
 
 
 def _in_float32(scales: Tensor) -> Tensor:

@@ -14,8 +14,10 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.utils.weak import WeakIdKeyDictionary
 
+from nni_compress.kernels.sparse.packing import Packed, pack
+
 _Value = TypeVar("_Value")
-_QUAD = 4  # as in kernel.c
+QUAD = 4  # weights that the kernels multiply at a time
 _DERIVED = WeakIdKeyDictionary()
 
 
@@ -47,10 +49,20 @@ def to_panels(runs: Tensor, lanes: int, panel: int) -> tuple[Tensor, Tensor]:
     Args:
         runs: int8 of `[outputs, runs, weights in a run]`.
     """
-    runs = F.pad(runs, (0, -runs.shape[2] % _QUAD, 0, 0, 0, -len(runs) % lanes))
+    runs = F.pad(runs, (0, -runs.shape[2] % QUAD, 0, 0, 0, -len(runs) % lanes))
     quads = runs.contiguous().view(torch.int32).flatten(1)
     panels = torch.cat([each.T.flatten() for each in quads.split(panel)])
     return panels, runs.sum((1, 2), dtype=torch.int32)
+
+
+def as_words(codes: Tensor, inputs: int) -> Tensor:
+    """Return an int32 for each four adjacent weights of a row. It is 0 only if all four are."""
+    return F.pad(to_integers(codes, inputs), (0, -inputs % QUAD)).contiguous().view(torch.int32)
+
+
+def to_quads(codes: Tensor, inputs: int) -> tuple[Packed, Tensor]:
+    """Return the layout for the sparse kernel, and the sum of each output's weights."""
+    return pack(as_words(codes, inputs)), to_integers(codes, inputs).sum(1, dtype=torch.int32)
 
 
 def derived(sources: Sequence[Tensor], purpose: Hashable, build: Callable[[], _Value]) -> _Value:

@@ -1,206 +1,134 @@
-/* Compute y = x W^T + b, for a sparse float32 W in the layout that packing.py describes.
+/* Compute y = x W^T + b, for a sparse W in the layout that packing.py describes.
  *
  * packing.py defines the terms block, band, run and slice. A token is one input vector of x, and a
  * tile is a few tokens that are copied to scratch space and multiplied together (see tile.h).
  *
+ * A value of W is a *word*: either a float, or four adjacent int8 weights. For the latter, x is
+ * rounded to bytes on its way into the tile, and each four of those make a word too. So one layout
+ * and one loop serve both, and only the instruction that multiplies differs.
+ *
  * Corrupt index arrays can't cause an access outside the buffers: each block's start and each
  * slice's length are checked, and the scratch space has room for any row or column that fits in a
- * byte. The caller must make sure that the addresses and sizes are right.
+ * byte.
  */
 
-#include <Python.h>
-#include <stdatomic.h>
-#include <stdbool.h>
-#include <stdint.h>
-#include <stdlib.h>
-#include <string.h>
-#ifdef __x86_64__
-#include <immintrin.h>
-#endif
+#include "../common.h"
 
-#define INLINE static inline __attribute__((always_inline))
-#define UNROLL _Pragma("GCC unroll 16")
 #define BLOCK_ROWS 256 /* as in packing.py */
 #define BLOCK_COLUMNS 96
 #define SLICE_ROWS 16
 #define BYTE_VALUES 256
-#define CACHE_LINE 64
+#define TILE_TOKENS 64 /* at most */
 
+typedef int32_t Word __attribute__((may_alias));
 typedef struct { uint8_t row, length; } Run;
-typedef struct { const Run *runs; const float *values; const uint8_t *columns; } Slice;
+typedef struct { const Run *runs; const Word *values; const uint8_t *columns; } Slice;
 
-/* The functions for one instruction set, with its floats per vector and most tokens per tile. */
+/* The fields up to `is_damaged` are the arguments, in order. x and y are [batches, tokens,
+ * channels], or for floats with `channels_first` [batches, channels, tokens]. */
 typedef struct {
-    size_t lanes, widest;
-    void (*transpose)(const float *, size_t, float *, size_t, size_t, size_t);
-    bool (*add_block)(Slice, size_t, const float *, float *, size_t);
-} Kernel;
-
-static size_t least(size_t a, size_t b) { return a < b ? a : b; }
-static size_t ceiling(size_t a, size_t b) { return (a + b - 1) / b; }
-
-#define NAME(f) f##_baseline /* SSE2 on x86-64, NEON on Arm */
-#define TARGET
-#define LANES 4
-#define VECTORS 8
-#include "tile.h"
-
-#ifdef __x86_64__
-#define NAME(f) f##_avx2
-#define TARGET __attribute__((target("avx2,fma")))
-#define LANES 8
-#define VECTORS 8
-#include "tile.h"
-
-#define NAME(f) f##_avx512
-#define TARGET __attribute__((target("avx512f,fma")))
-#define LANES 16
-#define VECTORS 4
-#include "tile.h"
-#endif
-
-/* Return the kernel for the widest instruction set that the CPU has and `lanes` allows. AVX-512 is
- * skipped for 2 to 8 tokens, which would leave at least half of each vector empty. */
-static const Kernel *choose_kernel(size_t tokens, size_t lanes) {
-#ifdef __x86_64__
-    bool is_filled = tokens == 1 || tokens > 8;
-    if (lanes >= 16 && is_filled && __builtin_cpu_supports("avx512f")) return &kernel_avx512;
-    if (lanes >= 8 && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"))
-        return &kernel_avx2;
-#endif
-    return &kernel_baseline;
-}
-
-/* One multiplication, which is divided into `parts` for the threads to share. x and y are
- * [batches, tokens, channels], or with `channels_first` [batches, channels, tokens]. */
-typedef struct {
-    const float *x, *bias, *values;
+    Call call;
+    const float *x;
     float *y;
+    const Word *values;
     const uint8_t *columns;
     const Run *runs;
     const uint64_t *starts;
-    size_t value_count, batches, tokens, inputs, outputs, channels_first, parts;
-    const Kernel *kernel;
-    atomic_size_t next_part;
-    atomic_bool is_damaged, lacks_memory;
+    const float *bias;
+    const float *weight_scales; /* NULL if W has floats, and then so are the next three */
+    const int32_t *weight_sums;
+    const float *factors, *input_range;
+    size_t value_count, batches, tokens, inputs, outputs, channels_first;
+    atomic_bool is_damaged, is_not_finite, lacks_memory;
+    size_t stride; /* the tokens in a tile, with padding to whole vectors */
 } Job;
 
-static void copy_rows(const float *from, size_t from_stride, float *to, size_t to_stride,
-                      size_t rows, size_t columns) {
-    for (size_t r = 0; r < rows; r++)
-        memcpy(to + r * to_stride, from + r * from_stride, columns * sizeof(float));
+/* One thread's scratch space, and the tokens that it holds. */
+typedef struct {
+    size_t batch, first, count;
+    Word *inputs;                 /* [words][stride] */
+    Word *sums;                   /* [BLOCK_ROWS][stride], all zero between bands */
+    Word *lines;                  /* a few tokens as bytes, before they are transposed */
+    float ranges[TILE_TOKENS][2]; /* the step and the zero point of each token */
+} Tile;
+
+/* The functions for one instruction set. Its `panel` is the most tokens in a tile. */
+typedef struct {
+    size_t lanes, panel;
+    bool (*load_tile)(const Job *, Tile *);
+    bool (*add_band)(const Job *, const Tile *, size_t band);
+    void (*store_band)(const Job *, const Tile *, size_t band);
+} Kernel;
+
+static size_t words(const Job *job) {
+    return job->weight_scales ? ceiling(job->inputs, QUAD) : job->inputs;
 }
 
-/* Set `sums` to the bias plus the product of one band of W with one tile. `stride` is the tile's
- * width in tokens, with padding. Return false if the indices are corrupt. */
-static bool multiply_band(const Job *job, size_t band, const float *tile, float *sums,
-                          size_t stride) {
-    size_t first = band * BLOCK_ROWS, blocks = ceiling(job->inputs, BLOCK_COLUMNS);
-    for (size_t row = 0; row < least(BLOCK_ROWS, job->outputs - first); row++) {
-        float bias = job->bias ? job->bias[first + row] : 0;
-        for (size_t token = 0; token < stride; token++) sums[row * stride + token] = bias;
-    }
-    for (size_t index = 0; index < blocks; index++) {
-        size_t block = band * blocks + index, start = job->starts[block];
-        if (start > job->value_count) return false;
-        Slice slice = {job->runs + block * BLOCK_ROWS, job->values + start, job->columns + start};
-        const float *inputs = tile + index * BLOCK_COLUMNS * stride;
-        if (!job->kernel->add_block(slice, job->value_count - start, inputs, sums, stride))
-            return false;
-    }
-    return true;
-}
+#define HAS_PORTABLE
+#define PER_SET "sparse/tile.h"
+#include "../each_set.h"
 
-/* Compute one part of the job. The work is the list of all (tile, band) pairs, ordered by tile.
- * Each part takes a contiguous range of that list, so that it seldom has to load a new tile. */
-static void do_part(Job *job, size_t part) {
-    const Kernel *kernel = job->kernel;
-    const size_t tokens = job->tokens, inputs = job->inputs, outputs = job->outputs;
-    size_t even = ceiling(tokens, ceiling(tokens, kernel->widest));
-    size_t stride = tokens == 1 ? 1 : ceiling(even, kernel->lanes) * kernel->lanes;
-    size_t tiles = ceiling(tokens, stride), bands = ceiling(outputs, BLOCK_ROWS);
-    size_t pairs = job->batches * tiles * bands;
-    size_t begin = pairs * part / job->parts, end = pairs * (part + 1) / job->parts;
-
-    char *scratch = malloc((inputs + 2 * BYTE_VALUES) * stride * sizeof(float) + CACHE_LINE);
+/* An item is one tile with one band. Tiles change least often, since each has to be loaded. */
+static void multiply_bands(void *argument, size_t begin, size_t end) {
+    Job *job = argument;
+    const Kernel *kernel = kernels[job->call.instructions];
+    const size_t stride = job->stride, tiles = ceiling(job->tokens, stride);
+    const size_t bands = ceiling(job->outputs, BLOCK_ROWS), sums = BYTE_VALUES * stride;
+    const size_t inputs = (words(job) + BYTE_VALUES) * stride;
+    const size_t lines = job->weight_scales ? words(job) * kernel->lanes : 0;
+    char *scratch = malloc((sums + inputs + lines) * sizeof(Word) + CACHE_LINE);
     if (!scratch) {
         job->lacks_memory = true;
         return;
     }
-    float *sums = (float *)(scratch + (-(uintptr_t)scratch) % CACHE_LINE);
-    float *tile = sums + BYTE_VALUES * stride;
-    if (stride == 1) memset(tile + inputs, 0, BLOCK_COLUMNS * sizeof(float));
+    Tile tile;
+    tile.sums = memset(scratch + (-(uintptr_t)scratch) % CACHE_LINE, 0, sums * sizeof(Word));
+    tile.inputs = tile.sums + sums;
+    tile.lines = tile.inputs + inputs;
 
-    for (size_t pair = begin; pair < end; pair++) {
-        size_t band = pair % bands, batch = pair / bands / tiles;
-        size_t token = pair / bands % tiles * stride;
-        size_t count = least(stride, tokens - token), row = band * BLOCK_ROWS;
-        size_t rows = least(BLOCK_ROWS, outputs - row);
-        const float *x = job->x + batch * tokens * inputs;
-        float *y = job->y + batch * tokens * outputs;
-
-        if (pair == begin || band == 0) {
-            if (count < stride) memset(tile, 0, inputs * stride * sizeof(float));
-            if (job->channels_first) copy_rows(x + token, tokens, tile, stride, inputs, count);
-            else kernel->transpose(x + token * inputs, inputs, tile, stride, count, inputs);
-        }
-        if (!multiply_band(job, band, tile, sums, stride)) {
-            job->is_damaged = true;
-            break;
-        }
-        if (job->channels_first)
-            copy_rows(sums, stride, y + row * tokens + token, tokens, rows, count);
-        else kernel->transpose(sums, stride, y + token * outputs + row, outputs, rows, count);
+    for (size_t item = begin; item < end && !job->is_damaged && !job->is_not_finite; item++) {
+        size_t band = item % bands;
+        tile.batch = item / bands / tiles;
+        tile.first = item / bands % tiles * stride;
+        tile.count = least(stride, job->tokens - tile.first);
+        if ((item == begin || band == 0) && !kernel->load_tile(job, &tile)) job->is_not_finite = true;
+        else if (!kernel->add_band(job, &tile, band)) job->is_damaged = true;
+        else kernel->store_band(job, &tile, band);
     }
     free(scratch);
 }
 
-static void work(void *argument) {
-    Job *job = argument;
-    for (size_t part; (part = job->next_part++) < job->parts;) do_part(job, part);
-}
+/* Return False if the input has NaN or infinity and is to be rounded, since no byte stands for it. */
+static PyObject *multiply(PyObject *module, PyObject *const *given, Py_ssize_t count) {
+    Job job = {0};
+    if (!parse(&job, offsetof(Job, is_damaged), given, count)) return NULL;
+    if (!job.batches || !job.tokens) Py_RETURN_TRUE;
+    /* Up to eight tokens would leave half of each wide vector empty. Only VNNI makes up for that. */
+    bool is_wide = kernels[job.call.instructions]->lanes > 8;
+    bool uses_vnni = job.weight_scales && job.call.instructions == AVX512_VNNI;
+    if (is_wide && !uses_vnni && job.tokens > 1 && job.tokens <= 8) job.call.instructions = AVX2;
 
-/* The type of GOMP_parallel, from the OpenMP runtime that torch has loaded. A separate thread pool
- * would compete with torch's threads, which busy-wait between operations. */
-typedef void (*Parallel)(void (*)(void *), void *, unsigned threads, unsigned flags);
-
-static PyObject *multiply(PyObject *module, PyObject *const *arguments, Py_ssize_t count) {
-    enum { COUNT = 16 };
-    size_t given[COUNT];
-    if (count != COUNT) return PyErr_Format(PyExc_TypeError, "expected %d arguments", COUNT);
-    for (int i = 0; i < COUNT; i++) given[i] = PyLong_AsSize_t(arguments[i]);
-    if (PyErr_Occurred()) return NULL;
-    Job job = {
-        .x = (void *)given[0], .y = (void *)given[1], .bias = (void *)given[2],
-        .values = (void *)given[3], .columns = (void *)given[4], .runs = (void *)given[5],
-        .starts = (void *)given[6], .value_count = given[7],
-        .batches = given[8], .tokens = given[9], .inputs = given[10], .outputs = given[11],
-        .channels_first = given[12], .parts = given[13],
-        .kernel = choose_kernel(given[9], given[14]),
-    };
-    Parallel parallel = (Parallel)given[15];
-    if (!job.batches || !job.tokens) Py_RETURN_NONE;
-
+    const Kernel *kernel = kernels[job.call.instructions];
+    size_t even = ceiling(job.tokens, ceiling(job.tokens, kernel->panel));
+    job.stride = job.tokens == 1 ? 1 : ceiling(even, kernel->lanes) * kernel->lanes;
+    size_t items = job.batches * ceiling(job.tokens, job.stride) * ceiling(job.outputs, BLOCK_ROWS);
     Py_BEGIN_ALLOW_THREADS
-    if (parallel && job.parts > 1) parallel(work, &job, job.parts, 0);
-    else work(&job);
+    share(multiply_bands, &job, items, job.call);
     Py_END_ALLOW_THREADS
     if (job.lacks_memory) return PyErr_NoMemory();
     if (job.is_damaged)
         return PyErr_Format(PyExc_ValueError, "the sparse weight's indices are damaged");
-    Py_RETURN_NONE;
+    return PyBool_FromLong(!job.is_not_finite);
 }
 
 static PyMethodDef methods[] = {
     {"multiply", (PyCFunction)(void (*)(void))multiply, METH_FASTCALL},
+    {"geometry", geometry, METH_O},
     {0},
 };
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_kernel", NULL, 0, methods};
 
 PyMODINIT_FUNC PyInit__kernel(void) {
-    PyObject *module = PyModule_Create(&definition);
-#ifdef Py_GIL_DISABLED
-    if (module) PyUnstable_Module_SetGIL(module, Py_MOD_GIL_NOT_USED); /* it has no shared state */
-#endif
-    return module;
+    find_kernels();
+    return create_module(&definition);
 }

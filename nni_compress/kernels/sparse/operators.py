@@ -6,29 +6,73 @@ Each takes `x` as `[..., inputs]`, or with `channels_first` as `[batch, inputs, 
 from __future__ import annotations
 
 import warnings
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from nni_compress.kernels.native import (
-    as_operator,
-    compiled_kernel,
-    lanes,
-    thread_pool,
-    threads_for,
-)
+from nni_compress.kernels import native
 from nni_compress.kernels.sparse import packing
 
-# The multiply-adds that justify another thread. For fewer, waking it costs more than it saves.
+# The products of a word and a token that justify another thread. For fewer, waking it costs more
+# than it saves.
 _WORK_FOR_A_THREAD = 1 << 16
 
-KERNEL = compiled_kernel("sparse")
+KERNEL: Any = native.compiled_kernel("sparse")
+INSTRUCTIONS = max(native.usable_sets(KERNEL), default=None)
 
 
-def _empty_output(x: Tensor, outputs: int, channels_first: bool) -> Tensor:
-    return x.new_empty(
-        (len(x), outputs, x.shape[2]) if channels_first else (*x.shape[:-1], outputs)
+class Scaling(NamedTuple):
+    """What integer weights need besides. The tensors are contiguous, and their sizes checked."""
+
+    scales: Tensor | None = None
+    weight_sums: Tensor | None = None
+    factors: Tensor | None = None
+    input_range: Tensor | None = None
+
+
+_FLOATS = Scaling()
+
+
+def _output_shape(x: Tensor, outputs: int, channels_first: bool) -> tuple[int, ...]:
+    return (len(x), outputs, x.shape[2]) if channels_first else (*x.shape[:-1], outputs)
+
+
+def sparse_launch(
+    x: Tensor,
+    weight: packing.Packed,
+    bias: Tensor | None,
+    outputs: int,
+    channels_first: bool = False,
+    scaling: Scaling = _FLOATS,
+) -> native.Launch:
+    """Prepare the C kernel's product for inputs like `x`. With `scaling`, the words are quads."""
+    (values, columns, runs, starts), inputs = weight, x.shape[1 if channels_first else -1]
+    is_integer = scaling.scales is not None
+    down, across = packing.grid(outputs, -(-inputs // 4) if is_integer else inputs)
+    # The kernel checks the indices, but it gets raw pointers, so dtypes and sizes are checked here.
+    is_sound = (
+        x.dtype == torch.float32
+        and values.dtype == (torch.int32 if is_integer else torch.float32)
+        and columns.dtype == runs.dtype == torch.uint8
+        and starts.dtype == torch.int64
+        and values.numel() == columns.numel()
+        and starts.numel() == down * across
+        and runs.numel() == down * across * packing.BLOCK_ROWS * 2
+        and (bias is None or (bias.dtype == torch.float32 and bias.numel() == outputs))
+        and (not channels_first or (x.ndim == 3 and not is_integer))
+        and inputs > 0
+    )
+    if not is_sound or KERNEL is None:
+        raise ValueError("the sparse weight's tensors don't fit each other, or the input")
+    batches, tokens = (len(x), x.shape[2]) if channels_first else (1, x.numel() // inputs)
+    return native.Launch(
+        KERNEL.multiply,
+        INSTRUCTIONS,
+        batches * tokens * values.numel() // _WORK_FOR_A_THREAD,
+        (_output_shape(x, outputs, channels_first), torch.float32),
+        [each if each is None else each.contiguous() for each in (*weight, bias, *scaling)],
+        (values.numel(), batches, tokens, inputs, outputs, channels_first),
     )
 
 
@@ -43,31 +87,9 @@ def _packed_linear(
     channels_first: bool,
 ) -> Tensor:
     """Compute `x @ W.T + bias` with the C kernel, for a `W` given as the fields of a `Packed`."""
-    inputs = x.shape[1 if channels_first else -1]
-    down, across = packing.grid(outputs, inputs)
-    # The kernel checks the indices, but it gets raw pointers, so dtypes and sizes are checked here.
-    is_sound = (
-        x.dtype == values.dtype == torch.float32
-        and columns.dtype == runs.dtype == torch.uint8
-        and starts.dtype == torch.int64
-        and values.numel() == columns.numel()
-        and starts.numel() == down * across
-        and runs.numel() == down * across * packing.BLOCK_ROWS * 2
-        and (bias is None or (bias.dtype == torch.float32 and bias.numel() == outputs))
-        and (x.ndim == 3 or not channels_first)
-        and inputs > 0
-    )
-    if not is_sound or KERNEL is None:
-        raise ValueError("the sparse weight's tensors don't fit each other, or the input")
-    y, count = _empty_output(x, outputs, channels_first), values.numel()
-    batches, tokens = (len(x), x.shape[2]) if channels_first else (1, x.numel() // inputs)
-    held = [t if t is None else t.contiguous() for t in (x, y, bias, values, columns, runs, starts)]
-    threads = threads_for(batches * tokens * count // _WORK_FOR_A_THREAD)
-    KERNEL.multiply(
-        *[0 if tensor is None else tensor.data_ptr() for tensor in held],
-        *(count, batches, tokens, inputs, outputs, channels_first),
-        *(threads, lanes(), thread_pool()),
-    )
+    weight = packing.Packed(values, columns, runs, starts)
+    y = sparse_launch(x, weight, bias, outputs, channels_first)(x)
+    assert y is not None  # floats aren't rounded
     return y
 
 
@@ -91,14 +113,14 @@ def _csr_linear(
         matrix = torch.sparse_csr_tensor(starts, columns, values, shape, check_invariants=True)
     product = matrix @ rows.contiguous().view(len(rows), -1)
     product = product if bias is None else product.add_(bias[:, None])
-    y = _empty_output(x, outputs, channels_first)
+    y = x.new_empty(_output_shape(x, outputs, channels_first))
     return y.copy_(product.view(outputs, *rows.shape[1:]).movedim(0, 1 if channels_first else -1))
 
 
 def _shape_only(x: Tensor, *others: Any) -> Tensor:
     """Return an empty output of the right shape: the meta implementation of both operators."""
-    return _empty_output(x, *others[-2:])
+    return x.new_empty(_output_shape(x, *others[-2:]))
 
 
-packed_linear = as_operator(_packed_linear, _shape_only)
-csr_linear = as_operator(_csr_linear, _shape_only)
+packed_linear = native.as_operator(_packed_linear, _shape_only)
+csr_linear = native.as_operator(_csr_linear, _shape_only)

@@ -1,5 +1,7 @@
 """The layout in which the C kernel reads a sparse matrix, at about six bytes per non-zero.
 
+An element is a float, or an int32 that holds four adjacent int8 weights.
+
 The matrix is divided into *blocks* of `BLOCK_ROWS` by `BLOCK_COLUMNS`, which are narrow enough for
 their inputs to stay in the L1 cache. A row of blocks is a *band*, and they are stored band by band.
 

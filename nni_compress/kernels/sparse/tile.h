@@ -1,141 +1,122 @@
-/* The kernel for one instruction set. kernel.c includes this once for each, having defined:
+/* The kernel for one instruction set.
  *
- *   NAME(f)   f with the set's suffix       LANES    floats in a vector
- *   TARGET    the function attribute        VECTORS  vectors in the widest tile
- *
- * A tile holds up to LANES * VECTORS tokens, transposed to [inputs, tokens] so that the values of
- * one input are contiguous. Each non-zero weight then costs one broadcast and a few vector
- * multiply-adds, whose other operands come from the L1 cache.
+ * A tile holds its tokens transposed, as [words][tokens], so that the values of one input are
+ * contiguous. Each non-zero word of W then costs one broadcast and a few vector multiply-adds, whose
+ * other operands come from the L1 cache. `is_integer` and `width`, the tile's width in vectors, are
+ * constants in each inlined copy, so that the sums stay in registers.
  */
 
-typedef float NAME(vector) __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
-typedef int32_t NAME(indices) __attribute__((vector_size(4 * LANES)));
-#define vector NAME(vector)
+#include "transposing.h"
 
-#if LANES == 16
-#define ZIP(n) n, n + 16, n + 1, n + 17, n + 2, n + 18, n + 3, n + 19, \
-               n + 4, n + 20, n + 5, n + 21, n + 6, n + 22, n + 7, n + 23
-#elif LANES == 8
-#define ZIP(n) n, n + 8, n + 1, n + 9, n + 2, n + 10, n + 3, n + 11
-#else
-#define ZIP(n) n, n + 4, n + 1, n + 5
-#endif
-#ifdef __clang__
-#define INTERLEAVE(a, b, n) __builtin_shufflevector(a, b, ZIP(n))
-#else
-#define INTERLEAVE(a, b, n) __builtin_shuffle(a, b, (NAME(indices)){ZIP(n)})
-#endif
+#define VECTORS (LANES == 16 ? 4 : 8) /* in the widest tile */
+#define SUMS (LANES == 16 ? 16 : 8)   /* half of the registers */
+#define MOST_ROWS 4
 
-/* Transpose a LANES x LANES square, by interleaving its top and bottom halves log2(LANES) times. */
-TARGET INLINE void NAME(transpose_square)(const float *from, size_t from_stride, float *to,
-                                          size_t to_stride) {
-    vector rows[LANES], mixed[LANES];
-    UNROLL for (int i = 0; i < LANES; i++) rows[i] = *(const vector *)(from + i * from_stride);
-    UNROLL for (int round = 1; round < LANES; round *= 2) {
-        UNROLL for (int i = 0; i < LANES / 2; i++) {
-            mixed[2 * i] = INTERLEAVE(rows[i], rows[i + LANES / 2], 0);
-            mixed[2 * i + 1] = INTERLEAVE(rows[i], rows[i + LANES / 2], LANES / 2);
-        }
-        UNROLL for (int i = 0; i < LANES; i++) rows[i] = mixed[i];
-    }
-    UNROLL for (int i = 0; i < LANES; i++) *(vector *)(to + i * to_stride) = rows[i];
+INLINE TARGET Ints NAME(multiply_add)(Ints sums, Ints x, Ints w, bool is_integer) {
+    return is_integer ? NAME(dot)(sums, x, w) : (Ints)((Floats)sums + (Floats)x * (Floats)w);
 }
 
-/* Transpose a matrix of any size: to[c][r] = from[r][c]. */
-TARGET static void NAME(transpose)(const float *from, size_t from_stride, float *to,
-                                   size_t to_stride, size_t rows, size_t columns) {
-    size_t whole_rows = rows - rows % LANES, whole_columns = columns - columns % LANES;
-    for (size_t r = 0; r < whole_rows; r += LANES)
-        for (size_t c = 0; c < whole_columns; c += LANES)
-            NAME(transpose_square)(from + r * from_stride + c, from_stride,
-                                   to + c * to_stride + r, to_stride);
-    for (size_t r = 0; r < rows; r++)
-        for (size_t c = r < whole_rows ? whole_columns : 0; c < columns; c++)
-            to[c * to_stride + r] = from[r * from_stride + c];
-}
-
-/* Add the product of one slice with a tile of several tokens to `sums`. `width` is the tile's width
- * in vectors. It is a constant in each inlined copy, so the loops over it can be unrolled. */
-TARGET INLINE void NAME(add_for_many)(Slice slice, const float *tile, float *sums,
-                                      const int width) {
-    for (int r = 0; r < SLICE_ROWS; r++) {
-        size_t end = least(slice.runs[r].length, slice.runs[0].length) * SLICE_ROWS;
-        vector *sum = (vector *)sums + slice.runs[r].row * width, part[VECTORS];
-        UNROLL for (int v = 0; v < width; v++) part[v] = sum[v];
-        for (size_t i = r; i < end; i += SLICE_ROWS) {
-            const vector *input = (const vector *)tile + slice.columns[i] * (size_t)width;
-            /* Force the address into a register, or the compiler uses slower indexed loads. */
-            __asm__("" : "+r"(input));
-            UNROLL for (int v = 0; v < width; v++) part[v] += slice.values[i] * input[v];
+/* Add the product of one slice with a tile of several tokens to `sums`. A few runs go together, so
+ * that no multiply-add waits for the one before. The first is the longest, and the rest are padded. */
+INLINE TARGET void NAME(add_for_many)(Slice slice, const Word *inputs, Word *sums, int width,
+                                      bool is_integer) {
+    const int rows = MOST_ROWS * width <= SUMS ? MOST_ROWS : 2 * width <= SUMS ? 2 : 1;
+    for (int first = 0; first < SLICE_ROWS; first += rows) {
+        const size_t end = least(slice.runs[first].length, slice.runs[0].length) * SLICE_ROWS;
+        Ints *to[MOST_ROWS], part[MOST_ROWS][VECTORS];
+        UNROLL for (int r = 0; r < rows; r++) {
+            to[r] = (Ints *)sums + slice.runs[first + r].row * width;
+            UNROLL for (int v = 0; v < width; v++) part[r][v] = to[r][v];
         }
-        UNROLL for (int v = 0; v < width; v++) sum[v] = part[v];
+        for (size_t i = first; i < end; i += SLICE_ROWS) {
+            UNROLL for (int r = 0; r < rows; r++) {
+                const Ints *x = (const Ints *)inputs + slice.columns[i + r] * (size_t)width;
+                __asm__("" : "+r"(x)); /* or the compiler uses indexed loads, which are slower */
+                const Ints w = (Ints){0} + slice.values[i + r];
+                UNROLL for (int v = 0; v < width; v++)
+                    part[r][v] = NAME(multiply_add)(part[r][v], x[v], w, is_integer);
+            }
+        }
+        UNROLL for (int r = 0; r < rows; r++)
+            UNROLL for (int v = 0; v < width; v++) to[r][v] = part[r][v];
     }
 }
 
 /* Return the vector {inputs[columns[0]], inputs[columns[1]], ...}. This uses permutes on AVX-512
  * and scalar loads elsewhere, since both are faster than gather instructions. */
-TARGET INLINE vector NAME(pick)(const float *inputs, const uint8_t *columns) {
+INLINE TARGET Ints NAME(pick)(const Word *inputs, const uint8_t *columns) {
 #if LANES == 16 /* a block's inputs fit in registers */
     __m512i wanted = _mm512_cvtepu8_epi32(_mm_loadu_si128((const __m128i *)columns));
-    __m512 picked = _mm512_setzero_ps();
+    __m512i picked = _mm512_setzero_si512();
     UNROLL for (int first = 0; first < BLOCK_COLUMNS; first += 32) {
-        __m512 low = _mm512_loadu_ps(inputs + first), high = _mm512_loadu_ps(inputs + first + 16);
-        __mmask16 reaches =
-            first ? _mm512_cmpge_epi32_mask(wanted, _mm512_set1_epi32(first)) : 0xFFFF;
-        picked = _mm512_mask_mov_ps(picked, reaches, _mm512_permutex2var_ps(low, wanted, high));
+        __m512i low = _mm512_loadu_si512(inputs + first), high = _mm512_loadu_si512(inputs + first + 16);
+        __mmask16 reaches = first ? _mm512_cmpge_epi32_mask(wanted, _mm512_set1_epi32(first)) : 0xFFFF;
+        picked = _mm512_mask_mov_epi32(picked, reaches, _mm512_permutex2var_epi32(low, wanted, high));
     }
-    return picked;
+    return (Ints)picked;
 #else
 #define FOUR(n) \
     inputs[columns[n]], inputs[columns[n + 1]], inputs[columns[n + 2]], inputs[columns[n + 3]]
 #if LANES == 8
-    return (vector){FOUR(0), FOUR(4)};
+    return (Ints){FOUR(0), FOUR(4)};
 #else
-    return (vector){FOUR(0)};
+    return (Ints){FOUR(0)};
 #endif
-#undef FOUR
 #endif
 }
 
 /* Add the product of one slice with a single token to `sums`. One token can't fill a vector, so
  * each lane computes a different row of the slice. */
-TARGET INLINE void NAME(add_for_one)(Slice slice, const float *inputs, float *sums) {
-    vector part[SLICE_ROWS / LANES] = {0};
+INLINE TARGET void NAME(add_for_one)(Slice slice, const Word *inputs, Word *sums, bool is_integer) {
+    Ints part[SLICE_ROWS / LANES] = {0};
     for (size_t i = 0; i < slice.runs[0].length * (size_t)SLICE_ROWS; i += SLICE_ROWS)
-        UNROLL for (int v = 0; v < SLICE_ROWS / LANES; v++)
-            part[v] += *(const vector *)(slice.values + i + v * LANES) *
-                       NAME(pick)(inputs, slice.columns + i + v * LANES);
-    float totals[SLICE_ROWS];
-    memcpy(totals, part, sizeof totals);
-    /* Force the totals into memory: loading them is faster than extracting them from vectors. */
-    __asm__("" : "+m"(totals));
-    UNROLL for (int r = 0; r < SLICE_ROWS; r++) sums[slice.runs[r].row] += totals[r];
+        UNROLL for (int v = 0; v < SLICE_ROWS / LANES; v++) {
+            Ints x = NAME(pick)(inputs, slice.columns + i + v * LANES);
+            Ints w = *(const Ints *)(slice.values + i + v * LANES);
+            part[v] = NAME(multiply_add)(part[v], x, w, is_integer);
+        }
+    union { int32_t integers[SLICE_ROWS]; float floats[SLICE_ROWS]; } totals;
+    memcpy(&totals, part, sizeof totals);
+    __asm__("" : "+m"(totals)); /* loading them is faster than extracting them from vectors */
+    UNROLL for (int r = 0; r < SLICE_ROWS; r++) {
+        if (is_integer) sums[slice.runs[r].row] += totals.integers[r];
+        else ((float *)sums)[slice.runs[r].row] += totals.floats[r];
+    }
 }
 
 /* Add the product of one block with a tile to `sums`. `slice` is the block's first slice. Return
  * false if the block claims more than the `room` values that are left in the arrays. */
-TARGET static bool NAME(add_block)(Slice slice, size_t room, const float *tile, float *sums,
-                                   size_t stride) {
+INLINE TARGET bool NAME(add_block)(Slice slice, size_t room, const Word *inputs, Word *sums,
+                                   size_t width, bool is_integer) {
     for (int row = 0; row < BLOCK_ROWS && slice.runs[0].length; row += SLICE_ROWS) {
         size_t size = slice.runs[0].length * (size_t)SLICE_ROWS;
         if (size > room) return false;
-#define WIDTH(n) case n: if (n <= VECTORS) NAME(add_for_many)(slice, tile, sums, n); break
-        switch (stride / LANES) {
+#define WIDTH(n) case n: if (n <= VECTORS) NAME(add_for_many)(slice, inputs, sums, n, is_integer); break
+        switch (width) {
             WIDTH(1); WIDTH(2); WIDTH(3); WIDTH(4); WIDTH(5); WIDTH(6); WIDTH(7); WIDTH(8);
-            default: NAME(add_for_one)(slice, tile, sums);
+            default: NAME(add_for_one)(slice, inputs, sums, is_integer);
         }
-#undef WIDTH
         slice.runs += SLICE_ROWS, slice.values += size, slice.columns += size, room -= size;
     }
     return true;
 }
 
-static const Kernel NAME(kernel) = {LANES, LANES * VECTORS, NAME(transpose), NAME(add_block)};
+/* Add the product of one band of W with a tile to its sums. Return false if an index is corrupt. */
+static TARGET bool NAME(add_band)(const Job *job, const Tile *tile, size_t band) {
+    const size_t blocks = ceiling(words(job), BLOCK_COLUMNS), width = job->stride / LANES;
+    for (size_t index = 0; index < blocks; index++) {
+        const size_t block = band * blocks + index, start = job->starts[block];
+        if (start > job->value_count) return false;
+        Slice slice = {job->runs + block * BLOCK_ROWS, job->values + start, job->columns + start};
+        const Word *inputs = tile->inputs + index * BLOCK_COLUMNS * job->stride;
+        const size_t room = job->value_count - start;
+        if (job->weight_scales ? !NAME(add_block)(slice, room, inputs, tile->sums, width, true)
+                               : !NAME(add_block)(slice, room, inputs, tile->sums, width, false))
+            return false;
+    }
+    return true;
+}
 
-#undef vector
-#undef ZIP
-#undef INTERLEAVE
-#undef NAME
-#undef TARGET
-#undef LANES
-#undef VECTORS
+static const Kernel NAME(kernel) = {
+    LANES, LANES * VECTORS, NAME(load_tile), NAME(add_band), NAME(store_band),
+};
