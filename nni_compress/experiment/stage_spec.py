@@ -40,7 +40,7 @@ def check_stages(stages: Sequence[Any], folder: Path) -> list[Spec]:
                 "each stage with a dash, and indent its settings under it",
                 path=path,
             )
-        if checked and _is_final(checked[-1]):
+        if checked and not _may_follow(stage, checked[-1]):
             (last,) = checked[-1]
             raise ConfigError(
                 f"{place} follows {last}, which is for inference; put that last", path=path
@@ -64,9 +64,9 @@ def is_quantizing(stage: Spec) -> bool:
     )
 
 
-def _is_final(stage: Spec) -> bool:
-    """Tell whether a stage's result is only for inference."""
-    return is_quantizing(stage) or "compile_sparse" in stage
+def _may_follow(stage: Spec, before: Spec) -> bool:
+    """A quantised model can only be compiled, and a compiled one is final."""
+    return "compile_sparse" in stage if is_quantizing(before) else "compile_sparse" not in before
 
 
 def check_offloaded_stages(stages: Sequence[Spec]) -> None:

@@ -11,13 +11,16 @@ import torch
 from torch import Tensor
 
 PARTS = {"dense": ("",), "bitmask": (":values", ":bitmask"), "gaps": (":values", ":gaps")}
-# Types that not every release of safetensors knows, and the types in which we store their bits.
+# Types whose bits may be stored as another. Not every release of safetensors knows the first five.
+# The last two hold quantised weights, and a wider type then takes a block of 1x4 of those.
 STORED_AS = {
     "complex32": torch.float16,
     "complex64": torch.float32,
     "complex128": torch.float64,
     "float8_e4m3fnuz": torch.uint8,
     "float8_e5m2fnuz": torch.uint8,
+    "int8": torch.int32,
+    "uint8": torch.int16,
 }
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _SKIP = 255  # a gap byte that stands for 255 zeros, and for no value
@@ -26,12 +29,15 @@ _HEADER_BYTES = 100  # about what a second entry costs in the file's header
 
 def encode_entry(tensor: Tensor) -> tuple[dict[str, Any], dict[str, Tensor]]:
     """Return what the manifest says of a tensor, and its parts by their names' suffixes."""
-    entry: dict[str, Any] = {"shape": list(tensor.shape)}
-    if (dtype := str(tensor.dtype).removeprefix("torch.")) in STORED_AS:
-        entry["dtype"] = dtype
-        tensor = tensor.detach().resolve_conj().contiguous().flatten().view(STORED_AS[dtype])
-    entry["coding"], parts = encode(tensor)
-    return entry, parts
+    dtype, options = str(tensor.dtype).removeprefix("torch."), []
+    if dtype not in STORED_AS or tensor.dtype in (torch.int8, torch.uint8):
+        options.append(({}, *encode(tensor)))
+    if dtype in STORED_AS and not tensor.nbytes % STORED_AS[dtype].itemsize:
+        flat = tensor.detach().resolve_conj().flatten()
+        flat = flat.clone() if flat.storage_offset() else flat.contiguous()
+        options.append(({"dtype": dtype}, *encode(flat.view(STORED_AS[dtype]))))
+    keys, coding, parts = min(options, key=lambda each: sum(t.nbytes for t in each[2].values()))
+    return {"shape": list(tensor.shape), **keys, "coding": coding}, parts
 
 
 def decode_entry(entry: Mapping[str, Any], parts: Mapping[str, Tensor]) -> Tensor:

@@ -40,7 +40,7 @@ _EDITS: list[Any] = [
     {"edit": "replace_module", "name": str, "with": "sparse"},
 ]
 _PLAIN = _TENSOR | {Optional("dtype"): coding.STORED_AS.__contains__}
-_QUANTIZED = _TENSOR | quantized.schema_of_entry(_TENSOR)
+_QUANTIZED = _TENSOR | quantized.schema_of_entry(_PLAIN)
 _VERSION_2 = Schema(
     {
         "tensors": {Optional(str): Or(_PLAIN, _QUANTIZED)},

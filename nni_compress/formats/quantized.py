@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from dataclasses import asdict
+from dataclasses import asdict, fields
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from schema import And, Optional, Or
 from torch import Tensor
 
 from nni_compress.formats import coding
+from nni_compress.kernels.integer import skipping
 from nni_compress.kernels.integer.matrix import TENSORS, Mode
 from nni_compress.kernels.integer.weight import QuantizedWeight
 from nni_compress.layers.layout import Axis, StackedAxis
@@ -22,7 +23,7 @@ _DTYPES = ("float32", "float16", "bfloat16", "float64")
 
 def schema_of_entry(plain_entry: Mapping[Any, Any]) -> dict[Any, Any]:
     """Return the keys that an entry has in place of a plain tensor's `coding`."""
-    flags = dict.fromkeys(["is_slower", "rounds_output", "hands_on_bytes", "channels_last"], bool)
+    flags = {field.name: bool for field in fields(Mode) if field.name != "activations"}
     return {
         "coding": CODING,
         "dtype": Or(*_DTYPES),
@@ -88,7 +89,10 @@ def decode(entry: Mapping[str, Any], parts: Mapping[str, Tensor]) -> QuantizedWe
     is_complete = all(name in tensors for name, is_needed in needs.items() if is_needed)
     if not is_complete or inputs % groups or ("factors" in tensors and len(shape) > 2):
         raise ValueError("its ranges, factors or groups don't fit it")
-    return QuantizedWeight(shape, outputs, getattr(torch, entry["dtype"]), mode, **tensors)
+    weight = QuantizedWeight(shape, outputs, getattr(torch, entry["dtype"]), mode, **tensors)
+    if mode.is_sparse and (mode.is_slower or mode.hands_on_bytes or skipping.obstacle(weight)):
+        raise ValueError("it is marked for the sparse kernel, which can't apply it")
+    return weight
 
 
 def placeholder(weight: QuantizedWeight) -> Tensor:

@@ -15,6 +15,10 @@ from torch import Tensor, nn
 from nni_compress.execution.batches import fresh_example, run_example
 from nni_compress.execution.models import clean_copy, unwrap
 from nni_compress.execution.modes import evaluating, outside_inference_mode, unfused_attention
+from nni_compress.kernels.integer import skipping
+from nni_compress.kernels.integer.deferred import settled
+from nni_compress.kernels.integer.swapping import places_of_weights
+from nni_compress.kernels.integer.weight import QuantizedWeight
 from nni_compress.kernels.native import thread_pool
 from nni_compress.kernels.sparse import operators
 from nni_compress.kernels.sparse.layers import (
@@ -23,8 +27,8 @@ from nni_compress.kernels.sparse.layers import (
     is_candidate,
     make_sparse,
     obstacle,
+    own_behaviour,
 )
-from nni_compress.layers.obstacles import refuse_quantized
 from nni_compress.profiling.timing import latencies_ms, median_seconds
 from nni_compress.support.progress import reporting
 from nni_compress.support.tables import Rows, format_table
@@ -41,6 +45,7 @@ class LayerChoice:
     """One layer, with its times for all its calls in one run, if it was timed.
 
     Attributes:
+        sparsity: The share of its weights that are zero, or if it is quantised, of its 1x4 blocks.
         note: Why it stays dense.
     """
 
@@ -93,6 +98,7 @@ def compile_sparse(model: _Model, dummy_input: Any) -> Result[_Model, SparseRepo
 
     Linear layers, `Conv1D` and 1x1 convolutions are timed on the inputs that `dummy_input` gives
     them, with the current number of threads. The copy is in eval mode, with frozen parameters.
+    A quantised layer skips the blocks of 1x4 weights that are zero, and gives the same output.
 
     Examples:
         >>> model, x = nn.Linear(512, 512), torch.randn(64, 512)
@@ -101,25 +107,27 @@ def compile_sparse(model: _Model, dummy_input: Any) -> Result[_Model, SparseRepo
         >>> torch.allclose(fast(x), model(x), atol=1e-5)
         True
     """
-    refuse_quantized(unwrap(model), "the sparse kernel")
     dense = clean_copy(as_dense(unwrap(model))).requires_grad_(False).eval()
+    for weight in places_of_weights(dense):
+        skipping.set_sparse(weight, False)
     candidates = {module: name for name, module in dense.named_modules() if is_candidate(module)}
     seen = _inputs_of(dense, list(candidates), dummy_input)
     choices, sparse = {}, {}
     for module, name in candidates.items():
-        weight = module.weight
-        zeros = float((weight == 0).float().mean()) if isinstance(weight, Tensor) else 0.0
-        choices[module] = choice = LayerChoice(name, zeros)
+        choices[module] = choice = LayerChoice(name, _zeros(module.weight))
         if (layer := _try_layer(module, seen.pop(module, []), choice)) is not None:
             sparse[module] = layer
 
     def assemble() -> Any:
-        twin = clean_copy(dense, {id(module): module for module in sparse})
-        return make_sparse(twin, sparse)
+        floats = {old: new for old, new in sparse.items() if isinstance(new, SparseLayer)}
+        twin = clean_copy(dense, {id(module): module for module in floats})
+        for module in sparse.keys() - floats.keys():
+            skipping.set_sparse(twin.get_submodule(candidates[module]).weight, True)  # type: ignore[arg-type]
+        return make_sparse(twin, floats)
 
     compiled = assemble()
     run_example(compiled, fresh_example(compiled, dummy_input))
-    if read := [module for module, layer in sparse.items() if layer.dense_reads]:
+    if read := [module for module, layer in sparse.items() if getattr(layer, "dense_reads", 0)]:
         for module in read:
             choices[module].note = "the model's own code reads its weight"
             del sparse[module]
@@ -135,6 +143,12 @@ def compile_sparse(model: _Model, dummy_input: Any) -> Result[_Model, SparseRepo
     return Result(compiled, SparseReport(tuple(choices.values()), dense_ms, sparse_ms, _notes()))
 
 
+def _zeros(weight: Any) -> float:
+    if isinstance(weight, QuantizedWeight):
+        return skipping.zero_blocks(weight)
+    return float((weight == 0).float().mean()) if isinstance(weight, Tensor) else 0.0
+
+
 def _inputs_of(
     model: nn.Module, modules: Sequence[nn.Module], dummy_input: Any
 ) -> dict[nn.Module, list[Tensor]]:
@@ -144,6 +158,7 @@ def _inputs_of(
 
     def note(module: nn.Module, args: tuple[Any, ...]) -> None:
         if args and not (x := args[0]).is_nested:
+            x = settled(x)
             seen[module].append(examples.setdefault((x.shape, x.stride(), x.dtype), x))
 
     with ExitStack() as stack, evaluating(model), unfused_attention():
@@ -154,16 +169,17 @@ def _inputs_of(
 
 
 @torch.no_grad()
-def _try_layer(module: nn.Module, inputs: list[Tensor], choice: LayerChoice) -> SparseLayer | None:
+def _try_layer(module: nn.Module, inputs: list[Tensor], choice: LayerChoice) -> nn.Module | None:
     """Fill in the choice, and return the sparse layer if that is chosen."""
     if choice.sparsity < _MIN_ZEROS:
-        choice.note = "too few zeros"
+        is_quantized = isinstance(module.weight, QuantizedWeight)
+        choice.note = "too few 1x4 blocks of zeros" if is_quantized else "too few zeros"
     elif not inputs:
         choice.note = "dummy_input doesn't call it"
-    elif reason := obstacle(module):
+    elif reason := _obstacle(module):
         choice.note = reason
     else:
-        layer = SparseLayer(module)
+        layer = sparse_form(module)
         calls = [partial(lambda each: list(map(each, inputs)), each) for each in (module, layer)]
         seconds = median_seconds(calls, _LAYER_SECONDS, torch.device("cpu"))
         choice.dense_ms, choice.sparse_ms = (1000 * each for each in seconds)
@@ -171,6 +187,23 @@ def _try_layer(module: nn.Module, inputs: list[Tensor], choice: LayerChoice) -> 
             return layer
         choice.note = "sparse isn't clearly faster"
     return None
+
+
+def _obstacle(module: nn.Module) -> str | None:
+    if not isinstance(weight := module.weight, QuantizedWeight):
+        return obstacle(module)
+    if operators.KERNEL is None or weight.device.type != "cpu":
+        return "there is no sparse kernel for integers here"
+    return own_behaviour(module) or skipping.obstacle(weight, module)
+
+
+def sparse_form(module: nn.Module) -> nn.Module:
+    """Return a layer that computes the same with the sparse kernel."""
+    if not isinstance(module.weight, QuantizedWeight):
+        return SparseLayer(module)
+    twin = clean_copy(module)
+    skipping.set_sparse(twin.weight, True)  # type: ignore[arg-type]
+    return twin
 
 
 def _notes() -> tuple[str, ...]:

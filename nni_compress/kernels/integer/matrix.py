@@ -12,6 +12,7 @@ from nni_compress.kernels.integer import operators, packing
 from nni_compress.kernels.integer.activations import own_ranges, rounded
 from nni_compress.kernels.integer.deferred import Deferred, settled
 from nni_compress.kernels.integer.proxy import Run, WeightProxy
+from nni_compress.kernels.sparse import operators as sparse
 from nni_compress.layers.calls import LayerCall, Window
 
 TENSORS = ("codes", "scales", "factors", "input_range", "output_range")
@@ -29,6 +30,7 @@ class Mode:
         rounds_output: Whether the output is rounded to `output_range` too.
         hands_on_bytes: Whether the output is `Deferred`, in `output_range`.
         channels_last: Whether a convolution may return that memory format, which is faster.
+        is_sparse: Whether the product skips the blocks of 1x4 weights that are zero.
     """
 
     activations: str | None = None
@@ -36,6 +38,7 @@ class Mode:
     rounds_output: bool = False
     hands_on_bytes: bool = False
     channels_last: bool = True
+    is_sparse: bool = False
 
     @property
     def in_torch(self) -> str | None:
@@ -80,6 +83,12 @@ class IntegerMatrix(WeightProxy):
     @property
     def group_size(self) -> int | None:
         return None if self.scales.shape[1] == 1 else self.inputs // self.scales.shape[1]
+
+    @property
+    def range_of_bytes(self) -> Tensor | None:
+        """The range in which the kernel takes an input that the layer before has rounded."""
+        is_taken = self.mode.in_torch == "static" and not self.mode.is_sparse
+        return self.input_range if is_taken else None
 
     def in_layout(self, matrix: Tensor) -> Tensor:
         """Rearrange a tensor that has a row for each output to the layer's own layout."""
@@ -137,7 +146,7 @@ class IntegerMatrix(WeightProxy):
         # For an input of the wrong shape, the float path gives torch's own error.
         dims, channels = (1, self.inputs) if window is None else (self.ndim - 1, self.shape[1])
         return (
-            operators.INSTRUCTIONS is not None
+            (sparse if self.mode.is_sparse else operators).INSTRUCTIONS is not None
             and not is_tracing()
             and x.is_cpu
             and self.codes.is_cpu
@@ -153,8 +162,8 @@ class IntegerMatrix(WeightProxy):
         is_compiling = torch.compiler.is_compiling()
         multiply = operators.integer_operator if is_compiling else operators.integer_product
         input_range = self.input_range if self.mode.in_torch == "static" else None
-        tensors = self.scales, bias, self.factors, input_range
-        return multiply(x, self.codes, window, output_range, *tensors)
+        others = self.scales, bias, self.factors, input_range, self.mode.is_sparse
+        return multiply(x, self.codes, window, output_range, *others)
 
     def _linear(self, x: Tensor, bias: Tensor | None) -> Tensor:
         if x.dtype == torch.float32:
@@ -166,7 +175,7 @@ class IntegerMatrix(WeightProxy):
             y = self._integer_product(x.float().mT[:, None], pairs_of(window), bias)
             return y[:, 0].mT.to(x.dtype)
         if isinstance(x, Deferred):
-            given = x.bytes_in(self.input_range if self.mode.in_torch == "static" else None)
+            given = x.bytes_in(self.range_of_bytes)
             x = settled(x) if given is None else given
         dtype = torch.float32 if x.dtype == torch.uint8 else x.dtype
         pixels, pairs = (x if x.dtype != dtype else x.float()).permute(0, 2, 3, 1), pairs_of(window)

@@ -94,20 +94,20 @@ class QuantizedWeight(IntegerMatrix, nn.Module):
                 x.shape[:-1], self.inputs, self.codes, self.scales, bias
             )
         input_range = self.input_range if mode.in_torch == "static" else None
-        tensors = self.scales, bias, self.factors, input_range
+        others = self.scales, bias, self.factors, input_range, mode.is_sparse
         if window is None:
-            return operators.integer_launch(x, self.codes, [], None, *tensors)
-        if (given := x.bytes_in(input_range) if isinstance(x, Deferred) else x) is None:
+            return operators.integer_launch(x, self.codes, [], None, *others)
+        if (given := x.bytes_in(self.range_of_bytes) if isinstance(x, Deferred) else x) is None:
             return None
         output_range = self.output_range if mode.hands_on_bytes else None
         codes, pairs = self.codes, pairs_of(window)
         launch = operators.integer_launch(
-            given.permute(0, 2, 3, 1), codes, pairs, output_range, *tensors
+            given.permute(0, 2, 3, 1), codes, pairs, output_range, *others
         )
         step = None if output_range is None else float(output_range[0])
 
         def in_floats(pixels: Tensor) -> Tensor:
-            return operators.integer_product(pixels, codes, pairs, None, *tensors).permute(
+            return operators.integer_product(pixels, codes, pairs, None, *others).permute(
                 0, 3, 1, 2
             )
 

@@ -18,7 +18,6 @@ from nni_compress.kernels.read_only import read_only
 from nni_compress.kernels.sparse import operators, packing
 from nni_compress.layers import obstacles
 from nni_compress.layers.adapter import (
-    standard_type,
     weights_of,
 )
 from nni_compress.surgery.edits import ReplaceModule, Surgery
@@ -33,17 +32,31 @@ def is_candidate(module: nn.Module) -> bool:
     if isinstance(module, _CONVOLUTIONS):
         is_unpadded = isinstance(module.padding, str) or not any(module.padding)
         return set(module.kernel_size) == {1} and module.groups == 1 and is_unpadded
-    return isinstance(module, nn.Linear) or standard_type(module) == "Conv1D"
+    return _standard_class(module) is not None
+
+
+def _standard_class(module: nn.Module) -> Any:
+    """Go by the class alone, since no adapter fits a layer whose weight is quantised."""
+    for each in type(module).__mro__:
+        is_transposed = each.__name__ == "Conv1D" and hasattr(module, "nf")
+        if is_transposed or each in (nn.Linear, *_CONVOLUTIONS):
+            return each
+    return None
+
+
+def own_behaviour(module: nn.Module) -> str | None:
+    """Return what a candidate does besides its product, or None if there is nothing."""
+    base = _standard_class(module)
+    methods = [name for name in ("forward", "_conv_forward") if hasattr(base, name)]
+    if any(getattr(type(module), n) is not getattr(base, n) or n in vars(module) for n in methods):
+        return "it has a forward of its own"
+    return "it has hooks" if has_hooks(module) else None
 
 
 def obstacle(module: nn.Module) -> str | None:
     """Return the reason why a candidate can't be replaced, or None if it can."""
-    base: Any = next(c for c in type(module).__mro__ if c.__name__ == standard_type(module))
-    methods = [name for name in ("forward", "_conv_forward") if hasattr(base, name)]
-    if any(getattr(type(module), n) is not getattr(base, n) or n in vars(module) for n in methods):
-        return "it has a forward of its own"
-    if has_hooks(module):
-        return "it has hooks"
+    if reason := own_behaviour(module):
+        return reason
     if obstacles.obstacle(module, "weight") or not module.state_dict().keys() <= {"weight", "bias"}:
         return "it holds more than a plain weight and a bias"
     weight = module.get_parameter("weight")

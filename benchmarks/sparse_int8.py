@@ -1,0 +1,84 @@
+"""Int8 layers that skip 1x4 blocks of zeros, beside our dense int8 and onnxruntime's.
+
+python benchmarks/sparse_int8.py
+
+Each is timed from float input to float output. With ATEN_CPU_CAPABILITY=avx2 our kernels leave
+AVX-512 alone, but onnxruntime doesn't. The peak is that of a loop of nothing but the kernel's
+multiply-adds, and only those with non-zero blocks count towards it. It needs a C compiler.
+"""
+
+import ctypes
+import logging
+import subprocess
+import tempfile
+import warnings
+from functools import partial
+from pathlib import Path
+
+import torch
+from measure import describe_machine, interleaved, verdict
+from quantizing import InOnnx, onnxruntime_int8
+from torch import nn
+
+import nni_compress as nc
+from nni_compress.kernels.native import INSTRUCTION_SETS
+from nni_compress.kernels.sparse.operators import INSTRUCTIONS
+from nni_compress.pruners.compile_sparse import sparse_form
+
+TARGETS = {(128, 0.8): 1.8, (128, 0.9): 2.6, (1, 0.9): 2}
+SET = INSTRUCTION_SETS[INSTRUCTIONS]
+STEPS, CHAINS = 20_000, 12
+
+
+def peak_loop(folder):
+    """Return a function that only multiplies and adds, and how many products of bytes it makes."""
+    register, width = ("zmm", 64) if "512" in SET else ("ymm", 32)
+    step = "vpmaddubsw R14, R15, R13; vpmaddwd R15, R13, R13; vpaddd R13, R{0}, R{0}"
+    if "vnni" in SET:
+        step = "%{{vex%}} " * (width == 32) + "vpdpbusd R14, R15, R{0}"
+    body = "; ".join(map(step.format, range(CHAINS))).replace("R", f"%%{register}")
+    source = f'void run() {{ for (int i = 0; i < {STEPS}; i++) __asm__ volatile("{body}" :); }}'
+    command = ["cc", "-O2", "-shared", "-xc", "-", "-o", library := folder / "peak.so"]
+    subprocess.run(command, input=source, text=True, check=True)
+    return ctypes.CDLL(library).run, STEPS * CHAINS * width
+
+
+def one_layer(outputs, inputs, tokens, sparsity, folder):
+    layer, x = nn.Sequential(nn.Linear(inputs, outputs)).eval(), torch.randn(1, tokens, inputs)
+    nc.export_onnx(layer, x, folder / "float.onnx")
+    onnxruntime_int8(None, folder / "float.onnx", folder / "peer.onnx", is_static=False)
+    entry = {"op_types": ["Linear"], "sparsity": sparsity, "block_shape": [1, 4]}
+    nc.finalize(nc.LevelPruner(layer, [entry]).compress())
+    (dense,) = nc.quantize(layer, x, activations="dynamic").model
+    layers = {"dense": dense, "ours": sparse_form(dense)}
+    layers["peer"] = InOnnx(folder / "peer.onnx", torch.get_num_threads())
+    assert layers["ours"](x).equal(dense(x))
+
+    loop, products = peak_loop(folder)
+    calls = {name: partial(each, x) for name, each in layers.items()} | {"peak": loop}
+    # Several calls in a row, so that each has its weights in the cache, which suits dense best.
+    seconds = interleaved(calls, rounds=31, calls=5 if tokens > 1 else 50)
+    peak = torch.get_num_threads() * products / seconds["peak"]
+    share = tokens * outputs * inputs * (1 - sparsity) / seconds["ours"] / peak
+    gain = seconds["dense"] / seconds["ours"]
+    times = " | ".join(f"{1e6 * seconds[name]:.0f}" for name in ("peer", "dense", "ours"))
+    return f"{times} | {gain:.2f}x | {share:.0%} | {verdict(gain >= TARGETS[tokens, sparsity])}"
+
+
+@torch.no_grad()
+def main(folder):
+    for threads in (1, 2):
+        torch.set_num_threads(threads)
+        print(describe_machine(), SET)
+        print("| weight | tokens | zeros | peer, µs | dense | sparse | gain | of the peak | |")
+        for tokens, sparsity in TARGETS:
+            for shape in [(3072, 768), (768, 3072)]:
+                cells = one_layer(*shape, tokens, sparsity, folder)
+                print(f"| {shape[0]}x{shape[1]} | {tokens} | {sparsity:.0%} | {cells} |")
+
+
+if __name__ == "__main__":
+    warnings.simplefilter("ignore")
+    logging.disable(logging.WARNING)
+    with tempfile.TemporaryDirectory() as name:
+        main(Path(name))
