@@ -8,6 +8,7 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 import nni_compress as nc
+from nni_compress.maskers.calibrated import refit
 from nni_compress.solvers.ridge import validated_ridge
 from tests import zoo
 from tests.support import assert_same, cnn, default, fc, linear, mlp, named, snapshot, zeros
@@ -310,3 +311,16 @@ def test_the_validated_ridge_is_large_for_noise_and_small_for_signal(signal, noi
     whole, fold = ((x[:, :n].mT @ x[:, :n] / 200, y[:, :n].mT @ x[:, :n] / 200) for n in (200, 50))
     keep = torch.ones(1, 50, dtype=torch.bool)
     assert low < validated_ridge(*whole, prior, 0.1, keep, fold, torch.ones(1, 8), 1e-5) < high
+
+
+def test_refit_takes_more_care_over_blocks(monkeypatch):
+    dense, x = nn.Linear(128, 64), torch.randn(4096, 128) @ (torch.randn(128, 128) + torch.eye(128))
+
+    def error():
+        entry = {"op_types": ["Linear"], "sparsity": 0.8, "block_shape": [1, 4]}
+        model = nc.OneshotPruner(copy.deepcopy(dense), [entry], "refit").compress([x])
+        return (model(x) - dense(x)).square().mean()
+
+    careful = error()
+    monkeypatch.setattr(refit, "FOR_BLOCKS", refit.FOR_WEIGHTS)
+    assert careful < 0.97 * error()

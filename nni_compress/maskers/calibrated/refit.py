@@ -9,7 +9,7 @@ from nni_compress.maskers.calibrated.base import RefittingMasker, cut_lowest
 from nni_compress.maskers.plan import Plan
 from nni_compress.maskers.registry import register_masker
 from nni_compress.maskers.wrapper import Wrapper
-from nni_compress.solvers.admm import admm_prune
+from nni_compress.solvers.admm import FOR_BLOCKS, FOR_WEIGHTS, admm_prune
 from nni_compress.solvers.ridge import ridge_on_mask
 
 # The budget, in multiply-accumulates, for refining a layer's weights once its mask is final.
@@ -54,7 +54,8 @@ def refit_sparse(
         return mask
 
     ridge = problem.ridge(TYPICAL_ERROR * sparsity, problem.inputs)
-    weight, mask = admm_prune(*system, ridge, choose_mask)
+    schedule = FOR_BLOCKS if "block_shape" in wrapper.config else FOR_WEIGHTS
+    weight, mask = admm_prune(*system, ridge, choose_mask, schedule)
     steps = min(_POLISHING_MACS // (weight.numel() * problem.inputs), 4 * problem.inputs)
     if steps >= 4:  # in a large layer, the few steps that we can afford would gain nothing
         ridge = problem.ridge(problem.error(weight), problem.inputs)
