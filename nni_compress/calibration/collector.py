@@ -7,7 +7,7 @@ either: without padding, detached, and in float32 or better.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache, partial
 from typing import Any
 
@@ -61,9 +61,12 @@ class Collector:
         )
 
     def add_input(
-        self, received: LayerInput, arguments: Mapping[str, Any], extras: Extras | None = None
+        self,
+        received: LayerInput,
+        arguments: Mapping[str, Any],
+        extras: Callable[[Tensor], Extras] | None = None,
     ) -> None:
-        """Take in the input of one call of the layer."""
+        """Take in the input of one call. `extras` is given the flat indices of the samples."""
         for source in self.sources & {"inputs", "patches"}:
             view, leading = received.patches()
             if source == "inputs" and received.window is not None:
@@ -73,8 +76,7 @@ class Collector:
                 chosen = self.real_samples(shape, arguments)
             else:
                 chosen = self._some_positions(math.prod(shape))
-            own = extras if extras and source == "patches" else {}
-            for rows in self._chunks(view, shape, chosen, own):
+            for rows in self._chunks(view, shape, chosen, extras if source == "patches" else None):
                 self._add(source, rows)
 
     def add_output(self, source: Source, output: Tensor, arguments: Mapping[str, Any]) -> None:
@@ -82,7 +84,7 @@ class Collector:
         if source in self.sources:
             view = torch.atleast_2d(output)
             shape = view.shape[:-1]
-            for rows in self._chunks(view, shape, self.real_samples(shape, arguments), {}):
+            for rows in self._chunks(view, shape, self.real_samples(shape, arguments), None):
                 self._add(source, rows)
 
     def add_gradient(self, gradient: Tensor) -> None:
@@ -112,7 +114,11 @@ class Collector:
         return order[: self._max_positions].sort().values
 
     def _chunks(
-        self, view: Tensor, shape: torch.Size, chosen: Tensor | None, extras: Extras
+        self,
+        view: Tensor,
+        shape: torch.Size,
+        chosen: Tensor | None,
+        extras: Callable[[Tensor], Extras] | None,
     ) -> Iterator[Rows]:
         """Copy samples out of a view whose leading dimensions, `shape`, run over the samples.
 
@@ -120,14 +126,15 @@ class Collector:
             chosen: The flat indices of the samples to take, or None for all.
         """
         view = view.detach()
-        if chosen is None and self._chunk_rows is None:
-            yield view.flatten(len(shape)).flatten(0, -2), extras
+        if chosen is None and self._chunk_rows is None and extras is None:
+            yield view.flatten(len(shape)).flatten(0, -2), {}
             return
         chosen = (torch.arange(shape.numel()) if chosen is None else chosen).to(view.device)
         if len(chosen):
-            for part in chosen.split(self._chunk_rows or len(chosen)):
-                samples = view[torch.unravel_index(part, shape)].flatten(1)
-                yield samples, {name: each[part] for name, each in extras.items()}
+            own, size = extras(chosen) if extras else {}, self._chunk_rows or len(chosen)
+            for part in (slice(start, start + size) for start in range(0, len(chosen), size)):
+                samples = view[torch.unravel_index(chosen[part], shape)].flatten(1)
+                yield samples, {name: each[part] for name, each in own.items()}
 
     def _add(self, source: Source, rows: Rows) -> None:
         if self._chunk_rows is None:

@@ -14,10 +14,17 @@ from functools import partial
 from typing import Any, TypeVar
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from nni_compress.calibration.collector import Collector, has_data, takes_targets, unreached_error
+from nni_compress.calibration.collector import (
+    Collector,
+    Extras,
+    has_data,
+    takes_targets,
+    unreached_error,
+)
 from nni_compress.calibration.data import Calibration
+from nni_compress.calibration.fast_layout import in_fast_layout
 from nni_compress.calibration.hook_stream import calibrate
 from nni_compress.calibration.lockstep import Pass, Substitutes, current_pass
 from nni_compress.calibration.merging import MAX_BATCHES, at_most
@@ -67,8 +74,9 @@ def calibrate_in_order(
     """
     batches = calibration.batches_on(device_of(model))
     with evaluating(model), unfused_attention(), ExitStack() as stack:
-        batches = at_most(MAX_BATCHES, batches, partial(calibration.run, model))
-        runs = [partial(calibration.run, model, batch) for batch in batches]
+        run_batch = partial(calibration.run, model)
+        batches = in_fast_layout(at_most(MAX_BATCHES, batches, run_batch), run_batch)
+        runs = [partial(run_batch, batch) for batch in batches]
         sites = survey(model, tensors, runs[0])
         # If batches take different branches, we serve their layers in the model's own order.
         by_ref = {layer.ref: layer for layer in layers}
@@ -196,9 +204,7 @@ def _collect(
     def add(some: Iterable[tuple[Pass, Pass | None]]) -> None:
         for changed, dense in some:
             assert changed.pause is not None
-            extras = {} if dense is None else find_targets(site, changed, dense)
-            if (weights := changed.notes.get(_WEIGHTS, {}).get(changed.paused_at)) is not None:
-                extras["weights"] = weights
+            extras = partial(_extras, site, changed, dense)
             collector.add_input(changed.pause.call.input, changed.notes[_ARGUMENTS], extras)
         collector.flush()
 
@@ -210,3 +216,9 @@ def _collect(
     layer.statistics = collector.statistics
     if not has_data(layer.statistics, kinds):
         raise unreached_error([layer.label])
+
+
+def _extras(site: Site, changed: Pass, dense: Pass | None, rows: Tensor) -> Extras:
+    extras = {} if dense is None else find_targets(site, changed, dense, rows)
+    weights = changed.notes.get(_WEIGHTS, {}).get(changed.paused_at)
+    return extras if weights is None else extras | {"weights": weights[rows]}

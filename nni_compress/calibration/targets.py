@@ -10,7 +10,7 @@ from nni_compress.calibration.survey import Site
 from nni_compress.execution.precision import at_least_float32
 
 
-def find_targets(site: Site, changed: Pass, dense: Pass) -> dict[str, Tensor]:
+def find_targets(site: Site, changed: Pass, dense: Pass, chosen: Tensor) -> dict[str, Tensor]:
     """Return the targets and the margins for `Regression.update`, as far as they can be known.
 
     The targets are the dense layer's outputs without its bias. If a shortcut is added to those
@@ -20,6 +20,7 @@ def find_targets(site: Site, changed: Pass, dense: Pass) -> dict[str, Tensor]:
     Args:
         changed: A pass of the model with its earlier layers changed, paused at the layer.
         dense: A pass of the dense model on the same batch.
+        chosen: The flat indices of the samples to return them for.
     """
     ours, theirs = changed.pause, dense.pause
     if ours is None or theirs is None or theirs.run is None or site.is_routed:
@@ -33,9 +34,11 @@ def find_targets(site: Site, changed: Pass, dense: Pass) -> dict[str, Tensor]:
     output = theirs.run()
 
     def rows(tensor: Tensor) -> Tensor:
-        return received.channels_last(at_least_float32(tensor).reshape(output.shape))
+        samples = torch.atleast_2d(tensor.reshape(output.shape).movedim(received.channel_dim, -1))
+        return at_least_float32(samples[torch.unravel_index(chosen, samples.shape[:-1])])
 
-    targets = rows(output) - (0 if theirs.call.bias is None else theirs.call.bias)
+    outputs = rows(output)
+    targets = outputs - (0 if theirs.call.bias is None else theirs.call.bias)
     gain = torch.ones_like(targets[0]) if site.gain is None else site.gain
     shortcut: Tensor | int = 0
     if site.shortcut is not None:
@@ -52,5 +55,5 @@ def find_targets(site: Site, changed: Pass, dense: Pass) -> dict[str, Tensor]:
         targets += (shortcut - rows(drifted)) * (gain / (gain.square() + damping))
     if not site.is_rectified or received.window is None:
         return {"targets": targets}
-    before_relu = rows(output) * gain + (0 if site.shift is None else site.shift) + shortcut
+    before_relu = outputs * gain + (0 if site.shift is None else site.shift) + shortcut
     return {"targets": targets, "margins": before_relu / (gain.abs() + 1e-15)}

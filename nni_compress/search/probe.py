@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from nni_compress.calibration.data import Calibration
+from nni_compress.calibration.fast_layout import in_fast_layout
 from nni_compress.errors import ConfigError
 from nni_compress.execution.batches import device_of
 from nni_compress.execution.modes import evaluating
@@ -45,6 +46,7 @@ class Probe:
         # whole data set, however many are taken.
         spread = sorted(range(len(batches)), key=lambda index: (0.5 + index * 0.618) % 1)
         with evaluating(model), torch.no_grad():
+            batches = in_fast_layout(batches, partial(calibration.run, model))
             with counting_macs(model) as macs:
                 while not self._recordings or (
                     macs() < _ENOUGH_MACS and len(spread) > 3 * len(self._recordings) + 3
