@@ -2,6 +2,8 @@ import pytest
 import torch
 from hypothesis import settings
 
+from nni_compress.pruners import compile_sparse as compiling
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
@@ -9,3 +11,17 @@ settings.load_profile("seeded")
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def sparse_wins(monkeypatch):
+    """Made-up times, so that tiny layers are chosen, and the same ones on every machine."""
+    times = {"layer": [2.0, 1.0], "model": [2.0, 1.0]}
+
+    def layer_seconds(calls, *_):
+        assert [call() for call in calls]
+        return times["layer"]
+
+    monkeypatch.setattr(compiling, "median_seconds", layer_seconds)
+    monkeypatch.setattr(compiling, "latencies_ms", lambda *_: times["model"])
+    return times

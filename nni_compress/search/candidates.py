@@ -20,6 +20,7 @@ from nni_compress.layers.adapter import kind_of
 from nni_compress.layers.layout import Kind
 from nni_compress.search.allocation import Options, allocate
 from nni_compress.search.bits import Bits
+from nni_compress.search.blocks import Blocks, Compilation
 from nni_compress.search.costs import CostModel, cost_model
 from nni_compress.search.depth import Depth
 from nni_compress.search.distilling import Distillation
@@ -41,8 +42,8 @@ from nni_compress.support.progress import Progress
 _log = logging.getLogger(__name__)
 
 CLOSE_ENOUGH = 0.97  # a candidate that uses this fraction of a budget needs no more tuning
-# In the order in which they are applied.
-_METHODS: Sequence[type[Method]] = (Width, Depth, Distillation, Sparsity, Bits)
+# In the order in which they are applied. Of two with one name, the later is taken if it is wanted.
+_METHODS: Sequence[type[Method]] = (Width, Depth, Distillation, Sparsity, Blocks, Bits, Compilation)
 _INTEGER_MULTIPLE = 16  # outputs in a vector of the integer kernels, and the smallest group
 
 
@@ -73,7 +74,8 @@ class CandidateBuilder:
     def __init__(self, subject: Subject) -> None:
         self.subject = subject
         self.meter = CostMeter(subject.dense, subject.dummy_input, subject.goal.runtime)
-        self.methods = {m.name: m(subject) for m in _METHODS if m.is_wanted(subject.goal)}
+        wanted = {each.name: each for each in _METHODS if each.is_wanted(subject.goal)}
+        self.methods = {name: method(subject) for name, method in wanted.items()}
         self.curves: dict[SearchDimension, ErrorCurve] = {}
 
     @property
@@ -104,7 +106,7 @@ class CandidateBuilder:
 
     def unreachable(self, kind: str, budget: float, smallest: Candidate) -> ConfigError:
         """Return an error that explains why a budget can't be met."""
-        goal, is_sparse = self.subject.goal, "sparsity" in self.methods
+        goal, is_sparse = self.subject.goal, isinstance(self.methods.get("sparsity"), Sparsity)
         largest = self.meter.by_module(smallest.model, kind).most_common(3)
         reasons = [
             f"The {'weights' if is_sparse else 'outputs'} of {name!r} stay: {why}"
@@ -114,7 +116,7 @@ class CandidateBuilder:
             reasons.append("Only linear layers and convolutions lose weights")
         elif any(kind_of(smallest.model.get_submodule(n)) is Kind.RECURRENT for n, _ in largest):
             reasons.append("Recurrent layers are cut only if config_list names them")
-        if idle := [m.name for m in _METHODS if m.name in goal.methods and not m.is_wanted(goal)]:
+        if idle := [name for name in goal.methods if name not in self.methods]:
             reasons.insert(0, f"{listing(idle)} can't reduce {kind}")
         if kind in ("bytes", "latency") and Bits.name not in goal.methods:
             reasons.append('methods="all" would also quantise')

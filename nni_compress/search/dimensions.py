@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from nni_compress.calibration.problem import LayerProblem
 from nni_compress.config import values
@@ -46,6 +47,10 @@ Problems = Mapping[Wrapper, LayerProblem]
 
 _FINEST = 1000  # the largest number of sparsities to consider for one layer's weights
 _MAX_WEIGHTS = 0.99  # the highest unstructured sparsity of any layer
+BLOCK, _MAX_BLOCKS = [1, 4], 0.95
+# A sparse int8 layer takes about this share of the dense one's time, plus the second times its
+# density. The drafts correct that for the machine. A smaller saving could be lost in the noise.
+_SPARSE_TIME, _LEAST_SAVING = (0.2, 1.2), 0.2
 
 
 class PrunedDimension(SearchDimension):
@@ -167,6 +172,29 @@ class WeightDimension(PrunedDimension):
         return WeightScope([wrapper], lambda _: scores).plan(share)
 
 
+class BlockDimension(WeightDimension):
+    """One layer's blocks of 1x4 weights, which the sparse kernel for integers skips."""
+
+    unit = "1x4 blocks"
+
+    def __init__(self, wrapper: Wrapper) -> None:
+        super().__init__(wrapper)
+        self.size = wrapper.shape[0] * -(-wrapper.shape[1:].numel() // BLOCK[1])
+        self.most = cut_count(self.size, min(_ceiling(self.wrappers), _MAX_BLOCKS))
+
+    def entry(self, cut: int) -> Entry:
+        return super().entry(cut) | {"block_shape": BLOCK}
+
+    def shares(self, cuts: Counts) -> Floats:
+        saved = 1 - _SPARSE_TIME[0] - _SPARSE_TIME[1] * (1 - cuts / self.size)
+        return np.where(saved >= _LEAST_SAVING, saved, 0)
+
+    def local_errors(self, problems: Problems, cuts: Counts) -> Floats:
+        problem = problems[self.wrappers[0]]
+        squares = (problem.prior * problem.importance[..., None]).square()
+        return _running_sums(F.avg_pool1d(squares, BLOCK[1], ceil_mode=True), cuts)
+
+
 def _ceiling(wrappers: Sequence[Wrapper]) -> float:
     return float(min(wrapper.config["sparsity"] for wrapper in wrappers))
 
@@ -205,13 +233,20 @@ class SearchSpace:
 
 
 def find_search_space(
-    model: nn.Module, dummy_input: Any, config_list: ConfigList | None, *, unstructured: bool
+    model: nn.Module,
+    dummy_input: Any,
+    config_list: ConfigList | None,
+    *,
+    unstructured: bool,
+    in_blocks: bool = False,
 ) -> SearchSpace:
     """Return the search space that `config_list` selects. Its sparsities are upper bounds."""
     algorithm = "refit" if unstructured else "refit_filter"
     entries = check_entries(
         _with_ceilings(config_list), ONESHOT_KEYS, lambda entry: with_sparsity(entry, "sparsity")
     )
+    if in_blocks:
+        entries = [e if e.get("exclude") else e | {"block_shape": BLOCK} for e in entries]
     if not unstructured:
         check_dummy_input(dummy_input)
     masker = find_masker(algorithm)(model, _Settings())
@@ -229,7 +264,7 @@ def find_search_space(
         if excluded := [ref.name for ref in binding.tensors.values() if ref in binding.excluded]:
             space.exclusions = [{"tensor_fqn": list(dict.fromkeys(excluded)), "exclude": True}]
     else:
-        space.free += map(WeightDimension, binding.wrappers)
+        space.free += map(BlockDimension if in_blocks else WeightDimension, binding.wrappers)
     for dimension in [each for each in space.free if not each.most]:
         pins = dimension.group.pins if isinstance(dimension, FilterDimension) else ()
         space.pin(dimension, "; ".join(pins) or "its ceiling, or its size, leaves nothing to cut")

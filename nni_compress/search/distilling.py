@@ -2,20 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-
 from nni_compress.layers.blocks import outermost_stacks
 from nni_compress.search.goal import Goal
 from nni_compress.search.method import (
-    Bundle,
     Cuts,
-    ErrorCurve,
     Method,
-    Predict,
-    SearchDimension,
     Work,
 )
-from nni_compress.search.probe import Probe
 from nni_compress.training.student import imitate
 
 
@@ -26,12 +19,6 @@ class Distillation(Method):
     @classmethod
     def is_wanted(cls, goal: Goal) -> bool:
         return goal.distill_steps > 0
-
-    def bundles(self) -> list[Bundle]:
-        return []
-
-    def measure(self, probe: Probe, predict: Predict) -> Mapping[SearchDimension, ErrorCurve]:
-        return {}
 
     def apply(self, work: Work, cuts: Cuts) -> bool:
         if work.calibration is None or not work.is_cut:

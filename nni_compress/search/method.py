@@ -154,17 +154,17 @@ class Method(ABC):
         """Tell whether the method is allowed, and can be of any use."""
         return cls.name in goal.methods and not set(cls.saves).isdisjoint(goal.kinds)
 
-    @abstractmethod
     def bundles(self) -> list[Bundle]:
         """Return the sets of dimensions for which the search makes one choice each."""
+        return []
 
     def dimensions(self) -> list[SearchDimension]:
         """Return all the dimensions that may be in its bundles, now or after `measure`."""
         return [dimension for bundle in self.bundles() for dimension in bundle.dimensions]
 
-    @abstractmethod
     def measure(self, probe: Probe, predict: Predict) -> Mapping[SearchDimension, ErrorCurve]:
         """Return the errors of each dimension. The method may change its bundles meanwhile."""
+        return {}
 
     @abstractmethod
     def apply(self, work: Work, cuts: Cuts) -> bool:

@@ -35,14 +35,12 @@ class PruningMethod(Method):
     """A draft is pruned by magnitude, and the real model is refitted."""
 
     draft_algorithm: ClassVar[str]
+    space_options: ClassVar[Mapping[str, bool]]  # what `find_search_space` is asked for
 
     def __init__(self, subject: Subject) -> None:
         super().__init__(subject)
         self.space = find_search_space(
-            subject.dense,
-            subject.dummy_input,
-            subject.config_list,
-            unstructured=isinstance(self, Sparsity),
+            subject.dense, subject.dummy_input, subject.config_list, **self.space_options
         )
         self.pins = self.space.pins
         self._bundles: list[Bundle] | None = None
@@ -102,6 +100,7 @@ class Sparsity(PruningMethod):
 
     name, draft_algorithm = "sparsity", "level"
     saves = ("nonzeros", "bytes")
+    space_options: ClassVar = {"unstructured": True}
 
     @classmethod
     def is_wanted(cls, goal: Goal) -> bool:
@@ -126,6 +125,7 @@ class Width(PruningMethod):
     """
 
     name, draft_algorithm = "width", "l1"
+    space_options: ClassVar = {"unstructured": False}
 
     def __init__(self, subject: Subject) -> None:
         super().__init__(subject)

@@ -13,7 +13,6 @@ import nni_compress as nc
 from nni_compress.kernels import native
 from nni_compress.kernels.sparse import operators, packing
 from nni_compress.kernels.sparse.layers import SparseLayer, sparse_names
-from nni_compress.pruners import compile_sparse as compiling
 from tests import zoo
 from tests.support import assert_same, default, named, snapshot
 
@@ -27,20 +26,6 @@ def backend(request, monkeypatch):
     if request.param == "torch":
         monkeypatch.setattr(operators, "KERNEL", None)
     return request.param
-
-
-@pytest.fixture
-def sparse_wins(monkeypatch):
-    """Made-up times, so that tiny layers are chosen, and the same ones on every machine."""
-    times = {"layer": [2.0, 1.0], "model": [2.0, 1.0]}
-
-    def layer_seconds(calls, *_):
-        assert [call() for call in calls]
-        return times["layer"]
-
-    monkeypatch.setattr(compiling, "median_seconds", layer_seconds)
-    monkeypatch.setattr(compiling, "latencies_ms", lambda *_: times["model"])
-    return times
 
 
 def pruned(model, sparsity=0.8):

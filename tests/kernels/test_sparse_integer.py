@@ -18,7 +18,7 @@ from nni_compress.kernels.integer.swapping import places_of_weights
 from nni_compress.kernels.sparse import operators as sparse
 from tests import zoo
 from tests.kernels.test_integer import integers
-from tests.kernels.test_sparse import network, sparse_wins  # noqa: F401
+from tests.kernels.test_sparse import network
 from tests.support import assert_same, named
 
 SETS = native.usable_sets(sparse.KERNEL)
@@ -159,7 +159,7 @@ def test_convolutions_that_hand_on_bytes(calls):
     assert len(calls) == 4
 
 
-def test_each_layer_that_stays_dense_has_its_reason(sparse_wins):  # noqa: F811
+def test_each_layer_that_stays_dense_has_its_reason(sparse_wins):
     def note(model):
         return next(iter(nc.compile_sparse(model, x).report)).note
 

@@ -7,6 +7,8 @@ import torch
 from torch import nn
 
 import nni_compress as nc
+from nni_compress.kernels.integer import skipping
+from nni_compress.kernels.sparse import operators as sparse
 from nni_compress.search import candidates
 from nni_compress.search.meter import CostMeter
 from nni_compress.training import student
@@ -172,3 +174,23 @@ def test_bad_arguments_are_named(options, message):
     model, batches = network()
     with pytest.raises(nc.ConfigError, match=message):
         nc.auto_compress(model, batches[0], batches, **options)
+
+
+@pytest.mark.skipif(sparse.KERNEL is None, reason="there is no kernel here")
+@pytest.mark.usefixtures("sparse_wins")
+def test_blocks_of_zeros_serve_a_latency_where_no_channel_is_spare(monkeypatch):
+    def latencies(self, model):
+        if isinstance(weight := model[1].weight, torch.Tensor):
+            return 1, 1
+        kept = 1 - skipping.zero_blocks(weight) if weight.mode.is_sparse else 2 / 3
+        return 1, 0.4 * (0.2 + 1.2 * kept)
+
+    monkeypatch.setattr(CostMeter, "_latencies", latencies)
+    monkeypatch.setattr("nni_compress.search.costs.TIMED_SECONDS", 0)
+    model, batches = nn.Sequential(nn.Tanh(), nn.Linear(256, 256)), list(torch.randn(16, 128, 256))
+    model[1].weight.data *= (torch.rand(256, 64) < 0.2).repeat_interleave(4, 1) + 0.001
+    result = nc.auto_compress(model, batches[0], batches, latency=0.22, methods="all")
+    assert result.model[1].weight.mode.is_sparse
+    names = [each.name for each in result.report.contributions]
+    assert names == ["sparsity", "quantize", "compile_sparse"]
+    assert result.report.fidelity.value > 0.9
