@@ -74,3 +74,14 @@ def test_a_tied_language_model_exports_with_its_cache_and_one_table(tmp_path):
     assert nc.export_onnx(small, x, tmp_path / "model.onnx", cache=True).fixed == {}
     stored = onnx.load(tmp_path / "model.onnx").graph.initializer
     assert sum(len(each.raw_data) for each in stored) < 1.25 * 8000 * 64
+
+
+def test_an_axis_stays_free_though_a_static_range_clips_at_other_sizes(tmp_path):
+    class Averaging(nn.Sequential):
+        def forward(self, x):
+            return super().forward(x.mean(1))
+
+    model, x = Averaging(nn.Linear(16, 16)), torch.randn(32, 400, 16)
+    small = nc.quantize(model, x, [x]).model
+    assert small[0].weight.input_range is not None
+    assert nc.export_onnx(small, x, tmp_path / "m.onnx").fixed == {}

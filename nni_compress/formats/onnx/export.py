@@ -21,6 +21,7 @@ from nni_compress.execution.modes import (
 )
 from nni_compress.formats.onnx.axes import DynamicAxes, subject_of
 from nni_compress.formats.onnx.cache import cached_subjects
+from nni_compress.formats.onnx.integers import use_ranges_of_file
 from nni_compress.formats.onnx.verify import require_onnx
 from nni_compress.formats.onnx.writer import ExportError, Written, write_checked
 from nni_compress.kernels.integer.swapping import places_of_weights
@@ -87,6 +88,7 @@ def export_onnx(
     if cache and forward is not None:
         raise ConfigError("cache=True calls the model in its own way; leave forward out")
     twin = clean_copy(as_dense(unwrap(model))).cpu().eval()
+    use_ranges_of_file(twin)
     example = fresh_example(twin, with_noise(dummy_input))
     dtypes = {p.dtype for p in twin.parameters() if p.is_floating_point()}
     dtypes = (dtypes | {weight.dtype for weight in places_of_weights(twin)}) - {torch.float32}

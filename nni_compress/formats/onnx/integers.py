@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any, cast
 
 import torch
@@ -201,3 +202,14 @@ def in_onnx_forms(model: nn.Module) -> Iterator[None]:
         for weight, places in found.items():
             for place in places:
                 setattr(place.module, place.attribute, weight)
+
+
+def use_ranges_of_file(model: nn.Module) -> None:
+    """Let torch round in the static ranges that the file has, so that the two can be compared.
+
+    A made-up input, such as a single token, can lie far outside them. It would then look like a
+    fault of the graph if only the file clipped it.
+    """
+    for weight in places_of_weights(model):
+        if weight.mode.activations == "dynamic" and weight.input_range is not None:
+            weight.mode = replace(weight.mode, activations="static", is_slower=False)
