@@ -4,7 +4,8 @@ python benchmarks/one_budget.py DATA_FOLDER [ROW ...] [--draws N] [--tune] [--no
 python benchmarks/one_budget.py DATA_FOLDER ROW --set latency=0.2
 
 Costs are measured again afterwards, on one image or 128 tokens. In onnxruntime the peer is its own
-int8 of the dense model. `resnet18-macs` also runs with the first release on PYTHONPATH.
+int8 of the dense model. With `--set methods=`, `resnet18-macs` also runs with the first release on
+PYTHONPATH.
 """
 
 import argparse
@@ -25,15 +26,16 @@ from tasks import TASKS
 import nni_compress as nc
 
 ALL, ONNX = {"methods": "all"}, {"methods": "all", "runtime": "onnxruntime"}
+FLOAT = {"methods": ["width", "depth"]}
 DISTILLED, SENTENCES = {"distill_steps": 200}, 4096
 ROWS = {
-    "distilbert-onnx": ONNX | DISTILLED | {"latency": 0.25},
+    "distilbert-onnx": ONNX | DISTILLED | {"latency": 0.23},
     "distilbert-bytes": ALL | DISTILLED | {"bytes": 0.125},
     "resnet18-bytes": ALL | {"bytes": 0.15},
-    "resnet18-onnx": ONNX | {"latency": 0.5},
+    "resnet18-onnx": ONNX | {"latency": 0.37},
     "resnet18-latency": ALL | {"latency": 0.5},
-    "resnet18-macs": {"macs": 0.72},
-    "vit-macs": {"methods": ["width", "depth"], "macs": 0.75},
+    "resnet18-macs": FLOAT | {"macs": 0.72},
+    "vit-macs": FLOAT | {"macs": 0.75},
     "vit-uniform": {"sparsity": 0.265},  # `refit_filter` in every block, for as many MACs
     "minilm-bytes": ALL | {"bytes": 0.15},
     "minilm-latency": ALL | {"latency": 0.4},
@@ -78,11 +80,12 @@ def run(row, options, draw, args):
     task = TASKS[name](args.data, args.tune, **{} if name == "smollm2" else {"draw": draw} | sizes)
     x = one_sample(task.calibration[-1])
     result, seconds, memory = time_and_memory(partial(compress, task, x, options))
+    print(result.report)
     with tempfile.TemporaryDirectory() as folder:
         found, deployed = costs(task, result.model, x, options, Path(folder))
     score = task.score(deployed)
     listed = ", ".join(f"{key} {value:.3f}" for key, value in found.items())
-    print(f"{result.report}\n| {row} | {draw} | {score:.4g} | {listed} | {seconds:.0f} s, ", end="")
+    print(f"| {row} | {draw} | {score:.4g} | {listed} | {seconds:.0f} s, ", end="")
     print(f"{memory / 1e9:.1f} GB |", flush=True)
     return score
 
@@ -102,7 +105,7 @@ def main():
     print(describe_machine())
     changes = {key: yaml.safe_load(value) for key, value in (s.split("=") for s in args.set)}
     for row in args.rows or ROWS:
-        options = ROWS[row] | changes
+        options = {k: v for k, v in (ROWS[row] | changes).items() if v is not None}
         if args.no_distillation:
             options.pop("distill_steps", None)
         draws = range(1 if row.startswith("smollm2") else args.draws)

@@ -210,7 +210,9 @@ class CandidateBuilder:
         """Make the cuts in a copy of the dense model, and measure its costs."""
         calibration = None if is_draft else self.subject.calibration
         model, stages = self._apply(Work(clean_copy(self.subject.dense), calibration), cuts)
-        costs = {kind: self.meter.share(model, kind) for kind in self.subject.goal.kinds}
+        goal = self.subject.goal
+        limits = {} if is_draft else goal.budgets  # building a real model again takes long
+        costs = {k: self.meter.share(model, k, limits.get(k, np.inf)) for k in goal.kinds}
         summary = ", ".join(f"{kind} {share:.1%}" for kind, share in costs.items())
         _log.info("built a %s with %s", "draft" if is_draft else "refitted model", summary)
         return Candidate(model, cuts, costs, stages)

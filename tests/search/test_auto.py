@@ -109,7 +109,7 @@ def test_a_latency_budget_is_corrected_by_measurement(monkeypatch):
     """On a made-up machine, where time has a large fixed part that no layer's timing shows."""
     share = CostMeter.share
 
-    def made_up(self, model, kind):
+    def made_up(self, model, kind, *_):
         return (
             0.4 + 0.6 * share(self, model, "macs")
             if kind == "latency"

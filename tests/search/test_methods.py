@@ -97,7 +97,7 @@ def test_latency_is_met_in_the_final_precision_with_widths_that_the_kernel_likes
     def latencies(meter, model):
         """A machine on which integers take half the time."""
         is_quantized = not isinstance(model[0].weight, torch.Tensor)
-        return 1, meter.share(model, "macs") / (2 if is_quantized else 1)
+        yield 1, meter.share(model, "macs") / (2 if is_quantized else 1)
 
     monkeypatch.setattr(CostMeter, "_latencies", latencies)
     monkeypatch.setattr("nni_compress.search.costs.TIMED_SECONDS", 0)
@@ -181,9 +181,9 @@ def test_bad_arguments_are_named(options, message):
 def test_blocks_of_zeros_serve_a_latency_where_no_channel_is_spare(monkeypatch):
     def latencies(self, model):
         if isinstance(weight := model[1].weight, torch.Tensor):
-            return 1, 1
+            return [(1, 1)]
         kept = 1 - skipping.zero_blocks(weight) if weight.mode.is_sparse else 2 / 3
-        return 1, 0.4 * (0.2 + 1.2 * kept)
+        return [(1, 0.4 * (0.2 + 1.2 * kept))]
 
     monkeypatch.setattr(CostMeter, "_latencies", latencies)
     monkeypatch.setattr("nni_compress.search.costs.TIMED_SECONDS", 0)
@@ -194,3 +194,9 @@ def test_blocks_of_zeros_serve_a_latency_where_no_channel_is_spare(monkeypatch):
     names = [each.name for each in result.report.contributions]
     assert names == ["sparsity", "quantize", "compile_sparse"]
     assert result.report.fidelity.value > 0.9
+
+
+def test_one_slow_timing_does_not_decide(monkeypatch):
+    monkeypatch.setattr(CostMeter, "_latencies", lambda *_: [(1, 0.9), (1, 0.4), (1, 0.5)])
+    meter = CostMeter(nn.Identity(), torch.ones(1))
+    assert [meter.share(nn.Identity(), "latency", limit) for limit in (1, 0.6)] == [0.9, 0.5]
