@@ -44,7 +44,8 @@ def rectified_ridge(
     Returns:
         The weight, and a constant to add to each output, which is 0 without an intercept.
     """
-    is_off, low, high = slack != 0, slack.clamp(max=0), slack.clamp(min=0)
+    # Errors between these bounds are free.
+    low, high = slack.masked_fill(slack > 0, -torch.inf), slack.masked_fill(slack < 0, torch.inf)
 
     # The intercept is one more input, which is always 1 and has no ridge.
     ridges = F.pad(x.new_full(x.shape[1:], ridge), (0, 1))
@@ -55,16 +56,15 @@ def rectified_ridge(
     errors = x @ weight.T - targets
     direction, previous = torch.zeros_like(weight), torch.ones_like(weight[:, :1])
     for _ in range(_STEPS):
-        excess = torch.where(slack > 0, (errors - high).clamp(min=0), (errors - low).clamp(max=0))
-        counted = torch.where(is_off, excess, errors)
+        counted = errors - errors.clamp(low, high)
         gradient = counted.T @ x / len(x) + ridges * (weight - prior)
         scaled = torch.cholesky_solve(gradient.T, factor).T
         size = (gradient * scaled).sum(1, keepdim=True)
         direction, previous = size / previous * direction - scaled, size.clamp(min=1e-30)
         change = x @ direction.T
         # An output that is off now may come on during the step, so it adds a little curvature.
-        share = torch.where(is_off & (excess == 0), 0.05, 1.0)
-        curvature = (share * change.square()).mean(0) + (ridges * direction.square()).sum(1)
+        squares = change.square().mul_(counted.sign_().abs_().clamp_(min=0.05))
+        curvature = squares.mean(0) + (ridges * direction.square()).sum(1)
         step = -(gradient * direction).sum(1) / curvature.clamp(min=1e-30)
         weight, errors = weight + step[:, None] * direction, errors.addcmul_(change, step)
     return weight[:, :-1], weight[:, -1]

@@ -29,8 +29,10 @@ INLINE TARGET void NAME(add_for_many)(Slice slice, const Word *inputs, Word *sum
             UNROLL for (int v = 0; v < width; v++) part[r][v] = to[r][v];
         }
         for (size_t i = first; i < end; i += SLICE_ROWS) {
+            uint32_t columns = 0; /* in one load, since loads are what limits this loop */
+            memcpy(&columns, slice.columns + i, rows);
             UNROLL for (int r = 0; r < rows; r++) {
-                const Ints *x = (const Ints *)inputs + slice.columns[i + r] * (size_t)width;
+                const Ints *x = (const Ints *)inputs + (columns >> 8 * r & 255) * (size_t)width;
                 __asm__("" : "+r"(x)); /* or the compiler uses indexed loads, which are slower */
                 const Ints w = (Ints){0} + slice.values[i + r];
                 UNROLL for (int v = 0; v < width; v++)
