@@ -7,7 +7,7 @@ KERNELS := $(wildcard nni_compress/kernels/*.h nni_compress/kernels/*/*.[ch])
 
 .PHONY: demo test test-slow docs lint format constraints clean
 
-# Prune a small network on the 8x8 digits.
+# Prune and quantise a small network on the 8x8 digits.
 demo: $(VENV)/.demo
 	$(BIN)/nni-compress demo
 

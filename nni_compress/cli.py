@@ -79,7 +79,7 @@ def _parser() -> argparse.ArgumentParser:
     run = commands.add_parser("run", help="run an experiment")
     check = commands.add_parser("check", help="check an experiment, without training")
     init = commands.add_parser("init", help="write an experiment to start from")
-    demo = commands.add_parser("demo", help="prune a small network on the 8x8 digits")
+    demo = commands.add_parser("demo", help="prune and quantise a small network on the 8x8 digits")
     inspect = commands.add_parser("inspect", help="list a model's layers and groups, or tensors")
     inspect.set_defaults(action=_inspect)
     inspect.add_argument("file", type=Path, help="an experiment (.yaml), or a saved model")

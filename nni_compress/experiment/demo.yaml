@@ -1,5 +1,5 @@
-# Train a small network on scikit-learn's digits, cut half of its filters while training on, and
-# remove them.
+# Train a small network on scikit-learn's digits, cut half of its filters while training on,
+# remove them, and round what is left to 8-bit integers.
 # Check it with `nni-compress check FILE`, and run it with `nni-compress run FILE`.
 version: 1
 seed: 0
@@ -23,3 +23,4 @@ stages:
         optimizer: {name: AdamW, lr: 1e-2}
         scheduler: OneCycleLR
   - shrink: {}
+  - quantize: {}

@@ -39,14 +39,14 @@ def test_the_demo_ends_with_a_smaller_file_that_scores_what_it_says(cli, tmp_pat
 
     folder = tmp_path / "runs/demo"
     dense, compressed = (result_in(folder)[side] for side in ("dense", "compressed"))
-    assert compressed["bytes"] == (folder / "model.safetensors").stat().st_size < dense["bytes"] / 3
+    assert compressed["bytes"] == (folder / "model.safetensors").stat().st_size < dense["bytes"] / 9
     assert compressed["macs"] < dense["macs"] / 3
     model = nc.load(convnet((1, 8, 8), 10), folder / "model.safetensors")
     data = load_data(load_experiment(folder / "experiment.yaml")["data"])
     assert accuracy(model.eval(), data.test) == compressed["metric"] > 0.95
 
     _, output, _ = cli("inspect", folder / "model.safetensors")
-    assert "conv1.weight [16, 1, 3, 3] [32, 1, 3, 3] float32" in " ".join(output.split())
+    assert "conv1.weight [16, 1, 3, 3] [32, 1, 3, 3] int8" in " ".join(output.split())
 
 
 def test_a_run_logs_its_curves_and_its_resolved_file_runs_again(cli, quick, tmp_path):
@@ -150,6 +150,16 @@ def test_auto_and_compile_sparse_stages(cli, quick, tmp_path):
     assert result["stages"][1]["metric"] >= result["stages"][0]["metric"] - 0.05
     assert result["compressed"]["nonzeros"] <= result["compressed"]["params"] / 2
     assert result["compressed"]["params"] < result["dense"]["params"] / 4
+
+
+def test_compile_sparse_may_follow_a_quantising_stage(cli, quick, tmp_path, sparse_wins):
+    entry = "{op_types: [Linear], sparsity: 0.8, block_shape: [1, 4]}"
+    stages = f"stages=[prune: {{config_list: [{entry}]}}, qat: {{train: {{epochs: 1}}}}, "
+    assert cli("run", quick, stages + "compile_sparse]", "--out", "out")[0] == 0
+    header = (tmp_path / "out/model.safetensors").read_bytes()[:20000].replace(b" ", b"")
+    assert header.count(b'is_sparse\\":true') == 3
+    code, _, errors = cli("check", quick, stages + "shrink]")
+    assert (code, "follows qat" in errors) == (2, True)
 
 
 def test_regression_needs_its_own_loss_and_metric(cli, tmp_path):
