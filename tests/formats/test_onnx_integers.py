@@ -85,3 +85,13 @@ def test_an_axis_stays_free_though_a_static_range_clips_at_other_sizes(tmp_path)
     small = nc.quantize(model, x, [x]).model
     assert small[0].weight.input_range is not None
     assert nc.export_onnx(small, x, tmp_path / "m.onnx").fixed == {}
+
+
+def test_a_transformer_avoids_onnxruntimes_slow_operations(tmp_path):
+    model = zoo.build("distilbert")
+    ids = torch.randint(5, 50, (2, 9))
+    x = {"input_ids": ids, "attention_mask": (torch.arange(9) < torch.tensor([[9], [5]])).long()}
+    nc.export_onnx(nc.quantize(model, x).model, x, tmp_path / "model.onnx")
+    operations = {node.op_type for node in onnx.load(tmp_path / "model.onnx").graph.node}
+    assert {"Softmax", "Sum"} <= operations
+    assert "IsNaN" not in operations

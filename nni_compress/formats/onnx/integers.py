@@ -121,7 +121,7 @@ class _OnnxMatrix(IntegerMatrix):
         if self.input_range is not None:
             return _round(x, *self._range("input")) @ weight
         # ONNX takes one range for all tokens, so each is first divided by its own peak.
-        peak = x.abs().amax(-1, keepdim=True).clamp(min=1e-30)
+        peak = x.amax(-1, keepdim=True).maximum(-x.amin(-1, keepdim=True)).clamp(min=1e-30)
         return _round(x / peak, *self._range("unit")) @ weight * peak
 
     def _static_form(self, x: Tensor, run: Run, *, is_linear: bool) -> Tensor:

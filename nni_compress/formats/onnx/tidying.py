@@ -34,7 +34,8 @@ def tidy_integers(model: Any) -> None:
     graph.sort()
 
 
-def _constant(value: Any) -> Any:
+def constant(value: Any) -> Any:
+    """Return a value as an array, or NaN if it isn't a constant."""
     import onnx_ir as ir
 
     tensor = ir.convenience.get_const_tensor(value)
@@ -42,7 +43,7 @@ def _constant(value: Any) -> Any:
 
 
 def _range(node: Any) -> list[float]:
-    return [float(_constant(value)) for value in node.inputs[1:]]
+    return [float(constant(value)) for value in node.inputs[1:]]
 
 
 def _dequantizer(quantizer: Any) -> Any:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from nni_compress.errors import listing
 from nni_compress.formats.onnx.exporters import Draft, Exporter, exporters_for, reason_of
+from nni_compress.formats.onnx.float_parts import tidy_transformer
 from nni_compress.formats.onnx.integers import in_onnx_forms
 from nni_compress.formats.onnx.subject import Sizes, Subject, Tensors
 from nni_compress.formats.onnx.tidying import tidy_integers
@@ -116,6 +117,7 @@ class _Writer:
         except Exception as error:
             raise ExportError(reason_of(error)) from None
         if subject.is_quantized:
+            tidy_transformer(draft.program.model.graph)
             tidy_integers(draft.program.model)
         draft.program.save(self._file, external_data=False)
         operations = {node.op_type for node in draft.program.model.graph.all_nodes()}
