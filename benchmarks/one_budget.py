@@ -4,8 +4,8 @@ python benchmarks/one_budget.py DATA_FOLDER [ROW ...] [--draws N] [--tune] [--no
 python benchmarks/one_budget.py DATA_FOLDER ROW --set latency=0.2
 
 Costs are measured again afterwards, on one image or 128 tokens. In onnxruntime the peer is its own
-int8 of the dense model. With `--set methods=`, `resnet18-macs` also runs with the first release on
-PYTHONPATH.
+int8 of the dense model. With `--set validation=`, `resnet18-macs` also runs with the first release
+on PYTHONPATH.
 """
 
 import argparse
@@ -26,16 +26,15 @@ from tasks import TASKS
 import nni_compress as nc
 
 ALL, ONNX = {"methods": "all"}, {"methods": "all", "runtime": "onnxruntime"}
-FLOAT = {"methods": ["width", "depth"]}
 DISTILLED, SENTENCES = {"distill_steps": 200}, 4096
 ROWS = {
-    "distilbert-onnx": ONNX | DISTILLED | {"latency": 0.23},
+    "distilbert-onnx": ONNX | DISTILLED | {"latency": 0.24},
     "distilbert-bytes": ALL | DISTILLED | {"bytes": 0.125},
     "resnet18-bytes": ALL | {"bytes": 0.15},
     "resnet18-onnx": ONNX | {"latency": 0.37},
     "resnet18-latency": ALL | {"latency": 0.5},
-    "resnet18-macs": FLOAT | {"macs": 0.72},
-    "vit-macs": FLOAT | {"macs": 0.75},
+    "resnet18-macs": {"macs": 0.72, "validation": 2},
+    "vit-macs": {"methods": ["width", "depth"], "macs": 0.75},
     "vit-uniform": {"sparsity": 0.265},  # `refit_filter` in every block, for as many MACs
     "minilm-bytes": ALL | {"bytes": 0.15},
     "minilm-latency": ALL | {"latency": 0.4},
@@ -79,6 +78,8 @@ def run(row, options, draw, args):
     sizes = {"count": SENTENCES} if options.get("distill_steps") else {}
     task = TASKS[name](args.data, args.tune, **{} if name == "smollm2" else {"draw": draw} | sizes)
     x = one_sample(task.calibration[-1])
+    if count := options.get("validation"):  # batches from the calibration side
+        options = options | {"validation": TASKS[name](args.data, True, draw).score.batches[:count]}
     result, seconds, memory = time_and_memory(partial(compress, task, x, options))
     print(result.report)
     with tempfile.TemporaryDirectory() as folder:

@@ -29,6 +29,10 @@ from nni_compress.support.progress import progress
 from nni_compress.surgery.depth import Part, drop_edits, find_parts, skipping
 from nni_compress.surgery.edits import Surgery
 
+# A width's error is measured with only its readers refitted. In the real model all later layers
+# make up for it too, which leaves about two thirds. A part's error has had that help already.
+_AGAINST_WIDTH = 1.5
+
 
 class PartDimension(SearchDimension):
     """A block or a branch, which stays or goes."""
@@ -99,6 +103,8 @@ class Depth(Method):
             parts = _parts(self._ladder[:middle])
             plan = mending(self.subject.dense, parts, probe.remaining)
             gain = min(1, self._error(probe, parts, plan) / max(totals[middle], 1e-30))
+        if "width" in self.subject.goal.methods:
+            gain *= _AGAINST_WIDTH
         # A part that happened to cancel some error mustn't be taken without those below it.
         costs = [
             sum(predict(dict.fromkeys(self._ladder[:n], 1)).values()) for n in range(len(totals))
