@@ -20,6 +20,7 @@ markdown_extensions: [tables, pymdownx.superfences, {toc: {permalink: true}}]
 nav:
   - index.md
   - Using it:
+      - choosing.md
       - budgets.md
       - quantizing.md
       - language-models.md
