@@ -27,7 +27,7 @@ SOURCES = ("name", "factory", *LIBRARIES)  # the keys that say where a model com
 _DATA_KEYS = {
     "name": {"root", "shift"},
     "factory": {"args"},
-    "train": {"test", "columns", "classes", "max_length", "size"},
+    "train": {"test", "columns", "classes", "max_length", "size", "group_by_length"},
 }
 
 
@@ -126,6 +126,7 @@ def _data(given: Any, folder: Path) -> Spec:
         "columns": values.MAPPING,
         "classes": values.Value(_classes),
         "max_length": values.integer(2),
+        "group_by_length": values.FLAG,
         "size": values.integer(1),
     }
     source, spec = _source(given, sources, others, "data")

@@ -1,5 +1,8 @@
 """Users' own tables, folders, checkpoints and pretrained models."""
 
+from collections import Counter
+from itertools import chain
+
 import numpy as np
 import pytest
 import safetensors.torch
@@ -9,6 +12,7 @@ from PIL import Image
 from nni_compress import ConfigError
 from nni_compress.experiment.commands import load_experiment
 from nni_compress.experiment.data.labels import Labels
+from nni_compress.experiment.data.loading import Preprocessing, load_data
 from nni_compress.experiment.data.table import TEXT_HEADERS, Row, read_table
 from nni_compress.experiment.job import make_job
 from nni_compress.experiment.weights import load_weights
@@ -252,3 +256,17 @@ def test_checkpoints_in_their_usual_forms(tmp_path, name, write):
     assert_same(model.state_dict(), source.state_dict())
     with pytest.raises(ConfigError, match="for another model"):
         load_weights(model[:1], str(tmp_path / name))
+
+
+def test_texts_can_be_grouped_by_length(tmp_path):
+    rows = "".join(f"{'a' * (1 + i * 7 % 40)},{i % 2}\n" for i in range(400))
+    (tmp_path / "texts.csv").write_text("text,label\n" + rows)
+    given = Preprocessing(tokenizer=lambda texts, **_: {"sizes": sorted(map(len, texts))})
+    spec = {"train": str(tmp_path / "texts.csv"), "test": 0.1, "validation": 0.1, "batch_size": 8}
+    plain, grouped = (
+        [batch["sizes"] for batch in load_data(spec | {"group_by_length": flag}, given).train]
+        for flag in (False, True)
+    )
+    assert Counter(chain(*grouped)) == Counter(chain(*plain))
+    assert max(sizes[-1] - sizes[0] for sizes in grouped) <= 3
+    assert grouped != sorted(grouped)

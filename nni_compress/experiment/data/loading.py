@@ -92,6 +92,13 @@ def _divide(sources: Mapping[str, Any], spec: Section) -> Data:
     for name, limit in spec.get("limit", {}).items():
         if isinstance(split := splits.get(name), Batches):
             splits[name] = split.limited(limit)
+    if spec.get("group_by_length"):
+        if not isinstance(source := sources["train"], texts.Texts):
+            raise ConfigError(
+                "'group_by_length' is for a table of texts", path=("group_by_length",)
+            )
+        lengths = torch.tensor([len(row.input) for row in source.rows])
+        splits["train"] = replace(splits["train"], lengths=lengths)
     return Data(splits["train"], splits.get("validation"), splits["test"])
 
 

@@ -15,6 +15,8 @@ from nni_compress.execution.batches import map_tensors, split_labels
 from nni_compress.execution.modes import keeping_random_state
 from nni_compress.execution.ranks import Ranks
 
+_POOLED_BATCHES = 50  # sorting only within so many keeps the batches random
+
 
 @dataclass(frozen=True)
 class Batches:
@@ -25,6 +27,7 @@ class Batches:
         indices: The samples that belong to this split.
         shuffle: Whether each pass has a new random order, as it does for training.
         part: A rank and the number of ranks. Only that rank's part of each batch is fetched.
+        lengths: Those of all samples, if shuffled batches are to have samples of similar length.
     """
 
     fetch: Callable[[Tensor], Any]
@@ -32,6 +35,7 @@ class Batches:
     batch_size: int
     shuffle: bool = False
     part: tuple[int, int] = (0, 1)
+    lengths: Tensor | None = None
 
     def __len__(self) -> int:
         whole, rest = divmod(len(self.indices), self.batch_size)
@@ -42,7 +46,13 @@ class Batches:
 
     def __iter__(self) -> Iterator[Any]:
         order = self.indices[torch.randperm(len(self.indices))] if self.shuffle else self.indices
-        for indices in order.split(self.batch_size)[: len(self)]:
+        batches = order.split(self.batch_size)[: len(self)]
+        if self.shuffle and self.lengths is not None and batches:
+            pools = torch.cat(batches).split(_POOLED_BATCHES * self.batch_size)
+            order = torch.cat([pool[self.lengths[pool].argsort(stable=True)] for pool in pools])
+            batches = order.split(self.batch_size)
+            batches = tuple(batches[index] for index in torch.randperm(len(batches)))
+        for indices in batches:
             yield self.fetch(indices[self.part[0] :: self.part[1]])
 
     def limited(self, count: int) -> Batches:
