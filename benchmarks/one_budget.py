@@ -28,8 +28,10 @@ import nni_compress as nc
 ALL, ONNX = {"methods": "all"}, {"methods": "all", "runtime": "onnxruntime"}
 DISTILLED, SENTENCES = {"distill_steps": 200}, 4096
 ROWS = {
-    "distilbert-onnx": ONNX | DISTILLED | {"latency": 0.24},
-    "distilbert-bytes": ALL | DISTILLED | {"bytes": 0.125},
+    "distilbert-onnx": ONNX | {"latency": 0.24},
+    "distilbert-fastest": ONNX | DISTILLED | {"latency": 0.135},
+    "distilbert-bytes": ALL | {"bytes": 0.125},
+    "distilbert-smallest": ALL | DISTILLED | {"bytes": 0.07},
     "resnet18-bytes": ALL | {"bytes": 0.15},
     "resnet18-onnx": ONNX | {"latency": 0.37},
     "resnet18-latency": ALL | {"latency": 0.5},

@@ -25,7 +25,8 @@ from nni_compress.training.loop import DivergedError, Trainer
 _Item = TypeVar("_Item")
 # Learning rates, relative to each parameter's root mean square. The second is tried only if the
 # first diverges or brings no improvement.
-_RATES = (2e-3, 2e-4)
+_RATES: Sequence[float] = (2e-3, 2e-4)
+_TRIAL, _SHORTEST_TRIAL = 8, 20  # a trial has one step in so many, and is made only if it has these
 _HELD_OUT = 8  # one batch in this many is held out for validation
 _ENOUGH_HELD_OUT = 16
 
@@ -51,12 +52,19 @@ def better_copy(
 ) -> nn.Module:
     """Return a trained copy that has a smaller `distance`, or else `start` itself."""
     before = distance(start)
-    for rate in _RATES:
+
+    def attempt(count: int, rate: float) -> nn.Module | None:
         with suppress(DivergedError):
-            student = _distil(start, batches, loss_of, steps, rate)
-            if distance(student) < before:
-                return student
-    return start
+            student = _distil(start, batches, loss_of, count, rate)
+            return student if distance(student) < before else None
+        return None
+
+    # A model that is close already is only disturbed by the first rate. A short trial shows that.
+    trial, rates = steps // _TRIAL, _RATES
+    if trial >= _SHORTEST_TRIAL and attempt(trial, rates[0]) is None:
+        rates = rates[1:]
+    students = (attempt(steps, rate) for rate in rates)
+    return next((student for student in students if student is not None), start)
 
 
 def _distil(

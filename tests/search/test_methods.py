@@ -200,3 +200,15 @@ def test_one_slow_timing_does_not_decide(monkeypatch):
     monkeypatch.setattr(CostMeter, "_latencies", lambda *_: [(1, 0.9), (1, 0.4), (1, 0.5)])
     meter = CostMeter(nn.Identity(), torch.ones(1))
     assert [meter.share(nn.Identity(), "latency", limit) for limit in (1, 0.6)] == [0.9, 0.5]
+
+
+def test_a_rate_that_does_harm_is_dropped_after_a_short_trial(monkeypatch):
+    runs = []
+
+    def distil(start, batches, loss_of, steps, rate):
+        runs.append((steps, rate))
+        return rate
+
+    monkeypatch.setattr(student, "_distil", distil)
+    assert student.better_copy(1e-3, [], None, 200, distance=float) == 2e-4
+    assert runs == [(25, 2e-3), (200, 2e-4)]
