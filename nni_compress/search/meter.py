@@ -18,7 +18,7 @@ from torch import nn
 
 from nni_compress.errors import ConfigError
 from nni_compress.execution.batches import to_device
-from nni_compress.formats.onnx.export import export_onnx
+from nni_compress.formats.onnx.export import write_onnx
 from nni_compress.formats.onnx.subject import named_inputs
 from nni_compress.formats.onnx.verify import Session
 from nni_compress.formats.quantized import placeholder
@@ -85,7 +85,9 @@ class CostMeter:
         with TemporaryDirectory() as folder, warnings.catch_warnings():
             warnings.simplefilter("ignore")
             try:
-                export_onnx(model, self._input, file := Path(folder, "m.onnx"), dynamic_axes=None)
+                # A draft's outputs may be little but noise, on which no two runtimes agree.
+                file = Path(folder, "model.onnx")
+                write_onnx(model, self._input, file, is_compared=model is self._dense)
             except RuntimeError as error:
                 raise ConfigError(
                     f'runtime="onnxruntime" needs the model as ONNX, but {error}'

@@ -117,6 +117,8 @@ def test_onnxruntime_times_both_models(monkeypatch):
     meter = CostMeter(model, batches[0], "onnxruntime")
     assert meter.share(nc.quantize(model, batches[0]).model, "latency") > 0
     assert len(set(timed[-10:])) == 2
+    monkeypatch.setattr(Session, "fault", lambda *_: "its outputs differ")
+    assert meter.share(network()[0], "latency") > 0  # a draft is timed all the same
 
 
 def test_max_drop_minimises_bytes():

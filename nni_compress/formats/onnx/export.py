@@ -82,6 +82,20 @@ def export_onnx(
         >>> nc.export_onnx(nn.Linear(8, 4), torch.randn(2, 8), "model.onnx").inputs
         {'input': ('batch', 8)}
     """
+    return write_onnx(model, dummy_input, path, dynamic_axes, cache, forward)
+
+
+def write_onnx(
+    model: nn.Module,
+    dummy_input: Any,
+    path: PathLike,
+    dynamic_axes: DynamicAxes = None,
+    cache: bool = False,
+    forward: Forward | None = None,
+    *,
+    is_compared: bool = True,
+) -> OnnxReport:
+    """Do the work of `export_onnx`. A file that is only to be timed needn't be compared."""
     require_onnx()
     if (target := Path(path).resolve()).is_dir():
         raise ConfigError(f"can't write {str(path)!r}: it is a folder; name a file")
@@ -101,6 +115,7 @@ def export_onnx(
         else:
             run_example(twin, map_tensors(torch.clone, example), forward)
             subjects = {"": subject_of(twin, example, dynamic_axes, forward)}
+            subjects[""].is_compared = is_compared
         names = {f"{file.stem}{part}{file.suffix}": each for part, each in subjects.items()}
         return {name: write_checked(each, file.with_name(name)) for name, each in names.items()}
 

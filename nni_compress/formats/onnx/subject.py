@@ -44,6 +44,7 @@ class Subject:
         sizes: The example's size of each axis that is meant to be free.
         trials: Other sizes of each axis, at which torch runs the model.
         required: The axes without which the file would be useless.
+        is_compared: Whether the file must give torch's outputs for the example.
     """
 
     model: nn.Module
@@ -53,6 +54,7 @@ class Subject:
     sizes: Sizes = field(default_factory=dict)
     trials: dict[str, list[int]] = field(default_factory=dict)
     required: frozenset[str] = frozenset()
+    is_compared: bool = True
 
     def __post_init__(self) -> None:
         self.is_quantized = bool(places_of_weights(self.model))

@@ -75,7 +75,7 @@ class _Writer:
         subject = self._subject
         with Progress("converting"):
             draft, session = self._convert(exporter, free)
-        if fault := session.fault(self._example, self._outputs):
+        if subject.is_compared and (fault := session.fault(self._example, self._outputs)):
             raise ExportError(fault)
         for axis in draft.doubts.keys() & free:
             subject.trials[axis] = sorted({*subject.trials[axis], *draft.doubts[axis]})
