@@ -34,7 +34,8 @@ def programs():
 
 @pytest.mark.parametrize("program", programs())
 def test_a_pages_python_runs_from_top_to_bottom(program, tmp_path):
-    (tmp_path / "page.py").write_text(program)
+    # The examples' models are random, and an unlucky one is damaged enough for a warning.
+    (tmp_path / "page.py").write_text(f"import torch\ntorch.manual_seed(0)\n{program}")
     assert run_python("-W", "error::UserWarning:__main__", "page.py", cwd=tmp_path)
 
 
