@@ -29,7 +29,8 @@ _HEADER_BYTES = 100  # about what a second entry costs in the file's header
 
 def encode_entry(tensor: Tensor) -> tuple[dict[str, Any], dict[str, Tensor]]:
     """Return what the manifest says of a tensor, and its parts by their names' suffixes."""
-    dtype, options = str(tensor.dtype).removeprefix("torch."), []
+    dtype = str(tensor.dtype).removeprefix("torch.")
+    options: list[tuple[dict[str, str], str, dict[str, Tensor]]] = []
     if dtype not in STORED_AS or tensor.dtype in (torch.int8, torch.uint8):
         options.append(({}, *encode(tensor)))
     if dtype in STORED_AS and not tensor.nbytes % STORED_AS[dtype].itemsize:
