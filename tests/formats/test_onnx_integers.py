@@ -95,3 +95,15 @@ def test_a_transformer_avoids_onnxruntimes_slow_operations(tmp_path):
     operations = {node.op_type for node in onnx.load(tmp_path / "model.onnx").graph.node}
     assert {"Softmax", "Sum"} <= operations
     assert "IsNaN" not in operations
+
+
+def test_a_close_call_is_judged_by_the_scale_of_other_outputs(tmp_path):
+    class Summing(nn.Sequential):
+        def forward(self, x):
+            return super().forward(x).sum(1) - self.offset
+
+    model, x = Summing(nn.Linear(64, 2)), torch.randn(1, 12, 64)
+    model.register_buffer("offset", torch.zeros(1, 2))
+    small = nc.quantize(model, x, activations="dynamic").model
+    small.offset += small(x)  # so the example's outputs are nothing but rounding
+    assert nc.export_onnx(small, x, tmp_path / "m.onnx").fixed == {}

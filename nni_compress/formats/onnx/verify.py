@@ -35,7 +35,7 @@ class Session:
 
     def __init__(self, file: Path, operations: set[str], *, is_rounded: bool = False) -> None:
         self._is_rounded = is_rounded
-        self._scales: dict[str, float] = {}  # of each output, on the first inputs that were checked
+        self._scales: dict[str, float] = {}  # the largest of each output, as `note_scales` has seen
         runtime = require_onnx()
         options = runtime.SessionOptions()
         options.log_severity_level = 4  # its errors reach us as exceptions
@@ -49,6 +49,12 @@ class Session:
         feed = {spec.name: inputs[spec.name].numpy() for spec in self._session.get_inputs()}
         pairs = zip(self._session.get_outputs(), self._session.run(None, feed), strict=True)
         return {spec.name: torch.from_numpy(array) for spec, array in pairs}
+
+    def note_scales(self, outputs: Tensors) -> None:
+        """Learn how large outputs can be. Some near zero are disturbed no less by rounding."""
+        for name, tensor in outputs.items():
+            scale = _root_mean_square(tensor[tensor.isfinite()].float())
+            self._scales[name] = max(self._scales.get(name, 0), scale if scale < torch.inf else 0)
 
     def fault(self, inputs: Tensors, expected: Tensors) -> str | None:
         """Say how onnxruntime's outputs differ from torch's, or return None if they agree."""
@@ -97,18 +103,15 @@ class Session:
         )
 
     def _overall_distance(self, name: str, actual: Tensor, expected: Tensor) -> float:
-        """Return the relative error of floats, and for anything else the share that differs.
-
-        A made-up input may give outputs near zero, which rounding disturbs no less than others. So
-        the error is relative to at least the scale that the example's outputs had.
-        """
+        """Return the relative error of floats, and for anything else the share that differs."""
         if actual.shape != expected.shape or not expected.numel():
             return check.difference(actual, expected)
         if not expected.is_floating_point():
             return float((actual != expected).float().mean())
         finite = expected.isfinite()
-        error, scale = (
-            float(each[finite].square().mean().sqrt().nan_to_num(torch.inf))
-            for each in (actual - expected, expected)
-        )
-        return error / max(scale, self._scales.setdefault(name, scale), 1e-30)
+        error, scale = (_root_mean_square(each[finite]) for each in (actual - expected, expected))
+        return error / max(scale, self._scales.get(name, 0), 1e-30)
+
+
+def _root_mean_square(values: Tensor) -> float:
+    return float(values.square().mean().sqrt().nan_to_num(torch.inf))

@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from torch import Tensor
+
 from nni_compress.errors import listing
 from nni_compress.formats.onnx.exporters import Draft, Exporter, exporters_for, reason_of
 from nni_compress.formats.onnx.float_parts import tidy_transformer
@@ -14,6 +16,8 @@ from nni_compress.formats.onnx.subject import Sizes, Subject, Tensors
 from nni_compress.formats.onnx.tidying import tidy_integers
 from nni_compress.formats.onnx.verify import Session
 from nni_compress.support.progress import Progress
+
+_FEW_OUTPUTS = 64
 
 
 class ExportError(RuntimeError):
@@ -75,6 +79,11 @@ class _Writer:
         subject = self._subject
         with Progress("converting"):
             draft, session = self._convert(exporter, free)
+        session.note_scales(self._outputs)
+        # A classifier's few logits may all be near zero, if the example is a close call.
+        if subject.is_quantized and min(map(Tensor.numel, self._outputs.values())) <= _FEW_OUTPUTS:
+            for case in (self._case({a: size}) for a in free for size in subject.trials[a]):
+                session.note_scales(case[1] if case else {})
         if subject.is_compared and (fault := session.fault(self._example, self._outputs)):
             raise ExportError(fault)
         for axis in draft.doubts.keys() & free:
