@@ -1,6 +1,6 @@
 """One call of `auto_compress` for each row, over several draws of the calibration data.
 
-python benchmarks/one_budget.py DATA_FOLDER [ROW ...] [--draws N] [--tune] [--no-distillation]
+python benchmarks/one_budget.py DATA_FOLDER [ROW ...] [--draw N] [--tune] [--no-distillation]
 python benchmarks/one_budget.py DATA_FOLDER ROW --set latency=0.2
 
 Costs are measured again afterwards, on one image or 128 tokens. In onnxruntime the peer is its own
@@ -97,7 +97,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
     parser.add_argument("rows", nargs="*")
-    parser.add_argument("--draws", type=int, default=3)
+    parser.add_argument("--draw", type=int, action="append")
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE")
     parser.add_argument("--tune", action="store_true")
     parser.add_argument("--no-distillation", action="store_true")
@@ -111,7 +111,7 @@ def main():
         options = {k: v for k, v in (ROWS[row] | changes).items() if v is not None}
         if args.no_distillation:
             options.pop("distill_steps", None)
-        draws = range(1 if row.startswith("smollm2") else args.draws)
+        draws = args.draw or range(1 if row.startswith("smollm2") else 3)
         scores = [run(row, options, draw, args) for draw in draws]
         print(f"| {row} | mean | {statistics.mean(scores):.4g} | {options} |", flush=True)
 
