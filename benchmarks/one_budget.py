@@ -1,11 +1,12 @@
 """One call of `auto_compress` for each row, over several draws of the calibration data.
 
 python benchmarks/one_budget.py DATA_FOLDER [ROW ...] [--draw N] [--tune] [--no-distillation]
-python benchmarks/one_budget.py DATA_FOLDER ROW --set latency=0.2
+python benchmarks/one_budget.py DATA_FOLDER ROW --set bytes=0.1
 
 Costs are measured again afterwards, on one image or 128 tokens. In onnxruntime the peer is its own
-int8 of the dense model. With `--set validation=`, `resnet18-macs` also runs with the first release
-on PYTHONPATH.
+int8 of the dense model. Its share of the dense time depends on the CPU, so it is timed first, and
+`latency` is that share over the row's `speedup`. With `--set validation=`, `resnet18-macs` also
+runs with the first release on PYTHONPATH.
 """
 
 import argparse
@@ -28,12 +29,12 @@ import nni_compress as nc
 ALL, ONNX = {"methods": "all"}, {"methods": "all", "runtime": "onnxruntime"}
 DISTILLED, SENTENCES = {"distill_steps": 200}, 4096
 ROWS = {
-    "distilbert-onnx": ONNX | {"latency": 0.24},
-    "distilbert-fastest": ONNX | DISTILLED | {"latency": 0.135},
+    "distilbert-onnx": ONNX | {"speedup": 1.9},
+    "distilbert-fastest": ONNX | DISTILLED | {"speedup": 3.5},
     "distilbert-bytes": ALL | {"bytes": 0.125},
     "distilbert-smallest": ALL | DISTILLED | {"bytes": 0.07},
     "resnet18-bytes": ALL | {"bytes": 0.15},
-    "resnet18-onnx": ONNX | {"latency": 0.37},
+    "resnet18-onnx": ONNX | {"speedup": 1.02},
     "resnet18-latency": ALL | {"latency": 0.5},
     "resnet18-macs": {"macs": 0.72, "validation": 2},
     "vit-macs": {"methods": ["width", "depth"], "macs": 0.75},
@@ -53,6 +54,19 @@ def compress(task, x, options):
     return nc.shrink(pruner.compress(task.calibration), x)
 
 
+def in_onnx(task, models, x, folder):
+    """The models in onnxruntime, and the peer beside them."""
+    files = {name: folder / f"{name}.onnx" for name in (*models, "peer")}
+    for name, each in models.items():
+        nc.export_onnx(each, x, files[name])
+    onnxruntime_int8(task, files["dense"], files["peer"], is_static=not isinstance(x, dict))
+    return {name: InOnnx(file) for name, file in files.items()}
+
+
+def timed(models, x):
+    return interleaved({name: partial(call, m, x) for name, m in models.items()}, 31)
+
+
 @torch.no_grad()
 def costs(task, model, x, options, folder):
     models = {"dense": task.model, "ours": model}
@@ -63,12 +77,8 @@ def costs(task, model, x, options, folder):
         "macs": nc.profile(model, x).macs / nc.profile(task.model, x).macs,
     }
     if options.get("runtime") == "onnxruntime":
-        files = {name: folder / f"{name}.onnx" for name in (*models, "peer")}
-        for name, each in models.items():
-            nc.export_onnx(each, x, files[name])
-        onnxruntime_int8(task, files["dense"], files["peer"], is_static=not isinstance(x, dict))
-        models = {name: InOnnx(file) for name, file in files.items()}
-    seconds = interleaved({name: partial(call, m, x) for name, m in models.items()}, 15)
+        models = in_onnx(task, models, x, folder)
+    seconds = timed(models, x)
     found["latency"] = seconds["ours"] / seconds["dense"]
     if "peer" in seconds:
         found["speed over the peer"] = seconds["peer"] / seconds["ours"]
@@ -82,6 +92,12 @@ def run(row, options, draw, args):
     x = one_sample(task.calibration[-1])
     if count := options.get("validation"):  # batches from the calibration side
         options = options | {"validation": TASKS[name](args.data, True, draw).score.batches[:count]}
+    if speedup := options.get("speedup"):
+        with tempfile.TemporaryDirectory() as folder:
+            seconds = timed(in_onnx(task, {"dense": task.model}, x, Path(folder)), x)
+        options = {key: value for key, value in options.items() if key != "speedup"}
+        options["latency"] = round(seconds["peer"] / seconds["dense"] / speedup, 3)
+        print(f"asking for latency={options['latency']}")
     result, seconds, memory = time_and_memory(partial(compress, task, x, options))
     print(result.report)
     with tempfile.TemporaryDirectory() as folder:

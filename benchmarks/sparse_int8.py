@@ -1,23 +1,29 @@
 """Int8 layers that skip 1x4 blocks of zeros, beside our dense int8 and onnxruntime's.
 
-python benchmarks/sparse_int8.py
+python benchmarks/sparse_int8.py [MODEL_FILE]
 
 Each is timed from float input to float output. With ATEN_CPU_CAPABILITY=avx2 our kernels leave
 AVX-512 alone, but onnxruntime doesn't. The peak is that of a loop of nothing but the kernel's
 multiply-adds, and only those with non-zero blocks count towards it. It needs a C compiler.
+
+MODEL_FILE is the `model.safetensors` from `configs/distilbert_sparse_int8.yaml`, which is then
+timed as a whole on one text of 128 tokens.
 """
 
+import copy
 import ctypes
 import logging
 import subprocess
+import sys
 import tempfile
 import warnings
 from functools import partial
 from pathlib import Path
 
 import torch
+import transformers
 from measure import describe_machine, interleaved, verdict
-from quantizing import InOnnx, onnxruntime_int8
+from quantizing import InOnnx, call, onnxruntime_int8
 from torch import nn
 
 import nni_compress as nc
@@ -65,8 +71,27 @@ def one_layer(outputs, inputs, tokens, sparsity, folder):
     return f"{times} | {gain:.2f}x | {share:.0%} | {verdict(gain >= TARGETS[tokens, sparsity])}"
 
 
+def whole_model(file, folder):
+    name = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+    dense = transformers.AutoModelForSequenceClassification.from_pretrained(name).eval()
+    ids = torch.randint(999, 9999, (1, 128))
+    x = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+    nc.export_onnx(dense, x, folder / "float.onnx")
+    onnxruntime_int8(None, folder / "float.onnx", folder / "peer.onnx", is_static=False)
+    models = {
+        "float": dense,
+        "peer": InOnnx(folder / "peer.onnx", torch.get_num_threads()),
+        "dense": nc.quantize(dense, x).model,
+        "sparse": nc.load(copy.deepcopy(dense), file).eval(),
+    }
+    seconds = interleaved({key: partial(call, m, x) for key, m in models.items()}, rounds=31)
+    times = ", ".join(f"{key} {1000 * value:.1f} ms" for key, value in seconds.items())
+    gain = seconds["peer"] / seconds["sparse"]
+    return f"DistilBERT: {times}; {gain:.2f}x the peer's speed, {verdict(gain > 1)}"
+
+
 @torch.no_grad()
-def main(folder):
+def main(folder, file=None):
     for threads in (1, 2):
         torch.set_num_threads(threads)
         print(describe_machine(), SET)
@@ -75,10 +100,13 @@ def main(folder):
             for shape in [(3072, 768), (768, 3072)]:
                 cells = one_layer(*shape, tokens, sparsity, folder)
                 print(f"| {shape[0]}x{shape[1]} | {tokens} | {sparsity:.0%} | {cells} |")
+        if file:
+            print(whole_model(file, folder))
 
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
+    transformers.logging.disable_progress_bar()
     with tempfile.TemporaryDirectory() as name:
-        main(Path(name))
+        main(Path(name), *sys.argv[1:])
