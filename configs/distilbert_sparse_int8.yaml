@@ -7,7 +7,7 @@ data:
   train: ../data/sst2/train.tsv
   test: ../data/sst2/dev.tsv
   group_by_length: true
-  limit: {train: 22400, validation: 512}
+  limit: {train: 16000, validation: 512}
 stages:
   - prune:
       pruner: agp
@@ -19,8 +19,8 @@ stages:
           block_shape: [1, 4]
           initial_sparsity: 0.5
           final_sparsity: 0.8
-          end_step: 1000
-          frequency: 200
+          end_step: 750
+          frequency: 150
       train:
         epochs: 3
         optimizer: {name: AdamW, lr: 1e-4, fused: true}
