@@ -133,12 +133,20 @@ def _neighbours(
         return value if measure == ERROR else math.log(value)
 
     own = distance(fidelity.value)
-    floor = min(own, distance(baseline.fidelity.value)) if baseline else 0
+    # The cuts cause what plain int8 doesn't. But a few samples may show no difference between the
+    # two, and deeper cuts would then seem free. So the cuts get at least half of the distance, and
+    # where samples are counted, half a sample.
+    of_cuts = max(
+        own - (distance(baseline.fidelity.value) if baseline else 0),
+        abs(own) / 2,
+        0.5 / max(fidelity.samples, 1) if measure == AGREEMENT else 0,
+    )
     predicted = builder.predicted(best.cuts)[kind]
     for multiple in _NEIGHBOURS:
         cuts = builder.allocate({kind: multiple * predicted}, is_rough=True)
         if cuts and (ratio := builder.predicted(cuts)[kind] / predicted) <= multiple:
-            far = min(floor + (own - floor) * (builder.error(cuts) / error) ** power, 700)
+            far = own + of_cuts * ((builder.error(cuts) / error) ** power - 1)
+            far = min(max(far, min(own, 0)), 700)
             sign = -1 if measure in (AGREEMENT, COSINE) else 1
             yield Neighbour(
                 kind, ratio * best.costs[kind], far if measure == ERROR else math.exp(sign * far)

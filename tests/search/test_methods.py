@@ -87,6 +87,15 @@ def test_all_methods_meet_in_a_language_model_and_each_is_reported(tmp_path):
     assert estimates[0] > report.fidelity.value > estimates[-1]
 
 
+def test_deeper_cuts_are_not_promised_for_free_when_every_held_out_sample_agrees():
+    model, batches = network()
+    model[4].bias.data[0] = 10
+    report = nc.auto_compress(model, batches[0], batches, bytes=0.1, methods="all").report
+    assert report.fidelity.value == report.plain_int8.fidelity.value == 1
+    estimates = [each.fidelity for each in report.neighbours]
+    assert estimates[0] < estimates[1] < estimates[-1] == 1
+
+
 def test_a_budget_that_cant_be_met_says_what_can():
     model, batches = network()
     with pytest.raises(nc.ConfigError, match=r"smallest that can be reached is bytes=0\.1"):
