@@ -87,6 +87,7 @@ def check_offloaded_stages(stages: Sequence[Spec]) -> None:
 def _train(given: Any, path: KeyPath, folder: Path) -> Spec:
     keys = dict.fromkeys(["optimizer", "scheduler"], object) | {
         "epochs": values.integer(0),
+        "steps_per_epoch": values.integer(1),
         "label_smoothing": values.SHARE,
         "precision": values.one_of(["fp32", "bf16", "fp16"]),
         "distill": values.instance((bool, Mapping), "true, false, or a mapping of settings"),
@@ -96,7 +97,8 @@ def _train(given: Any, path: KeyPath, folder: Path) -> Spec:
     if "scheduler" in spec:
         spec["scheduler"] = _named(spec["scheduler"], None, (*path, "scheduler"), folder)
     if (distill := spec.pop("distill", False)) is not False:
-        schemas = {"weight": values.SHARE, "temperature": values.number(0, inclusive=False)}
+        positive = values.number(0, inclusive=False)
+        schemas = {"weight": values.SHARE, "temperature": positive, "hidden": positive}
         own = section({} if distill is True else distill, schemas, (*path, "distill"))
         spec["distill"] = {"weight": 0.5, "temperature": 2.0} | own
     return spec

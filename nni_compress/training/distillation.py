@@ -1,13 +1,17 @@
-"""The loss with which a compressed model learns to imitate its teacher."""
+"""The losses with which a compressed model learns to imitate its teacher."""
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional as F
 
 from nni_compress.errors import ConfigError
+from nni_compress.execution.batches import tensors_in
 from nni_compress.execution.outputs import LOGITS, predictions
 from nni_compress.execution.padding import without_padding
 
@@ -49,3 +53,35 @@ def distillation_loss(
     if path == LOGITS and student.ndim in (2, 3) and student.shape[-1] > 1:
         return kd_loss(student, teacher, temperature)
     return F.mse_loss(student, teacher)
+
+
+@contextmanager
+def hidden_states(model: nn.Module, blocks: Iterable[str]) -> Iterator[dict[str, Tensor]]:
+    """Yield a dict that receives the output of each of these blocks, by name, as the model runs."""
+    states: dict[str, Tensor] = {}
+
+    def keep(name: str, _: nn.Module, __: Any, output: Any) -> None:
+        if (state := next(tensors_in(output), None)) is not None:
+            states[name] = state.clone()
+
+    with ExitStack() as stack:
+        for name in blocks:
+            hook = model.get_submodule(name).register_forward_hook(partial(keep, name))
+            stack.enter_context(hook)
+        yield states
+
+
+def hidden_errors(
+    ours: Mapping[str, Tensor], theirs: Mapping[str, Tensor], blocks: Mapping[str, str], batch: Any
+) -> list[Tensor]:
+    """Return the relative squared error of each block that has kept its width, without padding.
+
+    Args:
+        blocks: For each block of the model, the teacher's block whose output it should give.
+    """
+    errors = []
+    for own, other in blocks.items():
+        if own in ours and other in theirs and ours[own].shape == theirs[other].shape:
+            actual, wanted = (without_padding(t.float(), batch) for t in (ours[own], theirs[other]))
+            errors.append((actual - wanted).square().mean() / wanted.square().mean().clamp(1e-30))
+    return errors

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack, suppress
-from functools import partial
+from contextlib import suppress
 from typing import Any, TypeVar
 
 import torch
@@ -13,13 +12,12 @@ from torch import Tensor, nn
 
 from nni_compress.calibration.data import Calibration
 from nni_compress.errors import ConfigError
-from nni_compress.execution.batches import device_of, map_tensors, tensors_in
+from nni_compress.execution.batches import device_of, map_tensors
 from nni_compress.execution.models import clean_copy
 from nni_compress.execution.modes import evaluating, gradients_in_eval_mode, keeping_random_state
-from nni_compress.execution.padding import without_padding
 from nni_compress.execution.tensors import index_tensors
 from nni_compress.pruners.mask_set import finalize, hold_zeros
-from nni_compress.training.distillation import distillation_loss
+from nni_compress.training.distillation import distillation_loss, hidden_errors, hidden_states
 from nni_compress.training.loop import DivergedError, Trainer
 
 _Item = TypeVar("_Item")
@@ -113,14 +111,11 @@ def imitate(
     training, held = hold_out(data.batches_on(device_of(model)))
 
     def losses(student: nn.Module, batch: Any) -> tuple[Tensor, list[Tensor]]:
-        with torch.no_grad():
-            wanted, theirs = _run_with_states(teacher, list(blocks.values()), data, batch)
-        outputs, ours = _run_with_states(
-            student, list(blocks), data, map_tensors(to_float32, batch)
-        )
-        pairs = [(ours[a], theirs[b]) for a, b in blocks.items() if a in ours and b in theirs]
-        errors = [_relative_error(*pair, batch) for pair in pairs if pair[0].shape == pair[1].shape]
-        return distillation_loss(outputs, wanted, batch), errors
+        with torch.no_grad(), hidden_states(teacher, blocks.values()) as theirs:
+            wanted = data.run(teacher, batch)
+        with hidden_states(student, blocks) as ours:
+            outputs = data.run(student, map_tensors(to_float32, batch))
+        return distillation_loss(outputs, wanted, batch), hidden_errors(ours, theirs, blocks, batch)
 
     def loss_of(student: nn.Module, batch: Any) -> Tensor:
         at_outputs, inside = losses(student, batch)
@@ -142,25 +137,3 @@ def imitate(
     for name, parameter in result.named_parameters():
         parameter.detach().copy_(learnt[name].tensor.detach())
     return result
-
-
-def _run_with_states(
-    model: nn.Module, blocks: Sequence[str], data: Calibration, batch: Any
-) -> tuple[Any, dict[str, Tensor]]:
-    states: dict[str, Tensor] = {}
-
-    def keep(name: str, _: nn.Module, __: Any, output: Any) -> None:
-        if (state := next(tensors_in(output), None)) is not None:
-            states[name] = state.clone()
-
-    with ExitStack() as stack:
-        for name in blocks:
-            stack.enter_context(
-                model.get_submodule(name).register_forward_hook(partial(keep, name))
-            )
-        return data.run(model, batch), states
-
-
-def _relative_error(actual: Tensor, expected: Tensor, batch: Any) -> Tensor:
-    actual, expected = without_padding(actual, batch), without_padding(expected.float(), batch)
-    return (actual - expected).square().mean() / expected.square().mean().clamp(min=1e-30)

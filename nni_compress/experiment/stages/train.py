@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import islice
+from operator import length_hint
 from typing import Any
 
 import torch
@@ -17,12 +21,27 @@ from nni_compress.experiment.log import RunLog
 from nni_compress.experiment.optimizers import make_optimizer, make_scheduler, steps_per_batch
 from nni_compress.experiment.sections import Spec
 from nni_compress.experiment.stages.base import Stage
+from nni_compress.layers.blocks import outermost_stacks
 from nni_compress.pruners.base import Pruner
-from nni_compress.training.distillation import distillation_loss
+from nni_compress.training.distillation import distillation_loss, hidden_errors, hidden_states
 from nni_compress.training.loop import Trainer
 from nni_compress.training.task import labelled
 
 _PRECISIONS = {"bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+@dataclass(frozen=True)
+class _FirstBatches:
+    """At most `count` batches of each pass. Shuffled data gives other ones each time."""
+
+    batches: Iterable[Any]
+    count: int
+
+    def __iter__(self) -> Iterator[Any]:
+        return islice(self.batches, self.count)
+
+    def __len__(self) -> int:
+        return min(self.count, length_hint(self.batches, self.count))
 
 
 class TrainStage(Stage):
@@ -36,6 +55,8 @@ class TrainStage(Stage):
         super().__init__(job, settings)
         self.epochs, self.done = settings["epochs"], 0
         self._batches = job.data.train_part(job.ranks)
+        if "steps_per_epoch" in settings:
+            self._batches = _FirstBatches(self._batches, settings["steps_per_epoch"])
         if len(split_labels(job.batch)[1]) < job.ranks.size:
             raise ConfigError(f"{job.ranks.size} ranks share each batch; raise data.batch_size")
         with inside("optimizer"):
@@ -53,19 +74,37 @@ class TrainStage(Stage):
                 self.trainer.scheduler = make_scheduler(optimizer, settings["scheduler"], length)
                 self.trainer.schedules_steps = by_step
 
+    @cached_property
+    def _matched_blocks(self) -> dict[str, str]:
+        """The blocks that imitate their namesakes: those of the stacks that have lost none."""
+        if self.job.dense is None or "hidden" not in self.settings["distill"]:
+            return {}
+        theirs = outermost_stacks(self.job.dense)
+        stacks = (stack for stack in outermost_stacks(self.job.model) if stack in theirs)
+        return {name: name for stack in stacks for name in stack}
+
     def _loss(self, model: nn.Module, batch: Any) -> Tensor:
-        task, distill = self.job.task, self.settings.get("distill")
-        outputs = task.forward(model, batch)
-        loss = task.loss(outputs, batch, self.settings.get("label_smoothing", 0.0))
-        if distill is None or self.job.dense is None:
-            return loss
-        with torch.no_grad():
-            teacher_outputs = task.forward(self.job.dense.eval(), batch)
+        task, dense, distill = self.job.task, self.job.dense, self.settings.get("distill")
+        smoothing = self.settings.get("label_smoothing", 0.0)
+        if distill is None or dense is None:
+            return task.loss(task.forward(model, batch), batch, smoothing)
+        blocks, (inputs, labels) = self._matched_blocks, split_labels(batch)
+        with hidden_states(self.job.model, blocks) as ours:
+            outputs = task.forward(model, batch)
+        loss = task.loss(outputs, batch, smoothing)
+        with torch.no_grad(), hidden_states(dense, blocks) as theirs:
+            teacher_outputs = task.forward(dense.eval(), batch)
         if task.own_loss is None:  # the outputs are logits; compare them at labelled positions
-            labels = split_labels(batch)[1]
             outputs = {LOGITS: labelled(outputs, labels)[0]}
             teacher_outputs = {LOGITS: labelled(teacher_outputs, labels)[0]}
         imitation = distillation_loss(outputs, teacher_outputs, batch, distill["temperature"])
+        if "hidden" in distill:
+            if not (errors := hidden_errors(ours, theirs, blocks, inputs)):
+                raise ConfigError(
+                    "distill: 'hidden' needs a stack of blocks that has kept its depth and its "
+                    "width, and this model has none; remove it"
+                )
+            imitation = imitation + distill["hidden"] * sum(errors)
         return torch.lerp(loss, imitation.to(loss), distill["weight"])
 
     def run(self, log: RunLog) -> Iterator[None]:
