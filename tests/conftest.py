@@ -1,3 +1,5 @@
+import gc
+
 import pytest
 import torch
 from hypothesis import settings
@@ -6,6 +8,11 @@ from nni_compress.pruners import compile_sparse as compiling
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    # The libraries' objects live to the end. Scanning them takes a second in each full collection.
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

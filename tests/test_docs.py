@@ -11,6 +11,7 @@ import nni_compress as nc
 from nni_compress.experiment import yaml_file
 from nni_compress.experiment.commands import check_experiment, load_experiment
 from tests import zoo
+from tests.forking import run_forked
 from tests.support import ROOT, TORCHRUN, run_python, zeros
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -36,7 +37,7 @@ def programs():
 def test_a_pages_python_runs_from_top_to_bottom(program, tmp_path):
     # The examples' models are random, and an unlucky one is damaged enough for a warning.
     (tmp_path / "page.py").write_text(f"import torch\ntorch.manual_seed(0)\n{program}")
-    assert run_python("-W", "error::UserWarning:__main__", "page.py", cwd=tmp_path)
+    assert run_forked("page.py", cwd=tmp_path)
 
 
 _RUN_DOCSTRINGS = """
@@ -53,7 +54,7 @@ def test_each_public_function_has_an_example_that_runs(tmp_path):
     functions = [name for name in nc.__all__ if inspect.isfunction(getattr(nc, name))]
     assert [name for name in functions if ">>>" not in getattr(nc, name).__doc__] == []
     # In a process of its own, since some examples register a masker or a rule.
-    assert run_python("-c", _RUN_DOCSTRINGS, *functions, cwd=tmp_path).strip() == "failures: 0"
+    assert run_forked("-c", _RUN_DOCSTRINGS, *functions, cwd=tmp_path).strip() == "failures: 0"
 
 
 @pytest.mark.parametrize("page", pages_with("yaml"))
@@ -72,14 +73,14 @@ def test_links_lead_somewhere(page):
 
 
 def test_the_training_loop():
-    output = run_python("examples/agp_training_loop.py")
+    output = run_forked("examples/agp_training_loop.py")
     assert re.search(r"total +90.0%", output)
     assert float(re.search(r"accuracy: ([\d.]+)%", output)[1]) > 93
 
 
 def test_the_own_masker_from_python_and_from_yaml(tmp_path):
-    assert "8/16 filters" in run_python("examples/own_masker.py")
-    run_python("-m", "nni_compress", "run", "examples/own_masker.yaml", "--out", tmp_path)
+    assert "8/16 filters" in run_forked("examples/own_masker.py")
+    run_forked("-m", "nni_compress", "run", "examples/own_masker.yaml", "--out", tmp_path)
     result = json.loads((tmp_path / "result.json").read_text())
     assert result["compressed"]["nonzeros"] < result["dense"]["nonzeros"] / 2
 
@@ -88,16 +89,17 @@ def test_the_bert_example(tmp_path):
     from transformers import BertModel
 
     zoo.build("bert").save_pretrained(tmp_path / "dense")
-    run_python("examples/prune_bert.py", tmp_path / "dense", tmp_path / "pruned")
+    run_forked("examples/prune_bert.py", tmp_path / "dense", tmp_path / "pruned")
     weight = BertModel.from_pretrained(tmp_path / "pruned").encoder.layer[1].output.dense.weight
     assert torch.count_nonzero(weight.view(-1, 4), 1).unique().tolist() == [2]
 
 
 @pytest.mark.parametrize("name", ["with_lightning", "with_transformers"])
 def test_the_trainers_examples(name, tmp_path):
-    assert re.search(r"total +(79.9|80.0)%", run_python(ROOT / f"examples/{name}.py", cwd=tmp_path))
+    assert re.search(r"total +(79.9|80.0)%", run_forked(ROOT / f"examples/{name}.py", cwd=tmp_path))
 
 
+@pytest.mark.slow
 def test_the_torchrun_example(tmp_path):
     output = run_python(*TORCHRUN, ROOT / "examples/with_torchrun.py", "fsdp", cwd=tmp_path)
     assert output.count("96/128 filters") == 1

@@ -11,7 +11,7 @@ from nni_compress.execution.batches import split_labels
 from nni_compress.experiment.commands import load_experiment
 from nni_compress.experiment.job import make_job
 from tests.experiment import tiny
-from tests.support import run_python
+from tests.forking import run_forked
 
 CUT = "[prune: {{pruner: l1, config_list: {{op_names: {}, sparsity: 0.5}}}}, shrink]"
 FACTORY = """
@@ -66,7 +66,7 @@ def test_a_factory_in_another_process(run, tmp_path, file):
     (tmp_path / file).write_text(FACTORY)
     _, result = run(f"{{factory: '{file}:build', args: {{width: 8}}}}", "digits", "1")
     script = f"{result['load']['safetensors']}\nprint(model[1].out_features)"
-    assert run_python("-c", script).strip() == "4"
+    assert run_forked("-c", script).strip() == "4"
 
 
 @pytest.mark.parametrize(

@@ -27,6 +27,7 @@ def run_template(cli, folder, template, data, *overrides):
 def test_images(cli, tmp_path):
     tiny.write_photos(tmp_path / "photos", ["cat", "goldfish", "tench"])
     small = ["model.timm=test_resnet", "model.pretrained=false"]
+    small.append("model.args.pretrained_cfg_overlay={input_size: [3, 64, 64]}")
     result = run_template(cli, tmp_path, "images", "photos", *small)
     assert result["classes"] == ["cat", "goldfish", "tench"]
     assert result["layers"]["dense"][-1]["params"] == 3 * (96 + 1)

@@ -8,8 +8,8 @@ from safetensors.torch import load_file
 import nni_compress as nc
 from nni_compress.formats import pretrained
 from tests import zoo
+from tests.forking import run_forked
 from tests.search.test_depth import build, steps_of_generation
-from tests.support import run_python
 
 helpers = pytest.importorskip("compressed_tensors.compressors.pack_quantized.helpers")
 pytestmark = pytest.mark.filterwarnings("ignore:.*badly damaged")
@@ -52,7 +52,7 @@ model = transformers.AutoModelForCausalLM.from_pretrained({str(tmp_path)!r})
 logits = model(torch.arange(9)[None]).logits
 torch.testing.assert_close(logits, torch.load({str(tmp_path / "expected.pt")!r}), atol=1e-5, rtol=0)
 """
-    run_python("-c", program)
+    run_forked("-c", program)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

@@ -7,7 +7,8 @@ from torch import nn
 
 import nni_compress as nc
 from tests import zoo
-from tests.support import assert_same, default, mlp, run_python, snapshot
+from tests.forking import run_forked
+from tests.support import assert_same, default, mlp, snapshot
 from tests.surgery.support import Net
 
 SIZES = {"vocab_size": 50, "hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2}
@@ -177,7 +178,7 @@ class TestUniform:
             "m = transformers.AutoModelForCausalLM.from_pretrained('.'); "
             "print(torch.allclose(m(**x).logits, y, atol=1e-5))"
         )
-        assert run_python("-c", program, cwd=tmp_path).strip() == "True"
+        assert run_forked("-c", program, cwd=tmp_path).strip() == "True"
 
     def test_what_it_cannot_do_is_refused_with_the_reason(self):
         with pytest.raises(nc.ConfigError, match="can't be met.*uniform=True"):

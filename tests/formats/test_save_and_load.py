@@ -12,7 +12,8 @@ import nni_compress as nc
 from nni_compress.formats import coding
 from nni_compress.formats.model_file import read_model_file
 from tests import zoo
-from tests.support import assert_same, cnn, default, mlp, named, run_python, sgd, snapshot
+from tests.forking import run_forked
+from tests.support import assert_same, cnn, default, mlp, named, sgd, snapshot
 from tests.surgery.support import assert_computes_the_same, prune_and_shrink
 
 
@@ -54,7 +55,7 @@ pickle.load = pickle.loads = torch.load = None
 model = nni_compress.load(cnn(), {str(tmp_path / "model.safetensors")!r})
 print(model.eval()(torch.ones(1, 4, 5, 5)).tolist())
 """
-    assert json.loads(run_python("-c", script)) == small(torch.ones(1, 4, 5, 5)).tolist()
+    assert json.loads(run_forked("-c", script)) == small(torch.ones(1, 4, 5, 5)).tolist()
 
 
 @pytest.mark.parametrize("name", ["gpt2", "llama", "lstm"])

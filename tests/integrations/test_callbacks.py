@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader
 import nni_compress as nc
 from nni_compress.integrations import lightning as for_lightning
 from nni_compress.integrations import transformers as for_transformers
+from tests.forking import run_forked
 from tests.integrations import trainers
 from tests.integrations.trainers import LAYER, LAYERS, RECIPES, RUNS, outcome
 from tests.support import assert_same, run_python, traces_of_pruning, zeros
@@ -34,7 +35,7 @@ def test_saving_changes_nothing_and_a_new_process_resumes_to_the_same_end(name, 
         (moved := tmp_path / "moved" / recipe).mkdir(parents=True)
         for stop in STOPS[name]:
             shutil.move(tmp_path / recipe / stop, moved / stop)
-    run_python("-m", "tests.integrations.trainers", name, tmp_path / "moved")
+    run_forked("-m", "tests.integrations.trainers", name, tmp_path / "moved")
     for recipe in RECIPES:
         for stop in STOPS[name]:
             resumed = torch.load(tmp_path / "moved" / recipe / f"{stop}.outcome")
@@ -171,7 +172,7 @@ if __name__ == "__main__":
 """
 
 
-@pytest.mark.parametrize("strategy", ["ddp", "ddp_spawn"])
+@pytest.mark.parametrize("strategy", ["ddp", pytest.param("ddp_spawn", marks=pytest.mark.slow)])
 def test_lightnings_ranks_end_with_the_same_sparse_weights(strategy, tmp_path):
     (tmp_path / "script.py").write_text(DDP)
     run_python(tmp_path / "script.py", strategy, tmp_path)

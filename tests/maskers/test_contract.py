@@ -53,6 +53,7 @@ class Run:
             **arguments,
         )
         self.calibration = images(seed=9) if calibrated else None
+        self.parts = self.model, self.optimizer, self.pruner
 
     def compress(self):
         return self.pruner.compress(self.calibration, loss=cross_entropy)
@@ -116,29 +117,25 @@ class TestContract:
         assert model.fc.weight.any(1).all()
         assert all(parameter.isfinite().all() for parameter in parameters)
 
-    @pytest.mark.parametrize("stop", [1, 4])
-    def test_resumes_bit_for_bit(self, masker, schedule, calibrated, stop):
-        whole = Run(masker, schedule, calibrated)
+    def test_resumes_bit_for_bit(self, masker, schedule, calibrated):
+        whole, files = Run(masker, schedule, calibrated), {1: io.BytesIO(), 4: io.BytesIO()}
         whole.compress()
-        whole.advance(range(stop))
-        file = io.BytesIO()
-        torch.save(
-            [part.state_dict() for part in (whole.model, whole.optimizer, whole.pruner)], file
-        )
-        whole.advance(range(stop, 3 * EPOCHS))
+        for step in range(3 * EPOCHS):
+            if step in files:
+                torch.save([part.state_dict() for part in whole.parts], files[step])
+            whole.advance([step])
 
-        resumed = Run(masker, schedule, calibrated, seed=1)
-        resumed.compress()
-        states = torch.load(io.BytesIO(file.getvalue()), weights_only=True)
-        for part, state in zip(
-            (resumed.model, resumed.optimizer, resumed.pruner), states, strict=True
-        ):
-            part.load_state_dict(state)
-        resumed.advance(range(stop, 3 * EPOCHS))
+        for stop, file in files.items():
+            resumed = Run(masker, schedule, calibrated, seed=1)
+            resumed.compress()
+            states = torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+            for part, state in zip(resumed.parts, states, strict=True):
+                part.load_state_dict(state)
+            resumed.advance(range(stop, 3 * EPOCHS))
 
-        assert_same(resumed.pruner.masks, whole.pruner.masks)
-        assert_same(snapshot(resumed.model), snapshot(whole.model))
-        assert resumed.pruner.report() == whole.pruner.report()
+            assert_same(resumed.pruner.masks, whole.pruner.masks)
+            assert_same(snapshot(resumed.model), snapshot(whole.model))
+            assert resumed.pruner.report() == whole.pruner.report()
 
 
 @pytest.mark.parametrize(

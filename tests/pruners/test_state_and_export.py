@@ -2,6 +2,7 @@ import pytest
 import torch
 
 import nni_compress as nc
+from tests.forking import run_forked
 from tests.support import (
     CONVS,
     assert_same,
@@ -11,7 +12,6 @@ from tests.support import (
     images,
     linear,
     mlp,
-    run_python,
     snapshot,
     traces_of_pruning,
     train,
@@ -46,7 +46,7 @@ import torch; torch.set_num_threads({torch.get_num_threads()})
 from tests.pruners.test_state_and_export import train_epochs
 train_epochs(3, 6, load={str(file)!r}, save={str(file)!r})
 """
-    run_python("-c", script)
+    run_forked("-c", script)
     assert_same(dict(torch.load(file)[1]), snapshot(train_epochs(0, 6)))
 
 
