@@ -1,20 +1,20 @@
 """Int8 layers that skip 1x4 blocks of zeros, beside our dense int8 and onnxruntime's.
 
-python benchmarks/sparse_int8.py [MODEL_FILE]
+python benchmarks/sparse_int8.py [MODEL_FILE] [--instructions avx2]
 
-Each is timed from float input to float output. With ATEN_CPU_CAPABILITY=avx2 our kernels leave
-AVX-512 alone, but onnxruntime doesn't. The peak is that of a loop of nothing but the kernel's
-multiply-adds, and only those with non-zero blocks count towards it. It needs a C compiler.
+Each is timed from float input to float output. `--instructions` holds our kernels to an older set,
+but not onnxruntime's. The peak is that of a loop of nothing but the kernel's multiply-adds, and
+only those with non-zero blocks count towards it. It needs a C compiler.
 
 MODEL_FILE is the `model.safetensors` from `configs/distilbert_sparse_int8.yaml`, which is then
 timed as a whole on one text of 128 tokens.
 """
 
+import argparse
 import copy
 import ctypes
 import logging
 import subprocess
-import sys
 import tempfile
 import warnings
 from functools import partial
@@ -27,20 +27,21 @@ from quantizing import InOnnx, call, onnxruntime_int8
 from torch import nn
 
 import nni_compress as nc
-from nni_compress.kernels.native import INSTRUCTION_SETS
-from nni_compress.kernels.sparse.operators import INSTRUCTIONS
+from nni_compress.kernels.integer import operators as dense_kernel
+from nni_compress.kernels.native import INSTRUCTION_SETS, usable_sets
+from nni_compress.kernels.sparse import operators as sparse_kernel
 from nni_compress.pruners.compile_sparse import sparse_form
 
 TARGETS = {(128, 0.8): 1.8, (128, 0.9): 2.6, (1, 0.9): 2}
-SET = INSTRUCTION_SETS[INSTRUCTIONS]
 STEPS, CHAINS = 20_000, 12
 
 
 def peak_loop(folder):
     """Return a function that only multiplies and adds, and how many products of bytes it makes."""
-    register, width = ("zmm", 64) if "512" in SET else ("ymm", 32)
+    name = INSTRUCTION_SETS[sparse_kernel.INSTRUCTIONS]
+    register, width = ("zmm", 64) if "512" in name else ("ymm", 32)
     step = "vpmaddubsw R14, R15, R13; vpmaddwd R15, R13, R13; vpaddd R13, R{0}, R{0}"
-    if "vnni" in SET:
+    if "vnni" in name:
         step = "%{{vex%}} " * (width == 32) + "vpdpbusd R14, R15, R{0}"
     body = "; ".join(map(step.format, range(CHAINS))).replace("R", f"%%{register}")
     source = f'void run() {{ for (int i = 0; i < {STEPS}; i++) __asm__ volatile("{body}" :); }}'
@@ -91,17 +92,24 @@ def whole_model(file, folder):
 
 
 @torch.no_grad()
-def main(folder, file=None):
+def main(folder):
+    sets = [INSTRUCTION_SETS[index] for index in usable_sets(dense_kernel.KERNEL)]
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("file", nargs="?")
+    parser.add_argument("--instructions", choices=sets, default=sets[-1])
+    args = parser.parse_args()
+    for kernel in (dense_kernel, sparse_kernel):
+        kernel.INSTRUCTIONS = INSTRUCTION_SETS.index(args.instructions)
     for threads in (1, 2):
         torch.set_num_threads(threads)
-        print(describe_machine(), SET)
+        print(describe_machine(), args.instructions)
         print("| weight | tokens | zeros | peer, µs | dense | sparse | gain | of the peak | |")
         for tokens, sparsity in TARGETS:
             for shape in [(3072, 768), (768, 3072)]:
                 cells = one_layer(*shape, tokens, sparsity, folder)
                 print(f"| {shape[0]}x{shape[1]} | {tokens} | {sparsity:.0%} | {cells} |")
-        if file:
-            print(whole_model(file, folder))
+        if args.file:
+            print(whole_model(args.file, folder))
 
 
 if __name__ == "__main__":
@@ -109,4 +117,4 @@ if __name__ == "__main__":
     logging.disable(logging.WARNING)
     transformers.logging.disable_progress_bar()
     with tempfile.TemporaryDirectory() as name:
-        main(Path(name), *sys.argv[1:])
+        main(Path(name))
