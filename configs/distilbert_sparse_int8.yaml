@@ -7,7 +7,7 @@ data:
   train: ../data/sst2/train.tsv
   test: ../data/sst2/dev.tsv
   group_by_length: true
-  limit: {train: 16000, validation: 512}
+  limit: {validation: 512}
 stages:
   - prune:
       pruner: agp
@@ -17,19 +17,21 @@ stages:
         - op_types: [Linear]
           op_partial_names: [.layer.]
           block_shape: [1, 4]
-          initial_sparsity: 0.5
+          initial_sparsity: 0.6
           final_sparsity: 0.8
           end_step: 750
-          frequency: 150
+          frequency: 250
       train:
-        epochs: 3
-        optimizer: {name: AdamW, lr: 1e-4, fused: true}
+        epochs: 4
+        steps_per_epoch: 475
+        optimizer: {name: AdamW, lr: 2e-4, fused: true}
         scheduler: {name: OneCycleLR, pct_start: 0.1, anneal_strategy: linear}
-        distill: {weight: 0.9}
+        distill: {weight: 0.9, hidden: 1}
   - qat:
       train:
         epochs: 1
+        steps_per_epoch: 100
         optimizer: {name: AdamW, lr: 2e-5, fused: true}
         scheduler: {name: CosineAnnealingLR, interval: step}
-        distill: {weight: 0.9}
+        distill: {weight: 0.9, hidden: 1}
   - compile_sparse
