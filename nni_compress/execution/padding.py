@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+IGNORED = -100  # marks a position without a label, as `ignore_index` does in torch
+
 
 def named_arguments(
     model: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]
@@ -48,7 +50,9 @@ def real_tokens(
             elif name.endswith("padding_mask"):
                 masks[name] = mask == 0
     if isinstance(tokens := arguments.get("decoder_input_ids"), Tensor):
-        masks.setdefault("decoder_attention_mask", torch.ones_like(tokens, dtype=torch.bool))
+        masks.setdefault(
+            "decoder_attention_mask", _up_to_last_label(tokens, arguments.get("labels"))
+        )
 
     for name in sorted(masks, key=lambda name: name.startswith(("decoder", "tgt")) != in_decoder):
         mask, shape = masks[name], tuple(shape)
@@ -63,6 +67,13 @@ def real_tokens(
                 return orders[0] & orders[1]  # these tokens are real in either order
             return orders[1] if batch_first is False else orders[0]
     return None
+
+
+def _up_to_last_label(tokens: Tensor, labels: Any) -> Tensor:
+    """transformers' collator gives a decoder no mask, and marks its padding only in the labels."""
+    if not isinstance(labels, Tensor) or labels.shape != tokens.shape:
+        return torch.ones_like(tokens, dtype=torch.bool)
+    return (labels != IGNORED).flip(-1).cumsum(-1).flip(-1) > 0
 
 
 def real_indices(

@@ -16,7 +16,8 @@ from torch import Tensor, nn
 from nni_compress.errors import ConfigError
 from nni_compress.execution.batches import split_labels
 from nni_compress.execution.modes import evaluating
-from nni_compress.training.task import IGNORED, METRICS, Task, class_axis, labelled
+from nni_compress.execution.padding import IGNORED
+from nni_compress.training.task import METRICS, Task, class_axis, labelled
 
 
 def check_fit(model: nn.Module, task: Task, batch: Any, class_count: int | None) -> None:

@@ -14,8 +14,9 @@ from torch.nn import functional as F
 
 from nni_compress.errors import ConfigError
 from nni_compress.execution.batches import split_labels
+from nni_compress.execution.padding import IGNORED
 from nni_compress.experiment.data.splits import Batches
-from nni_compress.training.task import IGNORED, METRICS, Task, accuracy, labelled, logits_of
+from nni_compress.training.task import METRICS, Task, accuracy, labelled, logits_of
 
 _Z = NormalDist().inv_cdf(0.975)
 _FIRST_T = (12.7062, 4.3027, 3.1824, 2.7764)  # Student's quantiles where the series is too coarse

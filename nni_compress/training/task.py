@@ -15,8 +15,8 @@ from nni_compress.errors import ConfigError
 from nni_compress.execution.batches import Loss, call_model, device_of, split_labels, to_device
 from nni_compress.execution.modes import evaluating
 from nni_compress.execution.outputs import LOGITS, predictions
+from nni_compress.execution.padding import IGNORED
 
-IGNORED = -100  # marks a position without a label, as `ignore_index` does in torch
 Metric = Callable[[nn.Module, Iterable[Any]], float]
 
 

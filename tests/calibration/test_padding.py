@@ -1,10 +1,11 @@
-"""Padding is left out even where the batch is as large as the sequence is long."""
+"""Padding is left out, even where the batch is as large as the sequence is long."""
 
 import pytest
 import torch
 from torch import nn
 
 import nni_compress as nc
+from tests import zoo
 from tests.support import default
 
 
@@ -27,7 +28,7 @@ class Transposing(nn.Module):
         return self.last(self.encoder(self.first(src).transpose(0, 1), None, src_key_padding_mask))
 
 
-def sums(model, batch, is_sequential):
+def sums(model, batch, is_sequential, kind="default"):
     seen = {}
 
     class Recorder(nc.WeightMasker):
@@ -37,7 +38,7 @@ def sums(model, batch, is_sequential):
             seen[wrapper.label] = wrapper.statistics["sums"].state_dict()
             return wrapper.weight.abs()
 
-    pruner = nc.OneshotPruner(model, default(1e-6), Recorder)
+    pruner = nc.OneshotPruner(model, [{"op_types": [kind], "sparsity": 1e-6}], Recorder)
     pruner.compress([batch])
     pruner.finalize()
     return seen
@@ -69,3 +70,15 @@ def test_a_layer_of_unknown_order_sees_no_padding(is_sequential):
     model = Transposing().eval()
     one, other = (padded(filler, batch_first=True) for filler in (0, torch.arange(8.0)))
     torch.testing.assert_close(sums(model, other, is_sequential), sums(model, one, is_sequential))
+
+
+@pytest.mark.parametrize("is_sequential", [False, True])
+def test_a_decoders_padding_is_known_from_its_labels(is_sequential):
+    model = zoo.build("t5").eval()
+    batch = zoo.inputs_for(model, batch=2, length=6)
+    labels = torch.tensor([[-100, 4, -100, 6, 7], [4, 5, -100, -100, -100]])  # a prompt is real
+    masked = batch | {"decoder_attention_mask": torch.arange(5) < torch.tensor([[5], [2]])}
+    labelled = batch | {"labels": labels}
+    seen, expected = (sums(model, each, is_sequential, "Linear") for each in (labelled, masked))
+    torch.testing.assert_close(seen, expected)
+    assert nc.quantize(model, batch, validation=[labelled]).report.fidelity.samples == 4 + 1

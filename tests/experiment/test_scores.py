@@ -9,10 +9,11 @@ from scipy import stats
 from torch import nn
 from torch.nn import functional as F
 
+from nni_compress.execution.padding import IGNORED
 from nni_compress.experiment.commands import load_experiment
 from nni_compress.experiment.report.page import write_report
 from nni_compress.experiment.scores import Score, count_samples, score
-from nni_compress.training.task import IGNORED, METRICS, Task
+from nni_compress.training.task import METRICS, Task
 from tests.experiment.support import result_in
 from tests.support import ROOT
 

@@ -12,9 +12,9 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from nni_compress.errors import ConfigError
+from nni_compress.execution.padding import IGNORED
 from nni_compress.experiment.data.table import Row
 from nni_compress.support.files import read_text
-from nni_compress.training.task import IGNORED
 
 
 @dataclass(frozen=True)
