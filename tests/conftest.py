@@ -4,6 +4,7 @@ import pytest
 import torch
 from hypothesis import settings
 
+from nni_compress.profiling import timing
 from nni_compress.pruners import compile_sparse as compiling
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -13,6 +14,15 @@ settings.load_profile("seeded")
 def pytest_collection_finish():
     # The libraries' objects live to the end. Scanning them takes a second in each full collection.
     gc.freeze()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _brief_timings():
+    """Most reports time a model for up to a second, and no test asserts such a time."""
+    measure = timing.median_seconds
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(timing, "median_seconds", lambda calls, _, device: measure(calls, 0, device))
+        yield
 
 
 @pytest.fixture(autouse=True)

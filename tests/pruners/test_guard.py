@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 import nni_compress as nc
+from tests.forking import run_forked
 from tests.support import (
     assert_same,
     batches,
@@ -19,7 +20,6 @@ from tests.support import (
     mlp,
     named,
     needs_muon,
-    run_python,
     sgd,
     snapshot,
     traces_of_pruning,
@@ -231,7 +231,7 @@ def runs_our_code():
     return any(name.startswith("nni_compress") for name in files)
 pruner.compress(); print(runs_our_code()); pruner.finalize(); print(runs_our_code())
 """
-    assert run_python("-c", script).split() == ["True", "False"]
+    assert run_forked("-c", script).split() == ["True", "False"]
 
 
 def test_finalize_may_be_called_inside_a_step():
