@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from nni_compress.execution.modes import is_tracing
-from nni_compress.kernels.integer import operators
 from nni_compress.kernels.integer.deferred import Deferred
 
 # Takes a layer's input and returns its output, or None if the long way must be taken after all.
@@ -17,22 +16,16 @@ Repeat = Callable[[Tensor], Tensor | None]
 
 
 class Shortcut:
-    """Holds one way to repeat a call, for as long as all that it depends on stays the same.
+    """A way to repeat a call, if there is one, and a `key` of all that this depends on.
 
     Copies and pickles of it are empty, since it holds addresses.
     """
 
-    def __init__(self) -> None:
-        self._latest: tuple[Any, Repeat | None] = None, None
+    def __init__(self, key: Any, repeat: Repeat | None) -> None:
+        self.key, self.repeat = key, repeat
 
     def __reduce__(self) -> tuple[Any, ...]:
         return tuple, ()
-
-    def get(self, key: Any, prepare: Callable[[], Repeat | None]) -> Repeat | None:
-        known, repeat = self._latest
-        if known != key:
-            self._latest = _, repeat = key, prepare()
-        return repeat
 
 
 def is_plain(x: Any, bias: Tensor | None) -> bool:
@@ -48,6 +41,5 @@ def is_plain(x: Any, bias: Tensor | None) -> bool:
 
 
 def state_of(tensors: Iterable[Tensor | None]) -> list[Any]:
-    """Return something that changes if a tensor is replaced or written to, or the kernel is."""
-    found = [(t.data_ptr(), t.is_inference() or t._version) for t in tensors if t is not None]
-    return [*found, operators.INSTRUCTIONS]
+    """Return something that changes if a tensor is replaced or written to."""
+    return [(t.data_ptr(), t.is_inference() or t._version) for t in tensors if t is not None]

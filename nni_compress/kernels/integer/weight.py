@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from functools import partial
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -28,7 +29,11 @@ from nni_compress.layers.calls import LayerCall
 from nni_compress.layers.layout import Axis
 
 # The functions whose calls can be repeated, with the positions of their input, weight and bias.
-_REPEATED = {"linear": (0, 1, 2), "conv2d": (0, 1, 2), "addmm": (1, 2, 0)}
+_REPEATED = {
+    "linear": itemgetter(0, 1, 2),
+    "conv2d": itemgetter(0, 1, 2),
+    "addmm": itemgetter(1, 2, 0),
+}
 
 
 class QuantizedWeight(IntegerMatrix, nn.Module):
@@ -60,7 +65,7 @@ class QuantizedWeight(IntegerMatrix, nn.Module):
     ) -> Any:
         name = getattr(func, "__name__", "")
         if not torch.compiler.is_compiling() and name in _REPEATED and len(args) > 2 and not kwargs:
-            x, weight, bias = (args[index] for index in _REPEATED[name])
+            x, weight, bias = _REPEATED[name](args)
             if type(weight) is cls and (y := cls._again(weight, name, x, bias, args)) is not None:
                 return y
         return super().__torch_function__(func, types, args, kwargs)
@@ -69,12 +74,13 @@ class QuantizedWeight(IntegerMatrix, nn.Module):
         """Return a layer's output by the short way, or None if there is none for this call."""
         if self.training or isinstance(bias, IntegerMatrix) or not is_plain(x, bias):
             return None
-        if not isinstance(shortcut := vars(self).get("_shortcut"), Shortcut):
-            shortcut = vars(self)["_shortcut"] = Shortcut()
-        shape, step = _stored(x).shape, x.step if type(x) is Deferred else None
-        key = name, shape, step, args[3:], self.mode, state_of([*buffer_slots(self).values(), bias])
-        repeat = shortcut.get(key, partial(self._prepare, name, args))
-        return None if repeat is None else repeat(x)
+        form = (_stored(x).shape, x.step) if type(x) is Deferred else x.shape
+        state = state_of((*buffer_slots(self).values(), bias))
+        key = name, form, args[3:], self.mode, state, operators.INSTRUCTIONS
+        shortcut = self.__dict__.get("_shortcut")
+        if type(shortcut) is not Shortcut or shortcut.key != key:
+            shortcut = self.__dict__["_shortcut"] = Shortcut(key, self._prepare(name, args))
+        return None if shortcut.repeat is None else shortcut.repeat(x)
 
     def _prepare(self, name: str, args: tuple[Any, ...]) -> Repeat | None:
         call, mode = parse_call(name, args, {}), self.mode

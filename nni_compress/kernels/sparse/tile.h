@@ -57,12 +57,13 @@ INLINE TARGET Ints NAME(pick)(const Word *inputs, const uint8_t *columns) {
     }
     return (Ints)picked;
 #else
-#define FOUR(n) \
-    inputs[columns[n]], inputs[columns[n + 1]], inputs[columns[n + 2]], inputs[columns[n + 3]]
+    uint32_t fours[LANES / 4];
+    memcpy(fours, columns, LANES);
+#define FOUR(c) inputs[c & 255], inputs[c >> 8 & 255], inputs[c >> 16 & 255], inputs[c >> 24]
 #if LANES == 8
-    return (Ints){FOUR(0), FOUR(4)};
+    return (Ints){FOUR(fours[0]), FOUR(fours[1])};
 #else
-    return (Ints){FOUR(0)};
+    return (Ints){FOUR(fours[0])};
 #endif
 #endif
 }
