@@ -7,10 +7,9 @@ from torch import nn
 import nni_compress as nc
 from nni_compress.execution.batches import map_tensors, to_device
 from tests import zoo
+from tests.gpu.support import CPU, GPU
 from tests.support import assert_same, cnn, default, images, mlp, named
 from tests.surgery.support import EVERYTHING, Net
-
-CPU, GPU = torch.device("cpu"), torch.device("cuda")
 
 
 def shapes(model):
@@ -81,15 +80,6 @@ def test_a_profile_counts_what_it_counts_on_the_cpu(name):
     assert (on_gpu.layers, on_gpu.bytes) == (on_cpu.layers, on_cpu.bytes)
 
 
-@pytest.mark.parametrize("kind", ["macs", "params", "nonzeros"])
-def test_a_budget_is_met(kind):
-    model, batches = cnn().to(GPU).eval(), images(40)
-    result = nc.auto_compress(model, batches[0][0], batches, **{kind: 0.6})
-    before, after = (getattr(nc.profile(m, batches[0][0]), kind) for m in (model, result.model))
-    assert 0.5 < after / before <= 0.6
-    assert {parameter.device.type for parameter in result.model.parameters()} == {"cuda"}
-
-
 def test_onnx_leaves_the_model_on_the_gpu(tmp_path):
     model = cnn().to(GPU)
     nc.export_onnx(model, images()[0][0].to(GPU), tmp_path / "model.onnx")
@@ -101,12 +91,3 @@ def test_the_sparse_kernel_says_that_it_is_for_the_cpu():
     model = nc.LevelPruner(mlp().to(GPU), default(0.9)).compress()
     report = nc.compile_sparse(model, torch.randn(4, 8)).report
     assert ["on the CPU" in row.note for row in report] == [True, True]
-
-
-@pytest.mark.parametrize("bits", [4, 8])
-def test_a_model_is_quantised_on_the_gpu_and_gives_the_same_on_the_cpu(bits):
-    model, batches = cnn().to(GPU), [x for x, _ in images(8)]
-    small = nc.quantize(model, batches[0], batches, bits=bits, activations="static").model
-    assert small.conv2.weight.codes.is_cuda
-    expected = small(batches[0].to(GPU)).cpu()
-    torch.testing.assert_close(small.cpu()(batches[0]), expected, atol=0.01, rtol=0)

@@ -11,6 +11,7 @@ import nni_compress as nc
 from nni_compress.execution.batches import to_device
 from nni_compress.maskers.registry import MASKERS
 from tests import zoo
+from tests.gpu.support import CPU, GPU
 from tests.support import (
     CONVS,
     assert_same,
@@ -25,7 +26,6 @@ from tests.support import (
     zeros,
 )
 
-CPU, GPU = torch.device("cpu"), torch.device("cuda")
 BUILT_IN = [name for name, kind in MASKERS.items() if kind.__module__.startswith("nni_compress")]
 
 
