@@ -15,7 +15,6 @@ from torch.nn.utils import prune
 from nni_compress import FPGMPruner, LevelPruner
 from nni_compress.support.tables import format_table
 
-torch.set_num_threads(1)
 SPARSITY = 0.8
 OURS, PRUNE, AO = "nni_compress", "torch.nn.utils.prune", "torch.ao.pruning"
 
@@ -60,6 +59,7 @@ JOBS = {
 
 def cost(tool, job, depth):
     """Seconds, and the extra peak memory in units of the weights' size."""
+    torch.set_num_threads(1)
     torch.manual_seed(0)
     TOOLS[tool](nn.Sequential(nn.Linear(256, 256)), job)  # loads the code that it needs
     model = nn.Sequential(*[nn.Linear(2048, 2048) for _ in range(depth)])
@@ -150,6 +150,7 @@ def fpgm():
 
 
 if __name__ == "__main__":
+    torch.set_num_threads(1)
     parts = {part.__name__: part for part in (masks, overhead, scaling, fpgm)}
     print(describe_machine())
     for name in sys.argv[1:] or parts:
