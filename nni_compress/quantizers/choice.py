@@ -122,7 +122,7 @@ def _check_speed(target: Target, product: Operation, timings: dict[Any, bool]) -
     """Let a layer compute in float if its integer form is slower, on its input in `dummy_input`."""
     call = product.call
     assert call is not None
-    if operators.INSTRUCTIONS is None or not call.weight.is_cpu:
+    if not operators.runs_on(call.weight.device):
         reason = "no integer kernel for this device"
     elif not has_integer_kernel(call, target.group_size):
         reason = "no integer kernel for this kind of layer"

@@ -7,12 +7,13 @@ from collections.abc import Hashable, Iterator, Mapping
 import numpy as np
 
 from nni_compress.config.entries import Entry
+from nni_compress.execution.batches import device_of
 from nni_compress.execution.tensors import TensorRef
+from nni_compress.kernels.integer import operators
 from nni_compress.maskers.plan import Plan
 from nni_compress.quantizers.recipe import Recipe
 from nni_compress.quantizers.targets import Target, find_targets
 from nni_compress.rounders import NearestRounder, RefitRounder
-from nni_compress.search.goal import Goal
 from nni_compress.search.method import (
     Bundle,
     Counts,
@@ -60,8 +61,12 @@ class Bits(Method):
     saves = ("bytes",)
 
     @classmethod
-    def is_wanted(cls, goal: Goal) -> bool:
-        return cls.name in goal.methods
+    def is_wanted(cls, subject: Subject) -> bool:
+        """Without the kernel, integers are slower than floats, and more would have to be cut."""
+        goal = subject.goal
+        is_for_speed = "latency" in goal.kinds and "bytes" not in goal.kinds
+        is_slower = goal.runtime == "torch" and not operators.runs_on(device_of(subject.dense))
+        return cls.name in goal.methods and not (is_for_speed and is_slower)
 
     def __init__(self, subject: Subject) -> None:
         super().__init__(subject)

@@ -7,8 +7,8 @@ from typing import ClassVar
 from nni_compress.kernels.sparse import operators
 from nni_compress.kernels.sparse.layers import is_candidate
 from nni_compress.pruners.compile_sparse import compile_sparse
+from nni_compress.search.bits import Bits
 from nni_compress.search.dimensions import BlockDimension
-from nni_compress.search.goal import Goal
 from nni_compress.search.method import Cuts, Method, Predict, Subject, Work
 from nni_compress.search.pruning import PruningMethod
 
@@ -21,8 +21,9 @@ class Blocks(PruningMethod):
     space_options: ClassVar = {"unstructured": True, "in_blocks": True}
 
     @classmethod
-    def is_wanted(cls, goal: Goal) -> bool:
-        is_allowed = {cls.name, "quantize"} <= set(goal.methods) and operators.KERNEL is not None
+    def is_wanted(cls, subject: Subject) -> bool:
+        goal, has_kernel = subject.goal, operators.KERNEL is not None
+        is_allowed = cls.name in goal.methods and Bits.is_wanted(subject) and has_kernel
         return is_allowed and "latency" in goal.kinds and goal.runtime == "torch"
 
     def __init__(self, subject: Subject) -> None:
@@ -49,8 +50,8 @@ class Compilation(Method):
     saves = ()
 
     @classmethod
-    def is_wanted(cls, goal: Goal) -> bool:
-        return Blocks.is_wanted(goal)
+    def is_wanted(cls, subject: Subject) -> bool:
+        return Blocks.is_wanted(subject)
 
     def apply(self, work: Work, cuts: Cuts) -> bool:
         if is_sparse := any(isinstance(each, BlockDimension) for each in cuts):

@@ -74,7 +74,7 @@ class CandidateBuilder:
     def __init__(self, subject: Subject) -> None:
         self.subject = subject
         self.meter = CostMeter(subject.dense, subject.dummy_input, subject.goal.runtime)
-        wanted = {each.name: each for each in _METHODS if each.is_wanted(subject.goal)}
+        wanted = {each.name: each for each in _METHODS if each.is_wanted(subject)}
         self.methods = {name: method(subject) for name, method in wanted.items()}
         self.curves: dict[SearchDimension, ErrorCurve] = {}
 

@@ -3,12 +3,7 @@
 from __future__ import annotations
 
 from nni_compress.layers.blocks import outermost_stacks
-from nni_compress.search.goal import Goal
-from nni_compress.search.method import (
-    Cuts,
-    Method,
-    Work,
-)
+from nni_compress.search.method import Cuts, Method, Subject, Work
 from nni_compress.training.student import imitate
 
 
@@ -17,8 +12,8 @@ class Distillation(Method):
     saves = ()
 
     @classmethod
-    def is_wanted(cls, goal: Goal) -> bool:
-        return goal.distill_steps > 0
+    def is_wanted(cls, subject: Subject) -> bool:
+        return subject.goal.distill_steps > 0
 
     def apply(self, work: Work, cuts: Cuts) -> bool:
         if work.calibration is None or not work.is_cut:

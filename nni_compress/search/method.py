@@ -150,8 +150,9 @@ class Method(ABC):
         self.pins: dict[str, str] = {}
 
     @classmethod
-    def is_wanted(cls, goal: Goal) -> bool:
+    def is_wanted(cls, subject: Subject) -> bool:
         """Tell whether the method is allowed, and can be of any use."""
+        goal = subject.goal
         return cls.name in goal.methods and not set(cls.saves).isdisjoint(goal.kinds)
 
     def bundles(self) -> list[Bundle]:

@@ -14,7 +14,6 @@ from nni_compress.execution.models import clean_copy
 from nni_compress.pruners.oneshot import OneshotPruner
 from nni_compress.search.curves import measure_curves
 from nni_compress.search.dimensions import FilterDimension, WeightDimension, find_search_space
-from nni_compress.search.goal import Goal
 from nni_compress.search.method import (
     Bundle,
     Cuts,
@@ -103,10 +102,11 @@ class Sparsity(PruningMethod):
     space_options: ClassVar = {"unstructured": True}
 
     @classmethod
-    def is_wanted(cls, goal: Goal) -> bool:
+    def is_wanted(cls, subject: Subject) -> bool:
+        goal = subject.goal
         # It is slow to measure, and as long as four bits will do, they cost less error.
         is_outdone = "quantize" in goal.methods and goal.budgets.get("bytes", 0) >= 1 / 8
-        return super().is_wanted(goal) and not is_outdone
+        return super().is_wanted(subject) and not is_outdone
 
     def __init__(self, subject: Subject) -> None:
         super().__init__(subject)

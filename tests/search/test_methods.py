@@ -7,8 +7,7 @@ import torch
 from torch import nn
 
 import nni_compress as nc
-from nni_compress.kernels.integer import skipping
-from nni_compress.kernels.sparse import operators as sparse
+from nni_compress.kernels.integer import operators, skipping
 from nni_compress.search import candidates
 from nni_compress.search.meter import CostMeter
 from nni_compress.training import student
@@ -17,6 +16,7 @@ from tests.search.test_depth import Residual, quiet_llama
 from tests.support import assert_same, snapshot
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(badly damaged|calibration gave it only)")
+with_kernel = pytest.mark.skipif(operators.INSTRUCTIONS is None, reason="there is no kernel here")
 
 
 def network():
@@ -102,6 +102,7 @@ def test_a_budget_that_cant_be_met_says_what_can():
         nc.auto_compress(model, batches[0], batches, bytes=0.05, methods="quantize")
 
 
+@with_kernel
 def test_latency_is_met_in_the_final_precision_with_widths_that_the_kernel_likes(monkeypatch):
     def latencies(meter, model):
         """A machine on which integers take half the time."""
@@ -114,6 +115,28 @@ def test_latency_is_met_in_the_final_precision_with_widths_that_the_kernel_likes
     result = nc.auto_compress(model, batches[0], batches, latency=0.25, methods="all")
     assert 0.4 < result.report.reached["macs"] <= 0.52
     assert [layer.out_features % 16 for layer in result.model[:3:2]] == [0, 0]
+
+
+def test_without_a_kernel_integers_serve_bytes_but_no_latency_in_torch(monkeypatch):
+    def latencies(meter, model):
+        """A machine on which integers take twice the time."""
+        is_quantized = not isinstance(model[0].weight, torch.Tensor)
+        yield 1, meter.share(model, "macs") * (2 if is_quantized else 1)
+
+    monkeypatch.setattr(operators, "INSTRUCTIONS", None)
+    monkeypatch.setattr(CostMeter, "_latencies", latencies)
+    monkeypatch.setattr("nni_compress.search.costs.TIMED_SECONDS", 0)
+    model, batches = network()
+
+    def used(methods="all", **options):
+        result = nc.auto_compress(model, batches[0], batches, methods=methods, **options)
+        return {each.name: each.costs["macs"] for each in result.report.contributions}
+
+    assert used(latency=0.6) == {"width": pytest.approx(0.56, abs=0.05)}
+    assert "quantize" in used(latency=0.6, bytes=0.3)
+    assert "quantize" in used(latency=0.6, runtime="onnxruntime")
+    with pytest.raises(nc.ConfigError, match="'quantize' can't reduce latency"):
+        used("quantize", latency=0.6)
 
 
 def test_onnxruntime_times_both_models(monkeypatch):
@@ -187,7 +210,7 @@ def test_bad_arguments_are_named(options, message):
         nc.auto_compress(model, batches[0], batches, **options)
 
 
-@pytest.mark.skipif(sparse.KERNEL is None, reason="there is no kernel here")
+@with_kernel
 @pytest.mark.usefixtures("sparse_wins")
 def test_blocks_of_zeros_serve_a_latency_where_no_channel_is_spare(monkeypatch):
     def latencies(self, model):

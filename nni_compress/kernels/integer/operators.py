@@ -26,6 +26,10 @@ _POINTWISE = [1, 1, 1, 1, 1, 1, 0, 0, 0, 0]  # the window of a plain 1x1 convolu
 _EXPANDED_AT_ONCE = 1 << 19  # weights, so that they are still in the cache for the product
 
 
+def runs_on(device: torch.device) -> bool:
+    return INSTRUCTIONS is not None and device.type == "cpu"
+
+
 def _floats(tensor: Tensor | None, count: int) -> Tensor | None:
     if tensor is None:
         return None
