@@ -82,7 +82,8 @@ def whole_model(file, folder):
     models = {
         "float": dense,
         "peer": InOnnx(folder / "peer.onnx", torch.get_num_threads()),
-        "dense": nc.quantize(dense, x).model,
+        # Without calibration, the default may leave a layer's inputs in float, which is slower.
+        "dense": nc.quantize(dense, x, activations="dynamic").model,
         "sparse": nc.load(copy.deepcopy(dense), file).eval(),
     }
     seconds = interleaved({key: partial(call, m, x) for key, m in models.items()}, rounds=31)
