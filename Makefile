@@ -1,8 +1,6 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-# Some pinned versions need Python 3.11, so an older one takes the newest that it can.
-PINS = $(shell $(BIN)/python -c 'import sys; print("-c constraints.txt" * (sys.version_info >= (3, 11)))')
 KERNELS := $(wildcard nni_compress/kernels/*.h nni_compress/kernels/*/*.[ch])
 
 .PHONY: demo test test-slow docs lint format constraints clean
@@ -43,5 +41,5 @@ $(BIN)/pip:
 
 # Installs the package with the extra of that name.
 $(VENV)/.%: pyproject.toml constraints.txt setup.py $(KERNELS) | $(BIN)/pip
-	$(BIN)/pip install -q $(PINS) -e ".[$*]"
+	$(BIN)/pip install -q -c constraints.txt -e ".[$*]"
 	touch $@

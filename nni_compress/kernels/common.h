@@ -2,6 +2,8 @@
  * `Launch` in native.py is the only caller, and its users make sure that addresses and sizes are
  * right. */
 
+/* Don't use Py_RETURN_NONE and its kin. In the headers of Python 3.12 and later they take no
+ * reference, so a wheel that is built there would free None in an older Python. */
 #include <Python.h>
 #include <float.h>
 #include <stdatomic.h>

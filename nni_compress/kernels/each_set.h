@@ -68,6 +68,6 @@ static void find_kernels(void) {
 static PyObject *geometry(PyObject *module, PyObject *index) {
     size_t i = PyLong_AsSize_t(index);
     if (PyErr_Occurred()) return NULL;
-    if (i >= SETS || !kernels[i]) Py_RETURN_NONE;
+    if (i >= SETS || !kernels[i]) return Py_NewRef(Py_None);
     return Py_BuildValue("nn", (Py_ssize_t)kernels[i]->lanes, (Py_ssize_t)kernels[i]->panel);
 }

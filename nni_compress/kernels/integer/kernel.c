@@ -93,7 +93,7 @@ static PyObject *multiply(PyObject *module, PyObject *const *given, Py_ssize_t c
     Py_BEGIN_ALLOW_THREADS
     share(work, &job, job.outputs, job.call);
     Py_END_ALLOW_THREADS
-    Py_RETURN_NONE;
+    return Py_NewRef(Py_None);
 }
 
 static PyMethodDef methods[] = {

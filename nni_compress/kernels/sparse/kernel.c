@@ -102,7 +102,7 @@ static void multiply_bands(void *argument, size_t begin, size_t end) {
 static PyObject *multiply(PyObject *module, PyObject *const *given, Py_ssize_t count) {
     Job job = {0};
     if (!parse(&job, offsetof(Job, is_damaged), given, count)) return NULL;
-    if (!job.batches || !job.tokens) Py_RETURN_TRUE;
+    if (!job.batches || !job.tokens) return PyBool_FromLong(1);
     /* Up to eight tokens would leave half of each wide vector empty. Only VNNI makes up for that. */
     bool is_wide = kernels[job.call.instructions]->lanes > 8;
     bool uses_vnni = job.weight_scales && job.call.instructions == AVX512_VNNI;
