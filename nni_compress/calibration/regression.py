@@ -11,12 +11,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from nni_compress.calibration.statistic import Statistic
+from nni_compress.calibration.held_out import HeldOut, HoldingOut, Rows
+from nni_compress.calibration.statistic import finite_statistic
 from nni_compress.calibration.survey import Site
 from nni_compress.layers.weight import LayerWeight
 
 _BAND = 384  # columns of `X` for each product in `_symmetric_square`
-_MAX_HELD = 1 << 26  # a layer's patches are kept up to this many elements
+_MAX_KEPT = 1 << 26  # a layer's patches are kept up to this many elements
+_SUMS_PER_WEIGHT = 16  # a ResNet's 3x3 convolutions need nine
 
 
 class Samples(NamedTuple):
@@ -31,9 +33,9 @@ class Samples(NamedTuple):
     margins: Tensor
 
 
-def _by_group(wrapper: LayerWeight, rows: Tensor) -> Tensor:
+def by_group(wrapper: LayerWeight, rows: Tensor) -> Tensor:
     """Reshape `[samples, groups * columns]` to `[groups, samples, columns]`."""
-    return rows.view(len(rows), wrapper.groups, -1).transpose(0, 1)
+    return torch.unflatten(rows, 1, (wrapper.groups, -1)).transpose(0, 1)
 
 
 def _symmetric_square(x: Tensor) -> Tensor:
@@ -46,17 +48,37 @@ def _symmetric_square(x: Tensor) -> Tensor:
     return square
 
 
-class Hessian(Statistic):
+def has_room_for_hessian(layer: LayerWeight, elements: int = 1 << 27) -> bool:
+    """Tell whether `X'X` is in proportion to the layer's weight, or has at most so many elements.
+
+    It isn't for a layer with many inputs for each output, such as a convolution with a long kernel.
+    """
+    size = layer.groups * layer.shape[1:].numel() ** 2
+    return size <= max(elements, _SUMS_PER_WEIGHT * layer.shape.numel())
+
+
+class Hessian(HoldingOut):
     """`X'X` for each group, which is half the Hessian of the layer's squared error."""
 
-    observes = "patches"
-
     def update(self, patches: Tensor) -> None:
-        x = _by_group(self.wrapper, patches)
-        self.add(gram=_symmetric_square(x), samples=len(patches))
+        self.take({"patches": patches})
+
+    def absorb(self, rows: Rows) -> None:
+        x = by_group(self.wrapper, rows["patches"])
+        self.add(gram=_symmetric_square(x), samples=x.shape[1])
 
 
-class Regression(Statistic):
+def split_hessian(layer: LayerWeight, name: str) -> tuple[Tensor, HeldOut]:
+    """Return `X'X` from a layer's `Hessian`, and other samples with the layer's own outputs."""
+    collected = finite_statistic(layer, name)
+    assert isinstance(collected, Hessian)
+    sums, held = collected.split()
+    x = by_group(layer, held["patches"])
+    outputs = x @ layer.as_matrices(layer.weight).to(x).mT
+    return sums["gram"], HeldOut(x, outputs, x.new_ones(()))
+
+
+class Regression(HoldingOut):
     """The means and centred second moments of a layer's patches `X` and its targets `Y`.
 
     The targets are what the layer should output, without its bias. If `update` is given none, as in
@@ -68,7 +90,6 @@ class Regression(Statistic):
         site: What follows the layer in the model, if the code that collects the data has set it.
     """
 
-    observes = "patches"
     site = Site()
 
     def __init__(self, wrapper: LayerWeight) -> None:
@@ -83,55 +104,75 @@ class Regression(Statistic):
         weights: Tensor | None = None,
     ) -> None:
         """Add some rows. Their `weights`, of the shape `[rows, 1]`, count only among themselves."""
-        is_full = sum(held.patches.numel() for held in self.samples) >= _MAX_HELD
+        is_full = sum(kept.patches.numel() for kept in self.samples) >= _MAX_KEPT
         if targets is not None and margins is not None and not is_full:
             self.samples.append(Samples(patches, targets, margins))
-        x = _by_group(self.wrapper, patches)
         if targets is None:
-            y = x @ self.wrapper.as_matrices(self.wrapper.weight).to(x).mT
-        else:
-            y = _by_group(self.wrapper, targets.to(x))
-        batch = Regression(self.wrapper)
-        shares = 1 if weights is None else weights / weights.mean()
-        inputs, outputs = ((each if weights is None else each * shares).mean(1) for each in (x, y))
-        batch.sums = {"samples": torch.tensor(len(patches)), "inputs": inputs, "targets": outputs}
-        x, y = x - inputs[:, None], y - outputs[:, None]
-        if weights is not None:
-            x, y = x.mul_(shares**0.5), y.mul_(shares**0.5)
-        batch.sums |= {
-            "gram": _symmetric_square(x),
-            "cross": y.mT @ x,
-            "squares": y.square().sum(1),
-        }
-        self.merge(batch)
+            x, weight = by_group(self.wrapper, patches), self.wrapper.weight
+            targets = (x @ self.wrapper.as_matrices(weight).to(x).mT).transpose(0, 1).flatten(1)
+        weights = torch.ones_like(patches[:, :1]) if weights is None else weights / weights.mean()
+        self.take({"patches": patches, "targets": targets.to(patches), "weights": weights})
 
-    def merge(self, other: Statistic) -> None:
-        if not self.sums:
-            self.sums = dict(other.sums)
-            return
-        share = int(other["samples"]) / int(self["samples"] + other["samples"])
-        weight = share * int(self["samples"])
-        dx, dy = other["inputs"] - self["inputs"], other["targets"] - self["targets"]
-        self.add(
-            samples=other["samples"],
-            inputs=share * dx,
-            targets=share * dy,
-            squares=other["squares"] + weight * dy.square(),
-            gram=other["gram"],
-            cross=other["cross"],
-        )
-        self["gram"].baddbmm_(dx[..., None], dx[:, None], alpha=weight)
-        self["cross"].baddbmm_(dy[..., None], dx[:, None], alpha=weight)
+    def absorb(self, rows: Rows) -> None:
+        self.combine(_moments(self.wrapper, rows))
+
+    def combine(self, sums: dict[str, Tensor]) -> None:
+        self.sums |= _merged(self.sums, sums)
 
 
 class CarefulRegression(Regression):
     """Asks the layer-by-layer stream for two more things, which take time and memory.
 
     Tokens are weighted by their effect on the model's output, and the sums of some whole batches
-    are kept apart, so that a ridge can be validated on them.
+    are kept apart, so that a ridge can be chosen on them.
 
     Attributes:
-        fold: The sums of those batches, which the totals include.
+        fold: The sums of the batches that came after `start_fold`. The totals include them.
     """
 
     fold: dict[str, Tensor] | None = None
+
+    def start_fold(self) -> None:
+        self.fold = {}
+
+    def take(self, rows: Rows) -> None:
+        if self.fold is None:
+            super().take(rows)
+        else:
+            self.combine(sums := _moments(self.wrapper, rows))
+            self.fold = _merged(self.fold, sums)
+
+
+def _moments(layer: LayerWeight, rows: Rows) -> dict[str, Tensor]:
+    x, y = by_group(layer, rows["patches"]), by_group(layer, rows["targets"])
+    shares = rows["weights"] / rows["weights"].mean()
+    inputs, targets = ((shares.T @ each)[:, 0] / len(shares) for each in (x, y))
+    x, y = (x - inputs[:, None]).mul_(shares.sqrt()), (y - targets[:, None]).mul_(shares.sqrt())
+    return {
+        "samples": torch.tensor(len(shares)),
+        "inputs": inputs,
+        "targets": targets,
+        "gram": _symmetric_square(x),
+        "cross": y.mT @ x,
+        "squares": y.square().sum(1),
+    }
+
+
+def _merged(first: dict[str, Tensor], second: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Return the moments of the samples of both. Neither is changed."""
+    if "samples" not in first:
+        return second
+    first = {name: first[name].to(each.device) for name, each in second.items()}
+    samples = first["samples"] + second["samples"]
+    share = int(second["samples"]) / int(samples)
+    weight = share * int(first["samples"])
+    dx, dy = second["inputs"] - first["inputs"], second["targets"] - first["targets"]
+    gram, cross = first["gram"] + second["gram"], first["cross"] + second["cross"]
+    return {
+        "samples": samples,
+        "inputs": first["inputs"] + share * dx,
+        "targets": first["targets"] + share * dy,
+        "gram": gram.baddbmm_(dx[..., None], dx[:, None], alpha=weight),
+        "cross": cross.baddbmm_(dy[..., None], dx[:, None], alpha=weight),
+        "squares": first["squares"] + second["squares"] + weight * dy.square(),
+    }

@@ -209,10 +209,11 @@ def _collect(
         collector.flush()
 
     folded = [each for each in collector.statistics.values() if isinstance(each, CarefulRegression)]
-    add(fold := pairs[1::_FOLD] if folded else [])
-    for each in folded:
-        each.fold = each.state_dict()
+    fold = pairs[1::_FOLD] if folded else []
     add(pair for pair in pairs if pair not in fold)
+    for each in folded:
+        each.start_fold()
+    add(fold)
     layer.statistics = collector.statistics
     if not has_data(layer.statistics, kinds):
         raise unreached_error([layer.label])

@@ -29,6 +29,13 @@ class Rounded(NamedTuple):
     scales: Tensor
     biases: Mapping[TensorRef, Tensor] | None = None
 
+    def where(self, is_kept: Tensor, other: Rounded) -> Rounded:
+        """Return these weights in the layer's flagged groups, and elsewhere the other's."""
+        rows = is_kept.repeat_interleave(len(self.integers) // len(is_kept))[:, None]
+        return Rounded(
+            self.integers.where(rows, other.integers), self.scales.where(rows, other.scales)
+        )
+
 
 class WeightRounder:
     """Decides which integer each weight becomes. A subclass only has to implement `round`:

@@ -5,8 +5,8 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from nni_compress.calibration.regression import Hessian
-from nni_compress.calibration.statistic import finite_statistic
+from nni_compress.calibration.held_out import gains
+from nni_compress.calibration.regression import Hessian, split_hessian
 from nni_compress.layers.weight import LayerWeight
 from nni_compress.rounders.base import Rounded, WeightRounder, register_rounder
 from nni_compress.rounders.grid import Grid
@@ -23,14 +23,20 @@ class GPTQRounder(WeightRounder):
     statistics = {"hessian": Hessian}
 
     def round(self, weight: Tensor, grid: Grid, layer: LayerWeight) -> Rounded:
-        hessian = finite_statistic(layer, "hessian")["gram"].float()
+        gram, held_out = split_hessian(layer, "hessian")
+        hessian = gram.float()
         energy = hessian.diagonal(dim1=1, dim2=2)
         hessian = hessian / energy.mean(1).clamp(min=1e-30)[:, None, None]
         scales = grid.scales(weight)
         integers = Sweep(hessian, energy, DAMPING).round(
             layer.as_matrices(weight), layer.as_matrices(grid.steps(scales)), grid
         )
-        return Rounded(integers.flatten(0, 1), scales)
+        both = (
+            Rounded(integers.flatten(0, 1), scales),
+            Rounded(grid.nearest(weight, scales), scales),
+        )
+        values = (layer.as_matrices(each.integers * grid.steps(scales)) for each in both)
+        return both[0].where(gains(*map(held_out.errors, values)), both[1])
 
 
 class Sweep:

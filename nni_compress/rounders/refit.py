@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from torch import Tensor
 
-from nni_compress.calibration.problem import STATISTICS, build_problem
+from nni_compress.calibration.held_out import gains
+from nni_compress.calibration.problem import STATISTICS, LayerProblem, build_problem
 from nni_compress.layers.weight import LayerWeight
 from nni_compress.rounders.base import Rounded, WeightRounder, register_rounder
 from nni_compress.rounders.gptq import DAMPING, Sweep
 from nni_compress.rounders.grid import Grid
+from nni_compress.rounders.nearest import NearestRounder
 from nni_compress.solvers.ridge import ridge_on_mask
 
 _SHARE = 0.5  # of the way to the ridge solution; the whole way fits the calibration data's noise
@@ -51,7 +53,25 @@ class RefitRounder(WeightRounder):
             (wanted / scale[:, None]).flatten(0, 1), sweep.costs() * scale.square()
         )
         steps = layer.as_matrices(grid.steps(scales)) * scale[:, None]
-        integers = sweep.round(wanted, steps, grid)
-        biases = problem.new_values((integers * steps).to(problem.prior))
-        del biases[layer.ref]
-        return Rounded(integers.flatten(0, 1), scales, biases)
+        rounded = Rounded(sweep.round(wanted, steps, grid).flatten(0, 1), scales)
+        return _validated(rounded, weight, grid, problem)
+
+
+def _validated(refitted: Rounded, weight: Tensor, grid: Grid, problem: LayerProblem) -> Rounded:
+    """Keep the refit, and then the bias that goes with it, where held-out samples show a gain."""
+    layer, held_out = problem.layer, problem.held_out
+
+    def solution(rounded: Rounded) -> Tensor:
+        matrices = layer.as_matrices(rounded.integers * grid.steps(rounded.scales))
+        return matrices.to(problem.scale) * problem.scale[:, None]
+
+    nearest = NearestRounder().round(weight, grid, layer)
+    plain, shift = solution(nearest), problem.plain_shift(solution(nearest))
+    errors, plain_errors = held_out.errors(plain), held_out.errors(plain, shift)
+    is_corrected = gains(errors, plain_errors)
+    plain_errors = errors.where(is_corrected[:, None, None], plain_errors)
+    is_refitted = gains(held_out.errors(solution(refitted)), plain_errors)
+    chosen = refitted.where(is_refitted, nearest)
+    biases = problem.new_values(solution(chosen), shift * ~(is_refitted | is_corrected)[:, None])
+    del biases[layer.ref]
+    return chosen._replace(biases=biases)
