@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from nni_compress.calibration.problem import LayerProblem
+from nni_compress.calibration.regression import has_room_for_hessian
 from nni_compress.config import values
 from nni_compress.config.entries import (
     ONESHOT_KEYS,
@@ -265,6 +266,8 @@ def find_search_space(
             space.exclusions = [{"tensor_fqn": list(dict.fromkeys(excluded)), "exclude": True}]
     else:
         space.free += map(BlockDimension if in_blocks else WeightDimension, binding.wrappers)
+        for dimension in [d for d in space.free if not has_room_for_hessian(d.wrappers[0])]:
+            space.pin(dimension, "it has too many inputs for each output to be refitted")
     for dimension in [each for each in space.free if not each.most]:
         pins = dimension.group.pins if isinstance(dimension, FilterDimension) else ()
         space.pin(dimension, "; ".join(pins) or "its ceiling, or its size, leaves nothing to cut")

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from nni_compress.calibration.data import Calibration
 from nni_compress.calibration.problem import CAREFUL_STATISTICS, build_problem
+from nni_compress.calibration.regression import has_room_for_hessian
 from nni_compress.calibration.sequential import calibrate_in_order
 from nni_compress.calibration.survey import survey
 from nni_compress.execution.batches import device_of
@@ -46,8 +47,9 @@ def mending(model: nn.Module, parts: Sequence[Part], calibration: Calibration) -
         elif is_after_gap and site.shortcut is not None and not ref.is_tied:
             for layout in weights_of(place.module):
                 bias = tensors.get(f"{place.module_name}.{layout.bias}")
-                if layout.attribute == place.attribute:
-                    layers.append(LayerWeight(place, layout, ref, bias, {}))
+                layer = LayerWeight(place, layout, ref, bias, {})
+                if layout.attribute == place.attribute and has_room_for_hessian(layer):
+                    layers.append(layer)
     plan, values = Plan(), dict[int, Tensor]()
     if not layers:
         return plan
@@ -62,6 +64,6 @@ def mending(model: nn.Module, parts: Sequence[Part], calibration: Calibration) -
             weight = ridge_on_columns(*system, ridge, kept.any(1))
             if not kept.all():  # zeros stay zeros
                 weight = ridge_on_mask(*system, ridge, kept, start=weight, steps=_STEPS_ON_MASK)
-            plan.values.update(new := problem.new_values(weight))
+            plan.values.update(new := problem.validated(weight, kept))
             values.update({id(ref.tensor): value for ref, value in new.items()})
     return plan

@@ -9,6 +9,7 @@ from typing import ClassVar
 
 from torch import Tensor
 
+from nni_compress.calibration.regression import has_room_for_hessian
 from nni_compress.layers.layout import Kind
 from nni_compress.maskers.base import WeightMasker
 from nni_compress.maskers.plan import Plan, Scope
@@ -33,6 +34,8 @@ class RefittingPlanner(MatrixPlanner):
     ranks_across_layers = False
 
     def weight_scope(self, wrappers: list[Wrapper]) -> Scope:
+        if not has_room_for_hessian(wrappers[0]):
+            return _ByMagnitude(wrappers, lambda wrapper: wrapper.weight.abs())
         # Refitting a tied weight would damage the other layer that uses it, such as an embedding.
         if wrappers[0].ref.is_tied:
             return super().weight_scope(wrappers)
@@ -52,6 +55,14 @@ class RefittingMasker(WeightMasker):
     def has_new_score(self, built_in: type[RefittingMasker]) -> bool:
         """Return whether a subclass overrides `built_in.score`. Its scores then decide the mask."""
         return type(self).score is not built_in.score
+
+
+class _ByMagnitude(WeightScope):
+    """A `Scope` of one layer whose statistics would take too much memory."""
+
+    @property
+    def scored(self) -> list[Wrapper]:
+        return []
 
 
 @dataclass(eq=False)

@@ -40,7 +40,7 @@ def refit_reader(
             weight, shift = _through_relu(problem, weight, keep[0].nonzero().flatten(), ridge)
         elif problem.intercept is not None:
             weight, shift = _with_moments(problem, weight)
-    plan.values.update(problem.new_values(weight, shift))
+    plan.values.update(problem.validated(weight, mask, shift))
 
 
 def best_ridge(problem: LayerProblem, keep: Tensor) -> float:

@@ -60,5 +60,5 @@ def refit_sparse(
     if steps >= 4:  # in a large layer, the few steps that we can afford would gain nothing
         ridge = problem.ridge(problem.error(weight), problem.inputs)
         weight = ridge_on_mask(*system, ridge, mask, start=weight, steps=steps)
-    plan.values.update(problem.new_values(weight))
+    plan.values.update(problem.validated(weight, mask))
     return plan

@@ -16,6 +16,7 @@ from nni_compress.calibration.problem import (
     LayerProblem,
     build_problem,
 )
+from nni_compress.calibration.regression import has_room_for_hessian
 from nni_compress.execution.tensors import TensorRef
 from nni_compress.graph.groups import Group, Member, Role
 from nni_compress.layers.adapter import (
@@ -93,7 +94,9 @@ class RefitFilterPlanner(FilterPlanner):
             if place.attribute not in layouts:
                 return None
             self._wrappers[ref] = wrap(place, layouts[place.attribute], self._tensors, {}, mask_of)
-        return self._wrappers[ref] if self._wrappers[ref].is_matrix and not ref.is_tied else None
+        reader = self._wrappers[ref]
+        can_refit = reader.is_matrix and not ref.is_tied and has_room_for_hessian(reader)
+        return reader if can_refit else None
 
     def plan(self, targets: Mapping[Scope, float], stream: Stream) -> Plan:
         scopes = {scope: s for scope, s in targets.items() if isinstance(scope, ReaderScope)}

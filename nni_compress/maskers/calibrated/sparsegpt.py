@@ -5,8 +5,8 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from nni_compress.calibration.regression import Hessian
-from nni_compress.calibration.statistic import finite_statistic
+from nni_compress.calibration.held_out import HeldOut, trusted_share
+from nni_compress.calibration.regression import Hessian, split_hessian
 from nni_compress.config.entries import parse_pattern
 from nni_compress.config.schedules import cut_count
 from nni_compress.maskers.calibrated.base import RefittingMasker, cut_lowest
@@ -31,19 +31,19 @@ class SparseGPTMasker(RefittingMasker):
     statistics = {"inputs": Hessian}
 
     def score(self, wrapper: Wrapper) -> Tensor:
-        weight, inverse = self._problem(wrapper)
+        weight, inverse, _ = self._problem(wrapper)
         return (weight.square() / inverse.diagonal(dim1=1, dim2=2)[:, None]).view(wrapper.shape)
 
-    def _problem(self, wrapper: Wrapper) -> tuple[Tensor, Tensor]:
-        """Return the weight as matrices, and the inverse of the damped Hessian."""
-        hessian = finite_statistic(wrapper, "inputs")["gram"]
+    def _problem(self, wrapper: Wrapper) -> tuple[Tensor, Tensor, HeldOut]:
+        """Return the weight as matrices, the inverse of the damped Hessian, and other samples."""
+        hessian, held_out = split_hessian(wrapper, "inputs")
         diagonal = hessian.diagonal(dim1=1, dim2=2)
         scale = diagonal.mean(1).clamp(min=torch.finfo(hessian.dtype).tiny)
         inverse = damped_inverse(hessian / scale[:, None, None], _DAMPING)
-        return wrapper.as_matrices(wrapper.weight).to(hessian).contiguous(), inverse
+        return wrapper.as_matrices(wrapper.weight).to(hessian).contiguous(), inverse, held_out
 
     def solve(self, wrapper: Wrapper, sparsity: float) -> Plan:
-        weight, inverse = self._problem(wrapper)
+        weight, inverse, held_out = self._problem(wrapper)
         # With input channels last, the M weights of a convolution's pattern are neighbours.
         order = torch.arange(weight.shape[2], device=weight.device)
         if "pattern" in wrapper.config and len(wrapper.shape) > 2:
@@ -54,8 +54,10 @@ class SparseGPTMasker(RefittingMasker):
             weight[..., order], factor, *self._chooser(wrapper, sparsity, order)
         )
         back = order.argsort()
-        plan, _ = cut_lowest(wrapper, keep[..., back].float(), sparsity)
-        plan.values[wrapper.ref] = wrapper.as_parameter(values[..., back])
+        plan, mask = cut_lowest(wrapper, keep[..., back].float(), sparsity)
+        updated, plain = values[..., back], weight * mask
+        share = trusted_share(held_out.errors(updated), held_out.errors(plain))
+        plan.values[wrapper.ref] = wrapper.as_parameter(plain.lerp(updated, share[:, None, None]))
         return plan
 
     def _chooser(self, wrapper: Wrapper, sparsity: float, order: Tensor) -> tuple[ChooseMask, int]:
