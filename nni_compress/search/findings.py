@@ -10,7 +10,7 @@ from dataclasses import replace
 from torch import nn
 
 from nni_compress.calibration.data import Calibration
-from nni_compress.profiling.fidelity import AGREEMENT, COSINE, ERROR, Fidelity, measure_fidelity
+from nni_compress.profiling.fidelity import AGREEMENT, ERROR, RISING, Fidelity, measure_fidelity
 from nni_compress.quantizers.quantize import quantize
 from nni_compress.search.bits import Bits
 from nni_compress.search.candidates import Candidate, CandidateBuilder
@@ -128,7 +128,7 @@ def _neighbours(
     power = 0.5 if measure in (AGREEMENT, ERROR) else 1
 
     def distance(value: float) -> float:
-        if measure in (AGREEMENT, COSINE):
+        if measure in RISING:
             return -math.log(max(value, 1e-9))
         return value if measure == ERROR else math.log(value)
 
@@ -147,7 +147,7 @@ def _neighbours(
         if cuts and (ratio := builder.predicted(cuts)[kind] / predicted) <= multiple:
             far = own + of_cuts * ((builder.error(cuts) / error) ** power - 1)
             far = min(max(far, min(own, 0)), 700)
-            sign = -1 if measure in (AGREEMENT, COSINE) else 1
+            sign = -1 if measure in RISING else 1
             yield Neighbour(
                 kind, ratio * best.costs[kind], far if measure == ERROR else math.exp(sign * far)
             )
