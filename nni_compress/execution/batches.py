@@ -109,6 +109,8 @@ def run_example(model: nn.Module, example: Any, forward: Forward | None = None) 
         message = f"the model fails on dummy_input with {type(error).__name__}: {error}"
         if len(arguments(example)[0]) > 1 and "positional" in str(error):
             message += "; leave any labels out of it"
+        elif isinstance(example, list):
+            message += "; a list holds the model's arguments, so write ([...],) to pass it a list"
         raise ConfigError(message) from error
 
 

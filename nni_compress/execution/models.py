@@ -40,11 +40,11 @@ def unwrap(model: nn.Module, name: str = "model") -> nn.Module:
 class LocalHook:
     """A module hook that does nothing in copies and pickles of the module."""
 
-    def __init__(self, function: Callable[..., None]) -> None:
+    def __init__(self, function: Callable[..., Any]) -> None:
         self._function = function
 
-    def __call__(self, *args: Any) -> None:
-        self._function(*args)
+    def __call__(self, *args: Any) -> Any:
+        return self._function(*args)
 
     def __reduce__(self) -> tuple[Any, ...]:
         # `None.__init__` takes any arguments and returns None. So it is a function that does

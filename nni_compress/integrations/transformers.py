@@ -6,12 +6,10 @@ import inspect
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import torch
-
 from nni_compress.errors import ConfigError
 from nni_compress.integrations.driver import PrunerDriver
 from nni_compress.support.extras import require
-from nni_compress.support.files import atomic_write, read_tensors
+from nni_compress.support.files import read_tensors, write_tensors
 
 __all__ = ["PruningCallback"]
 
@@ -61,8 +59,7 @@ class PruningCallback(PrunerDriver, TrainerCallback):
         """Add the pruner's state to a checkpoint. All ranks call it, since masks may be sharded."""
         stored = self._state()
         if is_writer and stored:
-            with atomic_write(checkpoint / self._file) as temporary:
-                torch.save(stored, temporary)
+            write_tensors(checkpoint / self._file, stored)
 
     def _read(self, checkpoint: str) -> Any:
         if not (path := Path(checkpoint, self._file)).exists():

@@ -50,9 +50,13 @@ def has_unmerged_lora(module: nn.Module) -> bool:
     return hasattr(module, "lora_A") and not getattr(module, "merged", False)
 
 
+def is_quantized(model: nn.Module) -> bool:
+    return any(type(module).__name__ == "QuantizedWeight" for module in model.modules())
+
+
 def refuse_quantized(model: nn.Module, work: str) -> None:
     """Raise if the model holds integers. `work` is what needs floats, such as "pruning"."""
-    if any(type(module).__name__ == "QuantizedWeight" for module in model.modules()):
+    if is_quantized(model):
         raise ConfigError(
             f"the model is quantised, and {work} needs float weights; use the model from before "
             "quantize, or call dequantize first"

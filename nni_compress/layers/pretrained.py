@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import copy
+import logging
 import re
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from torch import nn
@@ -15,7 +17,9 @@ COUNTS_HEADS = re.compile(r"heads?$")
 FEED_FORWARD = re.compile(
     r"intermediate_size$|ffn_dim$|ffn_hidden_size$|^(d_ff|n_inner|hidden_dim|mlp_dim|mlp_ratio)$"
 )
-_HOLDS_TOKENS = re.compile(r"token_(id|ids|index)$|suppress_tokens$|words_ids$|_to_id$")
+_HOLDS_TOKENS = re.compile(
+    r"(token_(id|ids|index)|suppress_tokens|words_ids|_to_id|forced_decoder_ids|sequence_bias)$"
+)
 HEAD_DIM = "head_dim"  # many models read this key if it is there, and else derive it
 
 
@@ -96,10 +100,28 @@ def token_settings(model: nn.Module) -> Iterator[tuple[dict[str, Any], str]]:
         yield from ((vars(holder), key) for key in vars(holder) if _HOLDS_TOKENS.search(key))
 
 
-def map_ids(function: Callable[[int], int], value: Any) -> Any:
+def map_ids(function: Callable[[int], int], value: Any, key: str = "") -> Any:
     """Apply a function to each id in a setting, which may hold lists and mappings of them."""
+    if key == "forced_decoder_ids" and value:  # pairs of a position and an id
+        return [[position, map_ids(function, token)] for position, token in value]
+    if key == "sequence_bias" and isinstance(value, dict):
+        return {map_ids(function, tokens): bias for tokens, bias in value.items()}
+    if key == "sequence_bias" and value:
+        return [[map_ids(function, tokens), bias] for tokens, bias in value]
     if isinstance(value, list | tuple):
         return type(value)(map_ids(function, item) for item in value)
     if isinstance(value, dict):
-        return {key: map_ids(function, item) for key, item in value.items()}
+        return {name: map_ids(function, item) for name, item in value.items()}
     return function(value) if type(value) is int and value >= 0 else value
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """Hide what transformers logs about calls that we make only to check something."""
+    logger = logging.getLogger("transformers")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)

@@ -27,7 +27,7 @@ from nni_compress.maskers.wrapper import Wrapper
 from nni_compress.pruners.binding import Binding
 from nni_compress.pruners.guard import zero_cut
 from nni_compress.pruners.state import check_mask
-from nni_compress.support.files import PathLike, atomic_write, read_tensors
+from nni_compress.support.files import PathLike, atomic_write, read_tensors, write_tensors
 from nni_compress.surgery.edits import ResizeTensor, Surgery
 
 
@@ -55,9 +55,9 @@ def write_files(
     if ranks.rank != 0:
         return
     with ExitStack() as stack:
-        torch.save(state, stack.enter_context(atomic_write(model_path)))
+        write_tensors(stack.enter_context(atomic_write(model_path)), state)
         if mask_path is not None:
-            torch.save(_to_nni(masks), stack.enter_context(atomic_write(mask_path)))
+            write_tensors(stack.enter_context(atomic_write(mask_path)), _to_nni(masks))
         if onnx_path is not None:
             export_onnx(model, dummy_input, onnx_path)
 

@@ -31,6 +31,7 @@ from nni_compress.layers.pretrained import (
 from nni_compress.surgery import history
 from nni_compress.surgery.renumbering import close_gap
 from nni_compress.surgery.retired import retire
+from nni_compress.surgery.stock_methods import update_stock_methods
 
 Sizes = int | list[int]
 _Model = TypeVar("_Model", bound=nn.Module)
@@ -147,7 +148,7 @@ class KeepTokens:
         if vars(model).get("generation_config") is not None:
             model.generation_config = copy.deepcopy(model.generation_config)
         for holder, key in token_settings(model):
-            holder[key] = map_ids(lambda old: new_ids.get(old, old), holder[key])
+            holder[key] = map_ids(lambda old: new_ids.get(old, old), holder[key], key)
         configs = [*filter(None, map(config_of, model.modules())), model.config.get_text_config()]
         for holder in (*model.modules(), *configs):
             attributes: Any = vars(holder)
@@ -271,6 +272,7 @@ class Surgery:
         for edit in self.edits:
             edit.apply(target)
         target.repair_layers()
+        update_stock_methods(target.model)
         return target.model  # type: ignore[return-value]
 
 
