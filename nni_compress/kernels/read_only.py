@@ -4,10 +4,17 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from nni_compress.execution.batches import map_tensors, tensors_in
+from nni_compress.execution.self_edits import storage_of, written_by
+
+EDIT_WOULD_BE_LOST = (
+    "this layer's weight is packed, so an edit to it would be lost; pass the new weight to "
+    "load_state_dict, or edit the original model and convert that again"
+)
 
 
 class ReadOnlyWeight(Tensor):
@@ -22,30 +29,23 @@ class ReadOnlyWeight(Tensor):
     ) -> Any:
         if not all(issubclass(kind, Tensor) for kind in types):
             return NotImplemented  # a quantised weight is among the arguments, and goes first
-        kwargs, name = kwargs or {}, getattr(func, "__name__", "")
-        is_in_place = name in ("__setitem__", "__set__") or (name[-1:] == "_" and name[-2:] != "__")
-        written = [*args[:1], kwargs.get("tensor")] if is_in_place else [kwargs.get("out")]
-        if name != "requires_grad_" and any(isinstance(t, cls) for t in tensors_in(written)):
-            raise RuntimeError(
-                "this layer's weight is packed, so an edit to it would be lost; pass the new "
-                "weight to load_state_dict, or edit the original model and convert that again"
-            )
+        kwargs = kwargs or {}
+        if any(isinstance(tensor, cls) for tensor in written_by(func, args, kwargs)):
+            raise RuntimeError(EDIT_WOULD_BE_LOST)
         with torch._C.DisableTorchFunctionSubclass():
             result = func(*args, **kwargs)
-            own = {_storage(t) for t in tensors_in((args, kwargs)) if isinstance(t, cls)}
+            if isinstance(result, np.ndarray):
+                result.flags.writeable = False
+            own = {storage_of(t) for t in tensors_in((args, kwargs)) if isinstance(t, cls)}
             if next(tensors_in(result), None) is None or type(result) not in (Tensor, tuple, list):
                 return result
-            return map_tensors(lambda t: t.as_subclass(cls) if _storage(t) in own else t, result)
+            return map_tensors(lambda t: t.as_subclass(cls) if storage_of(t) in own else t, result)
 
     def __deepcopy__(self, memo: Any) -> Tensor:
         return self.clone()
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self.clone().__reduce_ex__(protocol)
-
-
-def _storage(tensor: Tensor) -> int | None:
-    return tensor.untyped_storage().data_ptr() if tensor.layout == torch.strided else None
 
 
 def read_only(weight: Tensor) -> Tensor:

@@ -9,6 +9,8 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from nni_compress.kernels.native import is_in_forward_mode
+
 LARGEST_BYTE = 255
 
 
@@ -37,4 +39,5 @@ def rounded(x: Tensor, ranges: Tensor) -> Tensor:
 
 def round_through(x: Tensor) -> Tensor:
     """Round to whole numbers, with the gradient of the identity."""
-    return x.detach().round() + (x - x.detach()) if x.requires_grad else x.round()
+    is_differentiated = x.requires_grad or is_in_forward_mode()
+    return x.detach().round() + (x - x.detach()) if is_differentiated else x.round()

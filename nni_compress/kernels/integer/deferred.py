@@ -33,19 +33,12 @@ class Deferred(Tensor):
     floats: Callable[[], Tensor]
 
     @staticmethod
-    def of(rounded: Tensor, step: float, source: Tensor, compute: Callable[[], Tensor]) -> Deferred:
-        """`compute` gives the floats from the convolution's input, `source`."""
-        version = source.is_inference() or source._version
-
-        def floats() -> Tensor:
-            if version != (source.is_inference() or source._version):
-                raise RuntimeError(
-                    "a quantised convolution's output was read only after its input was "
-                    "overwritten; clone the output where you keep it"
-                )
-            return compute()
-
-        return _wrap(rounded, step, floats)
+    def of(rounded: Tensor, step: float, compute: Callable[[], Tensor]) -> Deferred:
+        """`compute` gives the floats. It may be called much later, so it must use `kept_input`."""
+        layout = {"strides": rounded.stride(), "dtype": torch.float32, "device": rounded.device}
+        deferred = Tensor._make_wrapper_subclass(Deferred, rounded.shape, **layout)  # type: ignore[arg-type]
+        vars(deferred).update(rounded=rounded, step=step, is_rectified=False, floats=cache(compute))
+        return deferred
 
     def bytes_in(self, wanted: Tensor | None) -> Tensor | None:
         """Return the bytes, if they are what rounding to this range would give."""
@@ -64,7 +57,7 @@ class Deferred(Tensor):
                 return func(*args, **kwargs)
         if name in ("relu", "relu_") and args and (rounded := args[0].rounded) is not None:
             step, is_in_place = args[0].step, name == "relu_" or kwargs.get("inplace")
-            this = args[0] if is_in_place else _wrap(rounded, step, args[0].floats)
+            this = args[0] if is_in_place else cls.of(rounded, step, args[0].floats)
             this.floats, this.is_rectified = cache(lambda: rounded.float() * step), True
             return this
         return cls.__torch_dispatch__(func, types, args, kwargs)
@@ -77,11 +70,13 @@ class Deferred(Tensor):
         return func(*args, **kwargs)
 
 
-def _wrap(rounded: Tensor, step: float, floats: Callable[[], Tensor]) -> Deferred:
-    layout = {"strides": rounded.stride(), "dtype": torch.float32, "device": rounded.device}
-    deferred = Tensor._make_wrapper_subclass(Deferred, rounded.shape, **layout)  # type: ignore[arg-type]
-    vars(deferred).update(rounded=rounded, step=step, is_rectified=False, floats=cache(floats))
-    return deferred
+def kept_input(pixels: Tensor) -> Tensor:
+    """Return a convolution's input in memory that nothing else writes to. Our bytes are so already.
+
+    The caller may fill the same buffer with its next frame, in ways that leave no trace in torch.
+    """
+    is_ours = pixels.dtype == torch.uint8
+    return pixels if is_ours else pixels.clone(memory_format=torch.contiguous_format)
 
 
 def settled(tensor: Tensor) -> Tensor:

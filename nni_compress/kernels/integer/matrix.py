@@ -10,8 +10,9 @@ from torch import Tensor
 from nni_compress.execution.modes import is_tracing
 from nni_compress.kernels.integer import operators, packing
 from nni_compress.kernels.integer.activations import own_ranges, rounded
-from nni_compress.kernels.integer.deferred import Deferred, settled
+from nni_compress.kernels.integer.deferred import Deferred, kept_input, settled
 from nni_compress.kernels.integer.proxy import Run, WeightProxy
+from nni_compress.kernels.native import is_differentiated
 from nni_compress.kernels.sparse import operators as sparse
 from nni_compress.layers.calls import LayerCall, Window
 
@@ -54,7 +55,7 @@ class IntegerMatrix(WeightProxy):
         scales: `[outputs, groups]`. A weight is its integer times the scale of its group.
         factors: What each input of a linear layer is multiplied by, so that none is an outlier.
         input_range: The step and the zero point of static activations. A layer with dynamic ones
-            may have it too, for an ONNX file.
+            may have it too, if an earlier release stored it, and doesn't use it.
         output_range: The same for the outputs.
         like: An empty tensor that has the layer's dtype.
     """
@@ -142,7 +143,6 @@ class IntegerMatrix(WeightProxy):
             x = settled(x) if x.rounded is None else x.rounded
         elif not x.is_floating_point() or x.dtype == torch.float64 or x.is_nested:
             return False
-        wants_gradient = x.requires_grad or (call.bias is not None and call.bias.requires_grad)
         # For an input of the wrong shape, the float path gives torch's own error.
         dims, channels = (1, self.inputs) if window is None else (self.ndim - 1, self.shape[1])
         return (
@@ -150,7 +150,7 @@ class IntegerMatrix(WeightProxy):
             and not is_tracing()
             and x.is_cpu
             and self.codes.is_cpu
-            and not (wants_gradient and torch.is_grad_enabled())
+            and not is_differentiated(x, call.bias)
             and (x.ndim > 0 if window is None else x.ndim == self.ndim)
             and x.shape[-dims] == channels
             and (window is None or window.fits(x.shape[2:]))
@@ -186,9 +186,10 @@ class IntegerMatrix(WeightProxy):
         if not self.mode.hands_on_bytes or dtype != torch.float32 or torch.compiler.is_compiling():
             return convolve().to(dtype)
         assert self.output_range is not None
+        pixels = kept_input(pixels)
         y = convolve(self.output_range)
         step = self.output_range.tolist()[0]
-        return Deferred.of(y, step, pixels, convolve) if y.dtype == torch.uint8 else y
+        return Deferred.of(y, step, convolve) if y.dtype == torch.uint8 else y
 
     def _rounded_input(self, x: Tensor, dims: int) -> Tensor:
         """Return what the integers are multiplied by. A token or an image has `dims` dimensions."""

@@ -7,6 +7,7 @@ the like, torch calls the proxy instead. Any other code that reads it gets ordin
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -85,7 +86,7 @@ class WeightProxy:
             options = {k: v for k, v in kwargs.items() if k not in ("input", "weight", "bias")}
             return func(x, weight, bias, *args[3:], **options)
 
-        return proxy.product(call, run)
+        return proxy.product(_widened(call, proxy.dtype), run)
 
     @property
     def ndim(self) -> int:
@@ -140,6 +141,18 @@ class WeightProxy:
         if isinstance(self.outputs, StackedAxis):
             return self.shape[1:], Axis(self.outputs.dim - 1)
         return torch.Size([self.shape[0] // count, *self.shape[1:]]), self.outputs
+
+
+def _widened(call: LayerCall, dtype: torch.dtype) -> LayerCall:
+    """Give a float32 layer of a half-precision model its input in float32.
+
+    T5 keeps such layers since their outputs overflow, but casts only for a weight that is a tensor.
+    """
+    x = call.input.tensor
+    is_narrower = x.dtype.is_floating_point and x.dtype.itemsize < dtype.itemsize
+    if not is_narrower or torch.is_autocast_enabled(x.device.type):
+        return call
+    return replace(call, input=LayerInput(x.to(dtype), call.input.window))
 
 
 def _as_floats(value: Any) -> Any:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from nni_compress.execution.modes import is_tracing
 from nni_compress.kernels.integer.deferred import Deferred
+from nni_compress.kernels.native import is_differentiated
 
 # Takes a layer's input and returns its output, or None if the long way must be taken after all.
 Repeat = Callable[[Tensor], Tensor | None]
@@ -34,10 +35,7 @@ def is_plain(x: Any, bias: Tensor | None) -> bool:
         x = x.rounded
     elif type(x) is not Tensor or x.dtype != torch.float32 or x.is_nested:
         return False
-    if x is None or not x.is_cpu or is_tracing():
-        return False
-    wants_gradient = x.requires_grad or (bias is not None and bias.requires_grad)
-    return not (wants_gradient and torch.is_grad_enabled())
+    return x is not None and x.is_cpu and not is_tracing() and not is_differentiated(x, bias)
 
 
 def state_of(tensors: Iterable[Tensor | None]) -> list[Any]:

@@ -12,6 +12,7 @@ from nni_compress.execution.modes import disable_fused_paths
 from nni_compress.execution.tensors import Place, index_tensors
 from nni_compress.kernels.integer.weight import QuantizedWeight
 from nni_compress.layers.adapter import adapter_for
+from nni_compress.surgery.stock_methods import update_stock_methods
 
 _Model = TypeVar("_Model", bound=nn.Module)
 
@@ -38,6 +39,7 @@ def make_quantized(model: _Model, weights: Mapping[str, QuantizedWeight]) -> _Mo
     disable_fused_paths(model, layers)
     for place, weight in places:
         _put(place, weight)
+    update_stock_methods(model)
     return model.requires_grad_(False).eval()
 
 
@@ -56,6 +58,7 @@ def with_floats(model: _Model, value: Callable[[QuantizedWeight], Tensor] | None
         parameter = nn.Parameter(value(weight) if value else weight.dequantized(), False)
         for place in places:
             _put(place, parameter)
+    update_stock_methods(twin)
     return twin
 
 

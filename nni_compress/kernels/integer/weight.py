@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from nni_compress.errors import warn
 from nni_compress.execution.torch_private import buffer_slots
 from nni_compress.kernels.integer import operators, packing
-from nni_compress.kernels.integer.deferred import Deferred
+from nni_compress.kernels.integer.deferred import Deferred, kept_input
 from nni_compress.kernels.integer.matrix import (
     TENSORS,
     IntegerMatrix,
@@ -24,6 +24,7 @@ from nni_compress.kernels.integer.matrix import (
 )
 from nni_compress.kernels.integer.proxy import Run
 from nni_compress.kernels.integer.shortcut import Repeat, Shortcut, is_plain, state_of
+from nni_compress.kernels.read_only import EDIT_WOULD_BE_LOST
 from nni_compress.layers.adapter import parse_call
 from nni_compress.layers.calls import LayerCall
 from nni_compress.layers.layout import Axis
@@ -58,6 +59,14 @@ class QuantizedWeight(IntegerMatrix, nn.Module):
     def __getattr__(self, name: str) -> Any:
         buffers = self.__dict__.get("_buffers", ())
         return buffers[name] if name in buffers else super().__getattr__(name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in ("data", "real"):
+            raise RuntimeError(EDIT_WOULD_BE_LOST)
+        super().__setattr__(name, value)
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        raise RuntimeError(EDIT_WOULD_BE_LOST)
 
     @classmethod
     def __torch_function__(
@@ -121,10 +130,11 @@ class QuantizedWeight(IntegerMatrix, nn.Module):
             if isinstance(x, Deferred) and not x.is_rectified:
                 return None
             pixels = _stored(x).permute(0, 2, 3, 1)
+            pixels = pixels if step is None else kept_input(pixels)
             if (y := launch(pixels)) is None:
                 return None
             y = y.permute(0, 3, 1, 2)
-            return y if step is None else Deferred.of(y, step, pixels, partial(in_floats, pixels))
+            return y if step is None else Deferred.of(y, step, partial(in_floats, pixels))
 
         return repeat
 

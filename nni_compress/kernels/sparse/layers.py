@@ -14,6 +14,7 @@ from nni_compress.execution.models import clean_copy
 from nni_compress.execution.modes import disable_fused_paths
 from nni_compress.execution.sharding import is_sharded
 from nni_compress.execution.torch_private import has_hooks
+from nni_compress.kernels.native import is_differentiated
 from nni_compress.kernels.read_only import read_only
 from nni_compress.kernels.sparse import operators, packing
 from nni_compress.layers import obstacles
@@ -136,13 +137,12 @@ class SparseLayer(nn.Module):
 
     def forward(self, input: Tensor) -> Tensor:
         x, parts, bias = input, self._parts(), self._parameters["bias"]
-        wants_gradient = x.requires_grad or (bias is not None and bias.requires_grad)
         channels = x.ndim - 1 - len(self._stride or ())
         if not (
             x.dtype == parts[0].dtype == torch.float32
             and x.is_cpu
             and parts[0].is_cpu
-            and not (wants_gradient and torch.is_grad_enabled())
+            and not is_differentiated(x, bias)
             and not torch.is_autocast_enabled("cpu")
             and not x.is_nested
             and channels >= 0

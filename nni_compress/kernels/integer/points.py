@@ -1,0 +1,69 @@
+"""Rounding the input or the output of a module that has no integer weight, such as a ReLU.
+
+The module gets the range as a buffer, and a hook. Users' pickles name the two hooks.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from nni_compress.execution.torch_private import buffer_slots, remove_hooks
+from nni_compress.kernels.integer.activations import rounded
+from nni_compress.surgery.edits import Target
+
+SIDES = ("input", "output")
+
+
+def round_input(module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
+    return _rounded(module, "input", args[0]), *args[1:]
+
+
+def round_output(module: nn.Module, args: tuple[Any, ...], output: Tensor) -> Tensor:
+    return _rounded(module, "output", output)
+
+
+def _rounded(module: nn.Module, side: str, x: Tensor) -> Tensor:
+    return rounded(x, getattr(module, _buffer(side)).float()).to(x.dtype)
+
+
+def _buffer(side: str) -> str:
+    return f"rounded_{side}_range"
+
+
+@dataclass(frozen=True)
+class RoundActivation:
+    """An edit that makes a module round one of its `SIDES` to bytes.
+
+    Attributes:
+        range: The step and the zero point. Without it, they are left for `load` to fill in.
+    """
+
+    name: str
+    side: str
+    range: Tensor | None = None
+
+    def apply(self, target: Target) -> None:
+        module = target.model.get_submodule(self.name)
+        if self.side not in rounded_sides(module):
+            if self.side == "input":
+                module.register_forward_pre_hook(round_input)
+            else:
+                module.register_forward_hook(round_output)
+        given = torch.ones(2) if self.range is None else self.range.detach().clone()
+        module.register_buffer(_buffer(self.side), given)
+        target.forget_tensor_names()
+
+
+def rounded_sides(module: nn.Module) -> list[str]:
+    return [side for side in SIDES if _buffer(side) in buffer_slots(module)]
+
+
+def stop_rounding(model: nn.Module) -> None:
+    for module in model.modules():
+        remove_hooks(module, lambda hook: hook in (round_input, round_output))
+        for side in rounded_sides(module):
+            delattr(module, _buffer(side))
