@@ -8,104 +8,193 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from nni_compress.calibration.statistic import finite_statistic
+from nni_compress.calibration.data import Calibration
 from nni_compress.kernels.integer import operators
-from nni_compress.kernels.integer.activations import range_of
+from nni_compress.kernels.integer.activations import own_ranges, range_of, rounded
 from nni_compress.kernels.integer.matrix import has_integer_kernel
+from nni_compress.layers.calls import LayerInput
 from nni_compress.layers.layout import Kind
 from nni_compress.profiling.timing import median_seconds
 from nni_compress.quantizers.flow import Flow, Operation
-from nni_compress.quantizers.ranges import Extremes, Inputs, InputSample
+from nni_compress.quantizers.noise import noise_at_outputs
+from nni_compress.quantizers.ranges import Inputs, halves_of
 from nni_compress.quantizers.targets import Target
 
-STATISTICS = {"inputs": InputSample, "outputs": Extremes}
-
-_NEGLIGIBLE = 4e-4  # noise, as a share of the signal, that isn't worth any effort
+# Noise at a layer's own output, as a share of the signal.
+_NEGLIGIBLE = 4e-4  # this much isn't worth any effort
 _NEARLY_EXACT = 1.5e-3
 _TOLERABLE = 4e-3  # beyond this, a layer keeps float activations
+# The relative error of the model's outputs that rounding all its activations may cause.
+_TOTAL_ERROR = 0.05
 _STRENGTHS = (0.25, 0.5, 0.75)
+_ROOMS = (2.0, 1.4)  # a static range is made so much wider, if its noise stays negligible
+_LITTLE_WORK = 0.1  # of a model's multiply-adds
 _CLEARLY_SLOWER = 1.2
 
 
 def choose_activations(
-    targets: Sequence[Target], asked: str | None, flow: Flow, *, has_data: bool
+    model: nn.Module,
+    targets: Sequence[Target],
+    asked: str | None,
+    flow: Flow,
+    data: Calibration,
+    *,
+    has_data: bool,
+    is_for_onnx: bool,
 ) -> None:
     """Set each target's mode, ranges and factors, from the `STATISTICS` of its layer.
 
     Args:
         has_data: Whether those come from calibration data, and not just from `dummy_input`.
+        is_for_onnx: Whether the result must be fast in onnxruntime, where a range for each token
+            costs time. In our kernel it costs none.
     """
-    timings: dict[Any, bool] = {}
+    products = {target: flow.products_of(target.layer.ref.tensor) for target in targets}
+    work = {target: sum(each.macs for each in found) for target, found in products.items()}
+    # A static range saves a convolution two passes over its input, and without one onnxruntime
+    # computes it in float. Neither matters for the stem of a transformer.
+    in_convolutions = sum(work[each] for each in targets if each.is_convolution)
+    is_convolutional = in_convolutions > _LITTLE_WORK * sum(work.values())
+    free: list[Target] = []  # those whose activations are ours to choose
     for target in targets:
-        products = flow.products_of(target.layer.ref.tensor)
-        if target.layer.layout.kind is Kind.TABLE and not products:
+        if target.layer.layout.kind is Kind.TABLE and not products[target]:
             target.reasons.append("a table")
             continue
-        may_be_float = asked == "auto" and target.types is None
-        if target.group_size is not None and may_be_float:
+        is_free = asked == "auto" and target.types is None
+        is_used_otherwise = flow.uses[id(target.layer.ref.tensor)] and not products[target]
+        if target.group_size is not None and is_free:
             target.reasons.append("groups of weights take float inputs")
-        elif flow.uses[id(target.layer.ref.tensor)] and not (products or target.is_stacked):
+        elif is_used_otherwise and not target.is_stacked:
             target.reasons.append("its layer applies the weight in a way of its own")
         elif asked if target.types is None else "input" in target.types:
-            _choose(target, asked or "auto", may_be_float=may_be_float, has_data=has_data)
-        if may_be_float and target.mode.activations and products:
-            _check_speed(target, products[0], timings)
+            saves_time = is_for_onnx
+            if target.is_convolution:  # on a pooled image, it has only a linear layer's work
+                is_pooled = all(each.positions == 1 for each in products[target])
+                saves_time = is_convolutional and not is_pooled
+            _choose(target, asked or "auto", saves_time=saves_time, has_data=has_data)
+            if is_free and (target.error or 0) > _TOLERABLE:
+                _keep_floats(target, "rounding its input would add too much noise")
+            elif is_free:
+                free.append(target)
+    _limit_total_error(model, {target: work[target] for target in free}, data)
+    timings: dict[Any, bool] = {}
+    for target in free:
+        if target.mode.activations and products[target]:
+            _check_speed(target, products[target][0], timings)
+    for target in targets:
         _keep_output_range(target)
 
 
-def _choose(target: Target, asked: str, *, may_be_float: bool, has_data: bool) -> None:
+def _choose(target: Target, asked: str, *, saves_time: bool, has_data: bool) -> None:
+    """Choose between a static range and dynamic ones, and whether to smooth."""
     layer = target.layer
-    if not (layer.statistics.get("inputs") and layer.statistics["inputs"].sums):
-        target.set_mode(activations="dynamic")
+    target.set_mode(activations="dynamic")
+    if not (samples := halves_of(layer)):
         target.reasons.append("the data never reached it")
         return
-    inputs = Inputs(layer, finite_statistic(layer, "inputs"), is_stacked=target.is_stacked)
-    may_be_static = has_data and asked != "dynamic" and not layer.ref.is_tied
-    is_plain = not (target.is_convolution or target.is_stacked)
-    may_balance = is_plain and has_data and target.bits == 8
-    factors, static_range, error = _best_rounding(inputs, may_be_static, may_balance)
-    # A static range saves a convolution a pass over its input. In our kernel a token's own range
-    # costs nothing, so there it serves only an ONNX file, and only if it is nearly as good.
-    is_static = static_range is not None and (asked == "static" or target.is_convolution)
-    if not is_static and error > _NEARLY_EXACT:
-        static_range = None
-    target.error = error if is_static else inputs.error(factors, None)
-    if may_be_float and target.error > _TOLERABLE:
-        target.reasons.append("rounding its input would add too much noise")
-        return
-    target.set_mode(activations="static" if is_static else "dynamic")
-    if static_range is not None:
-        target.ranges["input_range"] = static_range
-    if factors is not None:
-        target.factors = factors
-        target.reasons.append("outliers moved into the weights")
-
-
-def _best_rounding(
-    inputs: Inputs, is_static: bool, may_balance: bool
-) -> tuple[Tensor | None, Tensor | None, float]:
-    """Return the factors, the static range and the error of the best way to round some inputs."""
-
-    def attempt(factors: Tensor | None) -> tuple[Tensor | None, Tensor | None, float]:
-        static_range = inputs.static_range(factors) if is_static else None
-        return factors, static_range, inputs.error(factors, static_range)
-
-    options = [attempt(None)]
-    if may_balance and options[0][2] > _NEGLIGIBLE:
-        options += [attempt(inputs.balancing_factors(strength)) for strength in _STRENGTHS]
-    # Factors cost an ONNX file another pass, so they must at least halve the noise.
-    return (
-        min(
-            options,
-            key=lambda each: (
-                (each[2] + inputs.weight_error(each[0])) * (1 if each[0] is None else 2)
-            ),
-        )
-        if len(options) > 1
-        else options[0]
+    inputs, *halves = (
+        Inputs(layer, each, is_stacked=target.is_stacked)
+        for each in (samples, *([sample] for sample in samples))
     )
+    can_judge = has_data and len(halves) == 2
+    wants_range = asked == "static" or (asked == "auto" and saves_time and can_judge)
+    is_static = wants_range and not layer.ref.is_tied
+    if can_judge and target.bits == 8 and not (target.is_convolution or target.is_stacked):
+        target.factors = _smoothing(inputs, halves, is_static=is_static)
+    target.error = inputs.error(target.factors, None)
+    if is_static:
+        needed, target.room = _room(inputs, halves, target.factors)
+        static_range = inputs.static_range(target.factors, target.room)
+        target.spare_room = target.room / needed
+        error = inputs.error(target.factors, static_range)
+        if asked == "static" or error <= (_TOLERABLE if target.is_convolution else _NEARLY_EXACT):
+            target.error, target.ranges["input_range"] = error, static_range
+            target.set_mode(activations="static")
+
+
+def _smoothing(inputs: Inputs, halves: Sequence[Inputs], *, is_static: bool) -> Tensor | None:
+    """Return the best factors, if those from each half of the samples also help the other half."""
+
+    def noise(strength: float | None) -> float:
+        total = 0.0
+        for fitted, judged in (halves, halves[::-1]):
+            factors = None if strength is None else fitted.balancing_factors(strength)
+            static_range = judged.static_range(factors) if is_static else None
+            total += judged.error(factors, static_range) + judged.weight_error(factors)
+        return total
+
+    if inputs.error(None, inputs.static_range(None) if is_static else None) <= _NEGLIGIBLE:
+        return None
+    least, strength = min((noise(each), each) for each in _STRENGTHS)
+    # Factors cost an ONNX file another pass, so they must at least halve the noise.
+    return inputs.balancing_factors(strength) if 2 * least < noise(None) else None
+
+
+def _room(inputs: Inputs, halves: Sequence[Inputs], factors: Tensor | None) -> tuple[float, float]:
+    """Return by how much a static range must exceed what was seen, and by how much it can.
+
+    New samples may exceed all of it as far as one half exceeded the other. More is given where it
+    costs next to nothing.
+    """
+    steps = [float(each.static_range(factors)[0]) for each in halves]
+    needed = min(max(steps) / min(steps), _ROOMS[0])
+    for room in _ROOMS:
+        if (
+            room > needed
+            and inputs.error(factors, inputs.static_range(factors, room)) <= _NEGLIGIBLE
+        ):
+            return needed, room
+    return needed, needed
+
+
+def _keep_floats(target: Target, reason: str) -> None:
+    target.factors, target.ranges = None, {}
+    target.set_mode(activations=None)
+    target.reasons.append(reason)
+
+
+def _limit_total_error(model: nn.Module, work: dict[Target, int], data: Calibration) -> None:
+    """Round fewer inputs, or round them better, until the outputs' error is within its limit.
+
+    Spare room in static ranges goes first. Then each step is the one that removes the most error
+    for the time that it costs.
+    """
+    by_key = {id(target.layer.ref.tensor): target for target in work}
+    roundings = {key: partial(_roundings, target) for key, target in by_key.items()}
+    found = noise_at_outputs(model, roundings, data) if work else {}
+    noise = {(by_key[key], way): error for (key, way), error in found.items()}
+
+    def error(target: Target) -> float:
+        return noise.get((target, target.mode.activations or ""), 0)
+
+    # The first and last layers of a network have little work, but each has a fixed cost too.
+    least_work = sum(work.values()) / max(1, len(work)) / 10 + 1
+    while sum(map(error, work)) > _TOTAL_ERROR**2:
+        if roomy := [each for each in work if each.spare_room > 1 and (each, "static") in noise]:
+            target = max(roomy, key=error)
+            noise[target, "static"] /= target.spare_room**2
+            target.ranges["input_range"][0] /= target.spare_room
+            target.room, target.spare_room = target.room / target.spare_room, 1
+            continue
+        target = max(work, key=lambda each: error(each) / (work[each] + least_work))
+        if target.mode.activations == "static" and 2 * noise[target, "dynamic"] < error(target):
+            target.ranges = {}
+            target.set_mode(activations="dynamic")
+        else:
+            _keep_floats(target, "the model's outputs are too sensitive to rounding its input")
+
+
+def _roundings(target: Target, received: LayerInput) -> dict[str, Tensor]:
+    factors = 1 if target.factors is None else target.factors
+    x = received.tensor * factors
+    if not x.numel():
+        return {}
+    ranges = {"dynamic": own_ranges(x, -received.channel_dim)}
+    if target.mode.activations == "static":
+        ranges["static"] = target.ranges["input_range"]
+    return {way: rounded(x, each) / factors for way, each in ranges.items()}
 
 
 def _keep_output_range(target: Target) -> None:
@@ -114,7 +203,8 @@ def _keep_output_range(target: Target) -> None:
     is_useful = target.is_convolution and target.mode.activations == "static"
     seen = target.layer.statistics.get("outputs")
     if (is_asked or is_useful) and seen and seen.sums:
-        target.ranges["output_range"] = range_of(seen["low"], seen["high"])
+        low, high = (target.room * seen[side] for side in ("low", "high"))
+        target.ranges["output_range"] = range_of(low, high)
         target.set_mode(rounds_output=is_asked)
 
 

@@ -29,6 +29,8 @@ class Operation:
         readers: The operations that read its result. The model's output counts as one.
         call: Its arguments, if it is a linear layer or a convolution.
         repeat: Runs such a call again with another weight.
+        macs: The multiply-adds of such a call.
+        positions: For a convolution, how many each image of its output has.
     """
 
     name: str
@@ -36,6 +38,8 @@ class Operation:
     norm: nn.Module | None = None
     call: LayerCall | None = None
     repeat: Callable[[Any], Any] | None = None
+    macs: int = 0
+    positions: int = 1
 
     @property
     def only_reader(self) -> Operation | None:
@@ -103,6 +107,9 @@ class Flow(LayerMode):
                 return func(*given[0], **given[1])
 
             operation.call, operation.repeat = call, repeat
+            outputs = max(1, call.outputs.size(call.weight.shape))
+            operation.macs = result.numel() * call.weight.numel() // outputs
+            operation.positions = result.shape[call.input.channel_dim :][1:].numel()
         self._read(operation, (args, kwargs))
         self._made_by.update(dict.fromkeys(tensors_in(result), operation))
         return result

@@ -1,19 +1,23 @@
-"""What a layer's activations look like, and the error of rounding them to bytes."""
+"""What a layer's activations look like, and the error of rounding them to bytes.
+
+The samples of each batch are divided into two halves. What is fitted on one, such as a range or
+smoothing factors, can then be judged on the other.
+"""
 
 from __future__ import annotations
 
+from functools import partial
 from typing import ClassVar
 
 import torch
 from torch import Tensor
 
-from nni_compress.calibration.statistic import Source, Statistic
+from nni_compress.calibration.statistic import Source, Statistic, StatisticKinds, finite_statistic
 from nni_compress.kernels.integer.activations import own_ranges, range_of, rounded
 from nni_compress.layers.weight import LayerWeight
 
-_VALUES = 1 << 18  # about how many of a layer's inputs are kept, in whole rows
+_VALUES = 1 << 17  # about how many of a layer's inputs are kept for each half, in whole rows
 _MANY = 32  # outputs or samples, from which their mean is worth taking out
-_CLIPPINGS = (1, 0.85, 0.7, 0.55, 0.4)  # the shares of the observed range that are tried
 
 
 class Extremes(Statistic):
@@ -33,18 +37,24 @@ class Extremes(Statistic):
 
 
 class InputSample(Extremes):
-    """The extremes and the sum of each input channel, and a random sample of the rows.
+    """The extremes and the sum of each input channel in one half, and a random sample of its rows.
 
     Each row gets a random key, and the rows with the lowest keys are kept.
     """
 
     observes = "inputs"
 
+    def __init__(self, wrapper: LayerWeight, half: int) -> None:
+        super().__init__(wrapper)
+        self._half = half
+
     def update(self, value: Tensor) -> None:
+        # The values decide which part is which, so that batches of one row fill both halves.
+        seed = len(value) + int(value[:1].sum().nan_to_num().float().view(torch.int32).abs())
+        value = value.tensor_split(2)[self._half ^ (seed.bit_count() % 2)]
         if not len(value):
             return
         # Layers that read the same tensor draw the same rows, and so get the same range.
-        seed = len(value) + int(value[0].sum().nan_to_num().float().view(torch.int32).abs())
         keys = torch.rand(len(value), generator=torch.Generator().manual_seed(seed))
         self._widen(value.amin(0), value.amax(0))
         self.add(total=value.sum(0), samples=len(value))
@@ -59,9 +69,19 @@ class InputSample(Extremes):
     def _keep(self, rows: Tensor, keys: Tensor) -> None:
         if "rows" in self.sums:
             rows, keys = torch.cat([self["rows"], rows]), torch.cat([self["keys"], keys])
-        count = min(len(keys), max(64, _VALUES // rows.shape[1]))
+        count = min(len(keys), max(48, _VALUES // rows.shape[1]))
         self.sums["keys"], chosen = keys.topk(count, largest=False)
         self.sums["rows"] = rows[chosen]
+
+
+_HALVES = {"first": partial(InputSample, half=0), "second": partial(InputSample, half=1)}
+STATISTICS: StatisticKinds = {**_HALVES, "outputs": Extremes}
+
+
+def halves_of(layer: LayerWeight) -> list[Statistic]:
+    """Return the samples of a layer's inputs: two, unless it saw no row or only one."""
+    names = [name for name in _HALVES if name in layer.statistics and layer.statistics[name].sums]
+    return [finite_statistic(layer, name) for name in names]
 
 
 class Inputs:
@@ -72,28 +92,31 @@ class Inputs:
     share, as with the logits of a language model, whose mean is far larger than their differences.
     """
 
-    def __init__(self, layer: LayerWeight, sample: Statistic, *, is_stacked: bool) -> None:
+    def __init__(self, layer: LayerWeight, samples: list[Statistic], *, is_stacked: bool) -> None:
         weight = layer.as_matrices(layer.weight.float()).unflatten(2, (layer.shape[1], -1))
         spread = weight - weight.mean(1, keepdim=True) if weight.shape[1] > _MANY else weight
         self._gains = spread.square().sum((1, 3)).flatten()
-        self._weight = weight[0, :, :, 0]
-        self._rows, self._low, self._high = (sample[key].float() for key in ("rows", "low", "high"))
+        self._weight, self._is_convolution = weight[0, :, :, 0], len(layer.shape) > 2
+        self._rows = torch.cat([each["rows"].float() for each in samples])
+        self._low = torch.stack([each["low"].float() for each in samples]).amin(0)
+        self._high = torch.stack([each["high"].float() for each in samples]).amax(0)
         if is_stacked:  # the experts' rows lie side by side, filled up with zeros
             rows = self._rows.view(-1, layer.shape[1])
             self._rows, self._gains = rows[rows.any(1)], self._gains.view(layer.groups, -1).mean(0)
             self._low, self._high = self._low.min(), self._high.max()
 
-    def static_range(self, factors: Tensor | None) -> Tensor:
-        """Return the range, clipped or not, that rounds the sample best."""
-        scale = 1 if factors is None else factors
-        rows, low, high = self._rows * scale, (self._low * scale).min(), (self._high * scale).max()
-        ranges = [range_of(low * share, high * share) for share in _CLIPPINGS]
-        return min(ranges, key=lambda each: float((rounded(rows, each) - rows).square().sum()))
+    def static_range(self, factors: Tensor | None, room: float = 1) -> Tensor:
+        """Return the range that holds `room` times all that was seen."""
+        scale = room if factors is None else room * factors
+        return range_of((self._low * scale).min(), (self._high * scale).max())
 
     def error(self, factors: Tensor | None, static_range: Tensor | None) -> float:
         """Return the noise as a share of the signal. Without a range, rounding is dynamic."""
         rows = self._rows if factors is None else self._rows * factors
-        ranges = own_ranges(rows, 1) if static_range is None else static_range
+        if static_range is not None:
+            ranges = static_range
+        else:  # a row is one position of an image, whose range is nearly that of the whole sample
+            ranges = self.static_range(factors) if self._is_convolution else own_ranges(rows, 1)
         gains = self._gains if factors is None else self._gains / factors.square()
         return self._share((rounded(rows, ranges) - rows).square() @ gains)
 
@@ -113,7 +136,7 @@ class Inputs:
 
     def _share(self, noise: Tensor) -> float:
         """Average over the rows, so that a few huge tokens don't hide the others' error."""
-        rows = self._rows - self._rows.mean(0) if len(self._rows) > _MANY else self._rows
+        rows = self._rows - self._rows.median(0)[0] if len(self._rows) > _MANY else self._rows
         signal = rows.square() @ self._gains
         if not signal.any():
             return 0.0

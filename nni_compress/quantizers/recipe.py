@@ -12,10 +12,11 @@ from nni_compress.calibration.data import Calibration
 from nni_compress.calibration.hook_stream import calibrate
 from nni_compress.config.entries import Entry
 from nni_compress.kernels.integer.swapping import make_quantized
-from nni_compress.quantizers.choice import STATISTICS, chain_convolutions, choose_activations
+from nni_compress.quantizers.choice import chain_convolutions, choose_activations
 from nni_compress.quantizers.flow import Flow
 from nni_compress.quantizers.folding import fold_norms
 from nni_compress.quantizers.memory_format import settle_memory_format
+from nni_compress.quantizers.ranges import STATISTICS
 from nni_compress.quantizers.rounding import round_weights
 from nni_compress.quantizers.targets import Target, check_finite, find_targets
 from nni_compress.rounders.base import WeightRounder
@@ -29,6 +30,7 @@ class Recipe:
 
     Attributes:
         has_data: Whether there is calibration data, and not just `dummy_input` in its place.
+        is_for_onnx: Whether its time in onnxruntime counts, and not that in torch.
     """
 
     bits: int
@@ -36,6 +38,7 @@ class Recipe:
     activations: str | None
     rounder: WeightRounder
     has_data: bool
+    is_for_onnx: bool = False
 
     def apply(
         self,
@@ -64,7 +67,8 @@ class Recipe:
         with Progress("measuring the activations"):
             if layers := [target.layer for target in targets if self._needs_sample(target)]:
                 calibrate(model, layers, STATISTICS, data, must_reach=False)
-            choose_activations(targets, self.activations, flow, has_data=self.has_data)
+            options = {"has_data": self.has_data, "is_for_onnx": self.is_for_onnx}
+            choose_activations(model, targets, self.activations, flow, data, **options)
             chain_convolutions(targets, flow)
         del flow
         weights = round_weights(model, targets, self.rounder, data if self.has_data else None)

@@ -10,11 +10,12 @@ from torch import Tensor, nn
 
 from nni_compress.calibration.data import Calibration
 from nni_compress.calibration.sequential import calibrate_in_order
-from nni_compress.calibration.statistic import finite_statistic
 from nni_compress.errors import ConfigError
 from nni_compress.execution.precision import full_precision
 from nni_compress.execution.tensors import TensorRef, index_tensors
 from nni_compress.kernels.integer.weight import QuantizedWeight
+from nni_compress.layers.weight import LayerWeight
+from nni_compress.quantizers.ranges import halves_of
 from nni_compress.quantizers.targets import Target
 from nni_compress.rounders.base import Rounded, WeightRounder
 from nni_compress.rounders.nearest import NearestRounder
@@ -30,11 +31,12 @@ def round_weights(
 ) -> dict[str, QuantizedWeight]:
     """Return each target's quantised weight by name, and correct the model's biases in place.
 
-    A rounder that needs statistics can't have them for a table or its head, a tied weight, or a
-    layer that the data never reaches. Those are rounded to the nearest.
+    A rounder that needs statistics can't have them for a table or its head, a tied weight, a
+    layer whose statistics would dwarf it, or one that the data never reaches. Those are
+    rounded to the nearest.
     """
     by_layer = {target.layer: target for target in targets}
-    means = {target: _input_mean(target) for target in targets} if calibration else {}
+    means = {target: _input_means(target) for target in targets} if calibration else {}
     weights: dict[str, QuantizedWeight] = {}
     biases: dict[TensorRef, Tensor] = {}
     substitutes = TensorStore[int]()
@@ -50,6 +52,8 @@ def round_weights(
     solved = [each.layer for each in targets if each.is_solvable and rounder.statistics]
     plain = NearestRounder() if rounder.statistics else rounder
     for target in progress([t for t in targets if t.layer not in solved], "rounding", "layer"):
+        if rounder.statistics and target.layer.is_matrix and not target.has_room:
+            target.reasons.append("rounded to the nearest, having too many inputs for each output")
         take(target, plain)
     if solved:
         assert calibration is not None
@@ -73,19 +77,26 @@ def _missing(targets: Sequence[Target], done: dict[str, QuantizedWeight]) -> Ite
             yield target
 
 
-def _input_mean(target: Target) -> Tensor | None:
-    """Return the mean of each input channel, if the layer has a bias that it can correct."""
-    layer, seen = target.layer, target.layer.statistics.get("inputs")
-    if layer.bias_ref is None or layer.bias_ref.is_tied or not (seen and seen.sums):
-        return None
+def _input_means(target: Target) -> Tensor | None:
+    """Return each input channel's mean in both halves of the data, if a bias can be corrected."""
+    layer, halves = target.layer, halves_of(target.layer)
     is_transposed = getattr(layer.module, "transposed", False)  # not every tap meets a pixel there
-    finite_statistic(layer, "inputs")
-    return None if is_transposed else (seen["total"] / seen["samples"]).float()
+    if layer.bias_ref is None or layer.bias_ref.is_tied or is_transposed or len(halves) < 2:
+        return None
+    return torch.stack([each["total"] / each["samples"] for each in halves], 1).float()
+
+
+def _mean_error(layer: LayerWeight, lost: Tensor, means: Tensor) -> Tensor:
+    """Return the mean error of each output, or zeros if one half's wouldn't help the other half."""
+    lost = layer.as_matrices(lost.view(*layer.shape[:2], -1).sum(2))
+    first, second = (lost @ means.view(layer.groups, -1, 2)).flatten(0, 1).T
+    is_shared = (first - second).norm() < first.norm().minimum(second.norm())
+    return torch.where(is_shared, (first + second) / 2, 0)
 
 
 @torch.no_grad()
 def _round(
-    target: Target, rounder: WeightRounder, mean: Tensor | None
+    target: Target, rounder: WeightRounder, means: Tensor | None
 ) -> tuple[QuantizedWeight, dict[TensorRef, Tensor]]:
     layer, matrix, grid = target.layer, target.matrix(), target.grid()
     with full_precision(matrix.device):
@@ -100,9 +111,8 @@ def _round(
         if not (integers.isfinite().all() and scales.isfinite().all()):
             raise ConfigError(f"{type(rounder).__name__} gave NaN or infinity for {layer.label!r}")
         integers, scales = grid.legal(integers.float(), matrix), scales.float()
-        if biases is None and mean is not None and layer.bias_ref is not None:
-            lost = (matrix - integers * grid.steps(scales)).view(*layer.shape[:2], -1).sum(2)
-            shift = (layer.as_matrices(lost) @ mean.view(layer.groups, -1, 1)).flatten()
+        if biases is None and means is not None and layer.bias_ref is not None:
+            shift = _mean_error(layer, matrix - integers * grid.steps(scales), means)
             bias = layer.bias_ref.tensor.detach()
             biases = {layer.bias_ref: (bias + shift).to(bias)}
     return target.quantized(integers, scales), dict(biases or {})

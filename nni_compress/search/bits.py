@@ -95,7 +95,8 @@ class Bits(Method):
         data = self.subject.calibration
         data = work.calibration or data.with_batches(list(data.batches)[:1])
         rounder = RefitRounder() if work.calibration else NearestRounder()
-        recipe = Recipe(8, None, "auto", rounder, has_data=True)
+        is_for_onnx = self.subject.goal.runtime == "onnxruntime"
+        recipe = Recipe(8, None, "auto", rounder, has_data=True, is_for_onnx=is_for_onnx)
         example = with_noise(self.subject.dummy_input)
         work.model, _ = recipe.apply(work.model.eval(), entries, example, data)
         return True
