@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any, TypeVar, cast
 
 from torch import nn
 
 from nni_compress.blockwise.driver import BlockByBlock
 from nni_compress.blockwise.pieces import Piece
-from nni_compress.calibration.data import Split, split_data
+from nni_compress.calibration.data import Calibration, Split, split_data
 from nni_compress.config import values
 from nni_compress.config.entries import ConfigList, Entry
 from nni_compress.errors import ConfigError, warn
@@ -18,13 +18,16 @@ from nni_compress.execution.batches import Forward, check_dummy_input
 from nni_compress.execution.models import clean_copy, structural_copy, unshare, unwrap
 from nni_compress.execution.modes import outside_inference_mode
 from nni_compress.execution.offloading import is_offloaded
+from nni_compress.execution.self_edits import after_own_edits
 from nni_compress.execution.sharding import refuse_sharded
+from nni_compress.kernels.integer.points import stop_rounding
 from nni_compress.kernels.integer.swapping import make_quantized, with_floats
 from nni_compress.kernels.sparse.layers import as_dense
 from nni_compress.layers.obstacles import refuse_quantized
 from nni_compress.profiling.fidelity import Fidelity, measure_fidelity
 from nni_compress.quantizers.recipe import Recipe
 from nni_compress.quantizers.report import QuantizeReport, WeightChoice, build_report, choices_of
+from nni_compress.quantizers.safeguards import Outcome, check_static_ranges
 from nni_compress.quantizers.targets import BITS, GROUP_SIZE, check_config, find_targets
 from nni_compress.rounders.base import WeightRounder, find_rounder
 from nni_compress.support.files import PathLike
@@ -36,6 +39,7 @@ from nni_compress.surgery.report import Result
 _Model = TypeVar("_Model", bound=nn.Module)
 
 ACTIVATIONS = ("auto", "dynamic", "static")
+_SETTINGS = ("bits", "group_size", "activations", "rounder", "has_data")  # stored in a `folder`
 
 
 @reporting("quantising")
@@ -66,7 +70,8 @@ def quantize(
             one from the calibration data, and None leaves them floats. "auto" chooses for each
             layer, by its error and its speed.
         algorithm: "nearest", "gptq", "refit", or a `WeightRounder`. "auto" is "refit" if there is
-            calibration data, and otherwise "nearest".
+            calibration data, and otherwise "nearest". Should the data make the model worse on
+            held-out batches, "auto" goes without it.
         config_list: Selects layers, and may give them `quant_bits`, `quant_types` and `group_size`.
         forward: `forward(model, batch)` runs one batch and returns the outputs.
         validation: Unlabelled batches on which `report.fidelity` is measured. Without them, one in
@@ -85,12 +90,15 @@ def quantize(
     if activations is not None:
         values.check(activations, values.one_of(ACTIVATIONS), "activations")
     entries = check_config(config_list)
-    if algorithm == "auto":
+    if is_our_choice := algorithm == "auto":
         algorithm = "nearest" if calibration is None else "refit"
     rounder = find_rounder(algorithm)
     name = algorithm if isinstance(algorithm, str) else type(rounder).__name__
-    if calibration is None:
-        _refuse_needs_for_data(activations, entries, name if rounder.statistics else None)
+    needs = _needs_for_data(activations, entries, name if rounder.statistics else None)
+    if needs and calibration is None:
+        raise ConfigError(
+            f"{needs[0]} needs calibration data; pass a few hundred unlabelled samples"
+        )
     dense: _Model = as_dense(unwrap(model))  # type: ignore[assignment]
     refuse_quantized(dense, "quantize")
     refuse_sharded(dense, "quantize needs whole weights; load them into a plain model first")
@@ -99,20 +107,58 @@ def quantize(
     data = split_data(example, calibration, validation, forward)
     recipe = Recipe(bits, group_size, activations, rounder, has_data=calibration is not None)
 
+    notes = []
     if folder is not None or is_offloaded(dense):
         twin, rows, fidelity = _by_block(dense, entries, example, data, recipe, folder)
         dummy_input = None  # a time that includes reading the disk would say nothing
     else:
-        twin = Surgery(weight_folds(dense)).apply(structural_copy(dense)).eval()
-        twin, targets = recipe.apply(twin, entries, example, data.fitted)
+        dense = after_own_edits(dense, probes.probe_of(example))
+        outcome = _in_memory(dense, entries, example, data, recipe)
+        if recipe.has_data and not _needs_for_data(activations, entries, None):
+            plain = _plainly(dense, entries, example, data, recipe) if is_our_choice else outcome
+            check_static_ranges(outcome, plain, dense, data)
+            if plain is not outcome and not outcome.is_no_worse_than(plain):
+                notes = [f"The calibration data wasn't used. With it there was {outcome.fidelity}."]
+                outcome, name = plain, "nearest"
+        twin, rows, fidelity = outcome.model, choices_of(outcome.targets), outcome.fidelity
         unshare(twin)
-        rows, fidelity = choices_of(targets), measure_fidelity(twin, dense, *data[1:])
     if fidelity.is_damaged:
-        warn(
-            f"the quantised model is badly damaged: it has {fidelity}. Use more bits, float "
-            "activations or more calibration data, or train it with QATQuantizer"
-        )
-    return Result(cast(_Model, twin), build_report(twin, dense, rows, name, dummy_input, fidelity))
+        advice = _advice(rows, "refit" if is_our_choice else name, recipe.has_data)
+        warn(f"the quantised model is badly damaged: it has {fidelity}. {advice}")
+    report = build_report(twin, dense, rows, name, dummy_input, fidelity, notes)
+    return Result(cast(_Model, twin), report)
+
+
+def _in_memory(
+    dense: nn.Module, entries: list[Entry], example: Any, data: Split, recipe: Recipe
+) -> Outcome:
+    twin = Surgery(weight_folds(dense)).apply(structural_copy(dense)).eval()
+    twin, targets = recipe.apply(twin, entries, example, data.fitted)
+    return Outcome(twin, targets, measure_fidelity(twin, dense, data.held_out, data.source))
+
+
+def _plainly(
+    dense: nn.Module, entries: list[Entry], example: Any, data: Split, recipe: Recipe
+) -> Outcome:
+    """Return what the call would give without calibration data, judged on the same batches."""
+    data = data._replace(fitted=Calibration([example], dummy_input=example))
+    recipe = replace(recipe, rounder=find_rounder("nearest"), has_data=False)
+    return _in_memory(dense, entries, example, data, recipe)
+
+
+def _advice(rows: list[WeightChoice], algorithm: str, has_data: bool) -> str:
+    """Name the remedies that this call hasn't used yet."""
+    remedies = {
+        "pass calibration data": not has_data,
+        'use algorithm="refit"': has_data and algorithm != "refit",
+        "give it more calibration data": has_data and algorithm == "refit",
+        "use eight bits": any(row.bits < 8 for row in rows),
+        "pass activations=None": any(row.activations for row in rows),
+        "exclude the layers that sensitivity(bits=True) finds sensitive": True,
+    }
+    return (
+        f"You can {', '.join(r for r, applies in remedies.items() if applies)}, or use QATQuantizer"
+    )
 
 
 def _by_block(
@@ -134,20 +180,20 @@ def _by_block(
         )
         return model, list(map(asdict, choices_of(targets)))
 
-    model, rows, fidelity = blocks.run(compress, folder, vars(recipe) | {"config_list": entries})
+    settings = {key: getattr(recipe, key) for key in _SETTINGS} | {"config_list": entries}
+    model, rows, fidelity = blocks.run(compress, folder, settings)
     return make_quantized(model, {}), [WeightChoice(**row) for row in rows], fidelity
 
 
-def _refuse_needs_for_data(
+def _needs_for_data(
     activations: str | None, entries: list[Entry], algorithm: str | None
-) -> None:
+) -> list[str]:
     needs = {
         'activations="static"': activations == "static",
         "the quant_type 'output'": any("output" in e.get("quant_types", ()) for e in entries),
         f"the algorithm {algorithm!r}": algorithm is not None,
     }
-    if need := next((name for name, is_asked in needs.items() if is_asked), None):
-        raise ConfigError(f"{need} needs calibration data; pass a few hundred unlabelled samples")
+    return [name for name, is_asked in needs.items() if is_asked]
 
 
 @outside_inference_mode
@@ -162,6 +208,7 @@ def dequantize(model: _Model) -> _Model:
         torch.float32
     """
     twin: _Model = clean_copy(with_floats(unwrap(model)))  # type: ignore[assignment]
+    stop_rounding(twin)
     for parameter in twin.parameters():
         parameter.requires_grad_(parameter.is_floating_point())
     return twin

@@ -82,11 +82,16 @@ class QuantizeReport(Rows[WeightChoice]):
 
 def choices_of(targets: Sequence[Target]) -> list[WeightChoice]:
     return [
-        WeightChoice(
-            t.layer.label, t.bits, t.group_size, t.mode.in_torch, t.error, "; ".join(t.reasons)
-        )
+        WeightChoice(t.layer.label, t.bits, t.group_size, t.mode.in_torch, t.error, _note(t))
         for t in targets
     ]
+
+
+def _note(target: Target) -> str:
+    smoothed = [] if target.factors is None else ["outliers moved into the weights"]
+    is_float_here = target.mode.is_slower and target.mode.activations
+    in_onnx = [f"{target.mode.activations} in an ONNX file"] if is_float_here else []
+    return "; ".join([*smoothed, *target.reasons, *in_onnx])
 
 
 def build_report(
@@ -96,9 +101,10 @@ def build_report(
     algorithm: str,
     dummy_input: Any,
     fidelity: Fidelity | None,
+    first_notes: Sequence[str] = (),
 ) -> QuantizeReport:
     before, after = _bytes_of(dense), _bytes_of(model)
-    notes = describe_edits(model, with_configs=False)
+    notes = [*first_notes, *describe_edits(model, with_configs=False)]
     if folded := sum(map(history.is_folded_norm, model.modules())):
         notes.append(f"{folded} norms were folded into the layers before them.")
     if left := [n for n, p in model.named_parameters() if p.ndim > 1 and p.nbytes > after / 100]:

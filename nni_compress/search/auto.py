@@ -14,6 +14,7 @@ from nni_compress.errors import ConfigError, listing, warn
 from nni_compress.execution.batches import Forward
 from nni_compress.execution.models import unwrap
 from nni_compress.execution.modes import outside_inference_mode
+from nni_compress.execution.self_edits import after_own_edits
 from nni_compress.formats.onnx.verify import require_onnx
 from nni_compress.formats.quantized import placeholder
 from nni_compress.kernels.integer.swapping import with_floats
@@ -30,10 +31,12 @@ from nni_compress.search.uniform import require_config
 from nni_compress.support.progress import reporting
 from nni_compress.surgery.edits import Surgery, weight_folds
 from nni_compress.surgery.pretrained_config import unexpressed_parts
+from nni_compress.surgery.probes import probe_of
 
 _Model = TypeVar("_Model", bound=nn.Module)
 # With distillation, the most batches that the refits take, and that measure the fidelity.
 _FITTED_BATCHES = 16
+_UNTRAINED = ("bits", "weights", "1x4 blocks")  # these are cut after the distillation
 
 
 @reporting("compressing")
@@ -115,7 +118,8 @@ def auto_compress(
     if runtime == "onnxruntime":
         require_onnx()
     fitted, samples, held_out = _divide(goal, dummy_input, calibration, validation, forward)
-    dense = Surgery(weight_folds(unwrap(model))).on_copy(unwrap(model))
+    dense = after_own_edits(unwrap(model), probe_of(dummy_input))
+    dense = Surgery(weight_folds(dense)).on_copy(dense)
     if uniform:
         require_config(dense)
     scores = {"dense": score(evaluator, dense, "the dense model")} if evaluator else {}
@@ -135,10 +139,10 @@ def auto_compress(
         raise ConfigError("the config can't express the shapes that were found; leave uniform out")
     report = build_report(builder, best, scores, held_out)
     if report.fidelity is not None and report.fidelity.is_damaged and max_drop is None:
-        warn(
-            f"the compressed model is badly damaged: it has {report.fidelity}. Raise the budget, "
-            "give it more calibration data, or train it; distill_steps does that without labels"
-        )
+        advice = "Raise the budget, give it more calibration data, or train it"
+        if not goal.distill_steps and any(each.unit not in _UNTRAINED for each in best.cuts):
+            advice += "; distill_steps does that without labels"
+        warn(f"the compressed model is badly damaged: it has {report.fidelity}. {advice}")
     pruning = first_pruning(builder)
     entries = pruning.config_list(best.cuts) if pruning else []
     return AutoResult(cast(_Model, best.model), report, entries)
