@@ -271,3 +271,14 @@ def _warn_of_adapters(modules: Mapping[str, nn.Module], selection: Selection) ->
             f"{listing(adapted)}: an unmerged LoRA adapter adds a dense update to the pruned "
             "weight; merge it first (in peft, with merge_and_unload) to get a sparse layer"
         )
+
+
+def select_modules(model: nn.Module, entry: Entry) -> list[str]:
+    """Return the names of the modules that an entry selects, whether they have weights or not."""
+    modules = dict(model.named_modules())
+    candidates = [
+        Candidate(Place(module, name, ""), WeightLayout(""), ((name, module),))
+        for name, module in modules.items()
+    ]
+    _check_names(entry, dict(model.named_modules(remove_duplicate=False)), [])
+    return [each.place.module_name for each in _matches(entry, candidates, {Kind.FILTERS})]

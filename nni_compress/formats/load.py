@@ -9,12 +9,14 @@ from torch import Tensor, nn
 
 from nni_compress.errors import ConfigError
 from nni_compress.execution.models import GUARDS, structural_copy, unwrap
-from nni_compress.execution.tensors import TensorRef, index_tensors
+from nni_compress.execution.self_edits import edit_flags
+from nni_compress.execution.tensors import TensorRef, index_tensors, join
 from nni_compress.execution.torch_private import child_slots
 from nni_compress.formats import coding, quantized
 from nni_compress.formats.fit_check import MisfitError, check_fit
 from nni_compress.formats.manifest import Manifest, dense_shapes, edits_of
 from nni_compress.formats.model_file import ModelFile, read_model_file
+from nni_compress.kernels.integer.points import RoundActivation
 from nni_compress.kernels.integer.swapping import make_quantized
 from nni_compress.kernels.integer.weight import QuantizedWeight
 from nni_compress.kernels.sparse import layers as sparse
@@ -92,6 +94,7 @@ def load_file(model: nn.Module, file: ModelFile, path: PathLike) -> None:
         edits.append(SetAlignmentHeads(edit["name"], edit["value"]))
     Surgery(edits).in_place(model)
     _note_history(model, file.manifest, tensors)
+    _set_flags(model, file.manifest)
     if integers:
         index = index_tensors(model)
         for name, weight in integers.items():
@@ -108,7 +111,8 @@ def _rehearse(model: nn.Module, manifest: Manifest) -> tuple[nn.Module, list[Edi
     folded = {edit["name"] for edit in edits_of(manifest, "fold_weight")}
     norms = [edit["name"] for edit in edits_of(manifest, "fold_norm")]
     branches = [DropBranch(e["name"], e["outputs"]) for e in edits_of(manifest, "drop_branch")]
-    if not (drops or folded or norms or branches):
+    points = [RoundActivation(e["name"], e["side"]) for e in edits_of(manifest, "round_activation")]
+    if not (drops or folded or norms or branches or points):
         return model, []
     model = structural_copy(model)
     edits: list[Edit] = []
@@ -127,7 +131,10 @@ def _rehearse(model: nn.Module, manifest: Manifest) -> tuple[nn.Module, list[Edi
     folds: list[Edit] = [fold for fold in weight_folds(model) if fold.name in folded]
     modules = dict(model.named_modules())
     folds += [FoldNorm(name) for name in norms if name in modules and running_affine(modules[name])]
-    return Surgery(folds).apply(model), [*edits, *branches, *folds]
+    model = Surgery(folds).apply(model)
+    if unknown := {each.name for each in points} - dict(model.named_modules()).keys():
+        raise MisfitError(f"it rounds the activations of {min(unknown)!r}, which the model lacks")
+    return Surgery(points).apply(model), [*edits, *branches, *folds, *points]
 
 
 def _decode(
@@ -184,6 +191,14 @@ def _note_history(model: nn.Module, manifest: Manifest, tensors: Mapping[str, Te
         history.note_config(model.get_submodule(edit["name"]), edit["key"], edit["value"])
     for edit in edits_of(manifest, "drop_module"):
         history.note_drop(*locate(model, edit["name"]), edit["children"])
+
+
+def _set_flags(model: nn.Module, manifest: Manifest) -> None:
+    """Tell the model which of its own edits the stored weights have had. No other flag is set."""
+    stored = {edit["name"]: edit["value"] for edit in edits_of(manifest, "set_flag")}
+    for path, module in model.named_modules() if stored else ():
+        for flag, is_set in edit_flags(module).items():
+            setattr(module, flag, stored.get(join(path, flag), is_set))
 
 
 def _with_sparse_layers(model: _Model, manifest: Manifest) -> _Model:

@@ -31,6 +31,8 @@ _EDITS: list[Any] = [
     {"edit": "resize_tensor", "name": str, "dense": _DENSE_SHAPE},
     {"edit": "set_attribute", "name": str, "dense": int, "value": int},
     {"edit": "set_attribute", "name": str, "dense": [int], "value": [int]},
+    {"edit": "round_activation", "name": str, "side": Or("input", "output")},
+    {"edit": "set_flag", "name": str, "value": bool},
     {"edit": "set_config", "name": str, "key": str, "value": int},
     {"edit": "set_alignment_heads", "name": str, "value": [[int]]},
     {"edit": "keep_tokens", "name": str, "kept": And(list, _is_ascending), "dense": int},

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import glob
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import replace
@@ -13,13 +14,15 @@ from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
 from nni_compress.calibration.data import Calibration
-from nni_compress.config.entries import ConfigList
+from nni_compress.config.entries import SELECTORS, ConfigList
 from nni_compress.errors import ConfigError, listing
 from nni_compress.execution import steps
+from nni_compress.execution.batches import device_of
 from nni_compress.execution.models import LocalHook, clean_copy, unwrap
 from nni_compress.execution.modes import outside_inference_mode
 from nni_compress.execution.ranks import Ranks
 from nni_compress.execution.sharding import refuse_sharded
+from nni_compress.kernels.integer.points import RoundActivation
 from nni_compress.kernels.integer.swapping import make_quantized
 from nni_compress.layers.obstacles import refuse_quantized
 from nni_compress.profiling.fidelity import measure_fidelity
@@ -27,11 +30,13 @@ from nni_compress.quantizers.choice import chain_convolutions
 from nni_compress.quantizers.flow import Flow
 from nni_compress.quantizers.folding import fold_norms
 from nni_compress.quantizers.memory_format import settle_memory_format
+from nni_compress.quantizers.points import find_rounded
 from nni_compress.quantizers.report import QuantizeReport, build_report, choices_of
-from nni_compress.quantizers.simulation import SimulatedWeight, Simulation, StandIns
+from nni_compress.quantizers.simulation import Point, Ranges, SimulatedWeight, Simulation, StandIns
 from nni_compress.quantizers.targets import Target, check_config, check_finite, find_targets
 from nni_compress.support.states import check_format
 from nni_compress.surgery import probes
+from nni_compress.surgery.edits import Surgery
 from nni_compress.surgery.report import Result
 
 FORMAT = "nni_compress.quantizer"
@@ -46,7 +51,8 @@ class QATQuantizer(steps.StepListener):
 
     Args:
         config_list: Selects layers, and may give them `quant_types` (by default `weight` and
-            `input`), `quant_bits`, `group_size` and `quant_start_step`.
+            `input`), `quant_bits`, `group_size` and `quant_start_step`. An entry without `weight`
+            rounds only activations, and may select any module, such as a ReLU.
         optimizer: The one whose steps count. By default that is any which trains the model.
         dummy_input: Lets `convert` fold norms, check the result and time it.
 
@@ -68,7 +74,7 @@ class QATQuantizer(steps.StepListener):
         *,
         dummy_input: Any = None,
     ) -> None:
-        self._entries = check_config(config_list)
+        self._entries = check_config(config_list, is_training=True)
         self.model, self._given_model, self._dummy_input = unwrap(model), model, dummy_input
         refuse_quantized(self.model, "training")
         refuse_sharded(self.model, "QATQuantizer needs whole weights; use DDP")
@@ -77,8 +83,14 @@ class QATQuantizer(steps.StepListener):
                 f"optimizer is a {type(optimizer).__name__}, but must be an Optimizer"
             )
         self._optimizer, self._ranks, self._step = optimizer, Ranks(), 0
-        check_finite(targets := find_targets(self.model, self._entries))
+        targets, points = find_rounded(self.model, self._entries)
+        check_finite(targets)
         self._simulations = {target.layer.tensor_fqn: Simulation(target) for target in targets}
+        self._points = [Point(*place, start) for place, start in points.items()]
+        self._ranges: dict[str, Ranges] = {
+            f"{each.name}:{each.side}": each for each in self._points
+        }
+        self._ranges |= self._simulations
         self._hooks: list[RemovableHandle] = []
 
     def compress(self) -> nn.Module:
@@ -95,6 +107,7 @@ class QATQuantizer(steps.StepListener):
                 enter, leave = LocalHook(stand_ins.enter), LocalHook(stand_ins.leave)
                 self._hooks.append(module.register_forward_pre_hook(enter))
                 self._hooks.append(module.register_forward_hook(leave, always_call=True))
+            self._hooks += [p.attach(self.model.get_submodule(p.name)) for p in self._points]
             steps.listen(self)
         self._activate()
         return self._given_model
@@ -107,8 +120,8 @@ class QATQuantizer(steps.StepListener):
         return self._given_model
 
     def _activate(self) -> None:
-        for each in self._simulations.values():
-            each.is_active = self._step >= each.target.layer.config.get("quant_start_step", 0)
+        for each in self._ranges.values():
+            each.is_active = self._step >= each.start
 
     def before_update(self, step: steps.Step) -> None:
         """Learn from the gradients of all ranks, and take in the ranges that they have seen."""
@@ -116,7 +129,7 @@ class QATQuantizer(steps.StepListener):
         wanted = steps.parameter_ids(self._optimizer) if self._optimizer else set(map(id, own))
         if wanted.isdisjoint(step.parameter_ids):
             return
-        simulations = self._simulations.values()
+        simulations = self._ranges.values()
         learned = [each for simulation in simulations for each in simulation.learned.values()]
         if gradients := [each.take_gradient().cpu() for each in learned]:
             mean = self._ranks.mean(torch.cat([each.flatten() for each in gradients]))
@@ -140,7 +153,7 @@ class QATQuantizer(steps.StepListener):
                 "observed": dict(each.observed),
                 "learned": {side: value.state_dict() for side, value in each.learned.items()},
             }
-            for name, each in self._simulations.items()
+            for name, each in self._ranges.items()
         }
         return {"format": FORMAT, "version": VERSION, "step": self._step, "layers": layers}
 
@@ -153,7 +166,7 @@ class QATQuantizer(steps.StepListener):
                 f"the state and this quantizer differ in {listing(other)}; use the model and the "
                 "config_list that the state was saved with"
             )
-        for name, each in self._simulations.items():
+        for name, each in self._ranges.items():
             each.observed, each.seen = dict(state["layers"][name]["observed"]), {}
             for side, value in each.learned.items():
                 value.load_state_dict(state["layers"][name]["learned"][side])
@@ -164,19 +177,23 @@ class QATQuantizer(steps.StepListener):
     @torch.no_grad()
     def convert(self) -> Result[nn.Module, QuantizeReport]:
         """Return a quantised copy that computes what was simulated, and a report on it."""
-        if not self._step and any(each.sides for each in self._simulations.values()):
+        if not self._step and any(each.sides for each in self._ranges.values()):
             raise ConfigError(
                 "the activations' ranges come from training, and there has been no optimizer step "
                 "since compress(); train first, or use quantize"
             )
         twin, dense, example = clean_copy(self.model).eval(), clean_copy(self.model), None
-        checks, gains = [], dict[str, torch.Tensor]()
+        checks, gains, device = [], dict[str, torch.Tensor](), device_of(twin)
+        points = [point for point in self._points if point.observed]
+        Surgery([RoundActivation(p.name, p.side, p.range(p.side, device)) for p in points]).apply(
+            twin
+        )
         if self._dummy_input is not None:
             checks = [probes.probe_of(example := probes.with_noise(self._dummy_input))]
-            found = find_targets(twin, self._entries)
+            found, _ = find_rounded(twin, self._entries)
             foldable = [t.layer for t in found if "output" not in (t.types or ())]
             twin, gains = fold_norms(twin, foldable, example, checks)
-        targets = [self._as_learned(each) for each in find_targets(twin, self._entries)]
+        targets = [self._as_learned(each) for each in self._targets_in(twin)]
         if example is not None:
             chain_convolutions(targets, Flow(twin, example))
 
@@ -196,13 +213,25 @@ class QATQuantizer(steps.StepListener):
             settle_memory_format(twin, checks)
             data = Calibration([example], dummy_input=example)
             fidelity = measure_fidelity(twin, dense, data, "dummy_input")
+        places = [f"{point.name}:{point.side}" for point in points]
+        notes = [f"{listing(places)} are rounded to bytes, and go on as floats."] if places else []
         report = build_report(
-            twin, dense, choices_of(targets), "training", self._dummy_input, fidelity
+            twin, dense, choices_of(targets), "training", self._dummy_input, fidelity, notes
         )
         return Result(twin, report)
 
+    def _targets_in(self, twin: nn.Module) -> list[Target]:
+        """Return the targets of the simulated weights in a copy, whose norms may be folded."""
+        entries = [
+            {key: value for key, value in each.target.layer.config.items() if key not in SELECTORS}
+            | {"tensor_fqn": [glob.escape(place.name) for place in each.target.layer.ref.places]}
+            for each in self._simulations.values()
+        ]
+        return find_targets(twin, entries) if entries else []
+
     def _as_learned(self, target: Target) -> Target:
         simulation, device = self._simulations[target.layer.tensor_fqn], target.layer.stored.device
+        target.types = simulation.target.types
         target.ranges = {f"{s}_range": simulation.range(s, device) for s in simulation.observed}
         activations = "static" if "input" in simulation.observed else None
         target.set_mode(activations=activations, rounds_output="output" in simulation.observed)

@@ -9,11 +9,15 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
+from nni_compress.errors import ConfigError
+from nni_compress.execution.models import LocalHook
 from nni_compress.execution.precision import full_precision
 from nni_compress.execution.tensors import Place
 from nni_compress.kernels.integer.activations import range_of, round_through, rounded
+from nni_compress.kernels.integer.points import SIDES
 from nni_compress.kernels.integer.proxy import Run, WeightProxy
 from nni_compress.layers.calls import LayerCall
 from nni_compress.quantizers.targets import Target
@@ -54,27 +58,77 @@ class Learned:
         self._moments, self._steps = state["moments"].clone(), state["steps"]
 
 
-class Simulation:
-    """All that is learned for one weight.
+class Ranges:
+    """What is learned to round a module's activations.
 
     Attributes:
-        observed: For "input" and "output", the range that training showed before rounding began.
+        sides: Those of "input" and "output" that are rounded.
+        observed: For each, the range that training showed before rounding began.
         seen: The least and the greatest value of each since the last step, while it is observed.
-        is_active: Whether rounding has begun.
+        is_active: Whether rounding has begun, which it does at the optimizer step `start`.
     """
 
-    def __init__(self, target: Target) -> None:
-        self.target, self.is_active = target, False
-        self.sides: list[str] = [
-            side for side in ("input", "output") if side in (target.types or ["input"])
-        ]
-        target.set_mode(activations="static" if "input" in self.sides else None)
-        self._grid = target.grid()
-        self.learned = {side: Learned() for side in self.sides}
-        if target.bits == 4:  # at 8 bits, clipping gains nothing
-            self.learned["weight"] = Learned(tuple(self._grid.scales(target.matrix()).shape))
+    def __init__(self, sides: list[str], start: int) -> None:
+        self.sides, self.start, self.is_active = sides, start, False
+        self.learned = {side: Learned() for side in sides}
         self.observed: dict[str, Tensor] = {}
         self.seen: dict[str, tuple[float, float]] = {}
+
+    def range(self, side: str, device: torch.device) -> Tensor:
+        step, zero = self.observed[side].to(device)
+        return torch.stack([step * self.learned[side].factor(device), zero])
+
+    def activation(self, side: str, x: Tensor, *, is_training: bool) -> Tensor:
+        if side not in self.sides or not x.numel():
+            return x
+        if self.is_active and side in self.observed:
+            return rounded(x, self.range(side, x.device)).to(x.dtype)
+        if is_training:
+            low, high = self.seen.get(side, (0, 0))
+            self.seen[side] = min(low, float(x.detach().min())), max(high, float(x.detach().max()))
+        return x
+
+    def observe(self, side: str, low: float, high: float) -> None:
+        if (found := range_of(torch.tensor(low), torch.tensor(high))).isfinite().all():
+            self.observed[side] = found
+
+
+class Point(Ranges):
+    """One side of a module that has no quantised weight, such as a ReLU's output."""
+
+    def __init__(self, name: str, side: str, start: int) -> None:
+        super().__init__([side], start)
+        self.name, self.side = name, side
+
+    def attach(self, module: nn.Module) -> RemovableHandle:
+        if self.side == "input":
+            return module.register_forward_pre_hook(LocalHook(self._before))
+        return module.register_forward_hook(LocalHook(self._after))
+
+    def _before(self, module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
+        return self._after(module, args, args[0] if args else None), *args[1:]
+
+    def _after(self, module: nn.Module, args: tuple[Any, ...], x: Any) -> Tensor:
+        if not (isinstance(x, Tensor) and x.is_floating_point()):
+            raise ConfigError(
+                f"config_list rounds the {self.side} of {self.name!r}, which is no tensor of "
+                "floats that is passed by position; leave that module out"
+            )
+        is_training = module.training and torch.is_grad_enabled()
+        return self.activation(self.side, x, is_training=is_training)
+
+
+class Simulation(Ranges):
+    """All that is learned for one weight, and for the activations of its layer."""
+
+    def __init__(self, target: Target) -> None:
+        sides = [side for side in SIDES if side in (target.types or ["input"])]
+        super().__init__(sides, target.layer.config.get("quant_start_step", 0))
+        self.target = target
+        target.set_mode(activations="static" if "input" in sides else None)
+        self._grid = target.grid()
+        if target.bits == 4:  # at 8 bits, clipping gains nothing
+            self.learned["weight"] = Learned(tuple(self._grid.scales(target.matrix()).shape))
 
     def integers_and_scales(self, weight: Tensor) -> tuple[Tensor, Tensor]:
         """Round a weight, which is in the layer's own layout."""
@@ -98,24 +152,6 @@ class Simulation:
         layer = self.target.layer
         shape = layer.outputs_first(stored).shape
         return layer.layout.outputs.restore(matrix.view(shape)).to(stored.dtype)
-
-    def range(self, side: str, device: torch.device) -> Tensor:
-        step, zero = self.observed[side].to(device)
-        return torch.stack([step * self.learned[side].factor(device), zero])
-
-    def activation(self, side: str, x: Tensor, *, is_training: bool) -> Tensor:
-        if side not in self.sides or not x.numel():
-            return x
-        if self.is_active and side in self.observed:
-            return rounded(x, self.range(side, x.device)).to(x.dtype)
-        if is_training:
-            low, high = self.seen.get(side, (0, 0))
-            self.seen[side] = min(low, float(x.detach().min())), max(high, float(x.detach().max()))
-        return x
-
-    def observe(self, side: str, low: float, high: float) -> None:
-        if (found := range_of(torch.tensor(low), torch.tensor(high))).isfinite().all():
-            self.observed[side] = found
 
 
 class SimulatedWeight(WeightProxy):

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from nni_compress.calibration.regression import has_room_for_hessian
 from nni_compress.config import values
 from nni_compress.config.entries import SELECTORS, Entry, check_list, check_selector
 from nni_compress.config.resolve import SelectionError, resolve
@@ -25,6 +26,7 @@ from nni_compress.rounders.grid import Grid, neighbours_in
 
 TYPES = ("weight", "input", "output")
 _GROUP_SIZE, _SMALLEST_GROUP = 64, 16
+_SMALL_HESSIAN = 1 << 25  # elements
 
 
 def _bits(value: Any) -> int:
@@ -34,12 +36,7 @@ def _bits(value: Any) -> int:
 
 
 def _types(value: Any) -> list[str]:
-    names = [values.one_of(TYPES).clean(name) for name in values.NAMES.clean(value)]
-    if "weight" not in names:
-        raise values.expected(
-            "a list with 'weight': only a layer with integer weights is quantised"
-        )
-    return names
+    return [values.one_of(TYPES).clean(name) for name in values.NAMES.clean(value)]
 
 
 def _weight_bits(value: Any) -> int:
@@ -69,6 +66,8 @@ class Target:
         types: The `quant_types` of its entry, or None if that has none.
         is_table: Whether it is an embedding, or the head that has an output for each of its rows.
         ranges: Its `input_range` and `output_range`, as far as they are known.
+        room: How many times wider a static range is than what calibration showed.
+        spare_room: The factor of `room` that the calibration data didn't ask for.
         error: The share of its output's energy that rounding its input adds as noise.
         reasons: What the report says of the choices.
     """
@@ -81,6 +80,8 @@ class Target:
     mode: Mode = field(default_factory=Mode)
     factors: Tensor | None = None
     ranges: dict[str, Tensor] = field(default_factory=dict)
+    room: float = 1.0
+    spare_room: float = 1.0
     error: float | None = None
     reasons: list[str] = field(default_factory=list)
 
@@ -95,7 +96,13 @@ class Target:
     @property
     def is_solvable(self) -> bool:
         """Whether a rounder that needs statistics can have them."""
-        return self.layer.is_matrix and not (self.is_table or self.layer.ref.is_tied)
+        is_own = not (self.is_table or self.layer.ref.is_tied)
+        return self.layer.is_matrix and is_own and self.has_room
+
+    @property
+    def has_room(self) -> bool:
+        """A refit gains less in rounding than in pruning, so it is allowed less memory."""
+        return has_room_for_hessian(self.layer, _SMALL_HESSIAN)
 
     def nearest_values(self) -> Tensor:
         """Return the parameter as it would be with each weight rounded by itself."""
@@ -131,14 +138,27 @@ class Target:
         )
 
 
-def check_config(config_list: Any) -> list[Entry]:
+def check_config(config_list: Any, *, is_training: bool = False) -> list[Entry]:
     """Return a validated copy. None, or a list of only exclusions, stands for all other layers."""
     entries = []
     for index, given in enumerate([] if config_list is None else check_list(config_list)):
         entries.append(values.check_mapping(given, _KEYS, ("config_list", index)))
         with inside("config_list", index):
-            check_selector(entries[-1])
+            check_selector(entry := entries[-1])
+            if is_for_activations(entry) and not is_training:
+                raise ConfigError(
+                    "'quant_types' must be a list with 'weight' here; only QATQuantizer rounds "
+                    "activations alone",
+                    path=("quant_types",),
+                )
+            if is_for_activations(entry) and entry.get("quant_bits", 8) != 8:
+                raise ConfigError("activations are rounded to 8 bits", path=("quant_bits",))
     return entries
+
+
+def is_for_activations(entry: Entry) -> bool:
+    """Tell whether an entry rounds only the inputs or the outputs of what it selects."""
+    return not entry.get("exclude") and "weight" not in entry.get("quant_types", ["weight"])
 
 
 def find_targets(
