@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import glob
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,6 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from nni_compress.config import values
 from nni_compress.errors import ConfigError, warn
 from nni_compress.execution.batches import Forward, fresh_example, map_tensors, run_example
 from nni_compress.execution.models import clean_copy, unwrap
@@ -21,12 +21,11 @@ from nni_compress.execution.modes import (
 )
 from nni_compress.formats.onnx.axes import DynamicAxes, subject_of
 from nni_compress.formats.onnx.cache import cached_subjects
-from nni_compress.formats.onnx.integers import use_ranges_of_file
 from nni_compress.formats.onnx.verify import require_onnx
 from nni_compress.formats.onnx.writer import ExportError, Written, write_checked
 from nni_compress.kernels.integer.swapping import places_of_weights
 from nni_compress.kernels.sparse.layers import as_dense
-from nni_compress.support.files import PathLike, publish_folder
+from nni_compress.support.files import PathLike, files_in, publish, staging_folder
 from nni_compress.support.progress import reporting
 from nni_compress.surgery.probes import with_noise
 
@@ -36,7 +35,7 @@ class OnnxReport:
     """What `export_onnx` wrote.
 
     Attributes:
-        files: The model's file, and then its encoder's if that has its own.
+        files: The model's file, then its encoder's if that has its own, and then any `.data` files.
         inputs: The shape of each input of the first file. A free axis has its name.
         outputs: The names of that file's outputs.
         fixed: For each axis that the model allows to vary and the file doesn't, the reason.
@@ -64,12 +63,13 @@ def export_onnx(
     dynamic_axes: DynamicAxes = "auto",
     cache: bool = False,
     forward: Forward | None = None,
+    accept_branches: Sequence[str] = (),
 ) -> OnnxReport:
     """Write the model, in eval mode, as an ONNX file, and return a report.
 
     The file is kept only if onnxruntime computes from it what torch does. Each free axis is checked
     at small and large sizes; one that fails is fixed in the file, with a warning. The model itself
-    isn't touched. Above ONNX's limit of 2 GB, the weights go in a `.data` file beside it.
+    isn't touched. Weights of over 1.5 GiB go in a `.data` file beside it.
 
     Args:
         dynamic_axes: With "auto", each axis is free that the model lets vary. Or name them, as in
@@ -77,12 +77,17 @@ def export_onnx(
         cache: Export one step of generation of a transformers model, with its key-value cache as
             inputs and outputs. An encoder gets a file of its own, such as `model.encoder.onnx`.
         forward: `forward(model, dummy_input)` runs the model, and returns the outputs to export.
+        accept_branches: Lines such as "model.py:12", at which the code branches on values, but goes
+            the same way for all your inputs. Any other such line is refused, and named.
 
     Examples:
         >>> nc.export_onnx(nn.Linear(8, 4), torch.randn(2, 8), "model.onnx").inputs
         {'input': ('batch', 8)}
     """
-    return write_onnx(model, dummy_input, path, dynamic_axes, cache, forward)
+    accepted = (
+        values.check(accept_branches, values.NAMES, "accept_branches") if accept_branches else ()
+    )
+    return write_onnx(model, dummy_input, path, dynamic_axes, cache, forward, accepted)
 
 
 def write_onnx(
@@ -92,6 +97,7 @@ def write_onnx(
     dynamic_axes: DynamicAxes = None,
     cache: bool = False,
     forward: Forward | None = None,
+    accept_branches: Sequence[str] = (),
     *,
     is_compared: bool = True,
 ) -> OnnxReport:
@@ -102,7 +108,6 @@ def write_onnx(
     if cache and forward is not None:
         raise ConfigError("cache=True calls the model in its own way; leave forward out")
     twin = clean_copy(as_dense(unwrap(model))).cpu().eval()
-    use_ranges_of_file(twin)
     example = fresh_example(twin, with_noise(dummy_input))
     dtypes = {p.dtype for p in twin.parameters() if p.is_floating_point()}
     dtypes = (dtypes | {weight.dtype for weight in places_of_weights(twin)}) - {torch.float32}
@@ -116,16 +121,13 @@ def write_onnx(
             run_example(twin, map_tensors(torch.clone, example), forward)
             subjects = {"": subject_of(twin, example, dynamic_axes, forward)}
             subjects[""].is_compared = is_compared
+        for subject in subjects.values():
+            subject.accepted_branches = accept_branches
         names = {f"{file.stem}{part}{file.suffix}": each for part, each in subjects.items()}
         return {name: write_checked(each, file.with_name(name)) for name, each in names.items()}
 
-    stale = [glob.escape(f"{target.stem}{part}{target.suffix}.data") for part in ("", ".encoder")]
     notes: list[str] = []
-    with (
-        publish_folder(target.parent, replaces=stale[: 1 + cache]) as folder,
-        keeping_random_state(),
-        unfused_attention(),
-    ):
+    with staging_folder(target.parent) as folder, keeping_random_state(), unfused_attention():
         for is_cast in [False] * may_keep + [True] * bool(dtypes):
             if is_cast:
                 twin.float()
@@ -138,16 +140,29 @@ def write_onnx(
                 failure = error
         else:
             raise RuntimeError(f"no ONNX file was written: {failure}") from None
-    return _report(Path(path), written, notes)
+        files = [*written, *(name for name in files_in(folder) if name not in written)]
+        publish(folder, target.parent, remove=_in_the_way(target, files), last=files[:1])
+    return _report(Path(path), files, written, notes)
 
 
-def _report(path: Path, written: Mapping[str, Written], notes: list[str]) -> OnnxReport:
+def _in_the_way(target: Path, files: list[str]) -> list[str]:
+    """Return the old files to delete first. One file alone replaces another in a single step."""
+    graphs = [target.with_name(name) for name in files if not name.endswith(".data")]
+    data = [name for file in graphs if _refers_to(file, name := f"{file.name}.data")]
+    return [target.name, *data] if data or len(files) > 1 else []
+
+
+def _refers_to(file: Path, name: str) -> bool:
+    """Tell whether an ONNX file keeps its weights in the file of this name, which is beside it."""
+    return file.is_file() and file.with_name(name).exists() and name.encode() in file.read_bytes()
+
+
+def _report(
+    path: Path, files: list[str], written: Mapping[str, Written], notes: list[str]
+) -> OnnxReport:
     fixed = {axis: fault for each in written.values() for axis, fault in each.faults.items()}
     warnings = [f"The axis {axis!r} is fixed in the file: {why}." for axis, why in fixed.items()]
-    warnings += [warning for each in written.values() for warning in each.warnings]
     for warning in warnings:
         warn(warning)
-    main, *others = written
-    files = path, *map(path.with_name, others)
-    first = written[main]
-    return OnnxReport(files, first.inputs, tuple(first.outputs), fixed, (*notes, *warnings))
+    paths, first = (path, *map(path.with_name, files[1:])), written[files[0]]
+    return OnnxReport(paths, first.inputs, tuple(first.outputs), fixed, (*notes, *warnings))

@@ -20,18 +20,14 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
-from torch.utils.weak import WeakIdKeyDictionary
+from torch import nn
 
-from nni_compress.execution.batches import tensors_in
 from nni_compress.execution.torch_private import without_onnx_log
+from nni_compress.formats.onnx.branches import ValueWatcher, name_of, users_frame
 from nni_compress.formats.onnx.integers import BLOCKS_OPSET
 from nni_compress.formats.onnx.subject import Flat, Subject, Tensors
 
 _MAX_LIMIT = 1 << 13  # a higher limit on a size comes from the range of an index, not from a branch
-_READS_VALUE = {"__bool__", "__int__", "__index__", "__float__", "item", "tolist", "numpy"}
-_READS_SHAPE = re.compile(r"^(size|numel|__len__|_shape_as_tensor|new_.*|.*_like)$")
 
 
 @dataclass
@@ -67,15 +63,9 @@ def reason_of(error: BaseException) -> str:
     if found := re.search(r"(?:OpOverload\(op=|operator )'([\w.:]+)'", message):
         return f"ONNX has no form for the operation {found[1]}"
     frames = traceback.extract_tb(error.__traceback__)
-    return f"{_users_line(frames)}: {type(error).__name__}: {message:.160}"
-
-
-def _users_line(frames: traceback.StackSummary) -> str:
-    """Return the innermost place in a stack that is in the model's own code."""
-    ours = tuple(str(folder) for folder in (Path(torch.__file__).parent, Path(__file__).parents[2]))
-    start = next((i for i, frame in enumerate(frames) if frame.name == "forward"), len(frames))
-    own = [f for f in frames[start:] if not f.filename.startswith((*(f"{o}/" for o in ours), "<"))]
-    return f"{Path(own[-1].filename).name}:{own[-1].lineno}" if own else "the exporter"
+    if type(error).__name__ == "GuardOnDataDependentSymNode":
+        return f"{name_of(users_frame(frames))}: the code depends on the values of its input"
+    return f"{name_of(users_frame(frames))}: {type(error).__name__}: {message:.160}"
 
 
 def _free_dims(subject: Subject, name: str, free: Container[str]) -> dict[int, str]:
@@ -119,7 +109,7 @@ def _capture(subject: Subject, inputs: Tensors, outputs: list[str], free: Contai
 def _trace(subject: Subject, inputs: Tensors, outputs: list[str], free: Container[str]) -> Draft:
     import onnx_ir
 
-    watcher = _ValueWatcher()
+    watcher = ValueWatcher()
 
     def watched(tensors: Tensors) -> Tensors:
         watcher.dependent.update(dict.fromkeys(tensors.values(), True))
@@ -138,26 +128,6 @@ def _trace(subject: Subject, inputs: Tensors, outputs: list[str], free: Containe
         )
         model = onnx_ir.external_data.load_to_model(onnx_ir.load(file))
     return Draft(torch.onnx.ONNXProgram(model, None), branches=list(watcher.lines))
-
-
-class _ValueWatcher(TorchFunctionMode):
-    """Notes where Python code reads a value that depends on the inputs. A trace can't follow it."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.dependent = WeakIdKeyDictionary()
-        self.lines: dict[str, None] = {}
-
-    def __torch_function__(
-        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
-    ) -> Any:
-        result, name = func(*args, **(kwargs or {})), getattr(func, "__name__", "")
-        if any(tensor in self.dependent for tensor in tensors_in((args, kwargs))):
-            if name in _READS_VALUE:
-                self.lines[_users_line(traceback.extract_stack())] = None
-            elif not _READS_SHAPE.match(name) and (name != "__get__" or isinstance(result, Tensor)):
-                self.dependent.update(dict.fromkeys(tensors_in(result), True))
-        return result
 
 
 @contextmanager

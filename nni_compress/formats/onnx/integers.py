@@ -8,7 +8,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from typing import Any, cast
 
 import torch
@@ -144,7 +143,8 @@ class _OnnxWeight(_OnnxMatrix, nn.Module):
         self.mode, self.like = weight.mode, weight.like
         codes, scales = packing.to_integers(weight.codes, weight.inputs), weight.scales.float()
         tensors = {"codes": codes.contiguous(), "scales": scales, "factors": weight.factors}
-        self.input_range, self.output_range = weight.input_range, weight.output_range
+        self.input_range = weight.input_range if weight.mode.activations == "static" else None
+        self.output_range = weight.output_range
         # A token that has been divided by its peak lies between -1 and 1.
         ranges = {"input": self.input_range, "output": self.output_range}
         for side, given in (ranges | {"unit": torch.tensor([1 / 127, 128])}).items():
@@ -202,14 +202,3 @@ def in_onnx_forms(model: nn.Module) -> Iterator[None]:
         for weight, places in found.items():
             for place in places:
                 setattr(place.module, place.attribute, weight)
-
-
-def use_ranges_of_file(model: nn.Module) -> None:
-    """Let torch round in the static ranges that the file has, so that the two can be compared.
-
-    A made-up input, such as a single token, can lie far outside them. It would then look like a
-    fault of the graph if only the file clipped it.
-    """
-    for weight in places_of_weights(model):
-        if weight.mode.activations == "dynamic" and weight.input_range is not None:
-            weight.mode = replace(weight.mode, activations="static", is_slower=False)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from nni_compress.execution.batches import Forward, arguments, call_model, map_tensors, tensors_in
 from nni_compress.execution.outputs import output_tensors
+from nni_compress.kernels.integer.points import rounded_sides
 from nni_compress.kernels.integer.swapping import places_of_weights
 
 Tensors = dict[str, Tensor]
@@ -45,6 +46,7 @@ class Subject:
         trials: Other sizes of each axis, at which torch runs the model.
         required: The axes without which the file would be useless.
         is_compared: Whether the file must give torch's outputs for the example.
+        accepted_branches: The lines at which the file may always do what the example does.
     """
 
     model: nn.Module
@@ -55,9 +57,11 @@ class Subject:
     trials: dict[str, list[int]] = field(default_factory=dict)
     required: frozenset[str] = frozenset()
     is_compared: bool = True
+    accepted_branches: Container[str] = ()
 
     def __post_init__(self) -> None:
         self.is_quantized = bool(places_of_weights(self.model))
+        self.is_rounded = self.is_quantized or any(map(rounded_sides, self.model.modules()))
 
     @torch.no_grad()
     def run(self, inputs: Tensors) -> Tensors:

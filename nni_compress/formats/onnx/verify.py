@@ -43,7 +43,7 @@ class Session:
         # Or its idle threads would go on spinning, and slow down whatever is timed next.
         options.add_session_config_entry("session.force_spinning_stop", "1")
         self._session = runtime.InferenceSession(file, options, ["CPUExecutionProvider"])
-        self._selects = not _SELECTIONS.isdisjoint(operations)
+        self.selects = not _SELECTIONS.isdisjoint(operations)
 
     def run(self, inputs: Tensors) -> Tensors:
         feed = {spec.name: inputs[spec.name].numpy() for spec in self._session.get_inputs()}
@@ -69,7 +69,7 @@ class Session:
             if self._is_rounded:
                 distance, allowed = self._overall_distance(name, actual[name], tensor), _ROUNDING
             if distance > allowed and not (
-                self._selects and self._same_rows(name, actual, expected)
+                self.selects and self._same_rows(name, actual, expected)
             ):
                 return f"onnxruntime's {name!r} differs from torch's by {distance:.2g} of its scale"
         return None

@@ -3,25 +3,34 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 
 from torch import Tensor
 
-from nni_compress.errors import listing
+from nni_compress.errors import ConfigError, listing
 from nni_compress.formats.onnx.exporters import Draft, Exporter, exporters_for, reason_of
 from nni_compress.formats.onnx.float_parts import tidy_transformer
 from nni_compress.formats.onnx.integers import in_onnx_forms
+from nni_compress.formats.onnx.not_a_number import passing_nan_on
 from nni_compress.formats.onnx.subject import Sizes, Subject, Tensors
 from nni_compress.formats.onnx.tidying import tidy_integers
 from nni_compress.formats.onnx.verify import Session
 from nni_compress.support.progress import Progress
 
 _FEW_OUTPUTS = 64
+_TIES = (
+    ". The model picks its highest scores, and rounding decides between those that are nearly "
+    "equal, as all of an untrained detector's are; use trained weights, and a real image"
+)
 
 
 class ExportError(RuntimeError):
     """No file could be made that computes what the model does."""
+
+
+class _DiffersError(ExportError):
+    """A file was made, but gives other outputs for the example."""
 
 
 @dataclass
@@ -30,27 +39,28 @@ class Written:
 
     Attributes:
         faults: For each axis that isn't right at every size, what went wrong.
-        warnings: What else may make the file differ from the model.
     """
 
     inputs: dict[str, tuple[int | str, ...]]
     outputs: list[str]
     faults: dict[str, str]
-    warnings: list[str] = field(default_factory=list)
 
 
 def write_checked(subject: Subject, file: Path) -> Written:
     """Export with every axis free. Those that prove wrong are fixed, and it is exported again."""
+    if subject.is_quantized and subject.is_compared:
+        subject.function = passing_nan_on(subject.function, subject.inputs_at(subject.sizes))
     writer, fixed = _Writer(subject, file), dict[str, str]()
     exporters = exporters_for(subject.model)
     while True:
         free = [axis for axis in subject.sizes if axis not in fixed]
-        faults, errors = dict[Exporter, dict[str, str]](), []
+        faults, errors = dict[Exporter, dict[str, str]](), list[ExportError]()
         for exporter in exporters:
             try:
                 written = writer.write(exporter, free)
             except ExportError as error:
-                errors.append(error)
+                # A file that differs says more than an exporter that gave up.
+                errors.insert(0 if isinstance(error, _DiffersError) else len(errors), error)
                 continue
             if not written.faults:
                 written.faults = fixed
@@ -72,6 +82,12 @@ class _Writer:
         self._subject, self._file = subject, file
         self._example = subject.inputs_at(subject.sizes)
         self._outputs = subject.run(self._example)
+        empty = [name for name, tensor in self._outputs.items() if not tensor.numel()]
+        if empty and subject.is_compared:
+            raise ConfigError(
+                f"{listing(empty)} can't be checked, being empty for dummy_input; for a detector, "
+                "pass an image that has detections, and otherwise leave it out with forward="
+            )
         self._runs: dict[tuple[int, ...], bool] = {}
 
     def write(self, exporter: Exporter, free: list[str]) -> Written:
@@ -79,13 +95,21 @@ class _Writer:
         subject = self._subject
         with Progress("converting"):
             draft, session = self._convert(exporter, free)
+        branches = [line for line in draft.branches if line not in subject.accepted_branches]
+        if branches and subject.is_compared:
+            raise ConfigError(
+                f"the model's code branches on the values of its input at {listing(branches)}, and "
+                "a file would always do there what dummy_input does. Write that with torch.where "
+                "or torch.cond. If it goes the same way for all your inputs, give export_onnx "
+                f"accept_branches={draft.branches}"
+            )
         session.note_scales(self._outputs)
         # A classifier's few logits may all be near zero, if the example is a close call.
         if subject.is_quantized and min(map(Tensor.numel, self._outputs.values())) <= _FEW_OUTPUTS:
             for case in (self._case({a: size}) for a in free for size in subject.trials[a]):
                 session.note_scales(case[1] if case else {})
         if subject.is_compared and (fault := session.fault(self._example, self._outputs)):
-            raise ExportError(fault)
+            raise _DiffersError(fault + (_TIES if session.selects else ""))
         for axis in draft.doubts.keys() & free:
             subject.trials[axis] = sorted({*subject.trials[axis], *draft.doubts[axis]})
         with Progress("checking in onnxruntime"):
@@ -95,18 +119,7 @@ class _Writer:
             value.name: tuple(size if isinstance(size, int) else str(size) for size in value.shape)
             for value in draft.program.model.graph.inputs
         }
-        written = Written(inputs, list(self._outputs), faults)
-        if draft.branches:
-            written.warnings.append(
-                f"The model's code reads values at {listing(draft.branches)}. The file always does "
-                "there what the model did for dummy_input."
-            )
-        if empty := [name for name, tensor in self._outputs.items() if not tensor.numel()]:
-            written.warnings.append(
-                f"{listing(empty)} couldn't be checked, being empty for dummy_input. For a "
-                "detector, pass an image that has detections."
-            )
-        return written
+        return Written(inputs, list(self._outputs), faults)
 
     def _convert(self, exporter: Exporter, free: list[str]) -> tuple[Draft, Session]:
         subject, sizes = self._subject, dict(self._subject.sizes)
@@ -131,7 +144,7 @@ class _Writer:
         draft.program.save(self._file, external_data=False)
         operations = {node.op_type for node in draft.program.model.graph.all_nodes()}
         try:
-            return draft, Session(self._file, operations, is_rounded=subject.is_quantized)
+            return draft, Session(self._file, operations, is_rounded=subject.is_rounded)
         except Exception as error:
             raise ExportError(f"onnxruntime can't load it ({error!s:.200})") from None
 

@@ -1,0 +1,70 @@
+"""Finding where a model's code branches on its inputs' values, which a trace can't follow."""
+
+from __future__ import annotations
+
+import ast
+import linecache
+import re
+import traceback
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakIdKeyDictionary
+
+from nni_compress.execution.batches import tensors_in
+
+_READS_VALUE = {"__bool__", "__int__", "__index__", "__float__", "item", "tolist", "numpy"}
+_READS_SHAPE = re.compile(r"^(size|numel|__len__|_shape_as_tensor|new_.*|.*_like)$")
+_OURS = tuple(f"{each}/" for each in (Path(torch.__file__).parent, Path(__file__).parents[2]))
+
+
+def users_frame(frames: traceback.StackSummary) -> traceback.FrameSummary | None:
+    """Return the innermost place in a stack that is in the model's own code."""
+    start = next((i for i, frame in enumerate(frames) if frame.name == "forward"), len(frames))
+    own = [frame for frame in frames[start:] if not frame.filename.startswith(_OURS)]
+    return next((frame for frame in reversed(own) if not frame.filename.startswith("<eval")), None)
+
+
+def name_of(frame: traceback.FrameSummary | None) -> str:
+    return "the exporter" if frame is None else f"{Path(frame.filename).name}:{frame.lineno}"
+
+
+class ValueWatcher(TorchFunctionMode):
+    """Notes each line that reads a value which depends on the inputs, unless it only checks it.
+
+    Attributes:
+        dependent: The tensors that depend on the inputs. The caller puts those in first.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.dependent = WeakIdKeyDictionary()
+        self.lines: dict[str, None] = {}
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        result, name = func(*args, **(kwargs or {})), getattr(func, "__name__", "")
+        if any(tensor in self.dependent for tensor in tensors_in((args, kwargs))):
+            if name in _READS_VALUE:
+                frame = users_frame(traceback.extract_stack())
+                if frame is None or not _only_checks(frame):
+                    self.lines[name_of(frame)] = None
+            elif not _READS_SHAPE.match(name) and (name != "__get__" or isinstance(result, Tensor)):
+                written = args[:1] if name == "__setitem__" else result
+                self.dependent.update(dict.fromkeys(tensors_in(written), True))
+        return result
+
+
+def _only_checks(frame: traceback.FrameSummary) -> bool:
+    """Tell whether a line is the condition of an `assert`, or of an `if` that only raises."""
+    for node in ast.walk(ast.parse("".join(linecache.getlines(frame.filename)))):
+        is_guard = isinstance(node, ast.If) and isinstance(node.body[0], ast.Raise)
+        if isinstance(node, ast.Assert | ast.If) and (is_guard or isinstance(node, ast.Assert)):
+            lines = range(node.test.lineno, (node.test.end_lineno or node.test.lineno) + 1)
+            if frame.lineno in lines:
+                return True
+    return False
