@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import inspect
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import nn
 
 from nni_compress.errors import ConfigError, listing, warn
@@ -18,21 +16,23 @@ from nni_compress.execution.modes import keeping_random_state, outside_inference
 from nni_compress.execution.offloading import is_offloaded
 from nni_compress.execution.sharding import refuse_sharded
 from nni_compress.formats.compressed_tensors import Layout, lay_out
+from nni_compress.formats.destination import Destination
 from nni_compress.formats.quantized import placeholder
 from nni_compress.kernels.integer.swapping import places_of_weights, with_floats
 from nni_compress.kernels.integer.weight import QuantizedWeight
 from nni_compress.kernels.sparse.layers import as_dense
 from nni_compress.layers.config_sizes import ConfigSizes, shapes_of
+from nni_compress.layers.obstacles import has_unmerged_lora
 from nni_compress.layers.pretrained import is_pretrained, own_config, pretrained_parts
 from nni_compress.support.extras import require
-from nni_compress.support.files import PathLike, publish_folder
+from nni_compress.support.files import PathLike, staging_folder
 from nni_compress.support.progress import reporting
 from nni_compress.surgery import check, probes
 from nni_compress.surgery.edits import ReplaceModule, SetConfig, Surgery
+from nni_compress.surgery.made_up import made_up_input
 from nni_compress.surgery.padding import REMEDY, padded
+from nni_compress.surgery.stock_methods import folded_part
 
-# An earlier export's weights would be loaded in place of ours, or be left to confuse.
-_WEIGHT_FILES = ("model*.safetensors", "model.safetensors.index.json", "pytorch_model*.bin*")
 _SHARD_SIZE = "2GB"
 _CALL_FIRST = (
     "Call the loaded model once before generate. transformers expands the integers at that call, "
@@ -83,7 +83,8 @@ def export_pretrained(
 
     If the config can't express the model's widths, they are padded with zeros to the nearest that
     it can, with a warning. The folder is kept only if it loads, and gives the model's outputs.
-    A quantised model is written in the layout of `compressed-tensors`.
+    A quantised model is written in the layout of `compressed-tensors`. Only the files of an earlier
+    export are replaced, and a folder in which others are in the way is refused.
 
     Args:
         model: A model of transformers, or one such as a `SentenceTransformer` that holds some and
@@ -101,6 +102,11 @@ def export_pretrained(
     refuse_sharded(model, "the folder is written from whole weights; use pruner.export_model")
     if is_offloaded(model):
         raise ConfigError("the model is offloaded; use its own save_pretrained")
+    if any(map(has_unmerged_lora, model.modules())):
+        raise ConfigError(
+            "the model has an unmerged LoRA adapter, for which the folder has no place; merge it "
+            "(in peft, with merge_and_unload) before you prune or quantise, or use save"
+        )
     parts = pretrained_parts(model)
     if not parts or not hasattr(model, "save_pretrained"):
         remedy = f"pass its part {listing(parts)}" if parts else "use save and load, or export_onnx"
@@ -111,6 +117,9 @@ def export_pretrained(
     weights = {places[0].name: weight for weight, places in places_of_weights(model).items()}
     if weights:
         check_quantized_export(model)
+    if change := next(filter(None, map(folded_part, parts.values())), None):
+        raise ConfigError(f"{change}, which no config can express; use save, or export_onnx")
+    destination = Destination(folder, model, tokenizer)
 
     twin: Any = structural_copy(with_floats(model, placeholder))
     before = sum(p.numel() for p in twin.parameters())
@@ -119,12 +128,12 @@ def export_pretrained(
             twin = part = structural_copy(with_floats(model))  # padding needs the values
         twin = _fit_config(twin, name, part, dummy_input if part is twin else None)
     is_too_large = bool(weights) and 2 * sum(p.nbytes for p in twin.parameters()) > _free_memory()
-    example = dummy_input if dummy_input is not None or is_too_large else _made_up_input(model)
+    example = dummy_input if dummy_input is not None or is_too_large else made_up_input(model)
     example = None if is_too_large else example
 
     def write(*, may_pack: bool) -> list[str]:
         layout, notes = _lay_out(twin, weights, may_pack=may_pack)
-        with publish_folder(folder, replaces=_WEIGHT_FILES) as temporary:
+        with staging_folder(folder) as temporary:
             if layout is None:
                 twin.save_pretrained(str(temporary))
             else:
@@ -133,6 +142,7 @@ def export_pretrained(
             if tokenizer is not None:
                 tokenizer.save_pretrained(str(temporary))
             _check_folder(temporary, layout or Layout(twin.state_dict()), model, example)
+            destination.publish(temporary)
         return [*notes, _TOO_LARGE] if is_too_large else notes
 
     try:
@@ -202,7 +212,7 @@ def _fit_config(twin: nn.Module, name: str, part: nn.Module, example: Any) -> nn
     changes = sizes.smallest_holding(shapes)
     if sizes.shapes_with(changes) == shapes:
         return Surgery([SetConfig(name, *change) for change in changes.items()]).apply(twin)
-    if example is None and (example := _made_up_input(part)) is None:
+    if example is None and (example := made_up_input(part)) is None:
         raise ConfigError(f"padding this model to fit its config needs a dummy_input; or {REMEDY}")
     in_float32 = map_tensors(lambda t: t.float() if t.is_floating_point() else t, example)
     return Surgery([ReplaceModule(name, padded(part, changes, in_float32))]).apply(twin)
@@ -230,34 +240,3 @@ def _check_folder(folder: Path, written: Layout, model: nn.Module, example: Any)
         rounds = any(each.mode.activations for each in places_of_weights(model))
         if not check.agrees(loaded, model, probe, floor=0.2 if rounds else 1e-3):
             raise ConfigError(f"the model in the folder would give other outputs; {REMEDY}")
-
-
-def _made_up_input(model: nn.Module) -> dict[str, Any] | None:
-    """Return keyword arguments that a model of transformers runs on, or None if we find none."""
-    if is_pretrained(model):
-        with keeping_random_state():
-            torch.manual_seed(0)
-            return next((each for each in _inputs_to_try(model) if probes.runs(model, each)), None)
-    return None
-
-
-def _inputs_to_try(model: Any) -> Iterator[dict[str, Any]]:
-    config, accepted = model.config, inspect.signature(model.forward).parameters
-    vision = getattr(config, "vision_config", None) or getattr(config, "encoder", config)
-    side = getattr(vision, "image_size", 224)
-    image = getattr(vision, "num_channels", 3), *([side] * 2 if isinstance(side, int) else side)
-    frames = 2 * getattr(config, "max_source_positions", 50)
-    ids = torch.randint(min(getattr(config.get_text_config(), "vocab_size", 2), 1000), (2, 9))
-    known = {
-        "input_ids": ids,
-        "pixel_values": torch.randn(2, *image).to(model.dtype),
-        "input_features": torch.randn(2, getattr(config, "num_mel_bins", 80), frames).to(
-            model.dtype
-        ),
-        "input_values": torch.randn(2, 4000).to(model.dtype),
-    }
-    inputs = {name: value for name, value in known.items() if name in accepted}
-    decoder = {"decoder_input_ids": ids[:, :5]} if "decoder_input_ids" in accepted else {}
-    yield inputs | decoder
-    if len(inputs) > 1 and model.main_input_name in inputs:
-        yield {model.main_input_name: inputs[model.main_input_name]} | decoder

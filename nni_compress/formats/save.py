@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from nni_compress.errors import ConfigError, listing
 from nni_compress.execution.models import unwrap
+from nni_compress.execution.self_edits import edit_flags
 from nni_compress.execution.sharding import refuse_sharded
 from nni_compress.execution.tensors import TensorRef, index_tensors, join
 from nni_compress.execution.torch_private import (
@@ -18,6 +19,7 @@ from nni_compress.execution.torch_private import (
 )
 from nni_compress.formats import coding, quantized
 from nni_compress.formats.model_file import ModelFile
+from nni_compress.kernels.integer.points import rounded_sides
 from nni_compress.kernels.integer.swapping import places_of_weights, with_floats
 from nni_compress.kernels.sparse.layers import as_dense, sparse_names
 from nni_compress.layers.adapter import (
@@ -85,6 +87,10 @@ def _edits_made(model: nn.Module, tensor_names: Container[str]) -> list[dict[str
                 others.append({"edit": "set_attribute", **edit, "value": vars(module)[attribute]})
             elif edit["name"] in tensor_names:  # a tied tensor is listed under its first name only
                 others.append({"edit": "resize_tensor", **edit})
+        for side in rounded_sides(module):
+            others.append({"edit": "round_activation", "name": path, "side": side})
+        for flag, is_set in edit_flags(module).items():
+            others.append({"edit": "set_flag", "name": join(path, flag), "value": is_set})
         for key, value in sorted(history.config_changes(module).items()):
             others.append({"edit": "set_config", "name": path, "key": key, "value": value})
         if tokens := history.kept_tokens(module):
