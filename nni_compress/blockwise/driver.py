@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from nni_compress.blockwise.folder import BlockFolder
+from nni_compress.blockwise.folder import BlockFolder, Identity
 from nni_compress.blockwise.pieces import Compress, Excerpt, Piece
 from nni_compress.blockwise.shell import Shell
 from nni_compress.blockwise.streams import Sample, Stream
@@ -67,6 +67,11 @@ class BlockByBlock:
             actual = predictions(stream.finish())
         except ConfigError as error:
             raise ConfigError(f"run block by block, {error}; {_REMEDY}") from error
+        except Exception as error:
+            raise ConfigError(
+                f"run by itself, a block fails with {error!r:.160}, as when it reads what earlier "
+                f"blocks stored; {_REMEDY}"
+            ) from error
         for path, expected in self._expected.items():
             if check.difference(actual[path].cpu(), expected) > 10 * check.tolerance(expected):
                 raise ConfigError(
@@ -86,8 +91,23 @@ class BlockByBlock:
         fitted, held_out = self._samples(self._data.fitted), self._samples(self._data.held_out)
         example = Sample(self._example, probe_of(self._example), self._dense, self._changed)
         samples = [example, *fitted, *held_out]
+        if folder is None:
+            return self._run(compress, example, fitted, held_out, None)
         batches = [sample.batch for sample in samples]
-        store = folder and BlockFolder(folder, settings, batches, [*self._expected.values()])
+        inputs = (sample.dense.arguments(self.names[0]) for sample in fitted)
+        run = Identity(settings, batches, self._dense.tensors(), inputs, [*self._expected.values()])
+        with (store := BlockFolder(folder, run)).lock():
+            return self._run(compress, example, fitted, held_out, store)
+
+    def _run(
+        self,
+        compress: Compress,
+        example: Sample,
+        fitted: list[Sample],
+        held_out: list[Sample],
+        store: BlockFolder | None,
+    ) -> Finished:
+        samples = [example, *fitted, *held_out]
 
         def piece(model: Excerpt, inputs: Callable[[Sample], Any], names: Any) -> Piece:
             return Piece(model, inputs(example), Calibration([*map(inputs, fitted)]), names, False)

@@ -6,7 +6,7 @@ gets the very arguments that the model's own code gives it, whatever the archite
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextvars import ContextVar
 from functools import partial
 from typing import Any
@@ -75,6 +75,10 @@ class Shell:
             _tie_again(self.model)
         for name in blocks:
             vars(self.model.get_submodule(name))["forward"] = partial(_stand_in, name)
+
+    def tensors(self) -> Iterator[Tensor]:
+        """Read each of the original's tensors, one at a time."""
+        return (self._readers[name]() for name in sorted(self._readers))
 
     def block(self, name: str, *, is_empty: bool = False) -> nn.Module:
         """Return a new copy of a block, with its weights, or else on the meta device."""
