@@ -47,3 +47,17 @@ def outermost_stacks(model: nn.Module) -> list[list[str]]:
         if not any(is_inside(stack[0], outer) for outer in stacks):
             stacks.append(stack)
     return stacks
+
+
+def kind_of_block(block: nn.Module) -> tuple[object, ...]:
+    """Return what tells one kind of block from another, such as attention from a convolution.
+
+    That is its modules' types, their flags and the names of their tensors, but no size or index.
+    """
+
+    def traits(module: nn.Module) -> tuple[object, ...]:
+        flags = {k: v for k, v in vars(module).items() if type(v) in (bool, str) and k[0] != "_"}
+        flags.pop("training")
+        return type(module), *sorted(flags.items()), *dict(module.named_parameters(recurse=False))
+
+    return tuple((name, traits(module)) for name, module in block.named_modules())

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from nni_compress.execution.batches import first_tensor
 from nni_compress.execution.outputs import is_cache
@@ -31,7 +31,16 @@ class DroppedBranch(nn.Module):
         if cache is not None and self.layer_idx is not None and not is_cross_attention:
             # Positions and masks are computed from the length of a layer's cache, so it goes on
             # growing, by one number for each token.
-            blank = torch.zeros_like(x[:, None, :, :1])
-            getattr(cache, "self_attention_cache", cache).update(blank, blank, self.layer_idx)
+            cache = getattr(cache, "self_attention_cache", cache)
+            own = cache.layers[self.layer_idx] if self.layer_idx < len(cache.layers) else None
+            blanks = (_blank(x, getattr(own, name, None)) for name in ("keys", "values"))
+            cache.update(*blanks, self.layer_idx)
         nothing = torch.zeros_like(x)
         return (nothing, *[None] * (self.outputs - 1)) if self.outputs else nothing
+
+
+def _blank(x: Tensor, cached: Tensor | None) -> Tensor:
+    """Return zeros for the new tokens. A cache that was allocated early dictates their width."""
+    if cached is None or cached.ndim != 4:
+        return torch.zeros_like(x[:, None, :, :1])
+    return cached.new_zeros(len(x), cached.shape[1], x.shape[1], cached.shape[3])

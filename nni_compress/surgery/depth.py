@@ -13,13 +13,15 @@ import torch
 from torch import Tensor, nn
 
 from nni_compress.calibration.lockstep import in_dense_pass
-from nni_compress.execution.batches import first_tensor, fresh_example, run_example
+from nni_compress.execution.batches import arguments, first_tensor, fresh_example, run_example
 from nni_compress.execution.models import structural_copy
 from nni_compress.execution.modes import evaluating
+from nni_compress.execution.padding import named_arguments
 from nni_compress.layers.adapter import adapter_for
-from nni_compress.layers.blocks import find_stacks, is_inside
+from nni_compress.layers.blocks import find_stacks, is_inside, kind_of_block
 from nni_compress.surgery import check, probes
 from nni_compress.surgery.edits import DropBranch, DropModule, Edit, Surgery
+from nni_compress.surgery.made_up import generated_scores
 
 
 @dataclass(frozen=True)
@@ -48,8 +50,8 @@ def find_parts(model: nn.Module, example: Any) -> list[Part]:
     """Return the parts that can be dropped, in the model's order.
 
     A block must run once, and keep the shape of its input. A branch is a child of a block that does
-    the same, and returns the output of a linear layer as it is. The last part of each kind is then
-    really dropped from a copy, to see that the model's code can bear it.
+    the same, and returns the output of a linear layer as it is. The parts of each kind are then
+    really dropped from a copy, to see that the model's code can bear it, and still generates.
     """
     stacks = find_stacks(model)
     candidates = {
@@ -64,12 +66,39 @@ def find_parts(model: nn.Module, example: Any) -> list[Part]:
     blocks = [part.name for part in found if part.is_block]
     outermost = {name for name in blocks if not is_inside(name.rpartition(".")[0], blocks)}
 
-    def kind(part: Part) -> tuple[str, str]:
-        return part.stack, part.name.removeprefix(part.block)
-
     parts = [part for part in found if part.block in outermost]
-    bearable = {k: _can_drop(model, example, p) for k, p in {kind(p): p for p in parts}.items()}
-    return [part for part in parts if bearable[kind(part)]]
+    by_kind: dict[object, list[Part]] = {}
+    for part in parts:
+        kind = kind_of_block(model.get_submodule(part.name))
+        by_kind.setdefault((part.stack, part.name.removeprefix(part.block), kind), []).append(part)
+    generates = _generates(model, example)
+    free = {part for alike in by_kind.values() for part in _free(model, example, alike, generates)}
+    return [part for part in parts if part in free]
+
+
+def _free(model: nn.Module, example: Any, alike: list[Part], generates: bool) -> list[Part]:
+    """Return those of one kind of parts that may go. A hybrid's cache needs one attention block."""
+    size = len(list(model.get_submodule(alike[0].stack).children()))
+    for offered in (alike, alike[:-1], alike[-1:]):
+        gone = offered[: size - 1] if alike[0].is_block else offered  # a stack keeps one block
+        without = Surgery(drop_edits(model, gone)).apply(structural_copy(model))
+        with skipping(model, gone):
+            agrees = check.agrees(without, model, probes.probe_of(example))
+        if offered and agrees and (not generates or _generates(without, example)):
+            return offered
+    return []
+
+
+def _generates(model: nn.Module, example: Any) -> bool:
+    """Tell whether `generate` works, and begins to give with its cache what it gives without."""
+    inputs = named_arguments(model, *arguments(example))
+    if (cached := generated_scores(model, inputs)) is None:
+        return False
+    plain = generated_scores(model, inputs, use_cache=False)
+    # In half precision, rounding may choose another first token, and then all that follows differs.
+    is_comparable = plain is not None and plain[0].argmax() == cached[0].argmax()
+    allowed = 10 * max(map(check.tolerance, model.parameters()))
+    return plain is None or not is_comparable or check.difference(cached[1], plain[1]) <= allowed
 
 
 def _observe(model: nn.Module, example: Any, blocks: dict[str, str]) -> list[Part]:
@@ -103,12 +132,6 @@ def _observe(model: nn.Module, example: Any, blocks: dict[str, str]) -> list[Par
 
 def _first(output: Any) -> Any:
     return output[0] if type(output) in (tuple, list) and output else output
-
-
-def _can_drop(model: nn.Module, example: Any, part: Part) -> bool:
-    without = Surgery(drop_edits(model, [part])).apply(structural_copy(model))
-    with skipping(model, [part]):
-        return check.agrees(without, model, probes.probe_of(example))
 
 
 def drop_edits(model: nn.Module, parts: Iterable[Part]) -> list[Edit]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import operator
 import re
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -10,6 +11,7 @@ from typing import Any
 from torch import nn
 
 from nni_compress.execution.tensors import join
+from nni_compress.layers.blocks import kind_of_block
 from nni_compress.layers.config_sizes import skeleton
 from nni_compress.layers.pretrained import (
     config_of,
@@ -20,6 +22,7 @@ from nni_compress.layers.pretrained import (
 )
 
 _COUNTS_BLOCKS = re.compile(r"(layers?|blocks|depth)$")
+_GOES_BY_INDEX = re.compile(r"layer|first_|idx|index|indices")
 _INDICES = ("layer_idx", "layer_id", "layer_number")
 
 
@@ -53,6 +56,7 @@ def _shorten_config(model: nn.Module, stack: str, index: int, count: int) -> Non
     for changes in _ways_to_shorten(model.config, index, count):
         built = skeleton(model, changes)
         if built is not None and len(list(built.get_submodule(stack).children())) == count - 1:
+            changes |= _following_indices(model, stack, index, count, changes, built)
             config = own_config(model)
             for path, value in changes.items():
                 holder, key = locate_key(config, path)
@@ -63,6 +67,43 @@ def _shorten_config(model: nn.Module, stack: str, index: int, count: int) -> Non
             if own is not None and own is not config:
                 vars(own).update({k: vars(theirs)[k] for k in _counts(vars(own), count)})
             return
+
+
+def _following_indices(
+    model: nn.Module, stack: str, index: int, count: int, changes: dict[str, Any], built: nn.Module
+) -> dict[str, Any]:
+    """Return changes of the keys that go by a block's index, such as `first_k_dense_replace`.
+
+    Each key that looks like one is changed if the config then builds more of the blocks that are
+    left, in their kinds and in their order.
+    """
+
+    def kinds(skeleton: nn.Module) -> list[object]:
+        return list(map(kind_of_block, skeleton.get_submodule(stack).children()))
+
+    if (before := skeleton(model, {})) is None or len(wanted := kinds(before)) != count:
+        return {}
+    del wanted[index]
+
+    def misfits(skeleton: nn.Module | None) -> int:
+        found = [] if skeleton is None else kinds(skeleton)
+        return sum(map(operator.ne, found, wanted)) if len(found) == len(wanted) else count
+
+    prefix = next(iter(changes)).rpartition(".")[0]
+    config, _ = locate_key(model.config, join(prefix, "key"))
+    least, further = misfits(built), dict[str, Any]()
+    for key, value in vars(config).items():
+        if not least or not _GOES_BY_INDEX.search(key) or join(prefix, key) in changes:
+            continue
+        if type(value) is int and 0 < value <= count:
+            change: dict[str, Any] = {join(prefix, key): value - 1}
+        elif isinstance(value, list | tuple) and all(type(each) is int for each in value):
+            change = {join(prefix, key): [i - (i > index) for i in value if i != index]}
+        else:
+            continue
+        if (wrong := misfits(skeleton(model, changes | further | change))) < least:
+            least, further = wrong, further | change
+    return further
 
 
 def _ways_to_shorten(

@@ -29,6 +29,7 @@ from nni_compress.layers.pretrained import is_pretrained, map_ids, token_setting
 from nni_compress.support.progress import reporting
 from nni_compress.surgery import check, probes, tokenizer_file
 from nni_compress.surgery.edits import Edit, KeepTokens, ResizeTensor, Surgery
+from nni_compress.surgery.made_up import generated_scores, made_up_input
 from nni_compress.surgery.report import Result
 
 _Model = TypeVar("_Model", bound=nn.Module)
@@ -110,9 +111,15 @@ def trim_vocabulary(
 
     fixed = set(backend.encode(_chat_words(tokenizer), "a").ids)
     for holder, key in token_settings(dense):
-        map_ids(lambda index: fixed.add(index) or index, holder[key])  # type: ignore[func-returns-value]
-    kept = sorted(i for i in tokenizer_file.needed_ids(description, {*counts, *fixed}) if i < size)
-    new_ids = {old: new for new, old in enumerate(kept)}
+        map_ids(lambda index: fixed.add(index) or index, holder[key], key)  # type: ignore[func-returns-value]
+    if max(counts) >= size:
+        token = backend.id_to_token(max(counts))
+        raise ConfigError(f"corpus has the token {token!r}, for which the model has no embedding")
+    needed = tokenizer_file.needed_ids(description, {*counts, *fixed})
+    kept = sorted(index for index in needed if index < size)
+    # Tokens that were added beyond the model's table stay beyond it.
+    spare = sorted(each["id"] for each in description["added_tokens"] if each["id"] >= size)
+    new_ids = {old: new for new, old in enumerate([*kept, *spare])}
     trimmed = _trimmed_tokenizer(tokenizer, tokenizer_file.renumbered(description, new_ids))
     twin = Surgery([KeepTokens("", kept, size), *_resizes(dense, kept, size)]).on_copy(dense)
 
@@ -122,7 +129,7 @@ def trim_vocabulary(
     end = next((index for index, each in enumerate(old) if each not in new_ids), len(old))
     if [new_ids[each] for each in old[: end // 2 + 1]] != new[: end // 2 + 1]:
         raise ConfigError(f"a {type(tokenizer).__name__} would encode the corpus differently")
-    _check_outputs(twin, dense, old[: min(16, end)], new_ids)
+    _check_outputs(twin, dense, old[: min(16, end)], kept)
 
     params = (sum(p.numel() for p in each.parameters()) for each in (dense, twin))
     unseen = sum(count == 1 for count in counts.values()) / counts.total()
@@ -143,7 +150,7 @@ def _check_arguments(model: Any, tokenizer: Any) -> int:
             f"tokenizer is {tokenizer!r:.40}, but must be one that is backed by the tokenizers "
             "library, as those from AutoTokenizer mostly are"
         )
-    if len(tokenizer) > size:
+    if tokenizer.vocab_size > size:
         raise ConfigError(
             f"the tokenizer has {len(tokenizer):,} tokens, and the model only {size:,}; pass the "
             "model's own tokenizer"
@@ -213,17 +220,32 @@ def _resizes(model: Any, kept: list[int], size: int) -> list[Edit]:
     return list(edits.values())
 
 
-def _check_outputs(twin: Any, dense: Any, ids: list[int], new_ids: Mapping[int, int]) -> None:
-    def inputs(tokens: list[int]) -> dict[str, Any]:
-        names = ["input_ids", "decoder_input_ids"][: 1 + dense.config.is_encoder_decoder]
-        return dict.fromkeys(names, torch.tensor([tokens], device=device_of(dense)))
-
-    if not probes.runs(dense, inputs(ids)):  # it needs an image or a sound too
+def _check_outputs(twin: Any, dense: Any, ids: list[int], kept: list[int]) -> None:
+    """Compare the models' outputs, and the scores by which they generate their first token."""
+    names = ["input_ids", "decoder_input_ids"][: 1 + dense.config.is_encoder_decoder]
+    others = {}
+    if not probes.runs(dense, dict.fromkeys(names, torch.tensor([ids]))):  # it needs a sound too
+        made_up = made_up_input(dense) or {}
+        others = {name: each[:1] for name, each in made_up.items() if name not in names}
+        names = [name for name in names if name in made_up]
+    old, new = (
+        others | dict.fromkeys(names, torch.tensor([each], device=device_of(dense)))
+        for each in (ids, list(map(kept.index, ids)))
+    )
+    if not probes.runs(dense, old):
         return
     with evaluating(twin), evaluating(dense):
-        expected = predictions(probes.probe_of(inputs(ids))(dense))
-        actual = predictions(probes.probe_of(inputs([new_ids[each] for each in ids]))(twin))
+        expected = predictions(probes.probe_of(old)(dense))
+        actual = predictions(probes.probe_of(new)(twin))
+    kind = type(dense).__name__
     for path, full in expected.items():
-        wanted = full if full.shape == actual[path].shape else full[..., list(new_ids)]
+        wanted = full if full.shape == actual[path].shape else full[..., kept]
         if check.difference(actual[path], wanted) > check.tolerance(full):
-            raise ConfigError(f"a {type(dense).__name__} gives other outputs once its ids change")
+            raise ConfigError(f"a {kind} gives other outputs once its ids change")
+    if (before := generated_scores(dense, old)) is not None:
+        after, allowed = generated_scores(twin, new), check.tolerance(full)
+        if after is None or check.difference(after[0], before[0, kept]) > allowed:
+            raise ConfigError(
+                f"a {kind} generates differently once its ids change; its generation_config may "
+                "hold ids under a key that we don't know, which you can set to None"
+            )
