@@ -20,8 +20,10 @@ from nni_compress import __version__
 from nni_compress.errors import ConfigError
 from nni_compress.execution.ranks import OtherRankError
 from nni_compress.experiment.commands import check_experiment, load_experiment, run_experiment
+from nni_compress.experiment.exports import FailedExportError
 from nni_compress.experiment.inspection import describe_file, describe_model
 from nni_compress.experiment.job import make_job
+from nni_compress.experiment.secrets import hidden
 from nni_compress.experiment.yaml_file import with_line_numbers
 from nni_compress.support.files import write_text
 from nni_compress.training.loop import DivergedError
@@ -122,7 +124,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except ConfigError as error:
         _tell("error", error)
         return 2
-    except (DivergedError, OtherRankError) as error:
+    except (DivergedError, FailedExportError, OtherRankError) as error:
         _tell("error", error)
         return 1
     except (Exception, KeyboardInterrupt) as error:
@@ -132,10 +134,10 @@ def main(argv: Sequence[str] | None = None) -> int:
                 advice = "; add --resume to go on from the last checkpoint"
             _tell("error", f"{str(error) or 'interrupted'}{advice}")
             return 1
-        traceback.print_exc()
+        print(hidden(traceback.format_exc()), end="", file=sys.stderr)
         return 1
     return 0
 
 
 def _tell(kind: str, message: object) -> None:
-    print(f"{kind}: {message}", file=sys.stderr)
+    print(f"{kind}: {hidden(message)}", file=sys.stderr)

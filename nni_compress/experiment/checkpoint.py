@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import io
 import random
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
@@ -17,15 +16,15 @@ from nni_compress.errors import ConfigError, listing
 from nni_compress.execution.modes import generators_of
 from nni_compress.execution.ranks import portable
 from nni_compress.execution.tensors import index_tensors
+from nni_compress.experiment.fingerprint import changed_splits
 from nni_compress.experiment.job import Job
 from nni_compress.experiment.sections import Spec
-from nni_compress.experiment.weights import read_intact
 from nni_compress.formats.load import load_file
 from nni_compress.formats.manifest import read_manifest
 from nni_compress.formats.model_file import ModelFile
 from nni_compress.formats.save import to_file
 from nni_compress.pruners.mask_set import held_masks, hold
-from nni_compress.support.files import atomic_write
+from nni_compress.support.files import read_tensors, write_tensors
 
 FORMAT = "nni_compress.checkpoint"
 VERSION = 2
@@ -66,9 +65,7 @@ class Checkpoints:
 
     def check_data(self, job: Job) -> None:
         """Raise a `ConfigError` if there is a checkpoint, and it was made with other data."""
-        now = job.data_fingerprint
-        before = self.data_fingerprint() or now
-        if changed := [name for name in now if now[name] != before[name]]:
+        if changed := changed_splits(self.data_fingerprint() or {}, job.data_fingerprint):
             raise ConfigError(
                 f"the data has changed since the run in {str(self.folder.parent)!r} began, in "
                 f"{listing(changed)}; put it back as it was, or start anew with another --out"
@@ -97,10 +94,7 @@ class Checkpoints:
         return History(**state["history"]), state["stage"], state["random"]
 
     def _write(self, name: str, contents: Mapping[str, Any]) -> None:
-        # It goes through memory, because torch's own writer hides the error of a full disk.
-        torch.save({"format": FORMAT, "version": VERSION, **contents}, buffer := io.BytesIO())
-        with atomic_write(self.folder / name) as temporary:
-            temporary.write_bytes(buffer.getbuffer())
+        write_tensors(self.folder / name, {"format": FORMAT, "version": VERSION, **contents})
 
     def _read(self, name: str, job: Job) -> Any:
         with job.ranks.together():
@@ -119,7 +113,7 @@ class Checkpoints:
 
 
 def _checked(path: Path) -> Any:
-    stored = read_intact(path)
+    stored = read_tensors(path)
     found = (stored.get("format"), stored.get("version")) if isinstance(stored, dict) else None
     if found not in [(FORMAT, version) for version in _MANIFEST_VERSIONS]:
         raise ConfigError(

@@ -16,15 +16,17 @@ import torch.distributed as dist
 from nni_compress.errors import ConfigError
 from nni_compress.execution.ranks import Ranks
 from nni_compress.experiment import folder, space, yaml_file
+from nni_compress.experiment.exports import FailedExportError, missing_exports
 from nni_compress.experiment.job import Job, make_job
 from nni_compress.experiment.overrides import apply_override
 from nni_compress.experiment.report.comparison import comparison
-from nni_compress.experiment.results import write_results
+from nni_compress.experiment.results import add_exports, write_results
 from nni_compress.experiment.runner import checked_job, ready_job, run_stages
+from nni_compress.experiment.secrets import without_secrets
 from nni_compress.experiment.sections import Spec
 from nni_compress.experiment.spec import check_spec
 from nni_compress.experiment.sweep import Sweep, require_optuna, require_validation
-from nni_compress.support.files import write_text
+from nni_compress.support.files import exclusive, write_text
 
 
 def load_experiment(path: Path, overrides: Sequence[str] = ()) -> Spec:
@@ -40,6 +42,7 @@ def load_experiment(path: Path, overrides: Sequence[str] = ()) -> Spec:
         )
     for override in overrides:
         document = apply_override(document, override)
+    without_secrets(document)  # so that no message shows them
     with yaml_file.with_line_numbers(path, always=True):
         check = check_spec if document.get("search") is None else space.check_search
         return check(document, path.resolve().parent)
@@ -69,7 +72,7 @@ def run_experiment(
     Args:
         out: The folder for the results. If it is None, a folder in `runs/` is named after `name`.
         resume: Continue the run that the folder already holds. If that run has finished, its
-            results are only printed and returned.
+            results are printed and returned, after any formats that it lacks were written.
     """
     with _process_group(spec) as ranks, ExitStack() as stack:
         is_search = "search" in spec
@@ -84,7 +87,7 @@ def run_experiment(
                 out = out or folder.choose(name, spec, job, resume=resume)
                 folder.claim(out, spec, job, resume=resume)
                 if not is_search:
-                    stack.enter_context(folder.exclusive(out))
+                    stack.enter_context(exclusive(out))
         out = out or Path()
 
         if not ranks.first((out / "result.json").exists()):
@@ -95,20 +98,42 @@ def run_experiment(
                 history = run_stages(job, spec, out)
                 if ranks.rank == 0:
                     write_results(job, spec, history, out)
+        elif ranks.rank == 0 and (missing := missing_exports(spec, result := _result_in(out), out)):
+            if is_search:
+                stack.enter_context(exclusive(out, waits=True))
+                spec = _best_of(spec, result["search"], out)
+            add_exports(make_job(spec, download=True), spec, result, missing, out)
         if ranks.rank != 0:
             return {}
         for finished in ("checkpoint", "trials"):
             shutil.rmtree(out / finished, ignore_errors=True)
-        result: Spec = json.loads((out / "result.json").read_text(encoding="utf-8"))
+        result = _result_in(out)
         print(f"{comparison(result)}\n\nThe results are in {out}", flush=True)
+        for name, reason in result.get("failed_exports", {}).items():
+            if name in spec["export"]:
+                raise FailedExportError(
+                    f"the export to {name} failed: {reason}. The run's model and results are "
+                    "complete, and --resume tries only the export again"
+                )
         return result
+
+
+def _result_in(out: Path) -> Spec:
+    result: Spec = json.loads((out / "result.json").read_text(encoding="utf-8"))
+    return result
+
+
+def _best_of(spec: Spec, summary: Spec, out: Path) -> Spec:
+    """Return the spec of a finished search's best trial."""
+    (best,) = (row for row in summary["trials"] if row["number"] == summary["best"])
+    return check_spec(space.with_settings(spec, best["settings"]), out)
 
 
 def _search(spec: Spec, out: Path) -> None:
     """Run trials until the search is complete, then write the best trial's results to `out`."""
     sweep = Sweep(spec, out)
     summary = sweep.run()
-    with folder.exclusive(out, waits=True):
+    with exclusive(out, waits=True):
         if (out / "result.json").exists():  # another worker has written the results already
             return
         specs = {

@@ -8,14 +8,16 @@ from typing import Any
 
 from nni_compress.errors import ConfigError
 from nni_compress.experiment.job import Job
+from nni_compress.experiment.secrets import hidden
+from nni_compress.experiment.sections import Spec
 from nni_compress.formats.onnx.export import export_onnx
 from nni_compress.formats.onnx.verify import require_onnx
 from nni_compress.formats.pretrained import check_quantized_export, export_pretrained
-from nni_compress.formats.save import save
 from nni_compress.layers.pretrained import config_of, pretrained_parts
 
 # The name of each format's file or folder among a run's results.
 FORMATS = {"safetensors": "model.safetensors", "onnx": "model.onnx", "pretrained": "pretrained"}
+EXPORT_KEYS = ("export", "accept_branches")  # of an experiment; they change nothing in its run
 
 
 def check_exports(job: Job, formats: Sequence[str], *, is_quantized: bool) -> None:
@@ -33,19 +35,35 @@ def check_exports(job: Job, formats: Sequence[str], *, is_quantized: bool) -> No
         check_quantized_export(job.model)
 
 
-def write_exports(job: Job, formats: Sequence[str], out: Path) -> None:
-    """Write the model to `out` as safetensors, and in each of the other `formats`."""
-    save(job.model, out / FORMATS["safetensors"])
-    if "onnx" in formats:
-        export_onnx(job.model, job.dummy_input, out / FORMATS["onnx"])
-    if "pretrained" in formats:
+class FailedExportError(RuntimeError):
+    """A run has finished and has its results, but one of its further formats is missing."""
+
+
+def write_exports(job: Job, spec: Spec, formats: Sequence[str], out: Path) -> dict[str, str]:
+    """Write the model in further formats, and return the reason for each that fails."""
+    failures = {}
+    for name in formats:
+        try:
+            _export(job, spec, name, out / FORMATS[name])
+        except Exception as error:  # whatever it is, it mustn't cost the run its results
+            is_ours = isinstance(error, ConfigError)
+            failures[name] = hidden(error if is_ours else f"{type(error).__name__}: {error}")
+    return failures
+
+
+def missing_exports(spec: Spec, result: Spec, out: Path) -> list[str]:
+    """Return the further formats that a finished run doesn't have yet."""
+    written = (name for name in result.get("load", FORMATS) if (out / FORMATS[name]).exists())
+    return sorted(set(spec["export"]) - {"safetensors", *written})
+
+
+def _export(job: Job, spec: Spec, name: str, path: Path) -> None:
+    if name == "onnx":
+        accepted = spec.get("accept_branches", ())
+        export_onnx(job.model, job.dummy_input, path, accept_branches=accepted)
+    elif name == "pretrained":
         _name_classes(config_of(job.model), job.data.classes)
-        export_pretrained(
-            job.model,
-            out / FORMATS["pretrained"],
-            tokenizer=job.processor,
-            dummy_input=job.dummy_input,
-        )
+        export_pretrained(job.model, path, tokenizer=job.processor, dummy_input=job.dummy_input)
 
 
 def _name_classes(config: Any, classes: Sequence[str]) -> None:

@@ -20,15 +20,26 @@ from nni_compress.experiment.data.images import ImageFiles
 from nni_compress.experiment.data.numbers import Numbers
 from nni_compress.experiment.data.splits import Batches, Data
 from nni_compress.experiment.data.texts import Texts, Windows
+from nni_compress.support.files import file_digest
 
-_HEAD = 1 << 14  # how many bytes of each image file are read
+_HEAD = 1 << 14  # bytes of each image file, which is all that the hashes of earlier runs cover
 _PROBES = 64  # how many samples of each of a factory's splits are read
 
 
 def data_fingerprint(data: Data) -> dict[str, str]:
-    """Return a hash of the samples and labels of each split, by its name."""
+    """Return a hash of the samples and labels of each split, and one of its whole image files."""
     splits = {"train": data.train, "validation": data.validation, "test": data.test}
-    return {name: _hash(_contents(split)) for name, split in splits.items()}
+    hashes = {name: _hash(_contents(split)) for name, split in splits.items()}
+    for name, split in splits.items():
+        if isinstance(split, Batches) and isinstance(split.fetch, ImageFiles):
+            paths = [split.fetch.rows[index].input for index in split.indices.tolist()]
+            hashes[f"{name} images"] = _hash(map(file_digest, paths))
+    return hashes
+
+
+def changed_splits(before: Mapping[str, str], now: Mapping[str, str]) -> list[str]:
+    """Return the names of the splits that differ, as far as the earlier hashes can tell."""
+    return [name.split()[0] for name in now if before.get(name, now[name]) != now[name]]
 
 
 def files_fingerprint(path: Path) -> str:

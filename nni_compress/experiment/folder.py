@@ -4,43 +4,40 @@ from __future__ import annotations
 
 import itertools
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
-from filelock import FileLock, Timeout
+from filelock import FileLock
 
 from nni_compress.errors import ConfigError
 from nni_compress.experiment import space, yaml_file
 from nni_compress.experiment.checkpoint import Checkpoints
 from nni_compress.experiment.data.loading import SPLITS
-from nni_compress.experiment.exports import FORMATS
+from nni_compress.experiment.exports import EXPORT_KEYS, FORMATS
+from nni_compress.experiment.fingerprint import changed_splits
 from nni_compress.experiment.job import Job
+from nni_compress.experiment.secrets import without_secrets
 from nni_compress.experiment.sections import Spec
-from nni_compress.support.files import write_text
+from nni_compress.support.files import exclusive, write_text
 
 _OWN_FILES = ("experiment.yaml", "result.json", "model.safetensors", "model.onnx", "report.html")
 _OWN_FOLDERS = ("checkpoint", "trials", "front", "tensorboard")
 
 
 def recorded(spec: Spec) -> str:
-    """Return the experiment as YAML for output files, without any password in `search.storage`."""
-    if storage := spec.get("search", {}).get("storage"):
-        storage = re.sub(r"(://[^:/@]*):.*@", r"\1@", storage)
-        storage = re.sub(r"(?<=[?&])password=[^&]*&?", "", storage)
-        spec = spec | {"search": spec["search"] | {"storage": storage}}
-    return yaml_file.dump(spec)
+    """Return the experiment as YAML for output files, without its secrets."""
+    return yaml_file.dump(without_secrets(spec))
 
 
 def _holds(folder: Path, spec: Spec, job: Job) -> bool:
     """Return whether the run in `folder` is a run of the experiment `spec`.
 
-    If that run is unfinished, its data may have moved. If it also has a checkpoint, the stages that
-    it hasn't begun may differ.
+    Its `export` and its secrets may differ. If that run is unfinished, its data may have moved. If
+    it also has a checkpoint, the stages that it hasn't begun may differ.
     """
     if not (file := folder / "experiment.yaml").is_file():
         return False
-    old, new = yaml_file.read(file), yaml_file.parse(recorded(spec), str(file))
+    documents = yaml_file.read(file), yaml_file.parse(recorded(spec), str(file))
+    old, new = (without_secrets(each) | dict.fromkeys(EXPORT_KEYS) for each in documents)
     if old == new or (folder / "result.json").exists():
         return bool(old == new)
     if (checkpoints := Checkpoints(folder / "checkpoint")).exist():
@@ -49,7 +46,8 @@ def _holds(folder: Path, spec: Spec, job: Job) -> bool:
     if "search" in old and "search" in new:  # the study itself checks the data, when it is opened
         may_move = space.fingerprint(old) == space.fingerprint(new)
     else:
-        may_move = checkpoints.data_fingerprint() == job.data_fingerprint
+        before = checkpoints.data_fingerprint()
+        may_move = before is not None and not changed_splits(before, job.data_fingerprint)
     return bool(_without_data_paths(old) == _without_data_paths(new) if may_move else old == new)
 
 
@@ -108,20 +106,3 @@ def claim(folder: Path, spec: Spec, job: Job, *, resume: bool) -> None:
             # Record the experiment again, since the stages that haven't begun may have changed.
             with exclusive(folder):
                 write_text(folder / "experiment.yaml", recorded(spec))
-
-
-@contextmanager
-def exclusive(folder: Path, *, waits: bool = False) -> Iterator[None]:
-    """Lock `folder` against other processes.
-
-    The operating system releases the lock if the process that holds it dies.
-
-    Args:
-        waits: If another process has the lock, wait for it instead of raising a `ConfigError`.
-    """
-    try:
-        lock = FileLock(folder / ".run.lock").acquire(blocking=waits)
-    except Timeout:
-        raise ConfigError(f"another process is running in {str(folder)!r} now") from None
-    with lock:
-        yield

@@ -28,6 +28,8 @@ Section = Mapping[str, Any]
 Loaded = tuple[nn.Module, Preprocessing]
 # torchvision builds these with other inputs and auxiliary heads when it loads their weights.
 INCEPTIONS = ("googlenet", "inception_v3")
+# These say where a model's files are, and so hold for its config and its tokenizer too.
+_HUB_ARGUMENTS = ("token", "revision", "cache_dir", "local_files_only", "proxies")
 
 
 def automatic_count(spec: Section) -> str | None:
@@ -88,8 +90,9 @@ def _hf(spec: Section, is_language_model: bool) -> Loaded:
     if Path(name).is_absolute() and not Path(name).is_dir():
         raise ConfigError(f"there is no folder {name!r}")
     library.logging.disable_progress_bar()
+    access = {key: value for key, value in spec.get("args", {}).items() if key in _HUB_ARGUMENTS}
     with _loading(name):
-        sees_images = type(library.AutoConfig.from_pretrained(name)) in (
+        sees_images = type(library.AutoConfig.from_pretrained(name, **access)) in (
             library.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING
         )
         task = "ImageClassification" if sees_images else "SequenceClassification"
@@ -97,7 +100,7 @@ def _hf(spec: Section, is_language_model: bool) -> Loaded:
         defaults = {"dtype": torch.float32} | (_offloading() if spec.get("offload") else {})
         model = kind.from_pretrained(name, **defaults | spec.get("args", {}))
         reader = library.AutoImageProcessor if sees_images else library.AutoTokenizer
-        front = reader.from_pretrained(name)
+        front = reader.from_pretrained(name, **access)
     labels = [str(label) for _, label in sorted(model.config.id2label.items())]
     # `LABEL_0`, `LABEL_1` and so on are transformers' placeholders for classes without a name.
     classes = [[] if re.fullmatch(r"LABEL_\d+", each) else _synonyms(each) for each in labels]

@@ -7,6 +7,7 @@ import json
 import math
 import platform
 import sys
+from collections.abc import Container, Sequence
 from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
@@ -15,16 +16,20 @@ from typing import Any
 import torch
 
 from nni_compress import __version__
+from nni_compress.errors import warn
 from nni_compress.execution.batches import device_of
+from nni_compress.execution.offloading import unhook
 from nni_compress.experiment.checkpoint import History
 from nni_compress.experiment.data.loading import is_plain_text
-from nni_compress.experiment.exports import write_exports
+from nni_compress.experiment.exports import FORMATS, write_exports
 from nni_compress.experiment.generations import generations
 from nni_compress.experiment.job import Job
 from nni_compress.experiment.report.loading_code import loading_code
 from nni_compress.experiment.report.page import write_report
 from nni_compress.experiment.scores import count_samples, score
 from nni_compress.experiment.sections import COSTS, Spec
+from nni_compress.formats.load import load
+from nni_compress.formats.save import save
 from nni_compress.profiling.profile import profile
 from nni_compress.profiling.timing import latencies_ms
 from nni_compress.support.extras import MissingExtraError
@@ -38,11 +43,12 @@ def write_results(
 ) -> Spec:
     """Measure both models, write the run's files to `out`, and return the results.
 
-    `result.json` is written last, so its presence marks a finished run.
+    The presence of `result.json` marks a finished run. It may still lack its further formats.
 
     Args:
         search: The summary from `Sweep.run`, if the job is the best trial of a search.
     """
+    save(job.model, out / FORMATS["safetensors"])
     models = {"dense": job.model if job.dense is None else job.dense, "compressed": job.model}
     result: Spec = {"version": VERSION, "metric": job.task.name}
     result["higher_is_better"] = job.task.higher_is_better
@@ -62,16 +68,36 @@ def write_results(
     result |= {"search": search} if search else {}
     if "hf" in spec["model"] and is_plain_text(spec["data"]):
         result["generations"] = generations(job, models)
-    result["load"] = loading_code(job, spec, out)
     result["versions"] = _versions(device_of(job.model))
+    _finish(job, spec, result, spec["export"], out)
+    return result
 
-    write_exports(job, spec["export"], out)
+
+def add_exports(job: Job, spec: Spec, result: Spec, formats: Sequence[str], out: Path) -> None:
+    """Write a finished run's saved model in further formats, and bring its results up to date."""
+    unhook(blank := job.blank_model())
+    job.model = load(blank, out / FORMATS["safetensors"]).eval()
+    _finish(job, spec, result, formats, out)
+
+
+def _finish(job: Job, spec: Spec, result: Spec, formats: Sequence[str], out: Path) -> None:
+    """Write the results, and again after the exports, which may fail or be killed."""
+    done = result.get("load", {}).keys() - set(formats)
+    _write_summary(job, spec, result, done, out)
+    failures = write_exports(job, spec, formats, out)
+    result.pop("failed_exports", None)
+    result |= {"failed_exports": failures} if failures else {}
+    if set(formats) - {"safetensors"}:
+        _write_summary(job, spec, result, done | (set(formats) - failures.keys()), out)
+
+
+def _write_summary(job: Job, spec: Spec, result: Spec, formats: Container[str], out: Path) -> None:
+    result["load"] = loading_code(job, spec, formats, out)
     try:
         write_report(result, spec, out / "report.html")
     except MissingExtraError as error:
-        print(f"There is no report.html: {error}")
+        warn(f"there is no report.html: {error}")
     write_text(out / "result.json", json.dumps(_finite(result), indent=2) + "\n")
-    return result
 
 
 def _finite(value: Any) -> Any:

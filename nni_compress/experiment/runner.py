@@ -27,19 +27,23 @@ def checked_job(spec: Spec) -> Job:
     Nothing is trained. A built-in data set that isn't on disk is not downloaded; blank images take
     its place.
     """
-    job = make_job(spec, download=False)
+    _check_stages(job := make_job(spec, download=False), spec)
+    return job
+
+
+def _check_stages(job: Job, spec: Spec) -> None:
     check_exports(job, spec["export"], is_quantized=any(map(is_quantizing, spec["stages"])))
     stand_in = replace(job, model=clean_copy(job.model))
     for index in range(len(spec["stages"])):
         _make_stage(stand_in, spec, index)
-    return job
 
 
 def ready_job(spec: Spec) -> Job:
     """Check the experiment, and return a job with its real data, downloading that if necessary."""
+    job = make_job(spec, download=False)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # a stage repeats its warnings when it is run
-        job = checked_job(spec)
+        _check_stages(job, spec)
     return make_job(spec, download=True) if job.data.is_blank else job
 
 

@@ -17,6 +17,7 @@ from urllib.parse import quote, unquote
 
 from nni_compress.config import values
 from nni_compress.errors import ConfigError, inside
+from nni_compress.experiment.exports import EXPORT_KEYS
 from nni_compress.experiment.overrides import with_value
 from nni_compress.experiment.sections import COSTS, Spec, full_path, section
 from nni_compress.experiment.spec import check_spec
@@ -187,6 +188,6 @@ def fingerprint(spec: Spec) -> str:
         )
 
     search = {key: spec["search"].get(key) for key in ("space", "cost")}
-    own = {key: value for key, value in spec.items() if key not in ("device", "export")}
+    own = {key: value for key, value in spec.items() if key not in ("device", *EXPORT_KEYS)}
     text = json.dumps(portable(own | {"search": search}), sort_keys=True)
     return hashlib.sha256(text.encode()).hexdigest()[:12]

@@ -53,6 +53,7 @@ def check_spec(document: Mapping[str, Any], folder: Path) -> Spec:
         "loss": reference_in(folder),
         "stages": values.instance(list, "a list, with a dash before each stage"),
         "export": values.NAMES,
+        "accept_branches": values.NAMES,
     }
     given = section(document, keys, (), ["model", "data", "stages"], name="the experiment")
     spec: Spec = {"version": VERSION, "seed": 0, "device": "auto"} | given

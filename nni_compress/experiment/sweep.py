@@ -20,9 +20,10 @@ from typing import Any
 from nni_compress.errors import ConfigError
 from nni_compress.experiment import space
 from nni_compress.experiment.data.loading import SPLITS
-from nni_compress.experiment.fingerprint import files_fingerprint
+from nni_compress.experiment.fingerprint import changed_splits, files_fingerprint
 from nni_compress.experiment.job import make_job
 from nni_compress.experiment.runner import run_stages
+from nni_compress.experiment.secrets import hidden
 from nni_compress.experiment.sections import Spec
 from nni_compress.experiment.spec import check_spec
 from nni_compress.profiling.profile import profile
@@ -92,7 +93,8 @@ class Sweep:
     def _check_inputs(self) -> None:
         """Check that the study's trials had the same data and weights, and record those in it."""
         before, now = self._study.user_attrs.get("inputs", {}), _input_fingerprints(self._spec)
-        if any(before[key] != now[key] for key in before.keys() & now.keys()):
+        pairs = ((before[key], now[key]) for key in before.keys() & now.keys())
+        if any(changed_splits(old[0], new[0]) or old[1] != new[1] for old, new in pairs):
             raise ConfigError(
                 f"search: the study {self._study.study_name!r} was begun with other data or "
                 "weights; put them back, or start anew with another 'name' and --out",
@@ -189,8 +191,8 @@ class Sweep:
         except OSError:
             raise  # stop the search, since an error such as a full disk would fail every trial
         except Exception as error:
-            trial.set_user_attr("error", f"{type(error).__name__}: {error}"[:500])
-            print(f"trial {trial.number}  {told}  failed: {error}", flush=True)
+            trial.set_user_attr("error", f"{type(error).__name__}: {hidden(error)}"[:500])
+            print(f"trial {trial.number}  {told}  failed: {hidden(error)}", flush=True)
             return None
         print(
             f"trial {trial.number}  {told} ",

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import zipfile
-import zlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -15,28 +13,10 @@ from nni_compress.errors import ConfigError, listing
 from nni_compress.execution.tensors import index_tensors
 from nni_compress.formats.load import load_file
 from nni_compress.formats.model_file import FORMAT, ModelFile, read_model_file
-from nni_compress.support.files import PathLike, read_tensors
+from nni_compress.support.files import read_tensors
 
 _NESTED = ("state_dict", "model_state_dict", "model")  # keys under which scripts save the weights
 _WRAPPERS = ("module", "_orig_mod")  # prefixes from (Distributed)DataParallel and torch.compile
-_FOLDER = 0x10  # torch reads nothing from a zip entry with this attribute, and raises no error
-
-
-def read_intact(path: PathLike) -> Any:
-    """Read what `torch.save` wrote, and verify the checksums of its zip, which torch ignores."""
-    try:
-        if zipfile.is_zipfile(path):
-            with zipfile.ZipFile(path) as archive:
-                for entry in archive.infolist():
-                    if entry.external_attr & _FOLDER and entry.file_size:
-                        raise zipfile.BadZipFile(f"{entry.filename!r} is marked as a folder")
-                    if entry.CRC:  # torch can be told to write none
-                        archive.read(entry)
-    except (zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError, ValueError) as error:
-        raise ConfigError(
-            f"can't read {str(path)!r}: it is damaged ({error}); put back a good copy"
-        ) from None
-    return read_tensors(path)
 
 
 def load_weights(model: nn.Module, path: str) -> None:
@@ -63,7 +43,7 @@ def _read(path: str) -> ModelFile | Mapping[str, Any]:
         except (OSError, safetensors.SafetensorError) as error:
             raise ConfigError(f"can't read {path!r}: {error}") from None
         return read_model_file(path) if is_ours else safetensors.torch.load_file(path)
-    state = read_intact(path)
+    state = read_tensors(path)
     if not isinstance(state, Mapping):
         raise ConfigError(f"{path!r} holds a {type(state).__name__}, not a state_dict")
     return next((state[key] for key in _NESTED if isinstance(state.get(key), Mapping)), state)

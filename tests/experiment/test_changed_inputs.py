@@ -16,7 +16,8 @@ from nni_compress.experiment.checkpoint import Checkpoints
 from nni_compress.experiment.data.loading import Preprocessing, load_data
 from nni_compress.experiment.data.splits import Batches, Data
 from nni_compress.experiment.fingerprint import data_fingerprint
-from nni_compress.experiment.weights import load_weights, read_intact
+from nni_compress.experiment.weights import load_weights
+from nni_compress.support.files import read_tensors
 from tests.experiment.support import result_in
 from tests.support import assert_same, mlp
 
@@ -145,7 +146,7 @@ def test_no_damaged_byte_gives_other_values(tmp_path):
     for place, byte in enumerate(good):
         path.write_bytes(good[:place] + bytes([byte ^ 0x10]) + good[place + 1 :])
         with suppress(ConfigError):
-            assert_same(read_intact(path), expected)
+            assert_same(read_tensors(path), expected)
 
 
 def test_damaged_weights_are_refused_as_a_models_checkpoint(tmp_path):

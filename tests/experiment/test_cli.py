@@ -6,7 +6,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import nni_compress as nc
 from nni_compress.experiment.commands import load_experiment
 from nni_compress.experiment.data.loading import load_data
-from nni_compress.experiment.models import convnet
+from nni_compress.models import convnet
 from nni_compress.training.task import accuracy
 from tests.experiment.support import result_in
 from tests.support import ROOT, needs_muon, run_python

@@ -9,9 +9,9 @@ import torch
 from safetensors import safe_open
 
 import nni_compress as nc
-from nni_compress.experiment import folder
 from nni_compress.experiment.checkpoint import Checkpoints
-from nni_compress.experiment.models import lenet300
+from nni_compress.models import lenet300
+from nni_compress.support import files
 from tests.experiment.support import result_in, start
 from tests.support import TORCHRUN, run_python
 
@@ -146,7 +146,7 @@ def test_a_run_never_takes_anothers_folder(cli, everything, tmp_path):
     assert (tmp_path / "mine/model.safetensors").read_text() == "precious"
     assert cli(*quick, "out")[0] == 0
     assert "another experiment" in cli(*quick, "out", "--resume", "seed=1")[2]
-    with folder.exclusive(tmp_path / "out"):
+    with files.exclusive(tmp_path / "out"):
         assert "another process" in cli(*quick, "out", "--resume")[2]
 
 

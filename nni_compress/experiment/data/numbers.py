@@ -14,6 +14,7 @@ from torch import Tensor
 
 from nni_compress.errors import ConfigError
 from nni_compress.experiment.data.table import LABEL_HEADERS, Row, Table, plain
+from nni_compress.experiment.data.totals import check_sums, words_for_totals
 
 _NUMBER = re.compile(r"[+-]?(?=[.,]?\d)\d*([.,]?)\d*(?:[eE][+-]?\d+)?", re.ASCII)
 _MAY_BE_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
@@ -66,12 +67,16 @@ def read_numbers(path: Path, columns: Mapping[str, Any]) -> NumberTable:
     is_regression = "target" in columns
     numeric = [*features, label] if is_regression else features
 
-    cells, labels = _Cells(table), []
+    cells, labels, places, named = _Cells(table), [], list[str](), list[int]()
     for place, row in table.rows([*features, label]):
         cells.add(place, row, numeric)
+        if words_for_totals(row):
+            named.append(len(places))
+        places.append(place)
         if not is_regression:
             labels.append(Row("", row[label], f"{place}, column {table.names[label]!r}"))
     values = cells.values().view(-1, len(numeric))
+    check_sums(values, places, named)
     names = [table.names[index] for index in features]
     return NumberTable(
         names, values[:, : len(names)], labels, values[:, -1:] if is_regression else None

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from nni_compress.errors import ConfigError, listing, suggest
+from nni_compress.experiment.data.totals import totals_error, words_for_totals
 from nni_compress.support.files import read_text
 
 TEXT_HEADERS = ("text", "sentence", "review", "content", "input")
@@ -99,7 +100,7 @@ class Table:
             needed: The columns that must have a value in every row.
         """
         delimiter, header, width = self.delimiter, self.header, len(self.header)
-        last, is_empty = max(needed), True
+        last, words, earlier_words = max(needed), None, set[tuple[int, str]]()
         with _long_cells():
             for line, cells in _cells(self._path, self._lines, self._end, delimiter, width):
                 cells, place = [cell.strip() for cell in cells], f"{self._path}, line {line}"
@@ -117,10 +118,13 @@ class Table:
                         raise ConfigError(
                             f"{place}: {self.names[index]!r} is empty; fill it, or remove the row"
                         )
-                is_empty = False
+                earlier_words |= words or set()
+                words, latest = words_for_totals(cells), place
                 yield place, cells
-        if is_empty:
+        if words is None:
             raise ConfigError(f"{self._path} has no rows below its header")
+        if words - earlier_words:  # a class may well be called "average", but then it has more rows
+            raise totals_error(latest)
 
 
 def read_table(path: Path, input_headers: Sequence[str], columns: Mapping[str, str]) -> list[Row]:

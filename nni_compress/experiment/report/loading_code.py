@@ -4,42 +4,53 @@ from __future__ import annotations
 
 import inspect
 import keyword
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from pathlib import Path
 from typing import Any
 
+from nni_compress import models
+from nni_compress.errors import listing
 from nni_compress.execution.batches import tensors_in
-from nni_compress.experiment import models, user_code
+from nni_compress.experiment import user_code
 from nni_compress.experiment.exports import FORMATS
 from nni_compress.experiment.job import Job
 from nni_compress.experiment.pretrained import torchvision_arguments
+from nni_compress.experiment.secrets import without_secrets
 from nni_compress.experiment.sections import Spec
 
 
-def loading_code(job: Job, spec: Spec, out: Path) -> dict[str, str]:
-    """Return a script for each format. It sets `model`, or for ONNX `session`."""
+def loading_code(job: Job, spec: Spec, formats: Container[str], out: Path) -> dict[str, str]:
+    """Return a script for each format that was written. It sets `model`, or for ONNX `session`."""
     paths = {name: repr(str(out.resolve() / file)) for name, file in FORMATS.items()}
     scripts = {
         "safetensors": [
             "import nni_compress",
             *(line for module in spec.get("imports", []) for line in _import(module)),
+            *_secrets_to_add(job.model_section.get("args", {})),
             *_build_dense(job),
             f"model = nni_compress.load(model, {paths['safetensors']}).eval()",
         ]
     }
-    if "onnx" in spec["export"]:
+    if "onnx" in formats:
         scripts["onnx"] = [
             "import onnxruntime",
             f"session = onnxruntime.InferenceSession({paths['onnx']})",
         ]
-    if "pretrained" in spec["export"]:
+    if "pretrained" in formats:
         scripts["pretrained"] = _from_pretrained(job, paths["pretrained"])
     return {name: "\n".join(dict.fromkeys(lines)) for name, lines in scripts.items()}
 
 
+def _secrets_to_add(arguments: Mapping[str, Any]) -> list[str]:
+    shown = without_secrets(arguments)
+    keys = [key for key, value in arguments.items() if key not in shown or shown[key] != value]
+    return [f"# The secret in {listing(keys)} is left out here."] if keys else []
+
+
 def _build_dense(job: Job) -> list[str]:
     """Return lines that build `model` as the run did, before anything was cut."""
-    section, arguments = job.model_section, job.model_section.get("args", {})
+    section = without_secrets(job.model_section)
+    arguments = section.get("args", {})
     if "timm" in section:
         call = _call("timm.create_model", section["timm"], keywords=arguments)
         return ["import timm", f"model = {call}"]
