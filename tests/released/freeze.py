@@ -5,6 +5,7 @@ for what users have stored, so those of an earlier release are never written aga
 """
 
 import gzip
+import json
 import re
 import shutil
 import subprocess
@@ -93,7 +94,7 @@ def write_run(folder):
 
     def save_and_copy(self, job, history, stage):
         save(self, job, history, stage)
-        if len(history.stages) == 3 and stage and stage["done"] == 1:
+        if len(history.stages) == 3 and stage and stage.get("training", stage)["done"] == 1:
             shutil.copytree(
                 scratch / "out", folder, ignore=shutil.ignore_patterns(".*", "tensorb*")
             )
@@ -104,7 +105,9 @@ def write_run(folder):
     assert (
         command_line(["run", str(scratch / "experiment.yaml"), "--out", str(scratch / "out")]) == 0
     )
-    shutil.copy(scratch / "out/result.json", folder.with_name("run_result.json"))
+    result = json.loads((scratch / "out/result.json").read_text())
+    result.pop("load", None)  # it has full paths
+    folder.with_name("run_result.json").write_text(json.dumps(result, indent=2) + "\n")
     shutil.rmtree(scratch)
 
 
