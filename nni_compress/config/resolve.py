@@ -9,7 +9,7 @@ from fnmatch import fnmatchcase
 from torch import nn
 
 from nni_compress.config.entries import SELECTORS, Entry
-from nni_compress.errors import ConfigError, inside, listing, suggest, warn
+from nni_compress.errors import ConfigError, inside, listing, suggest
 from nni_compress.execution.tensors import Place, TensorRef
 from nni_compress.execution.torch_private import (
     parameter_slots,
@@ -21,7 +21,7 @@ from nni_compress.layers.adapter import (
     weights_of,
 )
 from nni_compress.layers.layout import Kind, WeightLayout
-from nni_compress.layers.obstacles import has_unmerged_lora, obstacle
+from nni_compress.layers.obstacles import obstacle
 
 
 class SelectionError(ConfigError):
@@ -99,7 +99,6 @@ def resolve(
             selection.pruned.append((winner, entries[winners[winner]]))
         else:
             raise _tie_error(pruned[0], next(a for a in aliases if a not in pruned), winners)
-    _warn_of_adapters(modules, selection)
     return selection
 
 
@@ -256,21 +255,6 @@ def _tie_error(
         "one tensor under two names; select both or exclude both",
         path=("config_list", winners[excluded]),
     )
-
-
-def _warn_of_adapters(modules: Mapping[str, nn.Module], selection: Selection) -> None:
-    """Warn if a pruned layer has an unmerged LoRA adapter, which would make it dense again."""
-    pruned = {candidate.place.module for candidate, _ in selection.pruned}
-    adapted = [
-        name
-        for name, module in modules.items()
-        if has_unmerged_lora(module) and not pruned.isdisjoint(module.modules())
-    ]
-    if adapted:
-        warn(
-            f"{listing(adapted)}: an unmerged LoRA adapter adds a dense update to the pruned "
-            "weight; merge it first (in peft, with merge_and_unload) to get a sparse layer"
-        )
 
 
 def select_modules(model: nn.Module, entry: Entry) -> list[str]:

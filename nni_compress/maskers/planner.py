@@ -18,6 +18,7 @@ from torch import Tensor
 from nni_compress.execution.tensors import TensorRef
 from nni_compress.graph.groups import OWN_OUTPUTS, Group, single_layer_group
 from nni_compress.graph.identities import components
+from nni_compress.layers.adapter import weights_of
 from nni_compress.layers.layout import Axis, Kind
 from nni_compress.maskers.filter_scope import FilterScope, SelectedGroup
 from nni_compress.maskers.plan import Plan, Scope, scored
@@ -140,7 +141,10 @@ class FilterPlanner(Planner):
                 return [*selected.wrappers]
             return [*selected.wrappers, frozenset(id(w.config) for w in selected.wrappers)]
 
-        return [self.filter_scope(pool) for pool in _pools(self._select(wrappers, groups), links)]
+        selected = self._select(wrappers, groups)
+        if groups is None:
+            self._pin_last_layer(selected, tensors)
+        return [self.filter_scope(pool) for pool in _pools(selected, links)]
 
     def filter_scope(self, groups: list[SelectedGroup]) -> FilterScope:
         score, pruner = self.masker.score, self.masker.pruner
@@ -172,6 +176,22 @@ class FilterPlanner(Planner):
                     reason = "the trace of dummy_input didn't see it used as a layer"
                     alone.group.pin(torch.arange(alone.group.size), reason)
         return selected
+
+    def _pin_last_layer(
+        self, selected: Sequence[SelectedGroup], tensors: Mapping[str, TensorRef]
+    ) -> None:
+        """Without a trace, take its filters for the model's outputs, unless an entry names it."""
+        modules = (place.module for ref in reversed([*tensors.values()]) for place in ref.places)
+        last = next(
+            (m for m in modules if any(w.kind is Kind.FILTERS for w in weights_of(m))), None
+        )
+        for each in selected:
+            (wrapper,) = each.wrappers
+            is_named = wrapper.config.keys() & {"op_names", "op_partial_names", "tensor_fqn"}
+            cuts_outputs = self.axis(wrapper) == wrapper.layout.outputs
+            if wrapper.module is last and cuts_outputs and not is_named:
+                reason = "they seem to be the model's output; name the layer to cut them"
+                each.group.pin(torch.arange(each.group.size), reason)
 
     def _group_alone(self, wrapper: Wrapper) -> SelectedGroup:
         axis = self.axis(wrapper)

@@ -54,6 +54,7 @@ class Binding:
     ) -> None:
         self.model, self.masker, self.tensors = model, masker, index_tensors(model)
         selection = resolve(model, self.tensors, entries, masker.planner.default_kinds)
+        checks.warn_of_adapters(model, selection)
         self.excluded = selection.excluded
         self.wrappers = [
             wrap(candidate.place, candidate.layout, self.tensors, entry, mask_of)
@@ -61,9 +62,8 @@ class Binding:
         ]
         checks.check_layers(masker, self.wrappers)
         self.groups: list[Group] | None = None
-        if dummy_input is None:
-            checks.warn_of_last_layer(masker, self.wrappers)
-        elif isinstance(masker, StructuredWeightMasker) and not makes_own_masks(masker):
+        scores_filters = isinstance(masker, StructuredWeightMasker) and not makes_own_masks(masker)
+        if scores_filters and dummy_input is not None:
             self.groups = analyse(model, dummy_input, self.tensors).groups
             _pin_excluded(self.groups, self.excluded)
         self.scopes = self.scopes_of(self.wrappers)

@@ -23,6 +23,7 @@ from nni_compress.layers.obstacles import refuse_quantized
 from nni_compress.maskers.base import StructuredWeightMasker, WeightMasker
 from nni_compress.maskers.registry import find_masker
 from nni_compress.profiling.fidelity import Fidelity
+from nni_compress.pruners.checks import warn_of_adapters
 from nni_compress.pruners.oneshot import OneshotPruner
 from nni_compress.pruners.report import LayerReport, PruningReport
 from nni_compress.support.files import PathLike
@@ -109,6 +110,7 @@ def _select(
     """Return the entry of each tensor in the blocks, and the selected tensors outside them."""
     tensors = index_tensors(blocks.hollow)
     selection = resolve(blocks.hollow, tensors, entries, masker.planner_class.default_kinds)
+    warn_of_adapters(blocks.hollow, selection)
     pruned = {candidate.place.name: entry for candidate, entry in selection.pruned}
     outside = [name for name in pruned if not is_inside(name, blocks.names)]
     if len(outside) == len(pruned):

@@ -10,15 +10,15 @@ from torch.optim import Optimizer
 
 from nni_compress.config import values
 from nni_compress.config.entries import PATTERN_KEYS, Entry
-from nni_compress.errors import ConfigError, warn
+from nni_compress.config.resolve import Selection
+from nni_compress.errors import ConfigError, listing, warn
 from nni_compress.execution import steps
 from nni_compress.execution.ranks import Ranks
 from nni_compress.execution.sharding import refuse_sharded
-from nni_compress.layers.adapter import type_names, weights_of
-from nni_compress.layers.layout import Kind
+from nni_compress.layers.adapter import type_names
+from nni_compress.layers.obstacles import has_unmerged_lora
 from nni_compress.maskers.base import StructuredWeightMasker, WeightMasker, makes_own_masks
 from nni_compress.maskers.patterns import check_fit, exclusion_hint
-from nni_compress.maskers.planner import FilterPlanner
 from nni_compress.maskers.wrapper import Wrapper
 
 
@@ -111,24 +111,19 @@ def check_layers(masker: WeightMasker, wrappers: list[Wrapper]) -> None:
     check_fit(wrappers)
 
 
-def warn_of_last_layer(masker: WeightMasker, wrappers: Sequence[Wrapper]) -> None:
-    """Warn if the last layer is selected only by type, as its filters are probably the outputs."""
-    if not isinstance(planner := masker.planner, FilterPlanner):
-        return
-    layers = [
-        module
-        for module in masker.model.modules()
-        if any(weight.kind is Kind.FILTERS for weight in weights_of(module))
+def warn_of_adapters(model: nn.Module, selection: Selection) -> None:
+    """Warn if a pruned layer has an unmerged LoRA adapter, which would make it dense again."""
+    pruned = {candidate.place.module for candidate, _ in selection.pruned}
+    adapted = [
+        name
+        for name, module in model.named_modules()
+        if has_unmerged_lora(module) and not pruned.isdisjoint(module.modules())
     ]
-    for wrapper in wrappers:
-        by_name = wrapper.config.keys() & {"op_names", "op_partial_names", "tensor_fqn"}
-        cuts_outputs = planner.axis(wrapper) == wrapper.layout.outputs
-        is_last = bool(layers) and wrapper.module is layers[-1]
-        if is_last and cuts_outputs and not by_name:
-            warn(
-                f"{wrapper.label!r} is the model's last layer, so cutting its filters probably "
-                f"silences outputs; pass dummy_input=..., or {exclusion_hint([wrapper])}"
-            )
+    if adapted:
+        warn(
+            f"{listing(adapted)}: an unmerged LoRA adapter adds a dense update to the pruned "
+            "weight; merge it first (in peft, with merge_and_unload) to get a sparse layer"
+        )
 
 
 def check_training_gives_statistics(masker: WeightMasker, wrappers: Iterable[Wrapper]) -> None:

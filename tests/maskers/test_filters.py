@@ -92,9 +92,14 @@ def test_the_slim_penalty_acts_until_the_cut():
     assert step() == [-0.75, 0.75]
 
 
-def test_selecting_the_last_layer_by_type_warns():
-    with pytest.warns(UserWarning, match="'fc2' is the model's last layer"):
-        nc.L1FilterPruner(mlp(), default(0.5))
+@pytest.mark.parametrize(
+    ("selector", "cut"), [({"op_types": ["Linear"]}, 0), ({"op_names": ["fc?"]}, 2)]
+)
+def test_the_last_layer_keeps_its_outputs_unless_it_is_named(selector, cut):
+    pruner = nc.L1FilterPruner(model := mlp(), [selector | {"sparsity": 0.5}])
+    pruner.compress()
+    assert [len(dead_filters(layer.weight)) for layer in (model.fc1, model.fc2)] == [8, cut]
+    assert ("name the layer" in str(pruner.report())) == (not cut)
 
 
 @pytest.mark.parametrize(
