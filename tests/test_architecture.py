@@ -9,7 +9,8 @@ SOURCES = sorted(PACKAGE.rglob("*.py"))
 
 
 def test_the_top_level_has_no_loose_modules():
-    assert {path.stem for path in PACKAGE.glob("*.py")} == {"__init__", "__main__", "cli", "errors"}
+    allowed = {"__init__", "__main__", "cli", "errors", "models"}
+    assert {path.stem for path in PACKAGE.glob("*.py")} == allowed
 
 
 def test_no_file_is_longer_than_400_lines():

@@ -101,7 +101,7 @@ class HookStream:
     def _reattach(self) -> None:
         for handle in self._handles:
             handle.remove()
-        self._handles = list(filter(None, map(LayerHook.attach, self.hooks.values())))
+        self._handles = [handle for hook in self.hooks.values() for handle in hook.attach()]
         is_hooked_in_training = self._training and bool(self._handles)
         previous = self._end_eager_mode
         self._end_eager_mode = hold_eager_mode(self) if is_hooked_in_training else None

@@ -4,20 +4,46 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 from torch.utils.hooks import RemovableHandle
 
 from nni_compress.calibration.collector import Collector
 from nni_compress.calibration.statistic import Statistic, StatisticKinds
 from nni_compress.execution.models import LocalHook
 from nni_compress.execution.torch_private import is_in_backward, version_of
-from nni_compress.layers.adapter import adapter_for, host_of
-from nni_compress.layers.calls import ModuleCall
+from nni_compress.layers.adapter import adapter_for, has_own_forward, host_of, parse_call
+from nni_compress.layers.calls import LayerInput, ModuleCall
 from nni_compress.layers.weight import LayerWeight
+
+
+class _ProductWatcher(TorchFunctionMode):
+    """Finds what a weight is applied to, where its layer's own code may first change the input."""
+
+    def __init__(self, layer: LayerWeight) -> None:
+        super().__init__()
+        self._layer, self._active = layer, ExitStack()
+        self.seen: tuple[LayerInput, Tensor] | None = None
+
+    def enter(self, *_: Any) -> None:
+        self._active.enter_context(self)
+
+    def leave(self, *_: Any) -> None:
+        self._active.close()
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        result = func(*args, **(kwargs or {}))
+        call = parse_call(getattr(func, "__name__", ""), args, kwargs or {})
+        if call is not None and call.weight is self._layer.ref.tensor:
+            self.seen = call.input, result
+        return result
 
 
 class LayerHook:
@@ -57,13 +83,19 @@ class LayerHook:
         self._seen_outside_backward = False
         self._latest_output: tuple[weakref.ref[Tensor], int] | None = None
         self._has_norm = False
+        self._product = _ProductWatcher(layer)
 
-    def attach(self) -> RemovableHandle | None:
+    def attach(self) -> list[RemovableHandle]:
         """Hook the layer, unless its statistics need only gradients."""
         if self.sources <= {"gradient"}:
-            return None
+            return []
         host = host_of(self._model, self.layer.name)
-        return host.register_forward_hook(LocalHook(self._on_forward), with_kwargs=True)
+        handles = [host.register_forward_hook(LocalHook(self._on_forward), with_kwargs=True)]
+        if has_own_forward(host):
+            enter, leave = LocalHook(self._product.enter), LocalHook(self._product.leave)
+            handles.append(host.register_forward_pre_hook(enter))
+            handles.append(host.register_forward_hook(leave, prepend=True, always_call=True))
+        return handles
 
     def observe_gradient(self, gradient: Tensor) -> None:
         self._collector().add_gradient(gradient)
@@ -137,16 +169,18 @@ class LayerHook:
         self, host: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any
     ) -> None:
         self._latest_output = None
+        seen, self._product.seen = self._product.seen, None
         if self._pass_counts():
             real_tokens = partial(self._collector().real_samples, arguments=self._arguments)
-            self._observe_call(host, ModuleCall(args, kwargs, result, real_tokens))
+            received, result = seen or (None, result)
+            self._observe_call(host, ModuleCall(args, kwargs, result, real_tokens), received)
 
     @torch.no_grad()
-    def _observe_call(self, host: nn.Module, call: ModuleCall) -> None:
+    def _observe_call(self, host: nn.Module, call: ModuleCall, received: LayerInput | None) -> None:
         adapter, attribute = adapter_for(host), self.layer.place.attribute
         collector = self._collector()
         if self.sources & {"inputs", "patches"}:
-            collector.add_input(adapter.input_of(attribute, call), self._arguments)
+            collector.add_input(received or adapter.input_of(attribute, call), self._arguments)
         if self.sources & {"outputs", "normalized_outputs"}:
             output = adapter.channels_last(adapter.output_of(attribute, call))
             collector.add_output("outputs", output, self._arguments)

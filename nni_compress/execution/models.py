@@ -57,7 +57,10 @@ def structural_copy(model: _Model) -> _Model:
 
     Modules and parameters can be replaced in it, but no values may be written.
     """
-    views = {id(p): nn.Parameter(p.detach(), p.requires_grad) for p in model.parameters()}
+    views = {
+        id(p): nn.Parameter(p.detach(), p.requires_grad and not p.is_inference())
+        for p in model.parameters()
+    }
     return clean_copy(model, views | {id(buffer): buffer.detach() for buffer in model.buffers()})
 
 

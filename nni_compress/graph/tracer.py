@@ -16,6 +16,7 @@ from nni_compress.execution.batches import fresh_example, run_example, tensors_i
 from nni_compress.execution.modes import backend_disabled, evaluating, training_branches
 from nni_compress.execution.outputs import output_tensors
 from nni_compress.execution.precision import without_tf32
+from nni_compress.execution.self_edits import edit_flags
 from nni_compress.execution.tensors import TensorRef
 from nni_compress.execution.torch_private import (
     parameter_slots,
@@ -107,6 +108,7 @@ def _sizes_marked(name: str, module: nn.Module) -> Iterator[None]:
     """Temporarily replace the module's integer attributes by `Size`s.
 
     Its plain attributes are all restored afterwards, which also drops any that the run cached.
+    Only a flag stays that tells of an edit which the run made to the weights.
     """
     attributes = vars(module)
     before = dict(attributes)
@@ -119,8 +121,9 @@ def _sizes_marked(name: str, module: nn.Module) -> Iterator[None]:
     try:
         yield
     finally:
+        flags = edit_flags(module)
         attributes.clear()
-        attributes.update(before)
+        attributes.update(before | flags)
 
 
 @contextmanager

@@ -158,6 +158,12 @@ def standard_type(module: nn.Module) -> str | None:
     )
 
 
+def has_own_forward(module: nn.Module) -> bool:
+    """Tell whether a subclass of one of torch's plain layers overrides how it is called."""
+    plain = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
+    return any(isinstance(module, c) and type(module).forward is not c.forward for c in plain)
+
+
 def host_of(model: nn.Module, name: str) -> nn.Module:
     """Return the module whose `forward` applies a layer's weights. That is usually the layer."""
     parent = model.get_submodule(name.rpartition(".")[0])

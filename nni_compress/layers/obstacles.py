@@ -35,7 +35,7 @@ def obstacle(module: nn.Module, attribute: str) -> str | None:
     if parameter_slots(module).get(attribute) is None:
         return "isn't a parameter; make it an nn.Parameter"
     if tensor.is_inference():
-        return "was created in torch.inference_mode, so it can't be changed; prune a deepcopy"
+        return "was created in torch.inference_mode, so it can't be changed; use a deepcopy"
     if tensor.is_meta:
         if is_offloaded(module):
             return "is offloaded; use prune_by_block, or load the model into memory"

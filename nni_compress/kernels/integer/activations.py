@@ -12,6 +12,7 @@ from torch import Tensor
 from nni_compress.kernels.native import is_in_forward_mode
 
 LARGEST_BYTE = 255
+_SLACK = 0.499  # what only rounds to an end of the range isn't clipped, and keeps its gradient
 
 
 def range_of(low: Tensor, high: Tensor) -> Tensor:
@@ -33,7 +34,7 @@ def rounded(x: Tensor, ranges: Tensor) -> Tensor:
     Gradients pass straight through the rounding, to `x` and to the step (Esser et al., 2020).
     """
     (step, zero), x = ranges.unbind(-1), x.float()
-    steps = round_through((x * (1 / step)).clamp(-zero, LARGEST_BYTE - zero))
+    steps = round_through((x * (1 / step)).clamp(-_SLACK - zero, LARGEST_BYTE + _SLACK - zero))
     return steps * step + (x - x).detach()
 
 
