@@ -54,7 +54,8 @@ def test_wanda_ranks_weight_times_input_norm_within_rows():
 def test_sparsegpt_equals_the_surgeons_update_one_column_at_a_time(pattern):
     dense, x = linear(torch.randn(6, 160)), correlated(900, 160)
     model = pruned(dense, fc(pattern=pattern) if pattern else fc(0.5), "sparsegpt", [x])
-    hessian = (x.T @ x).double()
+    fitted = x[113:]  # the first eighth is held out
+    hessian = (fitted.T @ fitted).double()
     hessian += 0.01 * hessian.diag().mean() * torch.eye(160)
     inverses = [hessian[j:, j:].inverse() for j in range(160)]
     weight, kept, every = (
@@ -169,7 +170,8 @@ def test_a_batch_norm_takes_the_place_of_a_missing_bias():
     dense = nn.Sequential(nn.Linear(8, 6, bias=False), nn.BatchNorm1d(6)).eval()
     x = torch.randn(2000, 8) + 5
     model = pruned(dense, default(0.5), "refit", [x])
-    torch.testing.assert_close(model(x).mean(0), dense(x).mean(0), atol=1e-3, rtol=0)
+    fitted = x[250:]  # the first eighth is held out
+    torch.testing.assert_close(model(fitted).mean(0), dense(fitted).mean(0), atol=1e-3, rtol=0)
 
 
 @pytest.mark.parametrize("masker", ALL)
@@ -280,9 +282,8 @@ def test_with_few_positions_the_mean_after_the_relu_is_restored():
     dense.norm.weight.detach()[::2] *= -1
     small = pruned(dense, [{"op_names": ["a"], "sparsity": 0.75}], "refit_filter", x.split(8))
     with torch.no_grad():
-        torch.testing.assert_close(
-            small(x).mean((0, 2, 3)), dense(x).mean((0, 2, 3)), atol=0, rtol=0.01
-        )
+        means = (each(x[4:]).mean((0, 2, 3)) for each in (small, dense))  # four are held out
+        torch.testing.assert_close(*means, atol=0, rtol=0.01)
         assert small(fresh).mean() > 0.8 * dense(fresh).mean()
 
 

@@ -2,6 +2,7 @@
 
 import copy
 import io
+import pickle
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 import nni_compress as nc
 from tests import zoo
+from tests.formats.test_onnx import in_onnxruntime
 from tests.quantizers.support import error
 from tests.support import (
     assert_same,
@@ -150,3 +152,41 @@ def test_a_pruner_collects_its_statistics_meanwhile():
     nc.OneshotPruner(model, [{"op_names": ["conv2"], "sparsity": 0.5}], "wanda").compress()
     train(model, optimizer, images(4))
     assert [zeros(m.weight) / m.weight.numel() for m in (model.conv1, model.conv2)] == [0.5, 0.5]
+
+
+NNI_CONFIGS = {
+    "output of a ReLU": [
+        {"quant_types": ["weight"], "quant_bits": {"weight": 8}, "op_types": ["Conv2d", "Linear"]},
+        {"quant_types": ["output"], "quant_bits": 8, "quant_start_step": 2, "op_types": ["ReLU"]},
+    ],
+    "input alone": [{"quant_types": ["input"], "quant_bits": {"input": 8}, "op_names": ["conv2"]}],
+    "one entry for each": [
+        {"quant_types": ["weight"], "quant_bits": 8, "op_names": ["conv1", "fc"]},
+        {"quant_types": ["input"], "quant_bits": 8, "op_names": ["conv1"]},
+        {"quant_types": ["output"], "quant_bits": 8, "op_names": ["relu2", "fc"]},
+    ],
+}
+
+
+@pytest.mark.parametrize("name", NNI_CONFIGS)
+def test_nnis_configs_round_the_same_in_every_format(name, tmp_path):
+    model, optimizer, quantizer = started(NNI_CONFIGS[name], dummy_input=EXAMPLE)
+    train(model, optimizer, images(8))
+    started(NNI_CONFIGS[name])[2].load_state_dict(quantizer.state_dict())
+    with torch.no_grad():
+        x = torch.randn(64, 4, 5, 5)
+        simulated, converted = model.eval()(x), quantizer.convert().model
+        rounding = error(quantizer.finalize()(x), simulated)
+    nc.save(converted, tmp_path / "small")
+    nc.export_onnx(converted, EXAMPLE, tmp_path / "small.onnx")
+    forms = converted, nc.load(cnn(), tmp_path / "small"), pickle.loads(pickle.dumps(converted))
+    assert all(error(each.eval()(x).detach(), simulated) < rounding / 5 for each in forms)
+    assert error(in_onnxruntime(tmp_path / "small.onnx", input=x), simulated) < 0.02
+    assert traces_of_pruning(model) == traces_of_pruning(nc.dequantize(converted)) == []
+
+
+def test_a_rounded_relu_gives_bytes():
+    model, optimizer, quantizer = started(NNI_CONFIGS["output of a ReLU"])
+    train(model, optimizer, images(4))
+    values = quantizer.convert().model[:3](torch.randn(512, 4, 5, 5)).unique()
+    assert 100 < len(values) <= 256

@@ -97,12 +97,13 @@ class TestChoices:
         monkeypatch.setattr(choice, "median_seconds", lambda *_: [1, 2])
 
     def test_convolutions_are_static_and_linear_layers_dynamic(self, monkeypatch):
-        result = quantized(cnn(), (4, 5, 5), activations="auto")
+        result = quantized(cnn(), (4, 5, 5), activations="auto", algorithm="refit")
         assert modes(result) == {"conv1": "static", "conv2": "static", "fc": "dynamic"}
         assert set(modes(nc.quantize(cnn(), torch.randn(2, 4, 5, 5))).values()) == {"dynamic"}
         monkeypatch.setattr(choice, "median_seconds", lambda *_: [2, 1])
-        result = quantized(cnn(), (4, 5, 5), activations="auto")
-        assert {(row.activations, row.note) for row in result.report} == {(None, "float is faster")}
+        result = quantized(cnn(), (4, 5, 5), activations="auto", algorithm="refit")
+        assert set(modes(result).values()) == {None}
+        assert next(iter(result.report)).note == "float is faster; static in an ONNX file"
 
     @pytest.mark.filterwarnings("ignore:the quantised model is badly damaged")
     @torch.no_grad()
@@ -187,7 +188,7 @@ class TestTheResult:
         torch.testing.assert_close(compiled(x), model(x))
 
     def test_gradients_reach_the_input(self, model):
-        x = torch.randn(3, 4, 5, 5, requires_grad=True)
+        x = torch.randn(64, 4, 5, 5, requires_grad=True)
         ours, exact = (torch.autograd.grad(m(x).sum(), x)[0] for m in (model, nc.dequantize(model)))
         assert error(ours, exact) < 0.2
 
