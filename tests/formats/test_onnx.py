@@ -1,3 +1,4 @@
+import re
 import runpy
 
 import onnxruntime
@@ -145,17 +146,71 @@ def test_the_dtype_is_kept_where_onnxruntime_can_run_it(dtype, in_file, tmp_path
     torch.testing.assert_close(run(x.to(in_file))[0], model(x).to(in_file), atol=0.02, rtol=0)
 
 
-def test_stale_weights_of_an_earlier_export_are_removed(tmp_path):
-    for name in ("model.onnx.data", "other.onnx.data"):
-        (tmp_path / name).touch()
-    exported(nn.Linear(4, 4), torch.randn(2, 4), tmp_path)
-    assert {file.name for file in tmp_path.iterdir()} == {"model.onnx", "other.onnx.data"}
+def test_external_weights_are_listed_and_go_only_with_their_file(tmp_path, monkeypatch):
+    model, x, save = nn.Linear(256, 256), torch.randn(2, 256), torch.onnx.ONNXProgram.save
+    with monkeypatch.context() as patch:  # as torch does by itself from 1.5 GiB
+        patch.setattr(torch.onnx.ONNXProgram, "save", lambda *a, **_: save(*a, external_data=True))
+        report, run = exported(model, x, tmp_path)
+    data = tmp_path / "model.onnx.data"
+    assert report.files == (tmp_path / "model.onnx", data)
+    torch.testing.assert_close(run(x)[0], model(x))
+    assert list(exported(model, x, tmp_path)[0].files) == list(tmp_path.iterdir())
+    data.write_text("mine")
+    exported(model, x, tmp_path)
+    assert data.read_text() == "mine"
 
 
-def test_a_branch_on_values_is_named(tmp_path):
-    model = Net(lambda m, x: m.fc(x) if x.abs().max() < 1e3 else x, fc=nn.Linear(4, 4))
-    with pytest.warns(UserWarning, match=r"reads values at 'test_onnx.py:\d+'"):
+def through_a_buffer(m, x):
+    (peak := torch.zeros(1))[0] = x.abs().max()
+    return m.fc(x) if peak < 1e3 else x
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [
+        lambda m, x: m.fc(x) if x.abs().max() < 1e3 else x,
+        lambda m, x: m.fc(x) if max(x.flatten().tolist()) < 1e3 else x,
+        through_a_buffer,
+    ],
+)
+def test_a_branch_on_values_is_refused_unless_its_line_is_accepted(forward, tmp_path):
+    model, x = Net(forward, fc=nn.Linear(4, 4)), torch.randn(2, 4)
+    for accepted in ([], ["test_onnx.py:1"]):
+        with pytest.raises(nc.ConfigError, match="branches on the values") as caught:
+            exported(model, x, tmp_path, accept_branches=accepted)
+    assert list(tmp_path.iterdir()) == []
+    lines = re.findall(r"test_onnx.py:\d+", str(caught.value))
+    _, run = exported(model, x, tmp_path, accept_branches=lines)
+    torch.testing.assert_close(run(2 * x)[0], model(2 * x))
+
+
+def with_a_check(m, x):
+    if not x.isfinite().all():
+        raise ValueError("broken input")
+    return m.fc(x)
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [lambda m, x: torch.cond(x.abs().max() < 10, m.fc, torch.neg, (x,)), with_a_check],
+)
+def test_a_graphs_own_branch_and_a_mere_check_are_exported(forward, tmp_path):
+    model, x = Net(forward, fc=nn.Linear(4, 4)), torch.randn(2, 4)
+    _, run = exported(model, x, tmp_path, dynamic_axes=None)
+    for each in (x, 100 * x):
+        torch.testing.assert_close(run(each)[0], model(each))
+
+
+def test_an_output_that_is_empty_for_the_example_is_refused(tmp_path):
+    model = Net(lambda m, x: (y := m.fc(x))[y > 1e3], fc=nn.Linear(4, 4))
+    with pytest.raises(nc.ConfigError, match="can't be checked, being empty"):
         exported(model, torch.randn(2, 4), tmp_path)
+
+
+def test_a_list_that_is_one_argument_is_explained(tmp_path):
+    model = Net(lambda m, images: m.fc(torch.stack(images)), fc=nn.Linear(4, 4))
+    with pytest.raises(nc.ConfigError, match=r"write \(\[...\],\)"):
+        exported(model, [torch.randn(4)], tmp_path)
 
 
 def test_a_failure_names_the_operation_and_nothing_more(tmp_path, capfd):

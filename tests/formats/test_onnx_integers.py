@@ -11,6 +11,7 @@ from torch import nn
 import nni_compress as nc
 from tests import zoo
 from tests.quantizers.support import error, quantized
+from tests.support import cnn
 
 
 def operations_and_output(model, example, x, tmp_path):
@@ -76,15 +77,21 @@ def test_a_tied_language_model_exports_with_its_cache_and_one_table(tmp_path):
     assert sum(len(each.raw_data) for each in stored) < 1.25 * 8000 * 64
 
 
-def test_an_axis_stays_free_though_a_static_range_clips_at_other_sizes(tmp_path):
-    class Averaging(nn.Sequential):
-        def forward(self, x):
-            return super().forward(x.mean(1))
+@pytest.mark.parametrize("scale", [0.01, 1, 100])
+def test_a_layer_that_is_dynamic_in_torch_is_dynamic_in_the_file(scale, tmp_path):
+    model = nn.Sequential(nn.Linear(256, 256), nn.ReLU(), nn.Linear(256, 64))
+    small, x = quantized(model, (256,), activations="auto").model, scale * torch.randn(9, 256)
+    _, y = operations_and_output(small, torch.randn(2, 256), x, tmp_path)
+    assert error(y, model(x).detach()) < 0.03
 
-    model, x = Averaging(nn.Linear(16, 16)), torch.randn(32, 400, 16)
-    small = nc.quantize(model, x, [x]).model
-    assert small[0].weight.input_range is not None
-    assert nc.export_onnx(small, x, tmp_path / "m.onnx").fixed == {}
+
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
+@pytest.mark.parametrize("activations", ["static", "dynamic"])
+def test_a_broken_sample_gives_nan_in_the_file_too(value, activations, tmp_path):
+    small = quantized(cnn(), (4, 5, 5), activations=activations).model
+    (x := torch.randn(3, 4, 5, 5))[1, 2, 3, 4] = value
+    _, y = operations_and_output(small, torch.randn(2, 4, 5, 5), x, tmp_path)
+    assert y.isnan().tolist() == small(x).isnan().tolist() == [[each] * 4 for each in (0, 1, 0)]
 
 
 def test_a_transformer_avoids_onnxruntimes_slow_operations(tmp_path):

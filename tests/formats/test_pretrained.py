@@ -139,14 +139,6 @@ def test_a_folder_that_would_be_wrong_is_not_kept(tmp_path):
     assert {file: file.read_bytes() for file in tmp_path.iterdir()} == before
 
 
-def test_an_earlier_exports_shards_go_and_other_files_stay(tmp_path):
-    (model := causal("llama")).save_pretrained(tmp_path, max_shard_size="20KB")
-    (tmp_path / "README.md").write_text("mine")
-    nc.export_pretrained(model, tmp_path)
-    names = ["README.md", "config.json", "generation_config.json", "model.safetensors"]
-    assert sorted(file.name for file in tmp_path.iterdir()) == names
-
-
 class TestUniform:
     def compress(self, name, **arguments):
         model = zoo.build(name).eval()
