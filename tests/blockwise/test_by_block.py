@@ -134,7 +134,7 @@ def test_a_folder_of_another_run_or_a_damaged_one_is_refused(tmp_path):
         content = bytearray((tmp_path / name).read_bytes())
         content[len(content) // 2] ^= 1
         (tmp_path / name).write_bytes(content)
-        with pytest.raises(nc.ConfigError, match=f"{name}' is damaged"):
+        with pytest.raises(nc.ConfigError, match=f"{name}'.* is damaged"):
             nc.quantize(model, batches[0], batches, folder=tmp_path)
 
 
@@ -148,8 +148,32 @@ class WithLongSkip(nn.Module):
         return self.blocks[2](self.blocks[1](first)) + first
 
 
+class Remembering(nn.Sequential):
+    def forward(self, x, memo):
+        first = memo["first"] if memo.pop("is_later", False) else x
+        memo.update(first=first)
+        return super().forward(x + first)
+
+
+class WithSharedDict(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.blocks = nn.ModuleList(Remembering(nn.Linear(8, 8), nn.Tanh()) for _ in range(3))
+
+    def forward(self, x):
+        memo = {}
+        for block in self.blocks:
+            x, memo["is_later"] = block(x, memo), True
+        return x
+
+
 @pytest.mark.parametrize(
-    ("build", "cause"), [(WithLongSkip, "other outputs"), (lambda: nn.Linear(8, 8), "no stack")]
+    ("build", "cause"),
+    [
+        (WithLongSkip, "other outputs"),
+        (WithSharedDict, "what earlier blocks stored"),
+        (lambda: nn.Linear(8, 8), "no stack"),
+    ],
 )
 def test_a_model_that_cant_go_block_by_block_is_refused_at_once(tmp_path, build, cause):
     with pytest.raises(nc.ConfigError, match=cause):

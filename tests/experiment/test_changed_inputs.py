@@ -15,7 +15,8 @@ from nni_compress import ConfigError
 from nni_compress.experiment.checkpoint import Checkpoints
 from nni_compress.experiment.data.loading import Preprocessing, load_data
 from nni_compress.experiment.data.splits import Batches, Data
-from nni_compress.experiment.fingerprint import data_fingerprint
+from nni_compress.experiment.fingerprint import changed_splits, data_fingerprint
+from nni_compress.experiment.spec import check_spec
 from nni_compress.experiment.weights import load_weights
 from nni_compress.support.files import read_tensors
 from tests.experiment.support import result_in
@@ -71,6 +72,21 @@ def test_changed_images_are_refused_and_the_run_is_kept(cli, stopped, change):
     assert "another experiment" in cli(*RESUME, "data.train=other")[2]
     Path("kept").rename("photos")
     assert "Resuming in stage 0" in cli(*RESUME)[1]
+
+
+def test_a_change_at_the_end_of_a_large_image_is_seen(tmp_path):
+    def fingerprint(shade):
+        image = Image.new("L", (256, 256))
+        image.putpixel((0, 0), shade)  # a bitmap stores its first row last
+        for index in range(8):
+            (tmp_path / str(index % 2)).mkdir(exist_ok=True)
+            image.save(tmp_path / str(index % 2) / f"{index}.bmp")
+        data = {"train": str(tmp_path), "test": str(tmp_path), "size": 4}
+        spec = check_spec({"model": "lenet300", "data": data, "stages": []}, tmp_path)
+        return data_fingerprint(load_data(spec["data"]))
+
+    assert changed_splits(fingerprint(1), fingerprint(1)) == []
+    assert "train" in changed_splits(fingerprint(1), fingerprint(2))
 
 
 def test_data_that_only_moved_resumes_to_the_same_end(cli, stopped):

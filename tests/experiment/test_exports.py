@@ -2,6 +2,7 @@
 
 import html
 
+import onnxruntime
 import pytest
 import torch
 import transformers
@@ -69,10 +70,57 @@ def test_a_resumed_run_writes_the_folder_again(cli, reviews, tmp_path):
     assert cli("run", reviews, "--out", "out")[0] == 0
     weights = tmp_path / "out/pretrained/model.safetensors"
     whole = weights.read_bytes()
-    weights.write_bytes(whole[:100])
+    weights.unlink()  # as after a kill during the export
     (tmp_path / "out/result.json").unlink()
     assert cli("run", reviews, "--out", "out", "--resume")[0] == 0
     assert weights.read_bytes() == whole
+
+
+BRANCHING = """
+from torch import nn
+
+class Net(nn.Linear):
+    def __init__(self):
+        super().__init__(64, 10)
+
+    def forward(self, x):
+        return super().forward(x.flatten(1) if x.max() < 99 else -x.flatten(1))
+"""
+
+
+@pytest.mark.parametrize(
+    "search", ["", "search: {space: {stages.0.train.epochs: [1, 2]}, trials: 2}"], ids=bool
+)
+def test_a_failed_export_costs_the_run_nothing_and_is_tried_again(cli, tmp_path, search):
+    (tmp_path / "branching.py").write_text(BRANCHING)
+    (tmp_path / "e.yaml").write_text(f"""
+model: {{factory: "branching:Net"}}
+data: digits
+export: onnx
+stages: [train: {{epochs: 1}}, quantize: {{}}]
+{search}
+""")
+    code, _, errors = cli("run", "e.yaml", "--out", out := tmp_path / "out")
+    assert (code, "branching.py:9" in errors, "--resume" in errors) == (1, True, True)
+    before, weights = result_in(out), (out / "model.safetensors").read_bytes()
+    assert (list(before.pop("failed_exports")), (out / "report.html").exists()) == (["onnx"], True)
+    assert cli("run", "e.yaml", "--out", out, "--resume", "export=null")[0] == 0
+
+    code, output, _ = cli(
+        "run", "e.yaml", "--out", out, "--resume", "accept_branches=branching.py:9"
+    )
+    assert (code, "epoch" in output.partition("\n")[0]) == (0, False)
+    assert (result_in(out), (out / "model.safetensors").read_bytes()) == (before, weights)
+    assert onnxruntime.InferenceSession(out / "model.onnx").get_outputs()[0].shape[1] == 10
+
+
+def test_a_finished_run_gains_a_format(cli, reviews, tmp_path):
+    stages = "stages=[train: {epochs: 25}]"
+    assert cli("run", reviews, stages, "export=null", "--out", "out")[0] == 0
+    assert cli("run", reviews, stages, "--out", "out", "--resume")[0] == 0
+    assert (
+        transformers.pipeline("text-classification", "out/pretrained")("bad")[0]["label"] == "bad"
+    )
 
 
 def test_uniform_shapes_are_exported_without_padding(cli, reviews, tmp_path):
@@ -100,7 +148,7 @@ def test_fidelity_is_measured_on_the_validation_data_and_shown(cli, tmp_path):
     fidelity = result_in(tmp_path / "out")["stages"][0]["fidelity"]
     assert (fidelity["measure"], fidelity["samples"]) == ("agreement", len(images))
     assert fidelity["value"] == pytest.approx(agreement)
-    text = f"for {agreement:.1%}, on {len(images)} samples from the validation data"
+    text = f"for {agreement:.1%}, and a relative error of {fidelity['error']:.3g}, on {len(images)}"
     assert output.count(text) == 2  # after the stage, and in the summary
     assert text in html.unescape((tmp_path / "out/report.html").read_text())
 

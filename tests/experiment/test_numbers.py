@@ -72,6 +72,33 @@ def test_an_error_names_the_place_and_the_cause(tmp_path, text, message):
         load(tmp_path, text)
 
 
+ROWS = "a,b,label\n1,10,0\n2,20,1\n4,40,1\n"
+
+
+@pytest.mark.parametrize(
+    ("text", "line"),
+    [
+        (ROWS + "7,70,Total", 5),
+        (ROWS + "2.3,23.3,Average:", 5),
+        (ROWS + "7,70,2", 5),
+        (ROWS + "7,70,Subtotal\n5,5,0", 5),
+    ],
+)
+def test_a_row_of_totals_is_refused(tmp_path, text, line):
+    with pytest.raises(ConfigError, match=f"line {line}: this row seems to hold totals"):
+        load(tmp_path, text)
+
+
+def test_a_class_may_be_called_average(tmp_path):
+    assert load(tmp_path, "a,label\n1,average\n2,good\n5,average").classes == ["average", "good"]
+
+
+def test_a_run_warns_of_labels_that_are_spelt_in_two_ways(cli, tmp_path):
+    (tmp_path / "t.csv").write_text("a,label\n" + "1,cat\n2,Cat\n3,dog\n" * 9)
+    (tmp_path / "e.yaml").write_text("{model: lenet300, data: {train: t.csv}, stages: []}")
+    assert "count as one class" in cli("run", "e.yaml", "--out", "out")[2]
+
+
 def test_columns_are_chosen_and_matched_by_name(tmp_path):
     text = "id,0,1,kind,note\n7,1,2,0,x"
     assert contents(load(tmp_path, text, label="kind", features=[1, 0])) == ([[2, 1]], [0])

@@ -203,3 +203,13 @@ def test_simulated_rounding_resumes_to_the_same_integers(name, tmp_path):
     states = [each.pruner.convert().model.state_dict() for each in (whole, resumed)]
     assert any(key.endswith("weight.input_range") for key in states[0])
     assert_same(*states)
+
+
+def test_a_pruners_state_with_a_flipped_bit_is_refused(tmp_path):
+    trainers.with_transformers(BY_EPOCH, tmp_path)
+    content = bytearray((file := tmp_path / "checkpoint-2/pruner.pt").read_bytes())
+    mask = max(torch.load(file)["masks"].values(), key=torch.numel)
+    content[content.index(mask.numpy().tobytes())] ^= 1
+    file.write_bytes(content)
+    with pytest.raises(nc.ConfigError, match="pruner.pt': it is damaged"):
+        trainers.with_transformers(BY_EPOCH, tmp_path, resume=file.parent)

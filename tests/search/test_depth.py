@@ -147,3 +147,53 @@ def test_whisper_keeps_the_heads_that_time_its_words():
     assert small.generation_config.alignment_heads == [[0, 2]]
     assert (small.config.encoder_layers, small.config.decoder_layers) == (2, 1)
     assert isinstance(small.generation_config, transformers.GenerationConfig)
+
+
+def test_a_hybrid_keeps_the_attention_block_that_its_cache_needs():
+    kinds = {"layer_types": ["conv", "conv", "full_attention", "conv"], "num_key_value_heads": 2}
+    model = zoo.from_transformers("Lfm2ForCausalLM", DEEP | kinds).eval()
+    parts = find_parts(model, inputs := zoo.inputs_for(model))
+    assert [part.name[-1] for part in parts if part.is_block] == ["0", "1", "3"]
+    for part in parts:
+        small = Surgery(drop_edits(model, [part])).on_copy(model)
+        cached, plain = (
+            steps_of_generation(small, inputs, use_cache=each) for each in (True, False)
+        )
+        assert zoo.relative_error(cached, plain) < 1e-4
+
+
+def test_a_static_cache_that_is_allocated_early_takes_a_dropped_attention():
+    inputs = zoo.inputs_for(model := build("llama"))
+    parts = [part for part in find_parts(model, inputs) if part.name.endswith("0.self_attn")]
+    small = Surgery(drop_edits(model, parts)).on_copy(model)
+    options = {"cache_implementation": "static", "prefill_chunk_size": 4, "disable_compile": True}
+    static, plain = (
+        steps_of_generation(small, inputs, **options),
+        steps_of_generation(small, inputs),
+    )
+    assert zoo.relative_error(static, plain) < 1e-4
+
+
+EXPERTS = DEEP | {"num_experts_per_tok": 2, "moe_intermediate_size": 16, "num_key_value_heads": 2}
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "expected"),
+    [
+        ("Glm4MoeForCausalLM", {"n_routed_experts": 4}, {"first_k_dense_replace": (2, 1)}),
+        ("Qwen3MoeForCausalLM", {"num_experts": 4}, {"mlp_only_layers": ([0, 2], [1])}),
+    ],
+)
+@torch.no_grad()
+def test_keys_that_count_blocks_by_index_follow(name, settings, expected, tmp_path):
+    ((key, (before, after)),) = expected.items()
+    model = zoo.from_transformers(name, EXPERTS | settings | {key: before}).eval()
+    inputs = zoo.inputs_for(model)
+    first = next(part for part in find_parts(model, inputs) if part.is_block)
+    small = Surgery(drop_edits(model, [first])).on_copy(model)
+    small.save_pretrained(tmp_path)
+    stock = type(model).from_pretrained(tmp_path)
+    assert (first.name, getattr(stock.config, key)) == ("model.layers.0", after)
+    assert steps_of_generation(stock, inputs).allclose(
+        steps_of_generation(small, inputs), atol=1e-5
+    )

@@ -136,3 +136,40 @@ def test_bad_arguments_are_named(changes, cause):
         nc.trim_vocabulary(
             **{"model": model_for(tokenizer), "tokenizer": tokenizer, "corpus": CORPUS} | changes
         )
+
+
+def generated(model, tokenizer, **options):
+    prompt = tokenizer("the lazy", return_tensors="pt")
+    return tokenizer.convert_ids_to_tokens(model.generate(**prompt, max_new_tokens=3, **options)[0])
+
+
+@pytest.mark.parametrize("form", [list, dict])
+def test_a_biased_token_is_still_the_one_that_is_generated(form):
+    model = model_for(tokenizer := tokenizer_of("bpe"))
+    (zebras,) = tokenizer.encode(" zebras", add_special_tokens=False)
+    model.generation_config.sequence_bias = (
+        [[[zebras], 100.0]] if form is list else {(zebras,): 100.0}
+    )
+    result = nc.trim_vocabulary(model, tokenizer, CORPUS)
+    expected = generated(model, tokenizer)
+    assert generated(result.model, result.tokenizer) == expected
+    assert expected[-1].endswith("zebras")
+
+
+def test_forced_tokens_are_renumbered_and_their_positions_are_not():
+    model = model_for(tokenizer := tokenizer_of("bpe"))
+    forced = [[1, None], [299, tokenizer.eos_token_id]]
+    model.generation_config.forced_decoder_ids = forced
+    result = nc.trim_vocabulary(model, tokenizer, CORPUS)
+    expected = [[1, None], [299, result.tokenizer.eos_token_id]]
+    assert result.model.generation_config.forced_decoder_ids == expected != forced
+
+
+def test_a_token_beyond_the_models_table_stays_beyond_it():
+    tokenizer = tokenizer_of("bpe")
+    (model := model_for(tokenizer)).resize_token_embeddings(len(tokenizer))
+    tokenizer.add_special_tokens({"additional_special_tokens": ["<image>"]})
+    result = nc.trim_vocabulary(model, tokenizer, CORPUS)
+    assert result.tokenizer.convert_tokens_to_ids("<image>") == result.model.config.vocab_size
+    with pytest.raises(nc.ConfigError, match="'<image>', for which the model has no embedding"):
+        nc.trim_vocabulary(model, tokenizer, ["the <image>"])
