@@ -36,6 +36,7 @@ from measure import describe_machine, time_and_memory
 import nni_compress as nc
 
 JOBS = ("int8", "int4", "prune", "save", "onnx", "pretrained")
+AMOUNTS = ("little", "usual")
 THOROUGH_WHEN_QUICK = ("ms-marco-reranker", "pythia-70m", "mobilenetv3-small", "deit-tiny")
 MILD_BUDGET = {"macs": 0.9}
 MOST_RATIO, MOST_ERROR_AT_8_BITS, MOST_WORD_ERRORS = 1.1, 0.1, 2
@@ -172,7 +173,7 @@ def run(name, args):
     torch.set_num_threads(1)
     trial = Trial(name, args.data, args.tune)
     is_brief = args.quick and name not in THOROUGH_WHEN_QUICK
-    for amount in ("little",) if args.quick else ("little", "usual"):
+    for amount in AMOUNTS[:1] if args.quick else args.amounts:
         trial.run(amount, JOBS[:1] if is_brief else args.jobs)
     return trial.misses
 
@@ -184,6 +185,7 @@ def main():
     parser.add_argument("--quick", action="store_true")
     parser.add_argument("--tune", action="store_true")
     parser.add_argument("--jobs", nargs="+", choices=JOBS, default=JOBS)
+    parser.add_argument("--amounts", nargs="+", choices=AMOUNTS, default=AMOUNTS)
     parser.add_argument("--workers", type=int, default=2)
     args = parser.parse_intermixed_args()
     known = zoo.TUNING if args.tune else zoo.MODELS
