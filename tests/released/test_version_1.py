@@ -20,6 +20,7 @@ from tests.support import ROOT, assert_same, fc, linear, run_python, snapshot
 from tests.surgery.support import Net
 
 FROZEN = ROOT / "tests/released/v1"
+REFITS = ("sparsegpt", "refit", "refit_filter")
 
 
 def unpickle(path):
@@ -90,16 +91,34 @@ def test_pickled_results_print_as_they_did():
     assert results["auto_compress"][0].config_list[0]["op_names"] == ["0"]
 
 
-@pytest.mark.filterwarnings("ignore:.*only .* samples")
-@pytest.mark.parametrize("name", PRUNERS)
-def test_a_pruners_state_resumes_to_the_same_end(name):
-    training = Training(name)
-    for key, state in torch.load(FROZEN / f"pruners/{name}.pt").items():
+def resumed(name):
+    """Return a pruner's training at its end, and the weights and the masks that it once gave."""
+    training, stored = Training(name), torch.load(FROZEN / f"pruners/{name}.pt")
+    for key, state in stored.items():
         training.parts[key].load_state_dict(state)
+    assert_same(training.pruner.masks, stored["pruner"]["masks"])
+    loaded = training.pruner.state_dict()["layers"]
+    for tensor, layer in stored["pruner"]["layers"].items():
+        for key, sums in layer["statistics"].items():
+            assert_same(loaded[tensor]["statistics"][key], sums)
     training.advance(range(Training.STOP, Training.END))
-    weights, masks = torch.load(FROZEN / "pruners/expected.pt")[name]
+    return training, *torch.load(FROZEN / "pruners/expected.pt")[name]
+
+
+@pytest.mark.parametrize("name", [name for name in PRUNERS if name not in REFITS])
+def test_a_pruners_state_resumes_to_the_same_end(name):
+    training, weights, masks = resumed(name)
     assert_same(training.pruner.masks, masks)
     torch.testing.assert_close(snapshot(training.model), dict(weights), atol=1e-3, rtol=1e-3)
+
+
+@pytest.mark.parametrize("name", REFITS)
+def test_a_refitting_pruners_state_resumes_to_nearly_the_same_end(name):
+    """Its later updates hold out some rows, which the first release fitted."""
+    training, _, masks = resumed(name)
+    ours, theirs = training.pruner.masks["0.weight"], masks["0.weight"]
+    assert ours.sum() == theirs.sum()
+    assert (ours != theirs).sum() <= 4
 
 
 def test_a_pruners_state_with_half_of_its_statistics_resumes():
