@@ -1,6 +1,7 @@
 """The rules of `docs/architecture.md` that neither import-linter nor ruff can check."""
 
 import ast
+import re
 
 from tests.support import ROOT
 
@@ -33,3 +34,10 @@ def test_the_manual_lists_every_part():
     page = (ROOT / "docs/architecture.md").read_text()
     parts = [path.parent.name for path in PACKAGE.glob("*/__init__.py")]
     assert [part for part in parts if f"`{part}/`" not in page] == []
+
+
+def test_no_kernel_uses_a_macro_that_breaks_a_wheel_in_an_older_python():
+    """In the headers of Python 3.12, these return None or a bool without taking a reference."""
+    sources = list(PACKAGE.rglob("*.[ch]"))
+    assert sources
+    assert [path.name for path in sources if re.search(r"Py_RETURN_\w+;", path.read_text())] == []
