@@ -25,16 +25,15 @@ class Rounded(NamedTuple):
             bias is corrected for the mean error that rounding has caused.
     """
 
-    integers: Tensor
+    codes: Tensor
     scales: Tensor
     biases: Mapping[TensorRef, Tensor] | None = None
 
     def where(self, is_kept: Tensor, other: Rounded) -> Rounded:
         """Return these weights in the layer's flagged groups, and elsewhere the other's."""
-        rows = is_kept.repeat_interleave(len(self.integers) // len(is_kept))[:, None]
-        return Rounded(
-            self.integers.where(rows, other.integers), self.scales.where(rows, other.scales)
-        )
+        rows = is_kept.repeat_interleave(len(self.codes) // len(is_kept))[:, None]
+        scales = self.scales.flatten(1).where(rows, other.scales.flatten(1))
+        return Rounded(self.codes.where(rows, other.codes), scales.view_as(self.scales))
 
 
 class WeightRounder:

@@ -28,14 +28,11 @@ class GPTQRounder(WeightRounder):
         energy = hessian.diagonal(dim1=1, dim2=2)
         hessian = hessian / energy.mean(1).clamp(min=1e-30)[:, None, None]
         scales = grid.scales(weight)
-        integers = Sweep(hessian, energy, DAMPING).round(
-            layer.as_matrices(weight), layer.as_matrices(grid.steps(scales)), grid
-        )
         both = (
-            Rounded(integers.flatten(0, 1), scales),
+            Rounded(Sweep(hessian, energy, DAMPING).round(weight, scales, grid), scales),
             Rounded(grid.nearest(weight, scales), scales),
         )
-        values = (layer.as_matrices(each.integers * grid.steps(scales)) for each in both)
+        values = (layer.as_matrices(grid.values(each.codes, scales)) for each in both)
         return both[0].where(gains(*map(held_out.errors, values)), both[1])
 
 
@@ -56,6 +53,22 @@ class Sweep:
         """Return `right` times the inverse of the damped Hessian."""
         return torch.cholesky_solve(right[..., self._order].mT, self._factor).mT[..., self._back]
 
-    def round(self, weight: Tensor, steps: Tensor, grid: Grid) -> Tensor:
-        weight, steps = (each[..., self._order] for each in torch.broadcast_tensors(weight, steps))
-        return gptq_round(weight, self._factor, steps, grid.low, grid.high)[..., self._back]
+    def round(
+        self, weight: Tensor, scales: Tensor, grid: Grid, units: Tensor | None = None
+    ) -> Tensor:
+        """Return the codes for a weight of `[outputs, inputs]`.
+
+        Args:
+            units: What each input was divided by in the Hessian, as `[groups, inputs]`.
+        """
+
+        def in_order(matrix: Tensor) -> Tensor:
+            groups = matrix.expand_as(weight).reshape(len(self._factor), -1, weight.shape[1])
+            return (groups if units is None else groups * units[:, None])[..., self._order]
+
+        def snap(x: Tensor) -> Tensor:
+            return grid.format.levels(grid.format.round(x))
+
+        steps, offsets = in_order(grid.steps(scales)), in_order(grid.offsets(scales))
+        levels = gptq_round(in_order(weight), self._factor, steps, offsets, snap)
+        return grid.format.round(levels[..., self._back].flatten(0, 1))

@@ -15,9 +15,10 @@ from nni_compress.solvers.ridge import ridge_on_mask
 
 _SHARE = 0.5  # of the way to the ridge solution; the whole way fits the calibration data's noise
 _STEPS_ON_MASK = 20
-# By bits: the least damping, and about the share of a layer's variance that rounding leaves
-# unexplained. Large errors must be spread with caution, or they cancel only on the samples seen.
-_CAUTION = {8: (DAMPING, 0.01), 4: (0.05, 0.1)}
+# For codes of eight bits and for narrower ones: the least damping, and about the share of a layer's
+# variance that rounding leaves unexplained. Large errors that are spread without damping cancel
+# only on the samples that were seen.
+_FINE, _COARSE = (DAMPING, 0.01), (0.05, 0.1)
 
 
 @register_rounder("refit")
@@ -37,7 +38,7 @@ class RefitRounder(WeightRounder):
             problem.prior.float(),
             problem.scale.float(),
         )
-        damping, error = _CAUTION[grid.bits]
+        damping, error = _FINE if grid.bits >= 8 else _COARSE
         ridge, cross = damping + problem.ridge(error, problem.inputs), problem.cross.float()
         energy = hessian.diagonal(dim1=1, dim2=2) * scale.square()
         sweep, kept = Sweep(hessian, energy, ridge), prior != 0
@@ -47,13 +48,9 @@ class RefitRounder(WeightRounder):
             solution = ridge_on_mask(
                 hessian, cross, prior, ridge, kept, start=prior, steps=_STEPS_ON_MASK
             )
-        wanted = prior.lerp(solution, _SHARE)
-
-        scales = grid.scales(
-            (wanted / scale[:, None]).flatten(0, 1), sweep.costs() * scale.square()
-        )
-        steps = layer.as_matrices(grid.steps(scales)) * scale[:, None]
-        rounded = Rounded(sweep.round(wanted, steps, grid).flatten(0, 1), scales)
+        wanted = (prior.lerp(solution, _SHARE) / scale[:, None]).flatten(0, 1)
+        scales = grid.scales(wanted, sweep.costs() * scale.square())
+        rounded = Rounded(sweep.round(wanted, scales, grid, scale), scales)
         return _validated(rounded, weight, grid, problem)
 
 
@@ -62,7 +59,7 @@ def _validated(refitted: Rounded, weight: Tensor, grid: Grid, problem: LayerProb
     layer, held_out = problem.layer, problem.held_out
 
     def solution(rounded: Rounded) -> Tensor:
-        matrices = layer.as_matrices(rounded.integers * grid.steps(rounded.scales))
+        matrices = layer.as_matrices(grid.values(rounded.codes, rounded.scales))
         return matrices.to(problem.scale) * problem.scale[:, None]
 
     nearest = NearestRounder().round(weight, grid, layer)
