@@ -14,6 +14,8 @@ from nni_compress.layers.layout import Axis, Kind, WeightLayout
 from nni_compress.layers.shrunk_attention import ShrunkMultiheadAttention
 from nni_compress.profiling.profile import LayerProfile, Profile
 from nni_compress.pruners.compile_sparse import LayerChoice, SparseReport
+from nni_compress.quantized.mode import Mode
+from nni_compress.quantized.weight import QuantizedWeight
 from nni_compress.surgery.report import GroupReport, Result, ShrinkReport
 
 _MOVED: dict[str, type] = {
@@ -26,6 +28,8 @@ _MOVED: dict[str, type] = {
     "deploy.sparse.compile.LayerChoice": LayerChoice,
     "deploy.sparse.compile.SparseReport": SparseReport,
     "deploy.sparse.layers.SparseLayer": SparseLayer,
+    "kernels.integer.matrix.Mode": Mode,
+    "kernels.integer.weight.QuantizedWeight": QuantizedWeight,
     "layers.Axis": Axis,
     "layers.Kind": Kind,
     "layers.Weight": WeightLayout,

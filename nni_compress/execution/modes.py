@@ -11,9 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from nni_compress.execution.eager import eager_mode
-from nni_compress.execution.torch_private import (
-    buffer_slots,
-)
+from nni_compress.execution.torch_private import buffer_slots, is_in_forward_mode
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
@@ -129,3 +127,14 @@ def is_tracing() -> bool:
     """Tell whether `torch.jit.trace` is recording, which sees only torch's own operations."""
     jit: Any = torch.jit
     return bool(jit.is_tracing())
+
+
+def is_recording() -> bool:
+    """Tell whether a graph is being made that must run without this package."""
+    return torch.compiler.is_exporting() or is_tracing()
+
+
+def is_differentiated(x: Tensor, bias: Tensor | None) -> bool:
+    """Tell whether a layer's output needs derivatives."""
+    wants_gradient = x.requires_grad or (bias is not None and bias.requires_grad)
+    return (wants_gradient and torch.is_grad_enabled()) or is_in_forward_mode()

@@ -67,6 +67,11 @@ def stored_values(tensor: Tensor) -> Tensor:
     return tensor._values() if tensor.is_sparse else tensor
 
 
+def is_in_forward_mode() -> bool:
+    """Tell whether tensors may carry tangents, as they do inside `torch.func.jvp`."""
+    return torch.autograd.forward_ad._current_level >= 0
+
+
 def is_in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 

@@ -11,7 +11,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
 # As in common.h. The later, the faster.
 INSTRUCTION_SETS = ("portable", "avx2", "avx512", "avx_vnni", "avx512_vnni")
@@ -44,17 +43,6 @@ def usable_sets(kernel: ModuleType | None) -> list[int]:
     lanes = _LANES.get(torch.backends.cpu.get_cpu_capability(), 16)
     found = {} if kernel is None else {i: kernel.geometry(i) for i in range(len(INSTRUCTION_SETS))}
     return [index for index, sizes in found.items() if sizes and sizes[0] <= lanes]
-
-
-def is_in_forward_mode() -> bool:
-    """Tell whether tensors may carry tangents, as they do inside `torch.func.jvp`."""
-    return forward_ad._current_level >= 0
-
-
-def is_differentiated(x: Tensor, bias: Tensor | None) -> bool:
-    """Tell whether a layer's output needs derivatives, which the kernels don't give."""
-    wants_gradient = x.requires_grad or (bias is not None and bias.requires_grad)
-    return (wants_gradient and torch.is_grad_enabled()) or is_in_forward_mode()
 
 
 class Launch:

@@ -9,7 +9,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from nni_compress.kernels.native import is_in_forward_mode
+from nni_compress.execution.torch_private import is_in_forward_mode
 
 LARGEST_BYTE = 255
 _SLACK = 0.499  # what only rounds to an end of the range isn't clipped, and keeps its gradient

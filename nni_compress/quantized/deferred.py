@@ -40,6 +40,15 @@ class Deferred(Tensor):
         vars(deferred).update(rounded=rounded, step=step, is_rectified=False, floats=cache(compute))
         return deferred
 
+    def form(self) -> tuple[Any, ...]:
+        """Return all that a backend's choice may depend on."""
+        return (
+            None if self.rounded is None else self.rounded.shape,
+            self.step,
+            self.is_rectified,
+            self.shape,
+        )
+
     def bytes_in(self, wanted: Tensor | None) -> Tensor | None:
         """Return the bytes, if they are what rounding to this range would give."""
         fits = self.is_rectified and wanted is not None and wanted.tolist() == [self.step, 0]
@@ -66,7 +75,7 @@ class Deferred(Tensor):
     def __torch_dispatch__(  # type: ignore[override]
         cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
-        args, kwargs = map_tensors(settled, (args, kwargs or {}))
+        args, kwargs = map_tensors(materialize, (args, kwargs or {}))
         return func(*args, **kwargs)
 
 
@@ -79,7 +88,7 @@ def kept_input(pixels: Tensor) -> Tensor:
     return pixels if is_ours else pixels.clone(memory_format=torch.contiguous_format)
 
 
-def settled(tensor: Tensor) -> Tensor:
+def materialize(tensor: Tensor) -> Tensor:
     """Return an ordinary tensor with the same values."""
     if not isinstance(tensor, Deferred):
         return tensor

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from nni_compress.execution.torch_private import buffer_slots, remove_hooks
-from nni_compress.kernels.integer.activations import rounded
+from nni_compress.quantized.activations import rounded
 from nni_compress.surgery.edits import Target
 
 SIDES = ("input", "output")

@@ -13,10 +13,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nni_compress.kernels.read_only import read_only
 from nni_compress.layers.adapter import parse_call
 from nni_compress.layers.calls import LayerCall, LayerInput
 from nni_compress.layers.layout import Axis, StackedAxis
+from nni_compress.quantized.read_only import read_only
 
 # Calls the torch function that the layer called, with another input, weight and bias.
 Run = Callable[[Tensor, Tensor, Tensor | None], Tensor]
@@ -77,16 +77,7 @@ class WeightProxy:
             return func(*_as_floats(args), **_as_floats(kwargs))
         if call.outputs.dim != proxy.outputs.dim:  # it is used transposed, as by a tied decoder
             return func(*_as_floats(args), **_as_floats(kwargs))
-
-        def run(x: Tensor, weight: Tensor, bias: Tensor | None) -> Any:
-            if name == "addmm":
-                return func(bias, x, weight)
-            if name not in PRODUCTS:
-                return x @ weight
-            options = {k: v for k, v in kwargs.items() if k not in ("input", "weight", "bias")}
-            return func(x, weight, bias, *args[3:], **options)
-
-        return proxy.product(_widened(call, proxy.dtype), run)
+        return proxy.product(_widened(call, proxy.dtype), runner(func, args, kwargs))
 
     @property
     def ndim(self) -> int:
@@ -141,6 +132,19 @@ class WeightProxy:
         if isinstance(self.outputs, StackedAxis):
             return self.shape[1:], Axis(self.outputs.dim - 1)
         return torch.Size([self.shape[0] // count, *self.shape[1:]]), self.outputs
+
+
+def runner(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Run:
+    """Return the `Run` for a call. It holds none of the call's tensors."""
+    name, rest = func.__name__, args[3:]
+    options = {key: each for key, each in kwargs.items() if key not in ("input", "weight", "bias")}
+
+    def run(x: Tensor, weight: Tensor, bias: Tensor | None) -> Any:
+        if name == "addmm":
+            return func(bias, x, weight)
+        return func(x, weight, bias, *rest, **options) if name in PRODUCTS else x @ weight
+
+    return run
 
 
 def _widened(call: LayerCall, dtype: torch.dtype) -> LayerCall:

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from nni_compress.execution.models import clean_copy
 from nni_compress.execution.modes import disable_fused_paths
 from nni_compress.execution.tensors import Place, index_tensors
-from nni_compress.kernels.integer.weight import QuantizedWeight
 from nni_compress.layers.adapter import adapter_for
+from nni_compress.quantized.weight import QuantizedWeight
 from nni_compress.surgery.stock_methods import update_stock_methods
 
 _Model = TypeVar("_Model", bound=nn.Module)

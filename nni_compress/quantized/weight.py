@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from functools import partial
 from operator import itemgetter
 from typing import Any
 
@@ -12,49 +11,68 @@ import torch
 from torch import Tensor, nn
 
 from nni_compress.errors import warn
+from nni_compress.execution.modes import is_differentiated, is_tracing
 from nni_compress.execution.torch_private import buffer_slots
-from nni_compress.kernels.integer import operators, packing
-from nni_compress.kernels.integer.deferred import Deferred, kept_input
-from nni_compress.kernels.integer.matrix import (
-    TENSORS,
-    IntegerMatrix,
-    Mode,
-    has_integer_kernel,
-    pairs_of,
-)
-from nni_compress.kernels.integer.proxy import Run
-from nni_compress.kernels.integer.shortcut import Repeat, Shortcut, is_plain, state_of
-from nni_compress.kernels.read_only import EDIT_WOULD_BE_LOST
 from nni_compress.layers.adapter import parse_call
 from nni_compress.layers.calls import LayerCall
 from nni_compress.layers.layout import Axis
+from nni_compress.number_formats.base import FORMATS, Format
+from nni_compress.quantized.deferred import Deferred
+from nni_compress.quantized.derived import forget_derived, state_of
+from nni_compress.quantized.matrix import TENSORS, Function, QuantizedMatrix
+from nni_compress.quantized.mode import Mode
+from nni_compress.quantized.proxy import Run, WeightProxy, runner
+from nni_compress.quantized.read_only import EDIT_WOULD_BE_LOST
 
-# The functions whose calls can be repeated, with the positions of their input, weight and bias.
-_REPEATED = {
+# The functions whose calls are cached, with the positions of their input, weight and bias.
+_CACHED = {
     "linear": itemgetter(0, 1, 2),
     "conv2d": itemgetter(0, 1, 2),
     "addmm": itemgetter(1, 2, 0),
 }
 
 
-class QuantizedWeight(IntegerMatrix, nn.Module):
+class QuantizedWeight(QuantizedMatrix, nn.Module):
     """What a quantised layer has as its `weight`.
 
     It is a module, so its tensors are in the `state_dict`, and follow `.to()`. Tied layers share
-    one. Users' pickles name this class, so it must stay importable from here.
+    one. Users' pickles name this class.
     """
 
     is_read_only = True  # running it changes no buffer, so `evaluating` needn't copy them
+    _latest: tuple[Any, Function] | None = None
 
     def __init__(
-        self, shape: torch.Size, outputs: Axis, dtype: torch.dtype, mode: Mode, **tensors: Any
+        self,
+        shape: torch.Size,
+        outputs: Axis,
+        dtype: torch.dtype,
+        format: Format,
+        mode: Mode,
+        **tensors: Any,
     ) -> None:
         super().__init__()
-        self.shape, self.outputs, self.mode, self.training = shape, outputs, mode, False
+        self.shape = shape
+        self.outputs = outputs
         self.inputs = math.prod(shape) // outputs.size(shape)
+        self.format = format
+        self.mode = mode
         for name in TENSORS:
             self.register_buffer(name, tensors.get(name))
         self.register_buffer("like", self.codes.new_empty(0, dtype=dtype), persistent=False)
+        self.eval()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_latest": None}  # that holds addresses
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        if "format" not in state:  # the second release had only two, and told them by their tensors
+            name, groups = (
+                "int8" if self.codes.dtype == torch.int8 else "int4",
+                self.scales.shape[1],
+            )
+            self.format = FORMATS[name](None if groups == 1 else self.inputs // groups)
 
     def __getattr__(self, name: str) -> Any:
         buffers = self.__dict__.get("_buffers", ())
@@ -73,70 +91,35 @@ class QuantizedWeight(IntegerMatrix, nn.Module):
         cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         name = getattr(func, "__name__", "")
-        if not torch.compiler.is_compiling() and name in _REPEATED and len(args) > 2 and not kwargs:
-            x, weight, bias = _REPEATED[name](args)
-            if type(weight) is cls and (y := cls._again(weight, name, x, bias, args)) is not None:
-                return y
+        if not torch.compiler.is_compiling() and name in _CACHED and len(args) > 2 and not kwargs:
+            x, weight, bias = _CACHED[name](args)
+            if type(weight) is cls and (function := cls._cached(weight, func, x, bias, args)):
+                return function(x)
         return super().__torch_function__(func, types, args, kwargs)
 
-    def _again(self, name: str, x: Any, bias: Any, args: tuple[Any, ...]) -> Tensor | None:
-        """Return a layer's output by the short way, or None if there is none for this call."""
-        if self.training or isinstance(bias, IntegerMatrix) or not is_plain(x, bias):
-            return None
-        form = (_stored(x).shape, x.step) if type(x) is Deferred else x.shape
-        state = state_of((*buffer_slots(self).values(), bias))
-        key = name, form, args[3:], self.mode, state, operators.INSTRUCTIONS
-        shortcut = self.__dict__.get("_shortcut")
-        if type(shortcut) is not Shortcut or shortcut.key != key:
-            shortcut = self.__dict__["_shortcut"] = Shortcut(key, self._prepare(name, args))
-        return None if shortcut.repeat is None else shortcut.repeat(x)
+    def _cached(self, func: Any, x: Any, bias: Any, args: tuple[Any, ...]) -> Function | None:
+        """Return what `prepare` gave for the latest call, unless anything has changed since.
 
-    def _prepare(self, name: str, args: tuple[Any, ...]) -> Repeat | None:
-        call, mode = parse_call(name, args, {}), self.mode
-        if call is None or call.outputs.dim != self.outputs.dim or not self.may_use_kernel(call):
+        Preparing takes longer than the product of one token does.
+        """
+        tensors = buffer_slots(self)
+        if type(x) is Deferred:
+            form: Any = x.form()
+        elif type(x) is Tensor and x.dtype == tensors["like"].dtype and not x.is_nested:  # type: ignore[union-attr]
+            form = x.shape, x.device
+        else:
             return None
-        x, window, bias = call.input.tensor, call.input.window, call.bias
-        if mode.rounds_output or not mode.channels_last or not x.numel():
+        if self.training or isinstance(bias, WeightProxy) or is_tracing():
             return None
-        if window is None and isinstance(x, Deferred):
+        if is_differentiated(x, bias):
             return None
-        if mode.in_torch is None or not has_integer_kernel(call, self.group_size):
-            is_few = x.numel() <= operators.FEW_TOKENS * self.inputs and window is None
-            fits = not (self.group_size or self.inputs) % operators.GROUP_MULTIPLE
-            if not (is_few and fits) or mode.in_torch is not None or self.factors is not None:
+        key = func, form, args[3:], self.mode, state_of((*tensors.values(), bias))
+        if self._latest is None or self._latest[0] != key:
+            call = parse_call(func.__name__, args, {})
+            if call is None or call.outputs.dim != self.outputs.dim:
                 return None
-            return operators.expansion_launch(
-                x.shape[:-1], self.inputs, self.codes, self.scales, bias
-            )
-        input_range = self.input_range if mode.in_torch == "static" else None
-        others = self.scales, bias, self.factors, input_range, mode.is_sparse
-        if window is None:
-            return operators.integer_launch(x, self.codes, [], None, *others)
-        if (given := x.bytes_in(self.range_of_bytes) if isinstance(x, Deferred) else x) is None:
-            return None
-        output_range = self.output_range if mode.hands_on_bytes else None
-        codes, pairs = self.codes, pairs_of(window)
-        launch = operators.integer_launch(
-            given.permute(0, 2, 3, 1), codes, pairs, output_range, *others
-        )
-        step = None if output_range is None else float(output_range[0])
-
-        def in_floats(pixels: Tensor) -> Tensor:
-            return operators.integer_product(pixels, codes, pairs, None, *others).permute(
-                0, 3, 1, 2
-            )
-
-        def repeat(x: Any) -> Tensor | None:
-            if isinstance(x, Deferred) and not x.is_rectified:
-                return None
-            pixels = _stored(x).permute(0, 2, 3, 1)
-            pixels = pixels if step is None else kept_input(pixels)
-            if (y := launch(pixels)) is None:
-                return None
-            y = y.permute(0, 3, 1, 2)
-            return y if step is None else Deferred.of(y, step, partial(in_floats, pixels))
-
-        return repeat
+            vars(self)["_latest"] = key, self.prepare(call, runner(func, args, {}))
+        return self._latest[1]  # type: ignore[index]
 
     def product(self, call: LayerCall, run: Run) -> Tensor:
         if self.training and torch.is_grad_enabled() and not torch.compiler.is_compiling():
@@ -147,12 +130,12 @@ class QuantizedWeight(IntegerMatrix, nn.Module):
         return super().product(call, run)
 
     def extra_repr(self) -> str:
-        return f"{list(self.shape)}, bits={self.bits}, activations={self.mode.in_torch}"
+        return f"{list(self.shape)}, {self.format.name}, activations={self.mode.activations}"
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         """Follow the model to another device, but keep the scales exact if it changes its dtype."""
         self.like = fn(self.like)
-        vars(self).pop("_shortcut", None)
+        vars(self).pop("_latest", None)
         for name in TENSORS:
             if (old := self._buffers[name]) is not None:
                 new = fn(old)
@@ -160,12 +143,7 @@ class QuantizedWeight(IntegerMatrix, nn.Module):
         return self
 
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
-        vars(self).pop("_shortcut", None)
+        vars(self).pop("_latest", None)
         for source in (self.codes, self.scales):
-            packing.forget_derived(source)
+            forget_derived(source)
         super()._load_from_state_dict(*args, **kwargs)
-
-
-def _stored(x: Any) -> Any:
-    """Return the tensor that holds a plain input's values, as floats or as bytes."""
-    return x.rounded if type(x) is Deferred else x

@@ -14,6 +14,7 @@ from nni_compress.kernels import native
 from nni_compress.kernels.integer import packing
 from nni_compress.kernels.native import Launch
 from nni_compress.kernels.sparse import operators as sparse
+from nni_compress.quantized.derived import derived
 
 KERNEL: Any = native.compiled_kernel("integer")
 INSTRUCTIONS = max(native.usable_sets(KERNEL), default=None)  # without any, layers compute in float
@@ -123,7 +124,7 @@ def integer_launch(
     if is_sparse:
         if is_rounded or output_range is not None or not has_sparse_kernel(window, input_range):
             raise ValueError("the sparse kernel can't take this kind of layer")
-        quads, sums = packing.derived([codes], inputs, partial(packing.to_quads, codes, inputs))
+        quads, sums = derived([codes], inputs, partial(packing.to_quads, codes, inputs))
         scaling = sparse.Scaling(floats[0], sums, floats[2], ranges[0])
         return sparse.sparse_launch(x, quads, floats[1], outputs, scaling=scaling)
 
@@ -132,7 +133,7 @@ def integer_launch(
         runs = patches.permute(0, 2, 3, 1).flatten(1, 2) if is_dilated else patches.movedim(1, 3)
         return packing.to_panels(runs.flatten(2), *KERNEL.geometry(INSTRUCTIONS))
 
-    packed = packing.derived([codes], (INSTRUCTIONS, inputs, kernel, is_dilated), pack)
+    packed = derived([codes], (INSTRUCTIONS, inputs, kernel, is_dilated), pack)
     sizes = is_rounded, images, height, width, channels, outputs, *geometry
     shares, tensors = y.numel() * inputs // _WORK_FOR_A_THREAD, [*packed, *floats, *ranges]
     return Launch(KERNEL.convolve, INSTRUCTIONS, shares, (y.shape, y.dtype), tensors, sizes)
@@ -150,7 +151,7 @@ def expansion_launch(
 
     Without an input, the launch writes the weights themselves as floats.
     """
-    (outputs, groups), bits = scales.shape, 8 if codes.dtype == torch.int8 else 4
+    (outputs, groups), bits = scales.shape, packing.format_of(codes).bits
     if codes.nbytes * 8 != outputs * inputs * bits or inputs % (groups * GROUP_MULTIPLE):
         raise ValueError("the quantised weight's tensors don't fit each other, or the input")
     tensors = (
@@ -166,7 +167,7 @@ def expansion_launch(
 
 def _in_float32(scales: Tensor) -> Tensor:
     is_ready = scales.dtype == torch.float32
-    return scales if is_ready else packing.derived([scales], "float", scales.float)
+    return scales if is_ready else derived([scales], "float", scales.float)
 
 
 def expanded_product(x: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None) -> Tensor:

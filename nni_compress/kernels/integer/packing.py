@@ -1,46 +1,26 @@
-"""How integer weights are stored, and how they are laid out for the kernel.
-
-*Codes* are the stored form: a row for each output, of int8, or of uint8 that each hold two 4-bit
-numbers in two's complement, the first in the low half. They are the same on every machine.
-"""
+"""How the codes of `Int8` and `Int4` are laid out for the kernels."""
 
 from __future__ import annotations
-
-from collections.abc import Callable, Hashable, Sequence
-from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
-from torch.utils.weak import WeakIdKeyDictionary
 
 from nni_compress.kernels.sparse.packing import Packed, pack
+from nni_compress.number_formats.int4 import Int4
+from nni_compress.number_formats.int8 import Int8
 
-_Value = TypeVar("_Value")
+FORMATS = (Int8, Int4)
 QUAD = 4  # weights that the kernels multiply at a time
-_DERIVED = WeakIdKeyDictionary()
 
 
-def to_codes(integers: Tensor, bits: int) -> Tensor:
-    integers = integers.to(torch.int8).contiguous()
-    if bits == 8:
-        return integers
-    nibbles = F.pad(integers, (0, integers.shape[-1] % 2)).view(torch.uint8) & 15
-    return nibbles[..., ::2] | nibbles[..., 1::2] << 4
+def format_of(codes: Tensor) -> Int8 | Int4:
+    """Our operators take only tensors, and tell the two formats by their dtype."""
+    return Int8() if codes.dtype == torch.int8 else Int4()
 
 
 def to_integers(codes: Tensor, inputs: int) -> Tensor:
-    """Undo `to_codes`."""
-    if codes.dtype == torch.int8:
-        return codes
-    halves = torch.stack([codes << 4, codes], -1).to(torch.int8) >> 4
-    return halves.flatten(-2)[..., :inputs]
-
-
-def to_floats(codes: Tensor, scales: Tensor, inputs: int) -> Tensor:
-    """Return the float32 rows that codes stand for, given a scale for each group of each row."""
-    groups: Tensor = to_integers(codes, inputs).unflatten(-1, (scales.shape[-1], -1))
-    return (groups * scales.float()[..., None]).flatten(-2)
+    return format_of(codes).unpack(codes, inputs)
 
 
 def to_panels(runs: Tensor, lanes: int, panel: int) -> tuple[Tensor, Tensor]:
@@ -63,21 +43,3 @@ def as_words(codes: Tensor, inputs: int) -> Tensor:
 def to_quads(codes: Tensor, inputs: int) -> tuple[Packed, Tensor]:
     """Return the layout for the sparse kernel, and the sum of each output's weights."""
     return pack(as_words(codes, inputs)), to_integers(codes, inputs).sum(1, dtype=torch.int32)
-
-
-def derived(sources: Sequence[Tensor], purpose: Hashable, build: Callable[[], _Value]) -> _Value:
-    """Return what `build` returns, and keep it until a source changes or the first one is freed."""
-    first = sources[0]
-    known: dict[Any, Any] = _DERIVED.setdefault(first.untyped_storage(), {})
-    key = purpose, first.storage_offset(), first.shape
-    state = [(each.data_ptr(), each.is_inference() or each._version) for each in sources]
-    if key not in known or known[key][0] != state:
-        with torch.inference_mode(False), torch.no_grad():
-            known[key] = state, build()
-    value: _Value = known[key][1]
-    return value
-
-
-def forget_derived(source: Tensor) -> None:
-    """Drop what was derived from a tensor. Changes in inference mode don't show in its version."""
-    _DERIVED.pop(source.untyped_storage(), None)

@@ -10,19 +10,23 @@ import math
 from dataclasses import replace
 
 from torch import nn
+from torch.nn import functional as F
 
 from nni_compress.kernels.integer import operators, packing
-from nni_compress.kernels.integer.weight import QuantizedWeight
+from nni_compress.quantized.weight import QuantizedWeight
 
 
 def zero_blocks(weight: QuantizedWeight) -> float:
     """Return the share of the blocks of 1x4 weights that are all zero."""
-    words = packing.as_words(weight.codes, weight.inputs)
-    return 1 - int(words.count_nonzero()) / words.numel()
+    is_set = F.pad(weight.decoded() != 0, (0, -weight.inputs % packing.QUAD))
+    blocks = is_set.view(-1, packing.QUAD).any(1)
+    return 1 - int(blocks.count_nonzero()) / blocks.numel()
 
 
 def obstacle(weight: QuantizedWeight, layer: nn.Module | None = None) -> str | None:
     """Return the reason why the sparse kernel can't apply a weight, or None if it can."""
+    if type(weight.format) not in packing.FORMATS:
+        return f"the kernel doesn't have the format {weight.format.name}"
     if weight.mode.activations is None or weight.group_size is not None:
         return "it takes float inputs, and the sparse kernel for integers takes bytes"
     if weight.inputs > operators.MAX_INPUTS:
@@ -35,6 +39,6 @@ def obstacle(weight: QuantizedWeight, layer: nn.Module | None = None) -> str | N
 
 
 def set_sparse(weight: QuantizedWeight, is_sparse: bool) -> None:
-    """The sparse kernel always rounds its input, and always gives floats."""
-    changes = {"is_slower": False, "hands_on_bytes": False} if is_sparse else {}
+    """The sparse kernel always gives floats."""
+    changes = {"outputs_uint8": False} if is_sparse else {}
     weight.mode = replace(weight.mode, is_sparse=is_sparse, **changes)  # type: ignore[arg-type]

@@ -11,16 +11,15 @@ from torch import Tensor, nn
 
 from nni_compress.errors import warn
 from nni_compress.execution.models import clean_copy
-from nni_compress.execution.modes import disable_fused_paths
+from nni_compress.execution.modes import disable_fused_paths, is_differentiated
 from nni_compress.execution.sharding import is_sharded
 from nni_compress.execution.torch_private import has_hooks
-from nni_compress.kernels.native import is_differentiated
-from nni_compress.kernels.read_only import read_only
 from nni_compress.kernels.sparse import operators, packing
 from nni_compress.layers import obstacles
 from nni_compress.layers.adapter import (
     weights_of,
 )
+from nni_compress.quantized.read_only import read_only
 from nni_compress.surgery.edits import ReplaceModule, Surgery
 
 _Model = TypeVar("_Model", bound=nn.Module)

@@ -1,0 +1,40 @@
+"""How a quantised layer treats its activations."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+# The fields' names in saved models of version 2, and in pickles of that time. `is_slower` said that
+# one machine had no integer kernel for the layer, or a slow one.
+_FORMER_NAMES = {"is_slower": "is_optional", "hands_on_bytes": "outputs_uint8"}
+
+
+@dataclass(frozen=True)
+class Mode:
+    """These fields are stored in files and pickles, and none depends on a machine.
+
+    Attributes:
+        activations: "static" or "dynamic" if the input is rounded to bytes, and otherwise None.
+        is_optional: Whether that is only for speed. In a kind of layer that the integer
+            kernel lacks, torch then leaves its input as it is.
+        rounds_output: Whether the output is rounded to `output_range` too.
+        outputs_uint8: Whether the output may be `Deferred`, in `output_range`.
+        channels_last: Whether a convolution may return that memory format, which is faster.
+        is_sparse: Whether the product skips the blocks of 1x4 weights that are zero.
+    """
+
+    activations: str | None = None
+    is_optional: bool = False
+    rounds_output: bool = False
+    outputs_uint8: bool = False
+    channels_last: bool = True
+    is_sparse: bool = False
+
+    def __setstate__(self, state: Mapping[str, Any]) -> None:
+        vars(self).update(with_present_names(state))
+
+
+def with_present_names(stored: Mapping[str, Any]) -> dict[str, Any]:
+    return {_FORMER_NAMES.get(name, name): value for name, value in stored.items()}
