@@ -1,22 +1,18 @@
-"""Choosing how each layer treats its activations, by their measured error and speed."""
+"""Choosing how each layer treats its activations, by their measured error."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import partial
-from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from nni_compress.calibration.data import Calibration
-from nni_compress.kernels.integer import operators
-from nni_compress.kernels.integer.activations import own_ranges, range_of, rounded
-from nni_compress.kernels.integer.matrix import has_integer_kernel
+from nni_compress.kernels.backends import has_integer_kernel
 from nni_compress.layers.calls import LayerInput
 from nni_compress.layers.layout import Kind
-from nni_compress.profiling.timing import median_seconds
+from nni_compress.number_formats.int8 import Int8
+from nni_compress.quantized.activations import own_ranges, range_of, rounded
 from nni_compress.quantizers.flow import Flow, Operation
 from nni_compress.quantizers.noise import noise_at_outputs
 from nni_compress.quantizers.ranges import Inputs, halves_of
@@ -31,7 +27,6 @@ _TOTAL_ERROR = 0.05
 _STRENGTHS = (0.25, 0.5, 0.75)
 _ROOMS = (2.0, 1.4)  # a static range is made so much wider, if its noise stays negligible
 _LITTLE_WORK = 0.1  # of a model's multiply-adds
-_CLEARLY_SLOWER = 1.2
 
 
 def choose_activations(
@@ -42,14 +37,11 @@ def choose_activations(
     data: Calibration,
     *,
     has_data: bool,
-    is_for_onnx: bool,
 ) -> None:
-    """Set each target's mode, ranges and factors, from the `STATISTICS` of its layer.
+    """Set each target's mode, ranges and smoothing, from the `STATISTICS` of its layer.
 
     Args:
         has_data: Whether those come from calibration data, and not just from `dummy_input`.
-        is_for_onnx: Whether the result must be fast in onnxruntime, where a range for each token
-            costs time. In our kernel it costs none.
     """
     products = {target: flow.products_of(target.layer.ref.tensor) for target in targets}
     work = {target: sum(each.macs for each in found) for target, found in products.items()}
@@ -64,12 +56,13 @@ def choose_activations(
             continue
         is_free = asked == "auto" and target.types is None
         is_used_otherwise = flow.uses[id(target.layer.ref.tensor)] and not products[target]
-        if target.group_size is not None and is_free:
-            target.reasons.append("groups of weights take float inputs")
+        if is_free and not target.runtime.takes_bytes(target.format):
+            kind = "groups of" if target.format.group_size else target.format.name
+            target.reasons.append(f"{kind} weights take float inputs")
         elif is_used_otherwise and not target.is_stacked:
             target.reasons.append("its layer applies the weight in a way of its own")
         elif asked if target.types is None else "input" in target.types:
-            saves_time = is_for_onnx
+            saves_time = target.runtime.static_is_faster
             if target.is_convolution:  # on a pooled image, it has only a linear layer's work
                 is_pooled = all(each.positions == 1 for each in products[target])
                 saves_time = is_convolutional and not is_pooled
@@ -79,10 +72,15 @@ def choose_activations(
             elif is_free:
                 free.append(target)
     _limit_total_error(model, {target: work[target] for target in free}, data)
-    timings: dict[Any, bool] = {}
     for target in free:
-        if target.mode.activations and products[target]:
-            _check_speed(target, products[target][0], timings)
+        target.set_mode(is_optional=target.mode.activations is not None)
+        if (
+            target.mode.is_optional
+            and products[target]
+            and not _has_kernel(target, products[target][0])
+        ):
+            target.is_float_in_torch = True
+            target.reasons.append("no integer kernel for this kind of layer")
     for target in targets:
         _keep_output_range(target)
 
@@ -101,56 +99,62 @@ def _choose(target: Target, asked: str, *, saves_time: bool, has_data: bool) -> 
     can_judge = has_data and len(halves) == 2
     wants_range = asked == "static" or (asked == "auto" and saves_time and can_judge)
     is_static = wants_range and not layer.ref.is_tied
-    if can_judge and target.bits == 8 and not (target.is_convolution or target.is_stacked):
-        target.factors = _smoothing(inputs, halves, is_static=is_static)
-    target.error = inputs.error(target.factors, None)
+    if (
+        can_judge
+        and isinstance(target.format, Int8)
+        and not (target.is_convolution or target.is_stacked)
+    ):
+        target.smoothing = _smoothing(inputs, halves, is_static=is_static)
+    target.error = inputs.error(target.smoothing, None)
     if is_static:
-        needed, target.room = _room(inputs, halves, target.factors)
-        static_range = inputs.static_range(target.factors, target.room)
+        needed, target.room = _room(inputs, halves, target.smoothing)
+        static_range = inputs.static_range(target.smoothing, target.room)
         target.spare_room = target.room / needed
-        error = inputs.error(target.factors, static_range)
+        error = inputs.error(target.smoothing, static_range)
         if asked == "static" or error <= (_TOLERABLE if target.is_convolution else _NEARLY_EXACT):
             target.error, target.ranges["input_range"] = error, static_range
             target.set_mode(activations="static")
 
 
 def _smoothing(inputs: Inputs, halves: Sequence[Inputs], *, is_static: bool) -> Tensor | None:
-    """Return the best factors, if those from each half of the samples also help the other half."""
+    """Return the best smoothing, if that from each half of the samples helps the other half."""
 
     def noise(strength: float | None) -> float:
         total = 0.0
         for fitted, judged in (halves, halves[::-1]):
-            factors = None if strength is None else fitted.balancing_factors(strength)
-            static_range = judged.static_range(factors) if is_static else None
-            total += judged.error(factors, static_range) + judged.weight_error(factors)
+            smoothing = None if strength is None else fitted.balancing_factors(strength)
+            static_range = judged.static_range(smoothing) if is_static else None
+            total += judged.error(smoothing, static_range) + judged.weight_error(smoothing)
         return total
 
     if inputs.error(None, inputs.static_range(None) if is_static else None) <= _NEGLIGIBLE:
         return None
     least, strength = min((noise(each), each) for each in _STRENGTHS)
-    # Factors cost an ONNX file another pass, so they must at least halve the noise.
+    # Smoothing costs an ONNX file another pass, so it must at least halve the noise.
     return inputs.balancing_factors(strength) if 2 * least < noise(None) else None
 
 
-def _room(inputs: Inputs, halves: Sequence[Inputs], factors: Tensor | None) -> tuple[float, float]:
+def _room(
+    inputs: Inputs, halves: Sequence[Inputs], smoothing: Tensor | None
+) -> tuple[float, float]:
     """Return by how much a static range must exceed what was seen, and by how much it can.
 
     New samples may exceed all of it as far as one half exceeded the other. More is given where it
     costs next to nothing.
     """
-    steps = [float(each.static_range(factors)[0]) for each in halves]
+    steps = [float(each.static_range(smoothing)[0]) for each in halves]
     needed = min(max(steps) / min(steps), _ROOMS[0])
     for room in _ROOMS:
         if (
             room > needed
-            and inputs.error(factors, inputs.static_range(factors, room)) <= _NEGLIGIBLE
+            and inputs.error(smoothing, inputs.static_range(smoothing, room)) <= _NEGLIGIBLE
         ):
             return needed, room
     return needed, needed
 
 
 def _keep_floats(target: Target, reason: str) -> None:
-    target.factors, target.ranges = None, {}
+    target.smoothing, target.ranges = None, {}
     target.set_mode(activations=None)
     target.reasons.append(reason)
 
@@ -187,14 +191,14 @@ def _limit_total_error(model: nn.Module, work: dict[Target, int], data: Calibrat
 
 
 def _roundings(target: Target, received: LayerInput) -> dict[str, Tensor]:
-    factors = 1 if target.factors is None else target.factors
-    x = received.tensor * factors
+    smoothing = 1 if target.smoothing is None else target.smoothing
+    x = received.tensor * smoothing
     if not x.numel():
         return {}
     ranges = {"dynamic": own_ranges(x, -received.channel_dim)}
     if target.mode.activations == "static":
         ranges["static"] = target.ranges["input_range"]
-    return {way: rounded(x, each) / factors for way, each in ranges.items()}
+    return {way: rounded(x, each) / smoothing for way, each in ranges.items()}
 
 
 def _keep_output_range(target: Target) -> None:
@@ -208,48 +212,17 @@ def _keep_output_range(target: Target) -> None:
         target.set_mode(rounds_output=is_asked)
 
 
-def _check_speed(target: Target, product: Operation, timings: dict[Any, bool]) -> None:
-    """Let a layer compute in float if its integer form is slower, on its input in `dummy_input`."""
-    call = product.call
-    assert call is not None
-    if not operators.runs_on(call.weight.device):
-        reason = "no integer kernel for this device"
-    elif not has_integer_kernel(call, target.group_size):
-        reason = "no integer kernel for this kind of layer"
-    else:
-        key = call.weight.shape, call.input.tensor.shape, str(call.input.window)
-        if key not in timings:
-            timings[key] = _is_slower(target, product)
-        if not timings[key]:
-            return
-        reason = "float is faster"
-    target.set_mode(is_slower=True)
-    target.reasons.append(reason)
-
-
-def _is_slower(target: Target, product: Operation) -> bool:
-    if product.repeat is None:
-        return False
-    integers, scales = torch.ones_like(target.matrix()), torch.ones(target.layer.shape[0], 1)
-    weights = [target.quantized(integers, scales) for _ in range(2)]
-    weights[1].mode = replace(target.mode, is_slower=True)
-    with torch.no_grad():
-        calls = [partial(product.repeat, weight) for weight in weights]
-        with_integers, with_floats = median_seconds(calls, 0.005, scales.device)
-    return with_integers > _CLEARLY_SLOWER * with_floats
+def _has_kernel(target: Target, product: Operation | None) -> bool:
+    call = product.call if product else None
+    return call is not None and has_integer_kernel(call, target.format)
 
 
 def chain_convolutions(targets: Sequence[Target], flow: Flow) -> None:
     """Let a convolution hand on bytes where only a ReLU lies between it and the next one."""
 
     def runs_on_bytes(target: Target, product: Operation | None) -> bool:
-        return (
-            product is not None
-            and product.name == "conv2d"
-            and product.call is not None
-            and has_integer_kernel(product.call, target.group_size)
-            and target.mode.in_torch is not None
-        )
+        is_image = product is not None and product.name == "conv2d"
+        return is_image and target.mode.activations is not None and _has_kernel(target, product)
 
     products = {target: flow.only_product(target.layer.ref.tensor) for target in targets}
     convolutions = {
@@ -263,4 +236,4 @@ def chain_convolutions(targets: Sequence[Target], flow: Flow) -> None:
         wanted = None if reader is None else reader.ranges.get("input_range")
         if wanted is not None and wanted[1] == 0:
             target.ranges["output_range"] = wanted
-            target.set_mode(hands_on_bytes=True)
+            target.set_mode(outputs_uint8=True)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,13 +11,13 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from nni_compress.calibration.lockstep import LayerMode
-from nni_compress.execution.batches import fresh_example, map_tensors, run_example, tensors_in
+from nni_compress.execution.batches import fresh_example, run_example, tensors_in
 from nni_compress.execution.modes import evaluating, unfused_attention
 from nni_compress.execution.outputs import output_tensors
-from nni_compress.kernels.integer.proxy import PRODUCTS
 from nni_compress.layers.adapter import parse_call
 from nni_compress.layers.calls import LayerCall
 from nni_compress.layers.per_channel import running_affine
+from nni_compress.quantized.proxy import PRODUCTS
 
 
 @dataclass(eq=False)
@@ -28,7 +27,6 @@ class Operation:
     Attributes:
         readers: The operations that read its result. The model's output counts as one.
         call: Its arguments, if it is a linear layer or a convolution.
-        repeat: Runs such a call again with another weight.
         macs: The multiply-adds of such a call.
         positions: For a convolution, how many each image of its output has.
     """
@@ -37,7 +35,6 @@ class Operation:
     readers: list[Operation] = field(default_factory=list)
     norm: nn.Module | None = None
     call: LayerCall | None = None
-    repeat: Callable[[Any], Any] | None = None
     macs: int = 0
     positions: int = 1
 
@@ -101,12 +98,7 @@ class Flow(LayerMode):
             return result
         operation = Operation(name)
         if name in PRODUCTS and (call := parse_call(name, args, kwargs)) is not None:
-
-            def repeat(weight: Any) -> Any:
-                given = map_tensors(lambda t: weight if t is call.weight else t, (args, kwargs))
-                return func(*given[0], **given[1])
-
-            operation.call, operation.repeat = call, repeat
+            operation.call = call
             outputs = max(1, call.outputs.size(call.weight.shape))
             operation.macs = result.numel() * call.weight.numel() // outputs
             operation.positions = result.shape[call.input.channel_dim :][1:].numel()

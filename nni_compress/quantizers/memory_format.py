@@ -10,8 +10,8 @@ from torch import nn
 
 from nni_compress.errors import ConfigError
 from nni_compress.execution.modes import evaluating
-from nni_compress.kernels.integer.swapping import places_of_weights
-from nni_compress.kernels.integer.weight import QuantizedWeight
+from nni_compress.quantized.swapping import places_of_weights
+from nni_compress.quantized.weight import QuantizedWeight
 from nni_compress.surgery.check import blame
 from nni_compress.surgery.probes import Probe
 
@@ -35,7 +35,7 @@ def settle_memory_format(model: nn.Module, probes: Sequence[Probe]) -> None:
                     raise ConfigError(
                         f"once quantised, {blame(error, model)}; exclude that layer in config_list"
                     ) from error
-                weight.mode = replace(weight.mode, channels_last=False, hands_on_bytes=False)
+                weight.mode = replace(weight.mode, channels_last=False, outputs_uint8=False)
 
 
 def _failure(model: nn.Module, probe: Probe) -> ConfigError | None:

@@ -22,10 +22,10 @@ from nni_compress.execution.models import LocalHook, clean_copy, unwrap
 from nni_compress.execution.modes import outside_inference_mode
 from nni_compress.execution.ranks import Ranks
 from nni_compress.execution.sharding import refuse_sharded
-from nni_compress.kernels.integer.points import RoundActivation
-from nni_compress.kernels.integer.swapping import make_quantized
 from nni_compress.layers.obstacles import refuse_quantized
 from nni_compress.profiling.fidelity import measure_fidelity
+from nni_compress.quantized.points import RoundActivation
+from nni_compress.quantized.swapping import make_quantized
 from nni_compress.quantizers.choice import chain_convolutions
 from nni_compress.quantizers.flow import Flow
 from nni_compress.quantizers.folding import fold_norms
@@ -51,8 +51,8 @@ class QATQuantizer(steps.StepListener):
 
     Args:
         config_list: Selects layers, and may give them `quant_types` (by default `weight` and
-            `input`), `quant_bits`, `group_size` and `quant_start_step`. An entry without `weight`
-            rounds only activations, and may select any module, such as a ReLU.
+            `input`), `quant_bits` or `format`, `group_size` and `quant_start_step`. An entry
+            without `weight` rounds only activations, of any module, such as a ReLU.
         optimizer: The one whose steps count. By default that is any which trains the model.
         dummy_input: Lets `convert` fold norms, check the result and time it.
 
@@ -199,11 +199,9 @@ class QATQuantizer(steps.StepListener):
 
         weights = {}
         for target in targets:
-            simulation = self._simulations[name := target.layer.tensor_fqn]
-            integers, scales = simulation.integers_and_scales(simulation.target.layer.stored)
-            scales = scales * gains[name][:, None] if name in gains else scales
-            integers = target.grid().legal(integers, simulation.target.matrix())
-            weights[name] = target.quantized(integers, scales)
+            codes, scales, _ = self._simulations[name := target.layer.tensor_fqn].rounded()
+            scales = target.format.rescaled(scales, gains[name]) if name in gains else scales
+            weights[name] = target.quantized(codes, scales)
         make_quantized(twin, weights)
         fidelity = None
         if example is None:  # then we can't try whether the model takes the faster memory format

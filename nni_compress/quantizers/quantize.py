@@ -20,16 +20,17 @@ from nni_compress.execution.modes import outside_inference_mode
 from nni_compress.execution.offloading import is_offloaded
 from nni_compress.execution.self_edits import after_own_edits
 from nni_compress.execution.sharding import refuse_sharded
-from nni_compress.kernels.integer.points import stop_rounding
-from nni_compress.kernels.integer.swapping import make_quantized, with_floats
 from nni_compress.kernels.sparse.layers import as_dense
 from nni_compress.layers.obstacles import refuse_quantized
 from nni_compress.profiling.fidelity import Fidelity, measure_fidelity
+from nni_compress.quantized.points import stop_rounding
+from nni_compress.quantized.swapping import make_quantized, with_floats
 from nni_compress.quantizers.recipe import Recipe
 from nni_compress.quantizers.report import QuantizeReport, WeightChoice, build_report, choices_of
 from nni_compress.quantizers.safeguards import Outcome, check_static_ranges
 from nni_compress.quantizers.targets import BITS, GROUP_SIZE, check_config, find_targets
 from nni_compress.rounders.base import WeightRounder, find_rounder
+from nni_compress.runtimes import find_runtime
 from nni_compress.support.files import PathLike
 from nni_compress.support.progress import reporting
 from nni_compress.surgery import probes
@@ -39,7 +40,6 @@ from nni_compress.surgery.report import Result
 _Model = TypeVar("_Model", bound=nn.Module)
 
 ACTIVATIONS = ("auto", "dynamic", "static")
-_SETTINGS = ("bits", "group_size", "activations", "rounder", "has_data")  # stored in a `folder`
 
 
 @reporting("quantising")
@@ -57,27 +57,33 @@ def quantize(
     forward: Forward | None = None,
     validation: Iterable[Any] | None = None,
     folder: PathLike | None = None,
+    runtime: str = "torch",
+    format: str | None = None,
 ) -> Result[_Model, QuantizeReport]:
     """Return a copy of the model that holds integers and computes with them, and a report.
 
     Args:
-        dummy_input: An input of the size that you will use, on which the layers are timed.
+        dummy_input: An input of the size that you will use, on which the result is timed.
         calibration: Unlabelled batches, as for `Pruner.compress`, with a few hundred samples.
         bits: Of the weights: 8 or 4. Embeddings, and the heads of language models, keep 8.
         group_size: The number of inputs that share a scale. By default that is all of an output's
             at 8 bits, and 64 at 4 bits. Where it doesn't divide the width, a smaller one is used.
         activations: "dynamic" rounds each token or image to bytes in its own range, "static" in
             one from the calibration data, and None leaves them floats. "auto" chooses for each
-            layer, by its error and its speed.
+            layer, by its error and by what the runtime is fast at.
         algorithm: "nearest", "gptq", "refit", or a `WeightRounder`. "auto" is "refit" if there is
             calibration data, and otherwise "nearest". Should the data make the model worse on
             held-out batches, "auto" goes without it.
-        config_list: Selects layers, and may give them `quant_bits`, `quant_types` and `group_size`.
+        config_list: Selects layers, and may give them `quant_bits` or `format`, `quant_types` and
+            `group_size`.
         forward: `forward(model, batch)` runs one batch and returns the outputs.
         validation: Unlabelled batches on which `report.fidelity` is measured. Without them, one in
             eight of the calibration batches is held out for that.
         folder: Where to write each block when it is finished, for a model that doesn't fit in
             memory. The result reads its blocks from there, and a second call resumes there.
+        runtime: Where the result will run: "torch" or "onnxruntime". It decides which formats and
+            which kinds of activations pay.
+        format: The weights' format by name, in place of `bits`: "int8" or "int4".
 
     Examples:
         >>> model = nn.Sequential(nn.Linear(64, 256), nn.ReLU(), nn.Linear(256, 10))
@@ -89,7 +95,10 @@ def quantize(
     values.check(group_size, GROUP_SIZE, "group_size")
     if activations is not None:
         values.check(activations, values.one_of(ACTIVATIONS), "activations")
-    entries = check_config(config_list)
+    entries, deployed_on = check_config(config_list), find_runtime(runtime)
+    kind = deployed_on.find_format(bits, format)
+    if format is not None and bits not in (8, kind.bits):
+        raise ConfigError(f"format={format!r} and bits={bits} contradict each other; give one")
     if is_our_choice := algorithm == "auto":
         algorithm = "nearest" if calibration is None else "refit"
     rounder = find_rounder(algorithm)
@@ -105,7 +114,9 @@ def quantize(
     check_dummy_input(dummy_input)
     example = probes.with_noise(dummy_input)
     data = split_data(example, calibration, validation, forward)
-    recipe = Recipe(bits, group_size, activations, rounder, has_data=calibration is not None)
+    recipe = Recipe(
+        deployed_on, kind, group_size, activations, rounder, has_data=calibration is not None
+    )
 
     notes = []
     if folder is not None or is_offloaded(dense):
@@ -180,8 +191,9 @@ def _by_block(
         )
         return model, list(map(asdict, choices_of(targets)))
 
-    settings = {key: getattr(recipe, key) for key in _SETTINGS} | {"config_list": entries}
-    model, rows, fidelity = blocks.run(compress, folder, settings)
+    model, rows, fidelity = blocks.run(
+        compress, folder, recipe.settings() | {"config_list": entries}
+    )
     return make_quantized(model, {}), [WeightChoice(**row) for row in rows], fidelity
 
 

@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from nni_compress.calibration.statistic import Source, Statistic, StatisticKinds, finite_statistic
-from nni_compress.kernels.integer.activations import own_ranges, range_of, rounded
 from nni_compress.layers.weight import LayerWeight
+from nni_compress.quantized.activations import own_ranges, range_of, rounded
 
 _VALUES = 1 << 17  # about how many of a layer's inputs are kept for each half, in whole rows
 _MANY = 32  # outputs or samples, from which their mean is worth taking out

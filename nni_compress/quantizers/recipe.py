@@ -11,7 +11,8 @@ from torch import nn
 from nni_compress.calibration.data import Calibration
 from nni_compress.calibration.hook_stream import calibrate
 from nni_compress.config.entries import Entry
-from nni_compress.kernels.integer.swapping import make_quantized
+from nni_compress.number_formats.base import Format
+from nni_compress.quantized.swapping import make_quantized
 from nni_compress.quantizers.choice import chain_convolutions, choose_activations
 from nni_compress.quantizers.flow import Flow
 from nni_compress.quantizers.folding import fold_norms
@@ -20,6 +21,7 @@ from nni_compress.quantizers.ranges import STATISTICS
 from nni_compress.quantizers.rounding import round_weights
 from nni_compress.quantizers.targets import Target, check_finite, find_targets
 from nni_compress.rounders.base import WeightRounder
+from nni_compress.runtimes import Runtime
 from nni_compress.support.progress import Progress
 from nni_compress.surgery import probes
 
@@ -30,15 +32,14 @@ class Recipe:
 
     Attributes:
         has_data: Whether there is calibration data, and not just `dummy_input` in its place.
-        is_for_onnx: Whether its time in onnxruntime counts, and not that in torch.
     """
 
-    bits: int
+    runtime: Runtime
+    format: type[Format]
     group_size: int | None
     activations: str | None
     rounder: WeightRounder
     has_data: bool
-    is_for_onnx: bool = False
 
     def apply(
         self,
@@ -55,32 +56,40 @@ class Recipe:
         if may_copy:
             foldable = [each.layer for each in targets if "output" not in (each.types or ())]
             model, _ = fold_norms(model, foldable, example, checks)
-        targets, flow = (
-            find_targets(model, entries, self.bits, self.group_size),
+        targets = find_targets(model, entries, self.format, self.group_size, self.runtime)
+        flow, usual = (
             Flow(model, example),
+            self.format(self.group_size or self.format.default_group_size),
         )
-        # Beside groups of weights, which take floats, a head alone would gain little from bytes.
-        is_grouped = self.activations == "auto" and (self.bits == 4 or self.group_size is not None)
+        # If all other layers take floats, rounding only the head's input would save little time.
+        is_grouped = self.activations == "auto" and not self.runtime.takes_bytes(usual)
         for target in targets:
             if is_grouped and target.types is None and target.is_table:
                 target.types = ["weight"]
         with Progress("measuring the activations"):
             if layers := [target.layer for target in targets if self._needs_sample(target)]:
                 calibrate(model, layers, STATISTICS, data, must_reach=False)
-            options = {"has_data": self.has_data, "is_for_onnx": self.is_for_onnx}
-            choose_activations(model, targets, self.activations, flow, data, **options)
+            choose_activations(model, targets, self.activations, flow, data, has_data=self.has_data)
             chain_convolutions(targets, flow)
         del flow
         weights = round_weights(model, targets, self.rounder, data if self.has_data else None)
         settle_memory_format(make_quantized(model, weights), checks)
         return model, targets
 
+    def settings(self) -> dict[str, Any]:
+        """Return what a folder of blocks records. Version 1 knew only the bits."""
+        own = {
+            key: getattr(self, key) for key in ("group_size", "activations", "rounder", "has_data")
+        }
+        is_usual = self.runtime.name == "torch" and self.format in self.runtime.formats.values()
+        others = {} if is_usual else {"runtime": self.runtime.name, "format": self.format.name}
+        return {"bits": self.format.bits} | own | others
+
     def _needs_sample(self, target: Target) -> bool:
         """Tell whether a layer has activations to round, or a bias to correct."""
         if target.types is not None:
             rounds = len(target.types) > 1
         else:
-            rounds = (
-                target.group_size is None if self.activations == "auto" else bool(self.activations)
-            )
+            is_auto = self.activations == "auto"
+            rounds = self.runtime.takes_bytes(target.format) if is_auto else bool(self.activations)
         return target.layer.is_matrix and (rounds or target.layer.bias_ref is not None)

@@ -81,17 +81,17 @@ class QuantizeReport(Rows[WeightChoice]):
 
 
 def choices_of(targets: Sequence[Target]) -> list[WeightChoice]:
-    return [
-        WeightChoice(t.layer.label, t.bits, t.group_size, t.mode.in_torch, t.error, _note(t))
-        for t in targets
-    ]
+    return list(map(_choice_of, targets))
 
 
-def _note(target: Target) -> str:
-    smoothed = [] if target.factors is None else ["outliers moved into the weights"]
-    is_float_here = target.mode.is_slower and target.mode.activations
-    in_onnx = [f"{target.mode.activations} in an ONNX file"] if is_float_here else []
-    return "; ".join([*smoothed, *target.reasons, *in_onnx])
+def _choice_of(target: Target) -> WeightChoice:
+    format, activations, notes = target.format, target.mode.activations, list(target.reasons)
+    if target.smoothing is not None:
+        notes.insert(0, "outliers moved into the weights")
+    if target.is_float_in_torch:
+        activations, notes = None, [*notes, f"{activations} in an ONNX file"]
+    label, note = target.layer.label, "; ".join(notes)
+    return WeightChoice(label, format.bits, format.group_size, activations, target.error, note)
 
 
 def build_report(

@@ -13,8 +13,8 @@ from nni_compress.calibration.sequential import calibrate_in_order
 from nni_compress.errors import ConfigError
 from nni_compress.execution.precision import full_precision
 from nni_compress.execution.tensors import TensorRef, index_tensors
-from nni_compress.kernels.integer.weight import QuantizedWeight
 from nni_compress.layers.weight import LayerWeight
+from nni_compress.quantized.weight import QuantizedWeight
 from nni_compress.quantizers.ranges import halves_of
 from nni_compress.quantizers.targets import Target
 from nni_compress.rounders.base import Rounded, WeightRounder
@@ -100,19 +100,20 @@ def _round(
 ) -> tuple[QuantizedWeight, dict[TensorRef, Tensor]]:
     layer, matrix, grid = target.layer, target.matrix(), target.grid()
     with full_precision(matrix.device):
-        integers, scales, biases = Rounded(*rounder.round(matrix.clone(), grid, layer))
-        groups = matrix.shape[1] // (grid.group_size or matrix.shape[1])
-        if (integers.shape, scales.shape) != (matrix.shape, (len(matrix), groups)):
+        codes, scales, biases = Rounded(*rounder.round(matrix.clone(), grid, layer))
+        shape = len(matrix), *grid.scales(matrix[:1]).shape[1:]
+        if (codes.shape, scales.shape) != (matrix.shape, shape):
             raise ConfigError(
                 f"for {layer.label!r}, {type(rounder).__name__} must return integers of "
-                f"{list(matrix.shape)} and scales of {[len(matrix), groups]}, and not "
-                f"{list(integers.shape)} and {list(scales.shape)}"
+                f"{list(matrix.shape)} and scales of {list(shape)}, and not "
+                f"{list(codes.shape)} and {list(scales.shape)}"
             )
-        if not (integers.isfinite().all() and scales.isfinite().all()):
+        if not (codes.isfinite().all() and scales.isfinite().all()):
             raise ConfigError(f"{type(rounder).__name__} gave NaN or infinity for {layer.label!r}")
-        integers, scales = grid.legal(integers.float(), matrix), scales.float()
+        scales = scales.float()
+        codes = grid.legal(codes.float(), scales, matrix)
         if biases is None and means is not None and layer.bias_ref is not None:
-            shift = _mean_error(layer, matrix - integers * grid.steps(scales), means)
+            shift = _mean_error(layer, matrix - grid.values(codes, scales), means)
             bias = layer.bias_ref.tensor.detach()
             biases = {layer.bias_ref: (bias + shift).to(bias)}
-    return target.quantized(integers, scales), dict(biases or {})
+    return target.quantized(codes, scales), dict(biases or {})

@@ -12,8 +12,8 @@ from dataclasses import dataclass, replace
 from torch import nn
 
 from nni_compress.calibration.data import Split
-from nni_compress.kernels.integer.swapping import places_of_weights
 from nni_compress.profiling.fidelity import Fidelity, distance_of, measure_fidelity
+from nni_compress.quantized.swapping import places_of_weights
 from nni_compress.quantizers.targets import Target
 
 _TIE = 1.05  # an error within this factor of the plain method's may be larger by chance alone
@@ -46,7 +46,7 @@ def check_static_ranges(outcome: Outcome, plain: Outcome, dense: nn.Module, data
     before = {weight: weight.mode for weight in places_of_weights(outcome.model)}
     for weight in before:
         activations = "dynamic" if weight in static else weight.mode.activations
-        weight.mode = replace(weight.mode, activations=activations, hands_on_bytes=False)
+        weight.mode = replace(weight.mode, activations=activations, outputs_uint8=False)
     dynamic = measure_fidelity(outcome.model, dense, data.held_out, data.source)
     is_clipped = not distance_of(outcome.fidelity) <= _CLIPPED * distance_of(dynamic)
     if not is_clipped and outcome.is_no_worse_than(plain):

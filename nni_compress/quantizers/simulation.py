@@ -10,19 +10,23 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim.adam import adam
 from torch.utils.hooks import RemovableHandle
 
 from nni_compress.errors import ConfigError
 from nni_compress.execution.models import LocalHook
 from nni_compress.execution.precision import full_precision
 from nni_compress.execution.tensors import Place
-from nni_compress.kernels.integer.activations import range_of, round_through, rounded
-from nni_compress.kernels.integer.points import SIDES
-from nni_compress.kernels.integer.proxy import Run, WeightProxy
 from nni_compress.layers.calls import LayerCall
+from nni_compress.number_formats.int4 import Int4
+from nni_compress.quantized.activations import range_of, rounded
+from nni_compress.quantized.points import SIDES
+from nni_compress.quantized.proxy import Run, WeightProxy
 from nni_compress.quantizers.targets import Target
+from nni_compress.rounders.base import Rounded
 
-_RATE, _BETAS = 2e-3, (0.9, 0.99)
+_ADAM: dict[str, Any] = {"lr": 2e-3, "beta1": 0.9, "beta2": 0.99, "eps": 1e-20, "weight_decay": 0}
+_ADAM |= {"amsgrad": False, "maximize": False}
 
 
 class Learned:
@@ -43,11 +47,12 @@ class Learned:
 
     @torch.no_grad()
     def update(self, gradient: Tensor) -> None:
-        self._moments, self._steps = self._moments.to(self.value.device), self._steps + 1
-        gradient, corrected = gradient.to(self.value.device), []
-        for moment, term, beta in zip(self._moments, (gradient, gradient**2), _BETAS, strict=True):
-            corrected.append(moment.lerp_(term, 1 - beta) / (1 - beta**self._steps))
-        self.value -= _RATE * corrected[0] / (corrected[1].sqrt() + 1e-20)
+        """Take a step by torch's function, since an `Optimizer` would set off our own hooks."""
+        self._moments = self._moments.to(self.value.device)
+        first, second = ([each] for each in self._moments)
+        tensors = [self.value], [gradient.to(self.value.device)], first, second
+        adam(*tensors, [], [torch.tensor(float(self._steps))], foreach=False, **_ADAM)
+        self._steps += 1
 
     def state_dict(self) -> dict[str, Any]:
         value, moments = (each.detach().cpu().clone() for each in (self.value, self._moments))
@@ -127,28 +132,38 @@ class Simulation(Ranges):
         self.target = target
         target.set_mode(activations="static" if "input" in sides else None)
         self._grid = target.grid()
-        if target.bits == 4:  # at 8 bits, clipping gains nothing
+        # At eight bits clipping gains nothing, and other formats have more than a scale to learn.
+        if isinstance(target.format, Int4):
             self.learned["weight"] = Learned(tuple(self._grid.scales(target.matrix()).shape))
 
-    def integers_and_scales(self, weight: Tensor) -> tuple[Tensor, Tensor]:
-        """Round a weight, which is in the layer's own layout."""
-        if self._grid.neighbours and self._grid.neighbours[0][0].device != weight.device:
-            self._grid = self.target.grid()
-        grid, matrix = self._grid, self.target.layer.outputs_first(weight).flatten(1).float()
-        scales = grid.scales(matrix.detach())
-        if "weight" in self.learned:
-            scales = scales * self.learned["weight"].factor(scales.device)
-            scales = grid.storable(scales.detach()) + (scales - scales.detach())
-        # The gradient of a group of zeros would be divided by a scale of nearly zero.
-        steps = grid.steps(scales.where(scales > 1e-30, 1))
-        return round_through((matrix / steps).clamp(grid.low - 0.49, grid.high + 0.49)), scales
+    def scales(self, matrix: Tensor) -> Tensor:
+        format, scales = self.target.format, self._grid.scales(matrix.detach())
+        if not isinstance(format, Int4):
+            return scales
+        scales = scales * self.learned["weight"].factor(scales.device)
+        return format.storable(scales.detach()) + (scales - scales.detach())
+
+    def rounded(self) -> Rounded:
+        """Return the layer's weight as it is simulated now."""
+        scales = self.scales(matrix := self.target.matrix())
+        return Rounded(self._grid.legal(self._grid.nearest(matrix, scales), scales, matrix), scales)
 
     def weight(self, stored: Tensor) -> Tensor:
+        """Round a weight that is in the layer's own layout, with gradients straight through."""
         if not self.is_active:
             return stored
+        matrix, format = (
+            self.target.layer.outputs_first(stored).flatten(1).float(),
+            self.target.format,
+        )
         with full_precision(stored.device):
-            integers, scales = self.integers_and_scales(stored)
-            matrix = integers * self._grid.steps(scales.where(scales > 1e-30, 1))
+            scales = self.scales(matrix)
+            steps, offsets = self._grid.steps(scales), self._grid.offsets(scales)
+            # The gradient of a group of zeros would be divided by a scale of nearly zero.
+            steps = steps.where(steps.abs() > 1e-30, 1)
+            ends = format.levels(torch.tensor([format.low, format.high])).tolist()
+            x = ((matrix - offsets) / steps).clamp(ends[0] - 0.49, ends[1] + 0.49)
+            matrix = (format.levels(format.round(x.detach())) + (x - x.detach())) * steps + offsets
         layer = self.target.layer
         shape = layer.outputs_first(stored).shape
         return layer.layout.outputs.restore(matrix.view(shape)).to(stored.dtype)

@@ -6,7 +6,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from nni_compress.calibration.regression import has_room_for_hessian
@@ -15,24 +14,28 @@ from nni_compress.config.entries import SELECTORS, Entry, check_list, check_sele
 from nni_compress.config.resolve import SelectionError, resolve
 from nni_compress.errors import ConfigError, inside
 from nni_compress.execution.tensors import Place, index_tensors, join
-from nni_compress.kernels.integer import packing
-from nni_compress.kernels.integer.matrix import Mode
 from nni_compress.kernels.integer.operators import GROUP_MULTIPLE
-from nni_compress.kernels.integer.weight import QuantizedWeight
 from nni_compress.layers.adapter import adapter_for, weights_of
 from nni_compress.layers.layout import Kind, StackedAxis
 from nni_compress.layers.weight import LayerWeight
-from nni_compress.rounders.grid import Grid, neighbours_in
+from nni_compress.number_formats.base import FORMATS, Format
+from nni_compress.quantized.mode import Mode
+from nni_compress.quantized.weight import QuantizedWeight
+from nni_compress.rounders.grid import Grid
+from nni_compress.runtimes import RUNTIMES, Runtime
 
 TYPES = ("weight", "input", "output")
-_GROUP_SIZE, _SMALLEST_GROUP = 64, 16
+_SMALLEST_GROUP = 16
 _SMALL_HESSIAN = 1 << 25  # elements
 
 
 def _bits(value: Any) -> int:
-    if isinstance(value, int) and value in (4, 8):
+    known = sorted(
+        {bits for runtime in RUNTIMES.values() for bits in runtime.formats}, reverse=True
+    )
+    if isinstance(value, int) and value in known:
         return value
-    raise values.expected("8 or 4")
+    raise values.expected(" or ".join(map(str, known)))
 
 
 def _types(value: Any) -> list[str]:
@@ -47,12 +50,13 @@ def _weight_bits(value: Any) -> int:
     return _bits(value.get("weight", 8))
 
 
-BITS = values.Value(_bits)
+BITS, FORMAT = values.Value(_bits), values.one_of(FORMATS)
 GROUP_SIZE = values.Value(lambda size: size if size is None else values.integer(2).clean(size))
 _KEYS = SELECTORS | {
     "exclude": values.FLAG,
     "quant_types": values.Value(_types),
     "quant_bits": values.Value(_weight_bits),
+    "format": FORMAT,
     "quant_start_step": values.integer(0),
     "group_size": GROUP_SIZE,
 }
@@ -69,20 +73,22 @@ class Target:
         room: How many times wider a static range is than what calibration showed.
         spare_room: The factor of `room` that the calibration data didn't ask for.
         error: The share of its output's energy that rounding its input adds as noise.
+        is_float_in_torch: Whether only other runtimes round its input.
         reasons: What the report says of the choices.
     """
 
     layer: LayerWeight
-    bits: int
-    group_size: int | None
+    format: Format
+    runtime: Runtime
     types: list[str] | None
     is_table: bool
     mode: Mode = field(default_factory=Mode)
-    factors: Tensor | None = None
+    smoothing: Tensor | None = None
     ranges: dict[str, Tensor] = field(default_factory=dict)
     room: float = 1.0
     spare_room: float = 1.0
     error: float | None = None
+    is_float_in_torch: bool = False
     reasons: list[str] = field(default_factory=list)
 
     @property
@@ -108,7 +114,7 @@ class Target:
         """Return the parameter as it would be with each weight rounded by itself."""
         grid, matrix = self.grid(), self.matrix()
         scales = grid.scales(matrix)
-        return self.layer.as_parameter(grid.nearest(matrix, scales) * grid.steps(scales))
+        return self.layer.as_parameter(grid.values(grid.nearest(matrix, scales), scales))
 
     def set_mode(self, **changes: Any) -> None:
         self.mode = replace(self.mode, **changes)
@@ -118,22 +124,21 @@ class Target:
         return self.layer.weight.flatten(1).float()
 
     def grid(self) -> Grid:
-        shape, device = self.layer.shape, self.layer.ref.tensor.device
-        is_depthwise = shape[1] == 1 and self.layer.groups > 1
-        can_overflow = self.bits == 8 and self.group_size is None and not is_depthwise
-        pairs = neighbours_in(shape, device) if can_overflow and self.mode.activations else []
-        return Grid(self.bits, self.group_size, self.factors, pairs)
+        rounds = self.mode.activations is not None
+        constraint = self.runtime.constraint(self.format, self.layer) if rounds else None
+        return Grid(self.format, self.smoothing, constraint)
 
-    def quantized(self, integers: Tensor, scales: Tensor) -> QuantizedWeight:
-        tensor, short = self.layer.ref.tensor, scales.to(torch.bfloat16)
+    def quantized(self, codes: Tensor, scales: Tensor) -> QuantizedWeight:
+        tensor = self.layer.ref.tensor
         return QuantizedWeight(
             tensor.shape,
             self.layer.layout.outputs,
             tensor.dtype,
+            self.format,
             self.mode,
-            codes=packing.to_codes(integers, self.bits),
-            scales=short if self.group_size and short.float().equal(scales) else scales,
-            factors=self.factors,
+            codes=self.format.pack(codes),
+            scales=self.format.pack_parameters(scales),
+            factors=self.smoothing,
             **{name: each.clone() for name, each in self.ranges.items()},
         )
 
@@ -162,9 +167,16 @@ def is_for_activations(entry: Entry) -> bool:
 
 
 def find_targets(
-    model: nn.Module, entries: list[Entry], bits: int = 8, group_size: int | None = None
+    model: nn.Module,
+    entries: list[Entry],
+    format: type[Format] | None = None,
+    group_size: int | None = None,
+    runtime: Runtime = RUNTIMES["torch"],
 ) -> list[Target]:
-    """Return a target for each weight that is selected and can be quantised."""
+    """Return a target for each weight that is selected and can be quantised.
+
+    The format and the group size are for those whose entry has none. Tables keep eight bits.
+    """
     tensors, kinds = index_tensors(model), {Kind.FILTERS, Kind.TABLE}
     base = {"op_types": ["default"]} if all(e.get("exclude") for e in entries) else None
     targets, head = [], _untied_head(model)
@@ -184,11 +196,14 @@ def find_targets(
         # Tables and their heads lose much at four bits.
         is_table = any(layout.kind is Kind.TABLE for layout in layouts.values())
         is_table |= place.module is head
-        own_bits = entry.get("quant_bits", 8 if is_table else bits)
-        default = _GROUP_SIZE if own_bits == 4 else None
+        if format is None or is_table or entry.keys() & {"quant_bits", "format"}:
+            kind = runtime.find_format(entry.get("quant_bits", 8), entry.get("format"))
+        else:
+            kind = format
+        default = kind.default_group_size
         asked = entry.get("group_size", (None if is_table else group_size) or default)
         size = _fitting_group(layer.shape[1:].numel(), asked)
-        targets.append(Target(layer, own_bits, size, entry.get("quant_types"), is_table))
+        targets.append(Target(layer, kind(size), runtime, entry.get("quant_types"), is_table))
         if size != asked and asked != default:
             targets[-1].reasons.append(f"groups of {asked} don't divide its width")
     if not targets:

@@ -17,9 +17,9 @@ from nni_compress.execution.modes import outside_inference_mode
 from nni_compress.execution.self_edits import after_own_edits
 from nni_compress.formats.onnx.verify import require_onnx
 from nni_compress.formats.quantized import placeholder
-from nni_compress.kernels.integer.swapping import with_floats
 from nni_compress.layers.obstacles import refuse_quantized
 from nni_compress.profiling.unhandled import unhandled_weights
+from nni_compress.quantized.swapping import with_floats
 from nni_compress.search.candidates import CandidateBuilder
 from nni_compress.search.feedback import within_budgets
 from nni_compress.search.findings import HeldOut, build_report, first_pruning

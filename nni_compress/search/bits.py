@@ -9,11 +9,11 @@ import numpy as np
 from nni_compress.config.entries import Entry
 from nni_compress.execution.batches import device_of
 from nni_compress.execution.tensors import TensorRef
-from nni_compress.kernels.integer import operators
 from nni_compress.maskers.plan import Plan
 from nni_compress.quantizers.recipe import Recipe
 from nni_compress.quantizers.targets import Target, find_targets
 from nni_compress.rounders import NearestRounder, RefitRounder
+from nni_compress.runtimes import find_runtime
 from nni_compress.search.method import (
     Bundle,
     Counts,
@@ -30,7 +30,6 @@ from nni_compress.support.progress import progress
 from nni_compress.surgery.probes import with_noise
 
 _FOUR_BITS: Entry = {"op_types": ["default"], "quant_bits": 4}
-_SCALE_BITS = 16
 _REFIT_GAIN = 0.25  # about what `refit` leaves of the error of rounding to the nearest
 
 
@@ -50,8 +49,10 @@ class BitsDimension(SearchDimension):
         return np.array([0, 4])
 
     def axes(self) -> Iterator[tuple[TensorRef, Hashable, float]]:
-        size = self.target.group_size
-        yield self.target.layer.ref, self.unit, 1 - _SCALE_BITS / 4 / size if size else 1.0
+        target, inputs = self.target, self.target.layer.shape[1:].numel()
+        wide = target.runtime.formats[self.size]().row_bytes(inputs)
+        # A cut of four is half of the units.
+        yield target.layer.ref, self.unit, 2 * (1 - target.format.row_bytes(inputs) / wide)
 
 
 class Bits(Method):
@@ -65,7 +66,7 @@ class Bits(Method):
         """Without the kernel, integers are slower than floats, and more would have to be cut."""
         goal = subject.goal
         is_for_speed = "latency" in goal.kinds and "bytes" not in goal.kinds
-        is_slower = goal.runtime == "torch" and not operators.runs_on(device_of(subject.dense))
+        is_slower = not find_runtime(goal.runtime).gains_from_integers(device_of(subject.dense))
         return cls.name in goal.methods and not (is_for_speed and is_slower)
 
     def __init__(self, subject: Subject) -> None:
@@ -95,8 +96,8 @@ class Bits(Method):
         data = self.subject.calibration
         data = work.calibration or data.with_batches(list(data.batches)[:1])
         rounder = RefitRounder() if work.calibration else NearestRounder()
-        is_for_onnx = self.subject.goal.runtime == "onnxruntime"
-        recipe = Recipe(8, None, "auto", rounder, has_data=True, is_for_onnx=is_for_onnx)
+        runtime = find_runtime(self.subject.goal.runtime)
+        recipe = Recipe(runtime, runtime.formats[8], None, "auto", rounder, has_data=True)
         example = with_noise(self.subject.dummy_input)
         work.model, _ = recipe.apply(work.model.eval(), entries, example, data)
         return True

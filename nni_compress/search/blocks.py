@@ -7,6 +7,7 @@ from typing import ClassVar
 from nni_compress.kernels.sparse import operators
 from nni_compress.kernels.sparse.layers import is_candidate
 from nni_compress.pruners.compile_sparse import compile_sparse
+from nni_compress.runtimes import find_runtime
 from nni_compress.search.bits import Bits
 from nni_compress.search.dimensions import BlockDimension
 from nni_compress.search.method import Cuts, Method, Predict, Subject, Work
@@ -24,7 +25,7 @@ class Blocks(PruningMethod):
     def is_wanted(cls, subject: Subject) -> bool:
         goal, has_kernel = subject.goal, operators.KERNEL is not None
         is_allowed = cls.name in goal.methods and Bits.is_wanted(subject) and has_kernel
-        return is_allowed and "latency" in goal.kinds and goal.runtime == "torch"
+        return is_allowed and "latency" in goal.kinds and find_runtime(goal.runtime).skips_zeros
 
     def __init__(self, subject: Subject) -> None:
         super().__init__(subject)

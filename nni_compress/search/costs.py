@@ -17,8 +17,6 @@ from nni_compress.execution.batches import device_of, fresh_example, run_example
 from nni_compress.execution.modes import evaluating, unfused_attention
 from nni_compress.execution.tensors import TensorRef, index_tensors, join
 from nni_compress.formats.quantized import placeholder
-from nni_compress.kernels.integer.swapping import with_floats
-from nni_compress.kernels.integer.weight import QuantizedWeight
 from nni_compress.layers.adapter import (
     kind_of,
 )
@@ -26,6 +24,8 @@ from nni_compress.layers.layout import Kind
 from nni_compress.profiling.macs import counting_macs
 from nni_compress.profiling.profile import count_nonzeros, each_parameter
 from nni_compress.profiling.timing import clock
+from nni_compress.quantized.swapping import with_floats
+from nni_compress.quantized.weight import QuantizedWeight
 from nni_compress.search.method import Floats
 
 TIMED_SECONDS = 2.0

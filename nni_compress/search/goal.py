@@ -8,6 +8,7 @@ from typing import Any
 
 from nni_compress.config import values
 from nni_compress.errors import ConfigError
+from nni_compress.runtimes import RUNTIMES
 
 KINDS = ("macs", "params", "nonzeros", "latency", "bytes")
 METHODS = ("width", "depth", "sparsity", "quantize")
@@ -15,7 +16,7 @@ _OPTIONS = {
     "max_drop": (values.number(0), None),
     "round_to": (values.integer(1), None),
     "uniform": (values.FLAG, False),
-    "runtime": (values.one_of(["torch", "onnxruntime"]), "torch"),
+    "runtime": (values.one_of(RUNTIMES), "torch"),
     "minimize": (values.one_of(["params", "bytes", "macs", "latency"]), "params"),
     "distill_steps": (values.integer(0), 0),
 }

@@ -5,32 +5,22 @@ from __future__ import annotations
 import itertools
 import math
 import statistics
-import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator
-from functools import cached_property, partial
-from pathlib import Path
-from tempfile import TemporaryDirectory
+from functools import cached_property
 from typing import Any
 
-import torch
 from torch import nn
 
-from nni_compress.errors import ConfigError
-from nni_compress.execution.batches import to_device
-from nni_compress.formats.onnx.export import write_onnx
-from nni_compress.formats.onnx.subject import named_inputs
-from nni_compress.formats.onnx.verify import Session
 from nni_compress.formats.quantized import placeholder
 from nni_compress.formats.save import to_file
-from nni_compress.kernels.integer.swapping import with_floats
 from nni_compress.profiling.macs import count_macs
 from nni_compress.profiling.profile import count_nonzeros, each_parameter
-from nni_compress.profiling.timing import latencies_ms, median_seconds
+from nni_compress.quantized.swapping import with_floats
+from nni_compress.runtimes.base import Timer, find_runtime
 from nni_compress.search import costs
 
-_CPU = torch.device("cpu")
-_SECOND_OPINIONS = 6
+_RETIMINGS = 6
 
 
 class CostMeter:
@@ -41,7 +31,7 @@ class CostMeter:
     """
 
     def __init__(self, dense: nn.Module, dummy_input: Any, runtime: str = "torch") -> None:
-        self._dense, self._input, self._runtime = dense, dummy_input, runtime
+        self._dense, self._input, self._runtime = dense, dummy_input, find_runtime(runtime)
         self._totals: dict[str, int] = {}
 
     def share(self, model: nn.Module, kind: str, limit: float = math.inf) -> float:
@@ -50,7 +40,7 @@ class CostMeter:
             ratios = (after / before for before, after in self._latencies(model))
             if (first := next(ratios)) <= limit:
                 return first
-            return statistics.median([first, *itertools.islice(ratios, _SECOND_OPINIONS)])
+            return statistics.median([first, *itertools.islice(ratios, _RETIMINGS)])
         if kind not in self._totals:
             self._totals[kind] = self._total(self._dense, kind)
         return self._total(model, kind) / max(1, self._totals[kind])
@@ -70,26 +60,8 @@ class CostMeter:
 
     def _latencies(self, model: nn.Module) -> Iterator[list[float]]:
         """Yield the times of the dense model and of this one, measured afresh each time."""
-        calls = [] if self._runtime == "torch" else [self._dense_in_onnx, self._in_onnx(model)]
-        while True:
-            if calls:
-                yield median_seconds(calls, costs.TIMED_SECONDS, _CPU)
-            else:
-                yield latencies_ms([self._dense, model], self._input, costs.TIMED_SECONDS)
+        return iter(self._timing(model), None)
 
     @cached_property
-    def _dense_in_onnx(self) -> Callable[[], object]:
-        return self._in_onnx(self._dense)
-
-    def _in_onnx(self, model: nn.Module) -> Callable[[], object]:
-        with TemporaryDirectory() as folder, warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            try:
-                # A draft's outputs may be little but noise, on which no two runtimes agree.
-                file = Path(folder, "model.onnx")
-                write_onnx(model, self._input, file, is_compared=model is self._dense)
-            except RuntimeError as error:
-                raise ConfigError(
-                    f'runtime="onnxruntime" needs the model as ONNX, but {error}'
-                ) from error
-            return partial(Session(file, set()).run, named_inputs(to_device(self._input, _CPU)))
+    def _timing(self) -> Callable[[nn.Module], Timer]:
+        return self._runtime.timing(self._dense, self._input, costs.TIMED_SECONDS)

@@ -16,6 +16,8 @@ from nni_compress.execution.models import unwrap
 from nni_compress.execution.modes import outside_inference_mode
 from nni_compress.layers.obstacles import refuse_quantized
 from nni_compress.maskers.plan import Plan
+from nni_compress.number_formats.int4 import Int4
+from nni_compress.number_formats.int8 import Int8
 from nni_compress.quantizers.targets import check_config, find_targets
 from nni_compress.search.curves import measure_curves
 from nni_compress.search.dimensions import find_search_space
@@ -146,9 +148,11 @@ def _rounding_curves(
     model: nn.Module, calibration: Calibration, config_list: ConfigList | None
 ) -> Iterator[Curve]:
     probe = Probe(model, calibration)
-    for target in progress(find_targets(model, check_config(config_list), 4), "rounding", "layer"):
+    for target in progress(
+        find_targets(model, check_config(config_list), Int4), "rounding", "layer"
+    ):
         layer, errors = target.layer, [0.0]
-        for each in (replace(target, bits=8, group_size=None), target):
+        for each in (replace(target, format=Int8()), target):
             plan = Plan()
             plan.values[layer.ref] = each.nearest_values()
             errors.append(probe.error(plan))
