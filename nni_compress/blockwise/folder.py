@@ -105,9 +105,8 @@ class BlockFolder:
             return check.difference(old, new) <= self._tolerance
 
         exact = {"settings": self._settings, "details": self._details}
-        if other := [
-            k for kind, own in exact.items() for k in own if stored[kind].get(k) != own[k]
-        ]:
+        pairs = [(stored[kind], own) for kind, own in exact.items()]
+        if other := [k for old, new in pairs for k in new | old if old.get(k) != new.get(k)]:
             return other
         if not is_near(stored["witness"], self._witness):
             return ["model"]

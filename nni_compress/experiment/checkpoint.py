@@ -27,8 +27,8 @@ from nni_compress.pruners.mask_set import held_masks, hold
 from nni_compress.support.files import read_tensors, write_tensors
 
 FORMAT = "nni_compress.checkpoint"
-VERSION = 2
-_MANIFEST_VERSIONS = {1: 1, 2: 2}  # the version of a model's manifest, by that of the checkpoint
+VERSION = 3
+_MANIFEST_VERSIONS = {1: 1, 2: 2, 3: 3}  # that of a model's manifest, by that of the checkpoint
 
 
 @dataclass

@@ -11,7 +11,6 @@ from nni_compress.formats import quantized
 from nni_compress.formats.manifest import dense_shapes
 from nni_compress.formats.model_file import read_model_file
 from nni_compress.graph.analysis import analyse
-from nni_compress.kernels.integer.packing import to_integers
 from nni_compress.profiling.profile import profile
 from nni_compress.support.tables import format_table
 
@@ -26,7 +25,7 @@ def describe_file(path: Path) -> str:
         dtype, numbers = entry.get("dtype", str(parts[0].dtype).removeprefix("torch.")), parts[0]
         if entry["coding"] == quantized.CODING:
             weight = quantized.decode(entry, file.parts_of(name))
-            dtype, numbers = f"int{weight.bits}", to_integers(weight.codes, weight.inputs)
+            dtype, numbers = weight.format.name, weight.decoded()
         rows.append(
             [
                 " = ".join([name, *entry.get("tied", [])]),

@@ -14,7 +14,8 @@ from nni_compress.errors import ConfigError, KeyPath, format_path, inside
 from nni_compress.experiment import user_code
 from nni_compress.experiment.sections import Spec, reference_in, section, without_empty
 from nni_compress.quantizers.quantize import ACTIVATIONS
-from nni_compress.quantizers.targets import BITS, GROUP_SIZE
+from nni_compress.quantizers.targets import BITS, FORMAT, GROUP_SIZE
+from nni_compress.runtimes import RUNTIMES
 from nni_compress.search.goal import KEYS, check_goal
 
 # The keys of a prune stage that are passed on to the pruner, which validates them itself.
@@ -154,6 +155,7 @@ def _auto(given: Any, path: KeyPath, folder: Path) -> Spec:
 def _quantize(given: Any, path: KeyPath, folder: Path) -> Spec:
     keys = {"bits": BITS, "group_size": GROUP_SIZE, "algorithm": values.TEXT}
     keys |= {"config_list": _ENTRIES, "calibration": values.integer(1)}
+    keys |= {"format": FORMAT, "runtime": values.one_of(RUNTIMES)}
     spec = section(given, keys | {"activations": values.one_of([*ACTIVATIONS, "float"])}, path)
     if ":" in spec.get("algorithm", ""):
         spec["algorithm"] = user_code.locate_attribute(spec["algorithm"], folder)

@@ -12,10 +12,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from nni_compress.errors import ConfigError
 from nni_compress.execution.tensors import TensorRef, index_tensors, join
-from nni_compress.kernels.integer import packing
-from nni_compress.kernels.integer.weight import QuantizedWeight
-from nni_compress.rounders.grid import Grid
+from nni_compress.number_formats.integer import SymmetricInteger
+from nni_compress.quantized.weight import QuantizedWeight
 
 _PACKED, _BYTES = "pack-quantized", "int-quantized"
 _DYNAMIC = {"num_bits": 8, "type": "int", "symmetric": False, "strategy": "token", "dynamic": True}
@@ -85,10 +85,12 @@ def _encode(
     weight: QuantizedWeight, ref: TensorRef, *, may_pack: bool
 ) -> tuple[dict[str, Any], dict[str, Tensor]]:
     """Return a weight's scheme, and its tensors by their names in the layer."""
-    integers, scales = packing.to_integers(weight.codes, weight.inputs).cpu(), weight.scales.cpu()
+    format, integers, scales = weight.format, weight.unpacked().cpu(), weight.scales.cpu()
+    if not isinstance(format, SymmetricInteger):
+        raise ConfigError(f"the folder has no layout for the format {format.name}; use save")
     if weight.factors is not None:
-        grid, matrix = Grid(weight.bits, weight.group_size), weight.dequantized().float().cpu()
-        integers = grid.nearest(matrix, scales := grid.scales(matrix)).to(torch.int8)
+        matrix = weight.dequantized().float().cpu()
+        integers = format.encode(matrix, scales := format.fit(matrix)).to(torch.int8)
     # transformers can't load a table or a tied weight that is packed.
     is_table = ref.is_tied or isinstance(ref.places[0].module, nn.Embedding)
     rounds_input = weight.mode.activations is not None and weight.factors is None and not is_table
@@ -106,15 +108,15 @@ def _encode(
     }
     if not is_packed:
         return scheme, {"weight": integers, "weight_scale": scales}
-    packed, shape = _packed(integers, weight.bits), torch.tensor(integers.shape)
+    packed, shape = _packed(integers, format), torch.tensor(integers.shape)
     return scheme, {"weight_packed": packed, "weight_scale": scales, "weight_shape": shape}
 
 
-def _packed(integers: Tensor, bits: int) -> Tensor:
+def _packed(integers: Tensor, format: SymmetricInteger) -> Tensor:
     """Return int32 that hold each integer plus half the range, the first in the lowest bits."""
-    padded = F.pad(integers, (0, -integers.shape[1] % (32 // bits)))
-    signs = 0x88 if bits == 4 else 0x80
-    return (packing.to_codes(padded, bits).view(torch.uint8) ^ signs).contiguous().view(torch.int32)
+    padded = F.pad(integers, (0, -integers.shape[1] % (32 // format.bits)))
+    signs = 0x88 if format.bits == 4 else 0x80
+    return (format.pack(padded).view(torch.uint8) ^ signs).contiguous().view(torch.int32)
 
 
 def _has_layout(module: nn.Module) -> bool:

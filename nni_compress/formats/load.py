@@ -16,12 +16,12 @@ from nni_compress.formats import coding, quantized
 from nni_compress.formats.fit_check import MisfitError, check_fit
 from nni_compress.formats.manifest import Manifest, dense_shapes, edits_of
 from nni_compress.formats.model_file import ModelFile, read_model_file
-from nni_compress.kernels.integer.points import RoundActivation
-from nni_compress.kernels.integer.swapping import make_quantized
-from nni_compress.kernels.integer.weight import QuantizedWeight
 from nni_compress.kernels.sparse import layers as sparse
 from nni_compress.layers.obstacles import refuse_quantized
 from nni_compress.layers.per_channel import running_affine
+from nni_compress.quantized.points import RoundActivation
+from nni_compress.quantized.swapping import make_quantized
+from nni_compress.quantized.weight import QuantizedWeight
 from nni_compress.support.files import PathLike
 from nni_compress.surgery import history
 from nni_compress.surgery.edits import (

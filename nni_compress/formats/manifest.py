@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from schema import And, Optional, Or, Schema
+from schema import And, Optional, Or, Schema, SchemaError
 
 from nni_compress.formats import coding, quantized
 
-VERSION = 2
-VERSIONS = (1, 2)
+VERSION = 3
+VERSIONS = (1, 2, 3)
 
 Manifest = dict[str, Any]
 
@@ -43,7 +43,7 @@ _EDITS: list[Any] = [
 ]
 _PLAIN = _TENSOR | {Optional("dtype"): coding.STORED_AS.__contains__}
 _QUANTIZED = _TENSOR | quantized.schema_of_entry(_PLAIN)
-_VERSION_2 = Schema(
+_VERSION_3 = Schema(
     {
         "tensors": {Optional(str): Or(_PLAIN, _QUANTIZED)},
         "layers": {Optional(str): str},
@@ -67,7 +67,7 @@ def read_manifest(stored: Any, version: int) -> Manifest:
     """Validate a manifest, and return it in today's version. A wrong one raises `SchemaError`."""
     if version == 1:
         return _from_version_1(_VERSION_1.validate(stored))
-    return _VERSION_2.validate(stored)  # type: ignore[no-any-return]
+    return _VERSION_3.validate(_from_version_2(stored) if version == 2 else stored)  # type: ignore[no-any-return]
 
 
 def edits_of(manifest: Mapping[str, Any], kind: str) -> list[dict[str, Any]]:
@@ -78,6 +78,18 @@ def edits_of(manifest: Mapping[str, Any], kind: str) -> list[dict[str, Any]]:
 def dense_shapes(manifest: Mapping[str, Any]) -> dict[str, list[int] | None]:
     """Return the dense model's shape of each resized tensor, or None for a bias that was added."""
     return {edit["name"]: edit["dense"] for edit in edits_of(manifest, "resize_tensor")}
+
+
+def _from_version_2(old: Any) -> Manifest:
+    """Version 2 differs only in the entries of quantised weights."""
+    try:
+        tensors = {
+            name: quantized.from_version_2(entry) if entry["coding"] == quantized.CODING else entry
+            for name, entry in old["tensors"].items()
+        }
+    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
+        raise SchemaError(repr(error)) from None
+    return {**old, "tensors": tensors}
 
 
 def _from_version_1(old: Manifest) -> Manifest:

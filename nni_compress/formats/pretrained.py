@@ -18,12 +18,12 @@ from nni_compress.execution.sharding import refuse_sharded
 from nni_compress.formats.compressed_tensors import Layout, lay_out
 from nni_compress.formats.destination import Destination
 from nni_compress.formats.quantized import placeholder
-from nni_compress.kernels.integer.swapping import places_of_weights, with_floats
-from nni_compress.kernels.integer.weight import QuantizedWeight
 from nni_compress.kernels.sparse.layers import as_dense
 from nni_compress.layers.config_sizes import ConfigSizes, shapes_of
 from nni_compress.layers.obstacles import has_unmerged_lora
 from nni_compress.layers.pretrained import is_pretrained, own_config, pretrained_parts
+from nni_compress.quantized.swapping import places_of_weights, with_floats
+from nni_compress.quantized.weight import QuantizedWeight
 from nni_compress.support.extras import require
 from nni_compress.support.files import PathLike, staging_folder
 from nni_compress.support.progress import reporting

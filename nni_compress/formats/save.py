@@ -19,13 +19,13 @@ from nni_compress.execution.torch_private import (
 )
 from nni_compress.formats import coding, quantized
 from nni_compress.formats.model_file import ModelFile
-from nni_compress.kernels.integer.points import rounded_sides
-from nni_compress.kernels.integer.swapping import places_of_weights, with_floats
 from nni_compress.kernels.sparse.layers import as_dense, sparse_names
 from nni_compress.layers.adapter import (
     standard_type,
 )
 from nni_compress.layers.dropped import DroppedBranch
+from nni_compress.quantized.points import rounded_sides
+from nni_compress.quantized.swapping import places_of_weights, with_floats
 from nni_compress.support.files import PathLike
 from nni_compress.surgery import history
 

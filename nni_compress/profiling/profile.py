@@ -17,13 +17,12 @@ from nni_compress.execution.modes import (
 from nni_compress.execution.offloading import is_offloaded, offloaded_tensors
 from nni_compress.formats.quantized import placeholder
 from nni_compress.formats.save import to_file
-from nni_compress.kernels.integer.packing import to_integers
-from nni_compress.kernels.integer.swapping import places_of_weights, with_floats
-from nni_compress.kernels.integer.weight import QuantizedWeight
 from nni_compress.kernels.sparse.layers import as_dense
 from nni_compress.profiling.macs import count_macs
 from nni_compress.profiling.timing import latencies_ms
 from nni_compress.profiling.unhandled import unhandled_weights
+from nni_compress.quantized.swapping import places_of_weights, with_floats
+from nni_compress.quantized.weight import QuantizedWeight
 from nni_compress.support.progress import reporting
 from nni_compress.support.tables import Rows, format_table
 
@@ -147,5 +146,5 @@ def each_parameter(model: nn.Module) -> Iterator[tuple[str, Tensor | QuantizedWe
 
 
 def count_nonzeros(value: Tensor | QuantizedWeight) -> int:
-    tensor = value if isinstance(value, Tensor) else to_integers(value.codes, value.inputs)
+    tensor = value if isinstance(value, Tensor) else value.decoded()
     return int(tensor.count_nonzero())

@@ -16,9 +16,6 @@ from nni_compress.execution.batches import fresh_example, run_example
 from nni_compress.execution.models import clean_copy, unwrap
 from nni_compress.execution.modes import evaluating, outside_inference_mode, unfused_attention
 from nni_compress.kernels.integer import skipping
-from nni_compress.kernels.integer.deferred import settled
-from nni_compress.kernels.integer.swapping import places_of_weights
-from nni_compress.kernels.integer.weight import QuantizedWeight
 from nni_compress.kernels.native import thread_pool
 from nni_compress.kernels.sparse import operators
 from nni_compress.kernels.sparse.layers import (
@@ -30,6 +27,9 @@ from nni_compress.kernels.sparse.layers import (
     own_behaviour,
 )
 from nni_compress.profiling.timing import latencies_ms, median_seconds
+from nni_compress.quantized.deferred import materialize
+from nni_compress.quantized.swapping import places_of_weights
+from nni_compress.quantized.weight import QuantizedWeight
 from nni_compress.support.progress import reporting
 from nni_compress.support.tables import Rows, format_table
 from nni_compress.surgery.report import Result
@@ -158,7 +158,7 @@ def _inputs_of(
 
     def note(module: nn.Module, args: tuple[Any, ...]) -> None:
         if args and not (x := args[0]).is_nested:
-            x = settled(x)
+            x = materialize(x)
             seen[module].append(examples.setdefault((x.shape, x.stride(), x.dtype), x))
 
     with ExitStack() as stack, evaluating(model), unfused_attention():

@@ -23,8 +23,9 @@ from nni_compress.formats.onnx.axes import DynamicAxes, subject_of
 from nni_compress.formats.onnx.cache import cached_subjects
 from nni_compress.formats.onnx.verify import require_onnx
 from nni_compress.formats.onnx.writer import ExportError, Written, write_checked
-from nni_compress.kernels.integer.swapping import places_of_weights
 from nni_compress.kernels.sparse.layers import as_dense
+from nni_compress.number_formats.integer import SymmetricInteger
+from nni_compress.quantized.swapping import places_of_weights
 from nni_compress.support.files import PathLike, files_in, publish, staging_folder
 from nni_compress.support.progress import reporting
 from nni_compress.surgery.probes import with_noise
@@ -107,6 +108,14 @@ def write_onnx(
         raise ConfigError(f"can't write {str(path)!r}: it is a folder; name a file")
     if cache and forward is not None:
         raise ConfigError("cache=True calls the model in its own way; leave forward out")
+    if others := {
+        w.format.name
+        for w in places_of_weights(unwrap(model))
+        if not isinstance(w.format, SymmetricInteger)
+    }:
+        raise ConfigError(
+            f'ONNX has no form for {min(others)}; quantise with runtime="onnxruntime"'
+        )
     twin = clean_copy(as_dense(unwrap(model))).cpu().eval()
     example = fresh_example(twin, with_noise(dummy_input))
     dtypes = {p.dtype for p in twin.parameters() if p.is_floating_point()}

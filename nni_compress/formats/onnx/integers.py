@@ -15,14 +15,13 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from nni_compress.execution.modes import is_tracing
-from nni_compress.kernels.integer import packing
-from nni_compress.kernels.integer.activations import LARGEST_BYTE
-from nni_compress.kernels.integer.matrix import IntegerMatrix
-from nni_compress.kernels.integer.proxy import Run
-from nni_compress.kernels.integer.swapping import places_of_weights
-from nni_compress.kernels.integer.weight import QuantizedWeight
 from nni_compress.layers.calls import LayerCall
 from nni_compress.layers.layout import Axis
+from nni_compress.quantized.activations import LARGEST_BYTE
+from nni_compress.quantized.matrix import QuantizedMatrix
+from nni_compress.quantized.proxy import Run
+from nni_compress.quantized.swapping import places_of_weights
+from nni_compress.quantized.weight import QuantizedWeight
 
 BLOCKS_OPSET = 21  # the first that has blocks and 4-bit integers
 _LARGEST_BIAS = 1 << 30  # in units of the input's step times the weight's scale
@@ -63,12 +62,12 @@ def _dequantize(integers: Tensor, scales: Tensor, axis: int, *zeros: Tensor) -> 
     return _node("DequantizeLinear", [integers, scales, *zeros], compute, axis=axis)
 
 
-class _OnnxMatrix(IntegerMatrix):
+class _OnnxMatrix(QuantizedMatrix):
     """Its `codes` are int8 whatever its bits, and its `scales` are float32."""
 
     constants: dict[str, Tensor]
 
-    def blank(self) -> IntegerMatrix:
+    def blank(self) -> QuantizedMatrix:
         part = _OnnxMatrix()
         part.constants = {k: v for k, v in self.constants.items() if k.endswith(("step", "zero"))}
         return part
@@ -140,10 +139,10 @@ class _OnnxWeight(_OnnxMatrix, nn.Module):
     def __init__(self, weight: QuantizedWeight, bias: Tensor | None) -> None:
         super().__init__()
         self.shape, self.outputs, self.inputs = weight.shape, weight.outputs, weight.inputs
-        self.mode, self.like = weight.mode, weight.like
-        codes, scales = packing.to_integers(weight.codes, weight.inputs), weight.scales.float()
+        self.format, self.mode, self.like = weight.format, weight.mode, weight.like
+        codes, scales = weight.unpacked(), weight.scales.float()
         tensors = {"codes": codes.contiguous(), "scales": scales, "factors": weight.factors}
-        self.input_range = weight.input_range if weight.mode.activations == "static" else None
+        self.input_range = weight.static_range
         self.output_range = weight.output_range
         # A token that has been divided by its peak lies between -1 and 1.
         ranges = {"input": self.input_range, "output": self.output_range}

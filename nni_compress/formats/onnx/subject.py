@@ -11,8 +11,8 @@ from torch import Tensor, nn
 
 from nni_compress.execution.batches import Forward, arguments, call_model, map_tensors, tensors_in
 from nni_compress.execution.outputs import output_tensors
-from nni_compress.kernels.integer.points import rounded_sides
-from nni_compress.kernels.integer.swapping import places_of_weights
+from nni_compress.quantized.points import rounded_sides
+from nni_compress.quantized.swapping import places_of_weights
 
 Tensors = dict[str, Tensor]
 Sizes = dict[str, int]  # by the name of the axis
