@@ -56,7 +56,6 @@ def test_the_defaults_work_in_each_precision(name, dtype):
     model, batches = with_batches(name)
     batches = map_tensors(lambda t: t.to(GPU, dtype if t.is_floating_point() else None), batches)
     result = nc.quantize(model.to(GPU, dtype), batches[0], batches[:5])
-    assert "no integer kernel for this device" in str(result.report)
     for each in (result.model, nc.dequantize(result.model)):
         outputs = zoo.run(each, batches[5])
         assert (outputs.dtype, devices_of(each)) == (dtype, {"cuda"})

@@ -7,12 +7,16 @@ from hypothesis import strategies as st
 from torch.nn import functional as F
 
 from nni_compress.kernels import native
-from nni_compress.kernels.integer import operators, packing
-from nni_compress.kernels.integer.activations import own_ranges
-from nni_compress.rounders.grid import Grid, neighbours_in
+from nni_compress.kernels.integer import operators
+from nni_compress.number_formats.int4 import Int4
+from nni_compress.number_formats.int8 import Int8
+from nni_compress.quantized.activations import own_ranges
+from nni_compress.rounders.grid import Grid
+from nni_compress.runtimes.pair_limit import PairLimit
 
 SETS = native.usable_sets(operators.KERNEL)
 pytestmark = pytest.mark.skipif(not SETS, reason="there is no kernel here")
+FORMATS = {4: Int4(), 8: Int8()}
 UNIT = torch.tensor([1.0, 0.0])
 
 
@@ -29,13 +33,13 @@ def _each_instruction_set(request):
 
 def integers(shape, bits=8):
     """Random weights that reach the limits of their grid."""
-    grid = Grid(bits, neighbours=neighbours_in(shape, "cpu"))
-    drawn = torch.randint(-2 * grid.high, 2 * grid.high, shape).flatten(1).float()
-    return grid.legal(drawn, drawn)
+    format = FORMATS[bits]
+    drawn = torch.randint(-2 * format.high, 2 * format.high, shape).flatten(1).float()
+    return PairLimit(shape).enforced(format.round(drawn)).to(torch.int8)
 
 
 def product(x, weight, window=(), output_range=None, input_range=UNIT, bias=None, bits=8):
-    codes, scales = packing.to_codes(weight, bits), torch.ones(len(weight), 1)
+    codes, scales = FORMATS[bits].pack(weight), torch.ones(len(weight), 1)
     return operators.integer_product(
         x, codes, window, output_range, scales, bias, None, input_range
     )
@@ -67,11 +71,8 @@ def test_a_convolution_is_exact(channels, outputs, kernel, stride, dilation, bef
 
 @pytest.mark.parametrize("sign", [1, -1])
 def test_the_largest_bytes_do_not_saturate_in_sixteen_bits(sign):
-    grid, weight = (
-        Grid(8, neighbours=neighbours_in((4, 64), "cpu")),
-        torch.full((4, 64), sign * 1.0),
-    )
-    rounded = grid.legal(grid.nearest(weight, scales := grid.scales(weight)), weight)
+    grid, weight = Grid(Int8(), constraint=PairLimit((4, 64))), torch.full((4, 64), sign * 1.0)
+    rounded = grid.legal(grid.nearest(weight, scales := grid.scales(weight)), scales, weight)
     y = product(torch.full((7, 64), 255.0), rounded) * scales.T
     torch.testing.assert_close(y, torch.full((7, 4), sign * 255.0 * 64), rtol=0.01, atol=0)
 
@@ -115,7 +116,7 @@ def test_float_inputs_meet_the_exact_weights(tokens, vectors, groups, outputs, i
     bits, inputs = 4 if is_narrow else 8, 16 * vectors * groups
     weight, scales = integers((outputs, inputs), bits), torch.randint(1, 4, (outputs, groups))
     x, bias = torch.randint(-9, 9, (tokens, inputs)), torch.randint(99, (outputs,))
-    codes = packing.to_codes(weight, bits)
+    codes = FORMATS[bits].pack(weight)
     y = operators.expanded_product(x.float(), codes, scales.bfloat16(), bias.float())
     assert y.long().equal(x @ (weight * scales.repeat_interleave(16 * vectors, 1)).T + bias)
 

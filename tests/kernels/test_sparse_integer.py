@@ -13,11 +13,11 @@ from torch import nn
 import nni_compress as nc
 from nni_compress.formats import quantized
 from nni_compress.kernels import native
-from nni_compress.kernels.integer import operators, packing
-from nni_compress.kernels.integer.swapping import places_of_weights
+from nni_compress.kernels.integer import operators
 from nni_compress.kernels.sparse import operators as sparse
+from nni_compress.quantized.swapping import places_of_weights
 from tests import zoo
-from tests.kernels.test_integer import integers
+from tests.kernels.test_integer import FORMATS, integers
 from tests.kernels.test_sparse import network
 from tests.support import assert_same, named
 
@@ -57,7 +57,7 @@ def test_the_kernel_is_exact(instructions, shape, density, bits):
         torch.randint(-300, 300, (tokens, inputs)),
     )
     others = torch.ones(outputs, 1), None, None, torch.tensor([1.0, zero])
-    y = product(x.float(), packing.to_codes(weight, bits), others, instructions, True)
+    y = product(x.float(), FORMATS[bits].pack(weight), others, instructions, True)
     assert y.equal((x.clamp(-zero, 255 - zero) @ weight.long().T).float())
 
 
@@ -67,7 +67,7 @@ def test_the_kernel_is_exact(instructions, shape, density, bits):
 @given(SHAPES, st.booleans(), st.booleans(), st.booleans())
 def test_it_gives_the_dense_kernels_output(instructions, shape, has_bias, has_factors, is_static):
     tokens, inputs, outputs = shape
-    codes, x = packing.to_codes(in_blocks(outputs, inputs, 0.2), 8), torch.randn(tokens, inputs)
+    codes, x = in_blocks(outputs, inputs, 0.2), torch.randn(tokens, inputs)
     x[5:6, -1], x[20:21, 0] = torch.nan, torch.inf
     others = (
         torch.rand(outputs, 1) / 100,

@@ -57,7 +57,7 @@ def test_a_layer_is_close_to_its_float_form_and_the_same_without_the_kernel(
     nc.save(model, tmp_path / "model")
     assert nc.load(build(), tmp_path / "model")(x).equal(expected)
     monkeypatch.setattr(operators, "INSTRUCTIONS", None)
-    assert error(model(x), expected) < (3e-3 if name == "attention" else 1e-5)
+    assert error(copy.deepcopy(model)(x), expected) < (3e-3 if name == "attention" else 1e-5)
 
 
 @pytest.mark.parametrize("name", LAYERS)

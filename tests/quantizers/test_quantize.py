@@ -8,8 +8,6 @@ import torch
 from torch import nn
 
 import nni_compress as nc
-from nni_compress.kernels.integer import operators
-from nni_compress.quantizers import choice
 from tests import zoo
 from tests.quantizers.support import error, modes, quantized
 from tests.support import assert_same, cnn, default, mlp, named, snapshot, traces_of_pruning
@@ -90,20 +88,10 @@ class TestOwnRounder:
 
 
 class TestChoices:
-    @pytest.fixture(autouse=True)
-    def _integers_are_fast(self, monkeypatch):
-        if operators.INSTRUCTIONS is None:
-            pytest.skip("there is no kernel here")
-        monkeypatch.setattr(choice, "median_seconds", lambda *_: [1, 2])
-
-    def test_convolutions_are_static_and_linear_layers_dynamic(self, monkeypatch):
+    def test_convolutions_are_static_and_linear_layers_dynamic(self):
         result = quantized(cnn(), (4, 5, 5), activations="auto", algorithm="refit")
         assert modes(result) == {"conv1": "static", "conv2": "static", "fc": "dynamic"}
         assert set(modes(nc.quantize(cnn(), torch.randn(2, 4, 5, 5))).values()) == {"dynamic"}
-        monkeypatch.setattr(choice, "median_seconds", lambda *_: [2, 1])
-        result = quantized(cnn(), (4, 5, 5), activations="auto", algorithm="refit")
-        assert set(modes(result).values()) == {None}
-        assert next(iter(result.report)).note == "float is faster; static in an ONNX file"
 
     @pytest.mark.filterwarnings("ignore:the quantised model is badly damaged")
     @torch.no_grad()

@@ -9,6 +9,7 @@ import torch
 import nni_compress as nc
 from nni_compress.cli import main
 from nni_compress.experiment.commands import load_experiment
+from nni_compress.kernels.integer import operators
 from tests.experiment.support import result_in
 from tests.quantizers.support import error
 from tests.released.subjects_2 import BY_BLOCK, IN_TRANSFORMERS, MODELS, ROWS, Training, run
@@ -22,8 +23,9 @@ EXPECTED = torch.load(FROZEN / "expected.pt")
 def assert_computes_and_can_be_saved(name, model, tmp_path):
     nc.save(model, tmp_path / "again")
     for each in (model, nc.load(MODELS[name][0](), tmp_path / "again")):
-        # On another CPU, an activation may round the other way.
-        assert error(run(name, each), EXPECTED[name]) < 1e-3
+        # On another CPU, an activation may round the other way. The model for which integers were
+        # slower now rounds its inputs too.
+        assert error(run(name, each), EXPECTED[name]) < (0.03 if name == "slower" else 1e-3)
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -35,6 +37,12 @@ def test_a_saved_model_loads(name, tmp_path):
 @pytest.mark.parametrize("name", [name for name in MODELS if name not in IN_TRANSFORMERS])
 def test_a_pickled_model_loads(name, tmp_path):
     assert_computes_and_can_be_saved(name, unpickle(FROZEN / f"models/{name}.pickle.gz"), tmp_path)
+
+
+@pytest.mark.skipif(operators.INSTRUCTIONS is None, reason="there is no kernel here")
+def test_a_model_for_which_integers_were_slower_gets_the_kernel():
+    model = nc.load(MODELS["slower"][0](), FROZEN / "models/slower.safetensors")
+    assert error(run("slower", model), EXPECTED["slower"]) > 1e-3
 
 
 def test_configs_follow_dropped_blocks_and_trimmed_tokens():

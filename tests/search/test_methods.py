@@ -142,7 +142,7 @@ def test_without_a_kernel_integers_serve_bytes_but_no_latency_in_torch(monkeypat
 def test_onnxruntime_times_both_models(monkeypatch):
     from nni_compress.formats.onnx.verify import Session
 
-    monkeypatch.setattr("nni_compress.search.meter.latencies_ms", None)
+    monkeypatch.setattr("nni_compress.runtimes.torch.latencies_ms", None)
     monkeypatch.setattr("nni_compress.search.costs.TIMED_SECONDS", 0)
     (model, batches), timed, run = network(), [], Session.run
     monkeypatch.setattr(Session, "run", lambda self, x: timed.append(self) or run(self, x))
