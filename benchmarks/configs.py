@@ -13,7 +13,7 @@ from pathlib import Path
 
 from measure import verdict
 
-from nni_compress.experiment import yaml_file
+from nni_compress.experiment.reading import yaml_file
 
 CONFIGS = Path(__file__).parents[1] / "configs"
 

@@ -30,7 +30,7 @@ import nni_compress as nc
 from nni_compress.kernels.integer import operators as dense_kernel
 from nni_compress.kernels.native import INSTRUCTION_SETS, usable_sets
 from nni_compress.kernels.sparse import operators as sparse_kernel
-from nni_compress.pruners.compile_sparse import sparse_form
+from nni_compress.sparse.compile import sparse_form
 
 TARGETS = {(128, 0.8): 1.8, (128, 0.9): 2.6, (1, 0.9): 2}
 STEPS, CHAINS = 20_000, 12

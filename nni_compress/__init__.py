@@ -12,11 +12,10 @@ from nni_compress.formats.save import save
 from nni_compress.graph.rules.registry import register_rule
 from nni_compress.maskers.base import StructuredWeightMasker, WeightMasker
 from nni_compress.maskers.registry import register_masker
+from nni_compress.offloaded.pruning import prune_by_block
 from nni_compress.profiling.profile import profile
 from nni_compress.pruners.agp import AGP_Pruner, AGPPruner
 from nni_compress.pruners.base import Pruner
-from nni_compress.pruners.by_block import prune_by_block
-from nni_compress.pruners.compile_sparse import compile_sparse
 from nni_compress.pruners.export import apply_compression_results
 from nni_compress.pruners.lottery import LotteryTicketPruner
 from nni_compress.pruners.mask_set import finalize
@@ -37,6 +36,7 @@ from nni_compress.quantizers.quantize import dequantize, quantize
 from nni_compress.rounders.base import WeightRounder, register_rounder
 from nni_compress.search.auto import auto_compress
 from nni_compress.search.sensitivity import sensitivity
+from nni_compress.sparse.compile import compile_sparse
 from nni_compress.surgery.shrink import shrink
 from nni_compress.surgery.vocabulary import trim_vocabulary
 from nni_compress.training.recover import recover

@@ -21,10 +21,10 @@ from nni_compress.errors import ConfigError
 from nni_compress.execution.ranks import OtherRankError
 from nni_compress.experiment.commands import check_experiment, load_experiment, run_experiment
 from nni_compress.experiment.exports import FailedExportError
-from nni_compress.experiment.inspection import describe_file, describe_model
 from nni_compress.experiment.job import make_job
-from nni_compress.experiment.secrets import hidden
-from nni_compress.experiment.yaml_file import with_line_numbers
+from nni_compress.experiment.reading.secrets import hidden
+from nni_compress.experiment.reading.yaml_file import with_line_numbers
+from nni_compress.experiment.report.inspection import describe_file, describe_model
 from nni_compress.support.files import write_text
 from nni_compress.training.loop import DivergedError
 

@@ -5,7 +5,7 @@ import torch
 from hypothesis import settings
 
 from nni_compress.profiling import timing
-from nni_compress.pruners import compile_sparse as compiling
+from nni_compress.sparse import compile as compiling
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

@@ -8,8 +8,8 @@ import pytest
 import torch
 
 import nni_compress as nc
-from nni_compress.experiment import yaml_file
 from nni_compress.experiment.commands import check_experiment, load_experiment
+from nni_compress.experiment.reading import yaml_file
 from tests import zoo
 from tests.forking import run_forked
 from tests.support import ROOT, TORCHRUN, run_python, zeros

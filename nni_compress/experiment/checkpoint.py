@@ -16,9 +16,9 @@ from nni_compress.errors import ConfigError, listing
 from nni_compress.execution.modes import generators_of
 from nni_compress.execution.ranks import portable
 from nni_compress.execution.tensors import index_tensors
-from nni_compress.experiment.fingerprint import changed_splits
+from nni_compress.experiment.data.fingerprint import changed_splits
 from nni_compress.experiment.job import Job
-from nni_compress.experiment.sections import Spec
+from nni_compress.experiment.reading.sections import Spec
 from nni_compress.formats.load import load_file
 from nni_compress.formats.manifest import read_manifest
 from nni_compress.formats.model_file import ModelFile

@@ -15,17 +15,19 @@ import torch.distributed as dist
 
 from nni_compress.errors import ConfigError
 from nni_compress.execution.ranks import Ranks
-from nni_compress.experiment import folder, space, yaml_file
+from nni_compress.experiment import folder
 from nni_compress.experiment.exports import FailedExportError, missing_exports
 from nni_compress.experiment.job import Job, make_job
-from nni_compress.experiment.overrides import apply_override
+from nni_compress.experiment.reading import yaml_file
+from nni_compress.experiment.reading.overrides import apply_override
+from nni_compress.experiment.reading.secrets import without_secrets
+from nni_compress.experiment.reading.sections import Spec
 from nni_compress.experiment.report.comparison import comparison
-from nni_compress.experiment.results import add_exports, write_results
+from nni_compress.experiment.report.results import add_exports, write_results
 from nni_compress.experiment.runner import checked_job, ready_job, run_stages
-from nni_compress.experiment.secrets import without_secrets
-from nni_compress.experiment.sections import Spec
 from nni_compress.experiment.spec import check_spec
-from nni_compress.experiment.sweep import Sweep, require_optuna, require_validation
+from nni_compress.experiment.sweeps import space
+from nni_compress.experiment.sweeps.sweep import Sweep, require_optuna, require_validation
 from nni_compress.support.files import exclusive, write_text
 
 

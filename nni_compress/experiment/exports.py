@@ -8,8 +8,8 @@ from typing import Any
 
 from nni_compress.errors import ConfigError
 from nni_compress.experiment.job import Job
-from nni_compress.experiment.secrets import hidden
-from nni_compress.experiment.sections import Spec
+from nni_compress.experiment.reading.secrets import hidden
+from nni_compress.experiment.reading.sections import Spec
 from nni_compress.formats.onnx.export import export_onnx
 from nni_compress.formats.onnx.verify import require_onnx
 from nni_compress.formats.pretrained import check_quantized_export, export_pretrained

@@ -9,14 +9,15 @@ from pathlib import Path
 from filelock import FileLock
 
 from nni_compress.errors import ConfigError
-from nni_compress.experiment import space, yaml_file
 from nni_compress.experiment.checkpoint import Checkpoints
+from nni_compress.experiment.data.fingerprint import changed_splits
 from nni_compress.experiment.data.loading import SPLITS
 from nni_compress.experiment.exports import EXPORT_KEYS, FORMATS
-from nni_compress.experiment.fingerprint import changed_splits
 from nni_compress.experiment.job import Job
-from nni_compress.experiment.secrets import without_secrets
-from nni_compress.experiment.sections import Spec
+from nni_compress.experiment.reading import yaml_file
+from nni_compress.experiment.reading.secrets import without_secrets
+from nni_compress.experiment.reading.sections import Spec
+from nni_compress.experiment.sweeps import space
 from nni_compress.support.files import exclusive, write_text
 
 _OWN_FILES = ("experiment.yaml", "result.json", "model.safetensors", "model.onnx", "report.html")

@@ -16,15 +16,15 @@ from nni_compress.errors import ConfigError, inside
 from nni_compress.execution.batches import map_tensors, split_labels, to_device
 from nni_compress.execution.models import clean_copy
 from nni_compress.execution.ranks import Ranks
-from nni_compress.experiment import user_code
+from nni_compress.experiment.data.fingerprint import data_fingerprint
 from nni_compress.experiment.data.loading import Preprocessing, is_plain_text, load_data
 from nni_compress.experiment.data.splits import Data
-from nni_compress.experiment.fingerprint import data_fingerprint
-from nni_compress.experiment.fit import check_fit
-from nni_compress.experiment.models import build_model
-from nni_compress.experiment.pretrained import LIBRARIES, automatic_count
-from nni_compress.experiment.sections import Spec
-from nni_compress.experiment.weights import load_weights
+from nni_compress.experiment.models.building import build_model
+from nni_compress.experiment.models.fit import check_fit
+from nni_compress.experiment.models.pretrained import LIBRARIES, automatic_count
+from nni_compress.experiment.models.weights import load_weights
+from nni_compress.experiment.reading import user_code
+from nni_compress.experiment.reading.sections import Spec
 from nni_compress.training import task
 from nni_compress.training.task import Task
 

@@ -12,11 +12,11 @@ from nni_compress.execution.models import clean_copy
 from nni_compress.experiment.checkpoint import Checkpoints, History, set_random_state
 from nni_compress.experiment.exports import check_exports
 from nni_compress.experiment.job import Job, make_job
-from nni_compress.experiment.log import RunLog
-from nni_compress.experiment.sections import Spec
-from nni_compress.experiment.stage_spec import is_quantizing
+from nni_compress.experiment.reading.sections import Spec
 from nni_compress.experiment.stages import STAGES
 from nni_compress.experiment.stages.base import Stage
+from nni_compress.experiment.stages.log import RunLog
+from nni_compress.experiment.stages.settings import is_quantizing
 from nni_compress.experiment.stages.single_call import BlockPruneStage
 from nni_compress.pruners.mask_set import finalize
 

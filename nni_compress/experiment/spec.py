@@ -11,14 +11,14 @@ from typing import Any
 
 from nni_compress.config import values
 from nni_compress.errors import ConfigError, listing
-from nni_compress.experiment import user_code
 from nni_compress.experiment.data.builtin import DATASETS
 from nni_compress.experiment.data.loading import SPLITS, is_plain_text
 from nni_compress.experiment.exports import FORMATS
-from nni_compress.experiment.models import MODELS
-from nni_compress.experiment.pretrained import INCEPTIONS, LIBRARIES
-from nni_compress.experiment.sections import Spec, full_path, path_in, reference_in, section
-from nni_compress.experiment.stage_spec import check_offloaded_stages, check_stages
+from nni_compress.experiment.models.building import MODELS
+from nni_compress.experiment.models.pretrained import INCEPTIONS, LIBRARIES
+from nni_compress.experiment.reading import user_code
+from nni_compress.experiment.reading.sections import Spec, full_path, path_in, reference_in, section
+from nni_compress.experiment.stages.settings import check_offloaded_stages, check_stages
 from nni_compress.training.task import METRICS
 
 VERSION = 1

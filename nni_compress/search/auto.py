@@ -20,14 +20,14 @@ from nni_compress.formats.quantized import placeholder
 from nni_compress.layers.obstacles import refuse_quantized
 from nni_compress.profiling.unhandled import unhandled_weights
 from nni_compress.quantized.swapping import with_floats
-from nni_compress.search.candidates import CandidateBuilder
-from nni_compress.search.feedback import within_budgets
+from nni_compress.search.budgeting.candidates import CandidateBuilder
+from nni_compress.search.budgeting.feedback import within_budgets
+from nni_compress.search.budgeting.quality import Evaluator, score, smallest_within
 from nni_compress.search.findings import HeldOut, build_report, first_pruning
 from nni_compress.search.goal import KEYS, Goal, check_goal
-from nni_compress.search.method import Subject
-from nni_compress.search.quality import Evaluator, score, smallest_within
+from nni_compress.search.methods.base import Subject
+from nni_compress.search.methods.uniform import require_config
 from nni_compress.search.report import AutoResult
-from nni_compress.search.uniform import require_config
 from nni_compress.support.progress import reporting
 from nni_compress.surgery.edits import Surgery, weight_folds
 from nni_compress.surgery.pretrained_config import unexpressed_parts

@@ -12,10 +12,10 @@ from torch import nn
 from nni_compress.calibration.data import Calibration
 from nni_compress.profiling.fidelity import AGREEMENT, ERROR, RISING, Fidelity, measure_fidelity
 from nni_compress.quantizers.quantize import quantize
-from nni_compress.search.bits import Bits
-from nni_compress.search.candidates import Candidate, CandidateBuilder
+from nni_compress.search.budgeting.candidates import Candidate, CandidateBuilder
 from nni_compress.search.goal import Shares
-from nni_compress.search.pruning import PruningMethod
+from nni_compress.search.methods.bits import Bits
+from nni_compress.search.methods.pruning import PruningMethod
 from nni_compress.search.report import AutoReport, Choice, Contribution, Neighbour
 from nni_compress.surgery.report import describe_edits
 

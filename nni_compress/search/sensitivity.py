@@ -19,9 +19,9 @@ from nni_compress.maskers.plan import Plan
 from nni_compress.number_formats.int4 import Int4
 from nni_compress.number_formats.int8 import Int8
 from nni_compress.quantizers.targets import check_config, find_targets
-from nni_compress.search.curves import measure_curves
-from nni_compress.search.dimensions import find_search_space
-from nni_compress.search.probe import Probe
+from nni_compress.search.methods.curves import measure_curves
+from nni_compress.search.methods.dimensions import find_search_space
+from nni_compress.search.methods.probe import Probe
 from nni_compress.support.extras import require
 from nni_compress.support.files import PathLike, atomic_write
 from nni_compress.support.progress import progress, reporting

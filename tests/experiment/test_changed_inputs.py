@@ -13,11 +13,11 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from nni_compress import ConfigError
 from nni_compress.experiment.checkpoint import Checkpoints
+from nni_compress.experiment.data.fingerprint import changed_splits, data_fingerprint
 from nni_compress.experiment.data.loading import Preprocessing, load_data
 from nni_compress.experiment.data.splits import Batches, Data
-from nni_compress.experiment.fingerprint import changed_splits, data_fingerprint
+from nni_compress.experiment.models.weights import load_weights
 from nni_compress.experiment.spec import check_spec
-from nni_compress.experiment.weights import load_weights
 from nni_compress.support.files import read_tensors
 from tests.experiment.support import result_in
 from tests.support import assert_same, mlp

@@ -15,7 +15,7 @@ from nni_compress.experiment.data.labels import Labels
 from nni_compress.experiment.data.loading import Preprocessing, load_data
 from nni_compress.experiment.data.table import TEXT_HEADERS, Row, read_table
 from nni_compress.experiment.job import make_job
-from nni_compress.experiment.weights import load_weights
+from nni_compress.experiment.models.weights import load_weights
 from tests.experiment.support import result_in
 from tests.experiment.tiny import save_text_model, save_vit
 from tests.support import assert_same, mlp

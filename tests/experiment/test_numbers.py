@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from nni_compress import ConfigError
+from nni_compress.experiment.data.fingerprint import data_fingerprint
 from nni_compress.experiment.data.loading import load_data
-from nni_compress.experiment.fingerprint import data_fingerprint
 from nni_compress.experiment.spec import check_spec
 from tests.experiment.support import result_in
 

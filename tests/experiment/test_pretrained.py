@@ -9,9 +9,9 @@ from tokenizers import Tokenizer, models, pre_tokenizers, processors
 import nni_compress as nc
 from nni_compress.experiment.data.table import Row
 from nni_compress.experiment.data.texts import Texts, Windows
-from nni_compress.experiment.pretrained import LIBRARIES
+from nni_compress.experiment.models.pretrained import LIBRARIES
+from nni_compress.experiment.models.weights import load_weights
 from nni_compress.experiment.spec import check_spec
-from nni_compress.experiment.weights import load_weights
 from tests.support import assert_same
 
 WORDS = ["<p>", "<s>", "</s>", "<u>", "a", "b", "c"]

@@ -12,7 +12,7 @@ from torch.nn import functional as F
 from nni_compress.execution.padding import IGNORED
 from nni_compress.experiment.commands import load_experiment
 from nni_compress.experiment.report.page import write_report
-from nni_compress.experiment.scores import Score, count_samples, score
+from nni_compress.experiment.report.scores import Score, count_samples, score
 from nni_compress.training.task import METRICS, Task
 from tests.experiment.support import result_in
 from tests.support import ROOT

@@ -2,7 +2,7 @@
 
 import pytest
 
-from nni_compress.experiment.secrets import without_secrets
+from nni_compress.experiment.reading.secrets import without_secrets
 from tests.experiment import tiny
 
 SECRET = "made_up_5ecret"

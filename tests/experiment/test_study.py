@@ -8,8 +8,8 @@ import pytest
 import torch
 from PIL import Image
 
-from nni_compress.experiment import space, sweep
 from nni_compress.experiment.commands import load_experiment
+from nni_compress.experiment.sweeps import space, sweep
 from nni_compress.models import lenet300
 from tests.experiment.support import result_in
 

@@ -5,8 +5,9 @@ import re
 import optuna
 import pytest
 
-from nni_compress.experiment import folder, yaml_file
+from nni_compress.experiment import folder
 from nni_compress.experiment.commands import load_experiment
+from nni_compress.experiment.reading import yaml_file
 from tests.experiment.support import result_in, start
 
 SPARSITY, RATE = "stages.1.prune.config_list.0.sparsity", "stages.0.train.optimizer.lr"

@@ -4,8 +4,8 @@ import time
 import pytest
 
 from nni_compress import ConfigError
-from nni_compress.experiment import yaml_file
-from nni_compress.experiment.overrides import apply_override
+from nni_compress.experiment.reading import yaml_file
+from nni_compress.experiment.reading.overrides import apply_override
 
 BOMB = "\n".join(
     ["a0: &a0 x", *(f"a{n + 1}: &a{n + 1} [{f'*a{n},' * 9}]" for n in range(20))]

@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 from torch import nn
 
 import nni_compress as nc
-from nni_compress.search.allocation import Options, allocate
-from nni_compress.search.costs import CostModel
-from nni_compress.search.meter import CostMeter
+from nni_compress.search.budgeting.allocation import Options, allocate
+from nni_compress.search.budgeting.costs import CostModel
+from nni_compress.search.budgeting.meter import CostMeter
 from tests import zoo
 from tests.support import assert_same, mlp, named, snapshot, traces_of_pruning
 from tests.surgery.support import Net
@@ -117,7 +117,7 @@ def test_a_latency_budget_is_corrected_by_measurement(monkeypatch):
         )
 
     monkeypatch.setattr(CostMeter, "share", made_up)
-    monkeypatch.setattr("nni_compress.search.costs.TIMED_SECONDS", 0)
+    monkeypatch.setattr("nni_compress.search.budgeting.costs.TIMED_SECONDS", 0)
     dense, batches = from_zoo("unet")
     reached = nc.auto_compress(dense, batches[0], batches, latency=0.7).report.reached
     assert 0.63 <= reached["latency"] <= 0.7

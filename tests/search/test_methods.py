@@ -8,8 +8,8 @@ from torch import nn
 
 import nni_compress as nc
 from nni_compress.kernels.integer import operators, skipping
-from nni_compress.search import candidates
-from nni_compress.search.meter import CostMeter
+from nni_compress.search.budgeting import candidates
+from nni_compress.search.budgeting.meter import CostMeter
 from nni_compress.training import student
 from tests import zoo
 from tests.search.test_depth import Residual, quiet_llama
@@ -110,7 +110,7 @@ def test_latency_is_met_in_the_final_precision_with_widths_that_the_kernel_likes
         yield 1, meter.share(model, "macs") / (2 if is_quantized else 1)
 
     monkeypatch.setattr(CostMeter, "_latencies", latencies)
-    monkeypatch.setattr("nni_compress.search.costs.TIMED_SECONDS", 0)
+    monkeypatch.setattr("nni_compress.search.budgeting.costs.TIMED_SECONDS", 0)
     model, batches = network()
     result = nc.auto_compress(model, batches[0], batches, latency=0.25, methods="all")
     assert 0.4 < result.report.reached["macs"] <= 0.52
@@ -125,7 +125,7 @@ def test_without_a_kernel_integers_serve_bytes_but_no_latency_in_torch(monkeypat
 
     monkeypatch.setattr(operators, "INSTRUCTIONS", None)
     monkeypatch.setattr(CostMeter, "_latencies", latencies)
-    monkeypatch.setattr("nni_compress.search.costs.TIMED_SECONDS", 0)
+    monkeypatch.setattr("nni_compress.search.budgeting.costs.TIMED_SECONDS", 0)
     model, batches = network()
 
     def used(methods="all", **options):
@@ -143,7 +143,7 @@ def test_onnxruntime_times_both_models(monkeypatch):
     from nni_compress.formats.onnx.verify import Session
 
     monkeypatch.setattr("nni_compress.runtimes.torch.latencies_ms", None)
-    monkeypatch.setattr("nni_compress.search.costs.TIMED_SECONDS", 0)
+    monkeypatch.setattr("nni_compress.search.budgeting.costs.TIMED_SECONDS", 0)
     (model, batches), timed, run = network(), [], Session.run
     monkeypatch.setattr(Session, "run", lambda self, x: timed.append(self) or run(self, x))
     meter = CostMeter(model, batches[0], "onnxruntime")
@@ -220,7 +220,7 @@ def test_blocks_of_zeros_serve_a_latency_where_no_channel_is_spare(monkeypatch):
         return [(1, 0.4 * (0.2 + 1.2 * kept))]
 
     monkeypatch.setattr(CostMeter, "_latencies", latencies)
-    monkeypatch.setattr("nni_compress.search.costs.TIMED_SECONDS", 0)
+    monkeypatch.setattr("nni_compress.search.budgeting.costs.TIMED_SECONDS", 0)
     model, batches = nn.Sequential(nn.Tanh(), nn.Linear(256, 256)), list(torch.randn(16, 128, 256))
     model[1].weight.data *= (torch.rand(256, 64) < 0.2).repeat_interleave(4, 1) + 0.001
     result = nc.auto_compress(model, batches[0], batches, latency=0.22, methods="all")

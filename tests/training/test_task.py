@@ -4,7 +4,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from nni_compress import ConfigError
-from nni_compress.experiment.fit import check_fit
+from nni_compress.experiment.models.fit import check_fit
 from nni_compress.training.task import Task, accuracy
 
 TASK = Task("accuracy", accuracy, higher_is_better=True)

@@ -12,12 +12,12 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, IterableDataset, default_collate
 
 from nni_compress.errors import ConfigError
-from nni_compress.experiment import user_code
 from nni_compress.experiment.data import builtin, images, texts
 from nni_compress.experiment.data.labels import Labels
 from nni_compress.experiment.data.numbers import Numbers, read_numbers
 from nni_compress.experiment.data.splits import Batches, Data, hold_out
 from nni_compress.experiment.data.table import PATH_HEADERS, TEXT_HEADERS, has_header, read_table
+from nni_compress.experiment.reading import user_code
 
 SPLITS = ("train", "validation", "test")
 NUMBER_COLUMNS = frozenset({"features", "ignore", "target"})  # keys only for tables of numbers

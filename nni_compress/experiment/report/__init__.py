@@ -1,1 +1,1 @@
-"""The reports of a finished run: a table for the terminal, and an HTML page."""
+"""What a run tells: its scores, `result.json`, the printed summary and `report.html`."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from nni_compress.experiment.sections import Spec
+from nni_compress.experiment.reading.sections import Spec
 from nni_compress.support.tables import format_table
 
 TITLES = {

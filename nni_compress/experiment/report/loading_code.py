@@ -11,12 +11,12 @@ from typing import Any
 from nni_compress import models
 from nni_compress.errors import listing
 from nni_compress.execution.batches import tensors_in
-from nni_compress.experiment import user_code
 from nni_compress.experiment.exports import FORMATS
 from nni_compress.experiment.job import Job
-from nni_compress.experiment.pretrained import torchvision_arguments
-from nni_compress.experiment.secrets import without_secrets
-from nni_compress.experiment.sections import Spec
+from nni_compress.experiment.models.pretrained import torchvision_arguments
+from nni_compress.experiment.reading import user_code
+from nni_compress.experiment.reading.secrets import without_secrets
+from nni_compress.experiment.reading.sections import Spec
 
 
 def loading_code(job: Job, spec: Spec, formats: Container[str], out: Path) -> dict[str, str]:

@@ -6,6 +6,7 @@ from functools import partial
 from pathlib import Path
 
 from nni_compress.experiment.folder import recorded
+from nni_compress.experiment.reading.sections import Spec
 from nni_compress.experiment.report import plots
 from nni_compress.experiment.report.comparison import (
     TITLES,
@@ -13,7 +14,6 @@ from nni_compress.experiment.report.comparison import (
     remarks,
     show,
 )
-from nni_compress.experiment.sections import Spec
 from nni_compress.experiment.spec import SOURCES
 from nni_compress.support.extras import require
 from nni_compress.support.files import write_text

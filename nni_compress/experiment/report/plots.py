@@ -12,8 +12,8 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
+from nni_compress.experiment.reading.sections import Spec
 from nni_compress.experiment.report.comparison import TITLES
-from nni_compress.experiment.sections import Spec
 from nni_compress.support.extras import require
 
 _BLUE, _ORANGE, _GREY = "#2563eb", "#ea580c", "#9ca3af"

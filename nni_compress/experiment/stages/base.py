@@ -8,8 +8,8 @@ from dataclasses import asdict
 from typing import Any
 
 from nni_compress.experiment.job import Job
-from nni_compress.experiment.log import RunLog
-from nni_compress.experiment.sections import Spec
+from nni_compress.experiment.reading.sections import Spec
+from nni_compress.experiment.stages.log import RunLog
 from nni_compress.profiling.fidelity import Fidelity
 
 

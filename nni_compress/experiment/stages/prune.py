@@ -7,12 +7,12 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from nni_compress.errors import ConfigError, inside, suggest
-from nni_compress.experiment import user_code
 from nni_compress.experiment.job import Job
-from nni_compress.experiment.log import RunLog
-from nni_compress.experiment.sections import Spec
-from nni_compress.experiment.stage_spec import PRUNER_ARGUMENTS
+from nni_compress.experiment.reading import user_code
+from nni_compress.experiment.reading.sections import Spec
 from nni_compress.experiment.stages.base import Stage
+from nni_compress.experiment.stages.log import RunLog
+from nni_compress.experiment.stages.settings import PRUNER_ARGUMENTS
 from nni_compress.experiment.stages.train import TrainStage
 from nni_compress.pruners import oneshot
 from nni_compress.pruners.agp import AGPPruner

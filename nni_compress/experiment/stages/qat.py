@@ -7,9 +7,9 @@ from typing import Any
 
 from nni_compress.errors import ConfigError, inside
 from nni_compress.experiment.job import Job
-from nni_compress.experiment.log import RunLog
-from nni_compress.experiment.sections import Spec
+from nni_compress.experiment.reading.sections import Spec
 from nni_compress.experiment.stages.base import Stage
+from nni_compress.experiment.stages.log import RunLog
 from nni_compress.experiment.stages.train import TrainStage
 from nni_compress.quantizers.qat import QATQuantizer
 

@@ -14,23 +14,23 @@ from nni_compress.execution.batches import device_of
 from nni_compress.execution.models import clean_copy
 from nni_compress.execution.offloading import is_offloaded
 from nni_compress.execution.tensors import index_tensors
-from nni_compress.experiment import user_code
 from nni_compress.experiment.job import Job
-from nni_compress.experiment.log import RunLog
-from nni_compress.experiment.sections import Spec
+from nni_compress.experiment.reading import user_code
+from nni_compress.experiment.reading.sections import Spec
 from nni_compress.experiment.stages.base import Stage
+from nni_compress.experiment.stages.log import RunLog
 from nni_compress.maskers.registry import find_masker
-from nni_compress.pruners.by_block import prune_by_block
-from nni_compress.pruners.compile_sparse import compile_sparse
+from nni_compress.offloaded.pruning import prune_by_block
 from nni_compress.pruners.mask_set import finalize, held_masks, hold_zeros
 from nni_compress.quantizers.quantize import quantize
 from nni_compress.quantizers.targets import check_config, find_targets
 from nni_compress.rounders.base import find_rounder
 from nni_compress.search.auto import auto_compress
-from nni_compress.search.dimensions import find_search_space
 from nni_compress.search.goal import check_goal
+from nni_compress.search.methods.dimensions import find_search_space
+from nni_compress.search.methods.uniform import require_config
 from nni_compress.search.report import AutoReport, Contribution
-from nni_compress.search.uniform import require_config
+from nni_compress.sparse.compile import compile_sparse
 from nni_compress.surgery.edits import Surgery, weight_folds
 from nni_compress.surgery.shrink import shrink
 from nni_compress.training.recover import recover

@@ -17,10 +17,14 @@ from nni_compress.errors import ConfigError, inside
 from nni_compress.execution.batches import split_labels
 from nni_compress.execution.outputs import LOGITS
 from nni_compress.experiment.job import Job
-from nni_compress.experiment.log import RunLog
-from nni_compress.experiment.optimizers import make_optimizer, make_scheduler, steps_per_batch
-from nni_compress.experiment.sections import Spec
+from nni_compress.experiment.reading.sections import Spec
 from nni_compress.experiment.stages.base import Stage
+from nni_compress.experiment.stages.log import RunLog
+from nni_compress.experiment.stages.optimizers import (
+    make_optimizer,
+    make_scheduler,
+    steps_per_batch,
+)
 from nni_compress.layers.blocks import outermost_stacks
 from nni_compress.pruners.base import Pruner
 from nni_compress.training.distillation import distillation_loss, hidden_errors, hidden_states

@@ -1,0 +1,1 @@
+"""An experiment's `search:` section, whose trials each run all its stages."""

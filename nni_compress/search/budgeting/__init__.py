@@ -1,0 +1,1 @@
+"""Dividing a budget among the methods' cuts, and measuring that it is met."""

@@ -1,0 +1,176 @@
+"""What the search knows of a method of compression. A new one needs only to implement `Method`.
+
+A method offers *dimensions*. Each has some units, such as channels, and a *cut* is the number of
+those that are removed. The method says what each cut saves, measures its error, and applies it.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import nn
+
+from nni_compress.calibration.data import Calibration
+from nni_compress.config.entries import ConfigList
+from nni_compress.execution.tensors import TensorRef
+from nni_compress.search.goal import Goal
+from nni_compress.search.methods.probe import Probe
+
+Counts = NDArray[np.int64]
+Floats = NDArray[np.float64]
+
+
+class SearchDimension(ABC):
+    """One thing for which the search chooses a cut.
+
+    Attributes:
+        size: The number of units.
+    """
+
+    unit: str
+    size: int
+
+    @property
+    @abstractmethod
+    def name(self) -> str: ...
+
+    @abstractmethod
+    def choices(self, round_to: int | None, preferred: int) -> Counts:
+        """Return the numbers of units that may be removed, ascending from 0.
+
+        Args:
+            round_to: The number of channels kept must be a multiple of this.
+            preferred: The multiple to use without `round_to`. It is reduced for narrow groups.
+        """
+
+    def shares(self, cuts: Counts) -> Floats:
+        """Return how much of what all the units take is saved by each cut. It must ascend."""
+        return np.asarray(cuts / self.size)
+
+    @abstractmethod
+    def axes(self) -> Iterator[tuple[TensorRef, Hashable, float]]:
+        """Yield each affected tensor and axis, and the fraction of it that all the units take.
+
+        Fractions along one axis add up, and what is left of different axes multiplies.
+        """
+
+
+Cuts = Mapping[SearchDimension, int]
+
+
+@dataclass(frozen=True)
+class Bundle:
+    """Dimensions of one size, from which the search removes equally many units.
+
+    Attributes:
+        allowed: The numbers of units that may be removed, or None for any.
+    """
+
+    dimensions: Sequence[SearchDimension]
+    allowed: Counts | None = None
+
+    def choices(self, round_to: int | None, preferred: int) -> Counts:
+        cuts = self.dimensions[0].choices(round_to, preferred)
+        for dimension in self.dimensions[1:]:
+            cuts = np.intersect1d(cuts, dimension.choices(round_to, preferred))
+        return cuts if self.allowed is None else np.intersect1d(cuts, self.allowed)
+
+
+@dataclass(frozen=True)
+class ErrorCurve:
+    """The estimated output error for each number of units removed from one dimension."""
+
+    cuts: Counts
+    errors: Floats
+
+    def at(self, cuts: Any) -> Floats:
+        return np.asarray(np.interp(cuts, self.cuts, self.errors))
+
+
+@dataclass(frozen=True)
+class Subject:
+    """What is being compressed.
+
+    Attributes:
+        dense: A private copy of the user's model.
+        calibration: The batches to measure and to refit on.
+        samples: All the batches that may be trained on, which can be many more.
+        config_list: The user's choice of the layers that may be pruned.
+    """
+
+    dense: nn.Module
+    dummy_input: Any
+    calibration: Calibration
+    samples: Calibration
+    config_list: ConfigList | None
+    goal: Goal
+
+
+@dataclass
+class Work:
+    """A copy of the dense model, on its way through the methods.
+
+    Attributes:
+        calibration: The batches to fit on. It is None for a draft, which only needs the right
+            sizes, and is built as quickly as possible.
+        is_cut: Whether any method has changed it so far.
+        rename: Takes the name of one of the dense model's modules or tensors, and returns its name
+            now, or None if it is gone.
+    """
+
+    model: nn.Module
+    calibration: Calibration | None
+    is_cut: bool = False
+    rename: Callable[[str], str | None] = lambda name: name
+
+
+# Predicts each kind of cost that some cuts would leave, as a share of the dense model's.
+Predict = Callable[[Cuts], Mapping[str, float]]
+
+
+class Method(ABC):
+    """One way to make a model smaller.
+
+    Attributes:
+        name: What the user calls it.
+        saves: The kinds of cost that its cuts reduce.
+        pins: For each layer that was selected but can't be changed, the reason.
+    """
+
+    name: ClassVar[str]
+    saves: ClassVar[Sequence[str]] = ("macs", "params", "nonzeros", "bytes", "latency")
+
+    def __init__(self, subject: Subject) -> None:
+        self.subject = subject
+        self.pins: dict[str, str] = {}
+
+    @classmethod
+    def is_wanted(cls, subject: Subject) -> bool:
+        """Tell whether the method is allowed, and can be of any use."""
+        goal = subject.goal
+        return cls.name in goal.methods and not set(cls.saves).isdisjoint(goal.kinds)
+
+    def bundles(self) -> list[Bundle]:
+        """Return the sets of dimensions for which the search makes one choice each."""
+        return []
+
+    def dimensions(self) -> list[SearchDimension]:
+        """Return all the dimensions that may be in its bundles, now or after `measure`."""
+        return [dimension for bundle in self.bundles() for dimension in bundle.dimensions]
+
+    def measure(self, probe: Probe, predict: Predict) -> Mapping[SearchDimension, ErrorCurve]:
+        """Return the errors of each dimension. The method may change its bundles meanwhile."""
+        return {}
+
+    @abstractmethod
+    def apply(self, work: Work, cuts: Cuts) -> bool:
+        """Make this method's own cuts, and tell whether that changed anything.
+
+        A dimension that `cuts` lacks stays whole. What the method does even then, as quantising to
+        eight bits, is its first step, and the others' cuts are priced with it.
+        """

@@ -1,0 +1,1 @@
+"""Making a pruned model faster, by running its layers on the sparse kernel."""
