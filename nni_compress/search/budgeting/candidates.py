@@ -16,8 +16,6 @@ from nni_compress.calibration.data import Calibration
 from nni_compress.errors import ConfigError, listing
 from nni_compress.execution.batches import device_of
 from nni_compress.execution.models import clean_copy
-from nni_compress.layers.adapter import kind_of
-from nni_compress.layers.layout import Kind
 from nni_compress.search.budgeting.allocation import Options, allocate
 from nni_compress.search.budgeting.costs import CostModel, cost_model
 from nni_compress.search.budgeting.meter import CostMeter
@@ -31,20 +29,13 @@ from nni_compress.search.methods.base import (
     Subject,
     Work,
 )
-from nni_compress.search.methods.bits import Bits
-from nni_compress.search.methods.blocks import Blocks, Compilation
-from nni_compress.search.methods.depth import Depth
-from nni_compress.search.methods.distilling import Distillation
 from nni_compress.search.methods.probe import Probe
-from nni_compress.search.methods.pruning import Sparsity, Width
+from nni_compress.search.methods.steps import STEPS
 from nni_compress.support.progress import Progress
 
 _log = logging.getLogger(__name__)
 
 CLOSE_ENOUGH = 0.97  # a candidate that uses this fraction of a budget needs no more tuning
-# In the order in which they are applied. Of two with one name, the later is taken if it is wanted.
-_METHODS: Sequence[type[Method]] = (Width, Depth, Distillation, Sparsity, Blocks, Bits, Compilation)
-_INTEGER_MULTIPLE = 16  # outputs in a vector of the integer kernels, and the smallest group
 
 
 @dataclass(frozen=True)
@@ -74,8 +65,11 @@ class CandidateBuilder:
     def __init__(self, subject: Subject) -> None:
         self.subject = subject
         self.meter = CostMeter(subject.dense, subject.dummy_input, subject.goal.runtime)
-        wanted = {each.name: each for each in _METHODS if each.is_wanted(subject)}
-        self.methods = {name: method(subject) for name, method in wanted.items()}
+        wanted = {each.name: each for each in STEPS if each.is_wanted(subject)}
+        self._steps = {name: step(subject) for name, step in wanted.items()}
+        self.methods = {
+            name: step for name, step in self._steps.items() if isinstance(step, Method)
+        }
         self.curves: dict[SearchDimension, ErrorCurve] = {}
 
     @property
@@ -84,8 +78,8 @@ class CandidateBuilder:
 
     @cached_property
     def uncut(self) -> Candidate:
-        """A draft with no cuts, which has only each method's first step."""
-        if Bits.name in self.methods:
+        """A draft with no cuts, which has only what methods do even then."""
+        if any(method.acts_uncut for method in self.methods.values()):
             return self.build({}, is_draft=True)
         return Candidate(self.subject.dense, {}, dict.fromkeys(self.subject.goal.kinds, 1.0), {})
 
@@ -106,22 +100,17 @@ class CandidateBuilder:
 
     def unreachable(self, kind: str, budget: float, smallest: Candidate) -> ConfigError:
         """Return an error that explains why a budget can't be met."""
-        goal, is_sparse = self.subject.goal, isinstance(self.methods.get("sparsity"), Sparsity)
-        largest = self.meter.by_module(smallest.model, kind).most_common(3)
-        reasons = [
-            f"The {'weights' if is_sparse else 'outputs'} of {name!r} stay: {why}"
-            for name, why in list(self.pins.items())[:3]
-        ]
-        if is_sparse:
-            reasons.append("Only linear layers and convolutions lose weights")
-        elif any(kind_of(smallest.model.get_submodule(n)) is Kind.RECURRENT for n, _ in largest):
-            reasons.append("Recurrent layers are cut only if config_list names them")
+        goal, largest = self.subject.goal, self.meter.by_module(smallest.model, kind).most_common(3)
+        layers = [smallest.model.get_submodule(name) for name, _ in largest]
+        reasons = []
+        if goal.uniform and "nonzeros" not in goal.kinds:
+            reasons.append("With uniform=True, only what the config can express is cut")
         if idle := [name for name in goal.methods if name not in self.methods]:
-            reasons.insert(0, f"{listing(idle)} can't reduce {kind}")
-        if kind in ("bytes", "latency") and Bits.name not in goal.methods:
-            reasons.append('methods="all" would also quantise')
-        if goal.uniform and not is_sparse:
-            reasons.insert(0, "With uniform=True, only what the config can express is cut")
+            reasons.append(f"{listing(idle)} can't reduce {kind}")
+        reasons += [reason for each in self.methods.values() for reason in each.limits(layers)]
+        for other in STEPS:
+            if issubclass(other, Method) and other.name not in goal.methods:
+                reasons += other.offer(kind)
         return ConfigError(
             f"{kind}={budget:g} can't be met: the smallest that can be reached is "
             f"{kind}={np.ceil(smallest.costs[kind] * 1e4) / 1e4:g}. Most of that is in "
@@ -132,10 +121,11 @@ class CandidateBuilder:
 
     def prepare(self) -> None:
         """Fit the cost models and measure the error curves, which `allocate` needs."""
-        subject, width = self.subject, self.methods.get("width")
-        models = [self.uncut.model] * 2
-        if isinstance(width, Width) and not {"macs", "latency"}.isdisjoint(subject.goal.kinds):
-            models[1] = self._apply(Work(clean_copy(width.half_pruned), None), {})[0]
+        subject, models = self.subject, [self.uncut.model] * 2
+        if not {"macs", "latency"}.isdisjoint(subject.goal.kinds):
+            for method in self.methods.values():
+                if (draft := method.half_cut()) is not None:
+                    models[1] = self._apply(Work(draft, None), {})[0]
         owners = {
             dimension: method
             for method in self.methods.values()
@@ -172,8 +162,9 @@ class CandidateBuilder:
             is_rough: Take the first multiple, however much of the budget that leaves unused.
         """
         multiple = _fast_multiple(self.subject.dense) if "latency" in limits else 8
-        is_fixed = bool(self.subject.goal.round_to) or "width" not in self.methods
-        coarsest = _INTEGER_MULTIPLE if Bits.name in self.methods else 1
+        methods = self.methods.values()
+        is_fixed = bool(self.subject.goal.round_to) or not any(m.rounds_widths for m in methods)
+        coarsest = max((method.fast_multiple for method in methods), default=1)
         multiple = max(multiple, coarsest)
         if is_rough:
             return self._allocate(limits, multiple, 0)
@@ -226,10 +217,10 @@ class CandidateBuilder:
         with Progress("measuring a draft" if is_draft else "refitting"), warnings.catch_warnings():
             if is_draft:
                 warnings.simplefilter("ignore")
-            for name, method in self.methods.items():
-                if method.apply(work, cuts):
+            for name, step in self._steps.items():
+                if step.apply(work, cuts):
                     work.is_cut = True
-                    if not is_draft and len(self.methods) > 1:
+                    if not is_draft and len(self._steps) > 1:
                         stages[name] = clean_copy(work.model)
         return work.model, stages
 

@@ -133,27 +133,66 @@ class Work:
 Predict = Callable[[Cuts], Mapping[str, float]]
 
 
-class Method(ABC):
-    """One way to make a model smaller.
+class Step(ABC):
+    """One thing that is done to a copy of the dense model, on the way to a candidate.
 
     Attributes:
-        name: What the user calls it.
-        saves: The kinds of cost that its cuts reduce.
-        pins: For each layer that was selected but can't be changed, the reason.
+        name: What the user, or the report, calls it.
     """
 
     name: ClassVar[str]
-    saves: ClassVar[Sequence[str]] = ("macs", "params", "nonzeros", "bytes", "latency")
 
     def __init__(self, subject: Subject) -> None:
         self.subject = subject
+
+    @classmethod
+    @abstractmethod
+    def is_wanted(cls, subject: Subject) -> bool:
+        """Tell whether it is allowed, and can be of any use."""
+
+    @abstractmethod
+    def apply(self, work: Work, cuts: Cuts) -> bool:
+        """Make its own cuts, and tell whether that changed anything. Other dimensions stay whole."""
+
+
+class Method(Step):
+    """A step that makes a model smaller.
+
+    Attributes:
+        saves: The kinds of cost that its cuts reduce.
+        acts_uncut: Whether it changes a model even without cuts, as quantising to eight bits does.
+            The other methods' cuts are then priced with that change.
+        rounds_widths: Whether its choices depend on the multiple to which widths are rounded.
+        fast_multiple: The multiple of channels that its result needs in order to be fast.
+        pins: For each layer that was selected but can't be changed, the reason.
+    """
+
+    saves: ClassVar[Sequence[str]] = ("macs", "params", "nonzeros", "bytes", "latency")
+    acts_uncut: ClassVar[bool] = False
+    rounds_widths: ClassVar[bool] = False
+    fast_multiple: ClassVar[int] = 1
+
+    def __init__(self, subject: Subject) -> None:
+        super().__init__(subject)
         self.pins: dict[str, str] = {}
 
     @classmethod
     def is_wanted(cls, subject: Subject) -> bool:
-        """Tell whether the method is allowed, and can be of any use."""
         goal = subject.goal
         return cls.name in goal.methods and not set(cls.saves).isdisjoint(goal.kinds)
+
+    @classmethod
+    def offer(cls, kind: str) -> list[str]:
+        """Say what it could do for a budget that can't be met without it."""
+        return []
+
+    def limits(self, largest: Sequence[nn.Module]) -> list[str]:
+        """Say why it can't cut more, given the layers that cost most after its deepest cuts."""
+        return [f"{name!r} stays: {why}" for name, why in list(self.pins.items())[:3]]
+
+    def half_cut(self) -> nn.Module | None:
+        """Return a draft with narrower layers, from which their time and MACs can be fitted."""
+        return None
 
     def bundles(self) -> list[Bundle]:
         """Return the sets of dimensions for which the search makes one choice each."""
@@ -166,11 +205,3 @@ class Method(ABC):
     def measure(self, probe: Probe, predict: Predict) -> Mapping[SearchDimension, ErrorCurve]:
         """Return the errors of each dimension. The method may change its bundles meanwhile."""
         return {}
-
-    @abstractmethod
-    def apply(self, work: Work, cuts: Cuts) -> bool:
-        """Make this method's own cuts, and tell whether that changed anything.
-
-        A dimension that `cuts` lacks stays whole. What the method does even then, as quantising to
-        eight bits, is its first step, and the others' cuts are priced with it.
-        """

@@ -60,6 +60,12 @@ class Bits(Method):
 
     name = "quantize"
     saves = ("bytes",)
+    acts_uncut = True
+    fast_multiple = 16  # outputs in a vector of the integer kernels, and the smallest group
+
+    @classmethod
+    def offer(cls, kind: str) -> list[str]:
+        return ['methods="all" would also quantise'] if kind in ("bytes", "latency") else []
 
     @classmethod
     def is_wanted(cls, subject: Subject) -> bool:

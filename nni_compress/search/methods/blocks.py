@@ -7,7 +7,7 @@ from typing import ClassVar
 from nni_compress.kernels.sparse import operators
 from nni_compress.kernels.sparse.layers import is_candidate
 from nni_compress.runtimes import find_runtime
-from nni_compress.search.methods.base import Cuts, Method, Predict, Subject, Work
+from nni_compress.search.methods.base import Cuts, Predict, Step, Subject, Work
 from nni_compress.search.methods.bits import Bits
 from nni_compress.search.methods.dimensions import BlockDimension
 from nni_compress.search.methods.pruning import PruningMethod
@@ -44,11 +44,10 @@ class Blocks(PruningMethod):
         return 0
 
 
-class Compilation(Method):
+class Compilation(Step):
     """Comes after the rounding, and acts only if some blocks were cut."""
 
     name = "compile_sparse"
-    saves = ()
 
     @classmethod
     def is_wanted(cls, subject: Subject) -> bool:

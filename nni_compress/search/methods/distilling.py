@@ -1,15 +1,14 @@
-"""Distillation, as a method that saves nothing, and only mends what those before it have cut."""
+"""Distillation, which makes up for what the methods before it have cut."""
 
 from __future__ import annotations
 
 from nni_compress.layers.blocks import outermost_stacks
-from nni_compress.search.methods.base import Cuts, Method, Subject, Work
+from nni_compress.search.methods.base import Cuts, Step, Subject, Work
 from nni_compress.training.student import imitate
 
 
-class Distillation(Method):
+class Distillation(Step):
     name = "distillation"
-    saves = ()
 
     @classmethod
     def is_wanted(cls, subject: Subject) -> bool:

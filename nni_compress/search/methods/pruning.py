@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
@@ -11,6 +11,8 @@ from torch import nn
 
 from nni_compress.config.entries import Entry
 from nni_compress.execution.models import clean_copy
+from nni_compress.layers.adapter import kind_of
+from nni_compress.layers.layout import Kind
 from nni_compress.pruners.oneshot import OneshotPruner
 from nni_compress.search.methods.base import (
     Bundle,
@@ -70,6 +72,10 @@ class PruningMethod(Method):
                 return 2 * float(share)
         return 1
 
+    def limits(self, largest: Sequence[nn.Module]) -> list[str]:
+        what = "weights" if self.space_options["unstructured"] else "outputs"
+        return [f"The {what} of {name!r} stay: {why}" for name, why in list(self.pins.items())[:3]]
+
     def config_list(self, cuts: Cuts) -> list[Entry]:
         """Return the entries with which a pruner makes these cuts in the dense model."""
         return self.space.config_list([cuts.get(dimension, 0) for dimension in self.space.free])
@@ -120,28 +126,37 @@ class Sparsity(PruningMethod):
                 bits = 8 * dimension.wrappers[0].ref.tensor.itemsize
                 dimension.stored_bits = 4 if "quantize" in subject.goal.methods else bits
 
+    def limits(self, largest: Sequence[nn.Module]) -> list[str]:
+        return [*super().limits(largest), "Only linear layers and convolutions lose weights"]
+
 
 class Width(PruningMethod):
-    """Removes channels and attention heads.
-
-    Attributes:
-        half_pruned: A draft that has lost about half of each dimension.
-    """
+    """Removes channels and attention heads."""
 
     name, draft_algorithm = "width", "l1"
     space_options: ClassVar = {"unstructured": False}
+    rounds_widths = True
 
     def __init__(self, subject: Subject) -> None:
         super().__init__(subject)
-        self.half_pruned = self._pin_what_cannot_shrink()
+        self._half_cut = self._pin_what_cannot_shrink()
         if subject.goal.uniform:
             self._bundles = uniform_bundles(subject.dense, self.space, self._reloads)
 
     def apply(self, work: Work, cuts: Cuts) -> bool:
         if is_cut := super().apply(work, cuts):
-            # `half_pruned` has run on all batches, and has shown what other branches need.
+            # The half-cut draft has run on all batches, and has shown what other branches need.
             work.model = self._shrink(work.model, None).model
         return is_cut
+
+    def half_cut(self) -> nn.Module:
+        return clean_copy(self._half_cut)
+
+    def limits(self, largest: Sequence[nn.Module]) -> list[str]:
+        reasons = super().limits(largest)
+        if any(kind_of(layer) is Kind.RECURRENT for layer in largest):
+            reasons.append("Recurrent layers are cut only if config_list names them")
+        return reasons
 
     def _shrink(self, masked: nn.Module, calibration: Any) -> Shrinker[nn.Module]:
         return Shrinker(masked, self.subject.dummy_input, exact=True, calibration=calibration)
