@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -24,7 +24,7 @@ from nni_compress.execution.batches import (
 
 # Where we stop reading batches from a source that doesn't say how long it is.
 _MAX_BATCHES, _MAX_GIB = 10_000, 8
-_HELD_OUT = 8  # one calibration batch in this many measures the fidelity
+_Batch = TypeVar("_Batch")
 
 
 @dataclass(frozen=True)
@@ -105,6 +105,14 @@ def require_batches(count: int) -> None:
         raise ConfigError("calibration gave no batches; pass at least one")
 
 
+def hold_out(batches: Sequence[_Batch], one_in: int = 8) -> tuple[list[_Batch], list[_Batch]]:
+    """Return the batches to fit on, and those to judge on. A few must serve for both."""
+    if len(batches) < one_in // 2:
+        return list(batches), list(batches)
+    held = range(min(2, len(batches) - 1), len(batches), one_in)
+    return [b for i, b in enumerate(batches) if i not in held], [batches[i] for i in held]
+
+
 class Split(NamedTuple):
     """The batches to fit on, those to measure the fidelity on, and where those come from."""
 
@@ -123,14 +131,13 @@ def split_data(
     data, source = Calibration([example], dummy_input=example), "dummy_input"
     if calibration is not None:
         data = Calibration(calibration, forward, dummy_input=example).in_memory()
-        require_batches(len(batches := list(data.batches)))
+        require_batches(len(list(data.batches)))
         source = "the calibration batches, which it was fitted on"
     if validation is not None:
         with inside("validation"):
             held_out = Calibration(validation, forward, dummy_input=example).in_memory()
             require_batches(len(list(held_out.batches)))
         return Split(data, held_out, "the validation data")
-    if calibration is None or len(batches) < _HELD_OUT // 2:
-        return Split(data, data, source)
-    fitted = data.with_batches([b for i, b in enumerate(batches) if i % _HELD_OUT != 2])
-    return Split(fitted, data.with_batches(batches[2::_HELD_OUT]), "held-out calibration batches")
+    fitted, held = hold_out(batches := list(data.batches))
+    source = source if len(fitted) == len(batches) else "held-out calibration batches"
+    return Split(data.with_batches(fitted), data.with_batches(held), source)

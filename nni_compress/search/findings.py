@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from torch import nn
 
-from nni_compress.calibration.data import Calibration
+from nni_compress.calibration.data import Calibration, hold_out
 from nni_compress.profiling.fidelity import AGREEMENT, ERROR, RISING, Fidelity, measure_fidelity
 from nni_compress.quantizers.quantize import quantize
 from nni_compress.search.budgeting.candidates import Candidate, CandidateBuilder
@@ -109,11 +109,10 @@ def _fidelity_of_twin(builder: CandidateBuilder, candidate: Candidate) -> Fideli
     if len(batches := list(data.batches)) == 1:
         source = "the only calibration batch, which it was fitted on"
         return measure_fidelity(candidate.model, dense, data, source)
-    fitted = data.with_batches([batch for i, batch in enumerate(batches) if i % _HELD_OUT != 1])
+    fitted, held_out = map(data.with_batches, hold_out(batches, _HELD_OUT))
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # the real refit has given its warnings
         twin = builder.refitted(candidate.cuts, fitted)
-    held_out = data.with_batches(batches[1::_HELD_OUT])
     return measure_fidelity(twin, dense, held_out, "held-out calibration batches")
 
 

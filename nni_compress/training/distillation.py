@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -55,33 +55,43 @@ def distillation_loss(
     return F.mse_loss(student, teacher)
 
 
-@contextmanager
-def hidden_states(model: nn.Module, blocks: Iterable[str]) -> Iterator[dict[str, Tensor]]:
-    """Yield a dict that receives the output of each of these blocks, by name, as the model runs."""
-    states: dict[str, Tensor] = {}
+class Lesson(NamedTuple):
+    """What a model computed for one batch.
+
+    Attributes:
+        states: The outputs of some of its blocks, in the order in which they were named.
+    """
+
+    outputs: Any
+    states: Sequence[Tensor | None] = ()
+
+
+def lesson_of(model: nn.Module, blocks: Iterable[str], run: Callable[[], Any]) -> Lesson:
+    """Call `run`, which runs the model, and keep what these blocks return meanwhile."""
+    states: dict[str, Tensor | None] = dict.fromkeys(blocks)
 
     def keep(name: str, _: nn.Module, __: Any, output: Any) -> None:
         if (state := next(tensors_in(output), None)) is not None:
             states[name] = state.clone()
 
     with ExitStack() as stack:
-        for name in blocks:
-            hook = model.get_submodule(name).register_forward_hook(partial(keep, name))
-            stack.enter_context(hook)
-        yield states
+        for name in states:
+            stack.enter_context(
+                model.get_submodule(name).register_forward_hook(partial(keep, name))
+            )
+        return Lesson(run(), list(states.values()))
 
 
-def hidden_errors(
-    ours: Mapping[str, Tensor], theirs: Mapping[str, Tensor], blocks: Mapping[str, str], batch: Any
-) -> list[Tensor]:
-    """Return the relative squared error of each block that has kept its width, without padding.
+def imitation_losses(
+    ours: Lesson, theirs: Lesson, batch: Any, temperature: float = 1.0
+) -> tuple[Tensor, list[Tensor]]:
+    """Return the loss at the outputs, and the relative squared error of each block.
 
-    Args:
-        blocks: For each block of the model, the teacher's block whose output it should give.
+    Padding is left out, and so is a block that has lost width.
     """
     errors = []
-    for own, other in blocks.items():
-        if own in ours and other in theirs and ours[own].shape == theirs[other].shape:
-            actual, wanted = (without_padding(t.float(), batch) for t in (ours[own], theirs[other]))
+    for own, other in zip(ours.states, theirs.states, strict=True):
+        if own is not None and other is not None and own.shape == other.shape:
+            actual, wanted = (without_padding(t.float(), batch) for t in (own, other))
             errors.append((actual - wanted).square().mean() / wanted.square().mean().clamp(1e-30))
-    return errors
+    return distillation_loss(ours.outputs, theirs.outputs, batch, temperature), errors

@@ -31,12 +31,10 @@ from nni_compress.layers.layout import Kind
 from nni_compress.layers.obstacles import refuse_quantized
 from nni_compress.support.interrupts import uninterrupted
 from nni_compress.support.progress import reporting
-from nni_compress.training.distillation import distillation_loss, distilled_output
-from nni_compress.training.student import better_copy, hold_out, to_float32
+from nni_compress.training.distillation import Lesson, distilled_output
+from nni_compress.training.student import Course, better_copy, to_float32
 
 _Model = TypeVar("_Model", bound=nn.Module)
-# Batches, each with the teacher's output for it.
-_Pairs = Sequence[tuple[Any, Tensor]]
 
 
 @reporting("recovering")
@@ -94,9 +92,12 @@ def recover(
                     distilled_output(run(teacher, to_device(b, device_of(teacher))))[1].cpu()
                     for b in batches
                 ]
-            student = _best_student(
-                student.eval(), list(zip(widened, targets, strict=True)), run, steps
-            )
+            course = Course(widened, run, lambda index: Lesson(targets[index]))
+            # A refit may have folded a bias correction into a BatchNorm's running mean, so
+            # re-estimated statistics aren't always better.
+            estimated = clean_copy(student.eval())
+            _estimate_norms(estimated, [widened[index] for index in course.training], run)
+            student = better_copy(min(student, estimated, key=course.distance), course, steps)
 
     before, after = index_tensors(original), index_tensors(student)
     results = {ref: after[name].tensor.detach().to(ref.tensor) for name, ref in before.items()}
@@ -132,26 +133,3 @@ def _estimate_norms(model: nn.Module, batches: Sequence[Any], run: Forward) -> N
     for hook in hooks:
         hook.remove()
     model.eval()
-
-
-def _best_student(start: nn.Module, pairs: _Pairs, run: Forward, steps: int) -> nn.Module:
-    """Return the version of the model whose outputs are closest to the teacher's.
-
-    The versions are `start` itself, a copy with re-estimated BatchNorm statistics, and a distilled
-    copy of the better of those two.
-    """
-    training, held = hold_out(pairs)
-
-    def loss_of(model: nn.Module, pair: tuple[Any, Tensor]) -> Tensor:
-        return distillation_loss(run(model, pair[0]), pair[1], pair[0])
-
-    @torch.no_grad()
-    def distance(model: nn.Module) -> float:
-        return sum(float(loss_of(model, pair)) for pair in held)
-
-    # Refitting a pruned layer may have folded a bias correction into a BatchNorm's running mean,
-    # so re-estimated statistics aren't always better.
-    estimated = clean_copy(start)
-    _estimate_norms(estimated, [batch for batch, _ in training], run)
-    start = min(start, estimated, key=distance)
-    return better_copy(start, training, loss_of, steps, distance)

@@ -3,58 +3,81 @@
 from __future__ import annotations
 
 import itertools
+import random
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from typing import Any, TypeVar
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from nni_compress.calibration.data import Calibration
+from nni_compress.calibration.data import Calibration, hold_out
 from nni_compress.errors import ConfigError
-from nni_compress.execution.batches import device_of, map_tensors
+from nni_compress.execution.batches import Forward, device_of, map_tensors
 from nni_compress.execution.models import clean_copy
 from nni_compress.execution.modes import evaluating, gradients_in_eval_mode, keeping_random_state
 from nni_compress.execution.tensors import index_tensors
 from nni_compress.pruners.mask_set import finalize, hold_zeros
-from nni_compress.training.distillation import distillation_loss, hidden_errors, hidden_states
+from nni_compress.training.distillation import Lesson, imitation_losses, lesson_of
 from nni_compress.training.loop import DivergedError, Trainer
 
-_Item = TypeVar("_Item")
 # Learning rates, relative to each parameter's root mean square. The second is tried only if the
 # first diverges or brings no improvement.
 _RATES: Sequence[float] = (2e-3, 2e-4)
 _TRIAL, _SHORTEST_TRIAL = 8, 20  # a trial has one step in so many, and is made only if it has these
-_HELD_OUT = 8  # one batch in this many is held out for validation
 _ENOUGH_HELD_OUT = 16
 
 
-def hold_out(batches: Sequence[_Item]) -> tuple[Sequence[_Item], Sequence[_Item]]:
-    """Return the batches to train on, and those to judge on. A few must serve for both."""
-    if len(batches) < _HELD_OUT // 2:
-        return batches, batches
-    step = max(_HELD_OUT, len(batches) // _ENOUGH_HELD_OUT)
-    return [each for index, each in enumerate(batches) if index % step != 1], batches[1::step]
+class Course:
+    """Batches on which a student imitates a teacher, of which some are held out to judge it.
+
+    Args:
+        teach: Returns the teacher's lesson for the batch with this index.
+        blocks: The student's blocks that stand for the teacher's in those lessons.
+
+    Attributes:
+        training: The indices of the batches that aren't held out.
+    """
+
+    def __init__(
+        self,
+        batches: Sequence[Any],
+        run: Forward,
+        teach: Callable[[int], Lesson],
+        blocks: Sequence[str] = (),
+    ) -> None:
+        self._batches, self._run, self._teach, self._blocks = batches, run, teach, blocks
+        one_in = max(8, len(batches) // _ENOUGH_HELD_OUT)
+        self.training, self._held = hold_out(range(len(batches)), one_in)
+
+    def _losses(self, student: nn.Module, index: int) -> tuple[Tensor, list[Tensor]]:
+        with torch.no_grad():
+            theirs, batch = self._teach(index), self._batches[index]
+        ours = lesson_of(student, self._blocks, partial(self._run, student, batch))
+        return imitation_losses(ours, theirs, batch)
+
+    def loss(self, student: nn.Module, index: int) -> Tensor:
+        at_outputs, inside = self._losses(student, index)
+        return at_outputs + sum(inside)
+
+    @torch.no_grad()
+    def distance(self, student: nn.Module) -> float:
+        return sum(float(self._losses(student, index)[0]) for index in self._held)
 
 
 def to_float32(tensor: Tensor) -> Tensor:
     return tensor.float() if tensor.is_floating_point() else tensor
 
 
-def better_copy(
-    start: nn.Module,
-    batches: Sequence[Any],
-    loss_of: Callable[[nn.Module, Any], Tensor],
-    steps: int,
-    distance: Callable[[nn.Module], float],
-) -> nn.Module:
-    """Return a trained copy that has a smaller `distance`, or else `start` itself."""
-    before = distance(start)
+def better_copy(start: nn.Module, course: Course, steps: int) -> nn.Module:
+    """Return a trained copy that is closer to the teacher, or else `start` itself."""
+    before = course.distance(start)
 
     def attempt(count: int, rate: float) -> nn.Module | None:
         with suppress(DivergedError):
-            student = _distil(start, batches, loss_of, count, rate)
-            return student if distance(student) < before else None
+            student = _distil(start, course, count, rate)
+            return student if course.distance(student) < before else None
         return None
 
     # A model that is close already is only disturbed by the first rate. A short trial shows that.
@@ -65,13 +88,7 @@ def better_copy(
     return next((student for student in students if student is not None), start)
 
 
-def _distil(
-    start: nn.Module,
-    batches: Sequence[Any],
-    loss_of: Callable[[nn.Module, Any], Tensor],
-    steps: int,
-    rate: float,
-) -> nn.Module:
+def _distil(start: nn.Module, course: Course, steps: int, rate: float) -> nn.Module:
     """Return a copy of `start` trained with Adam, with a linear warm-up and a linear decay."""
     student = clean_copy(start)
     trained = {name: p for name, p in student.named_parameters() if p.requires_grad}
@@ -89,8 +106,8 @@ def _distil(
     hold_zeros(student, trained)
     try:
         with torch.enable_grad(), gradients_in_eval_mode(student):
-            order = list(itertools.islice(itertools.cycle(batches), steps))
-            Trainer(student, loss_of, optimizer, scheduler, schedules_steps=True).run_epoch(
+            order = list(itertools.islice(itertools.cycle(course.training), steps))
+            Trainer(student, course.loss, optimizer, scheduler, schedules_steps=True).run_epoch(
                 order, "distilling"
             )
     finally:
@@ -108,29 +125,18 @@ def imitate(
     Args:
         blocks: For each block of the model, the teacher's block whose output it should give.
     """
-    training, held = hold_out(data.batches_on(device_of(model)))
+    batches = data.batches_on(device_of(model))
 
-    def losses(student: nn.Module, batch: Any) -> tuple[Tensor, list[Tensor]]:
-        with torch.no_grad(), hidden_states(teacher, blocks.values()) as theirs:
-            wanted = data.run(teacher, batch)
-        with hidden_states(student, blocks) as ours:
-            outputs = data.run(student, map_tensors(to_float32, batch))
-        return distillation_loss(outputs, wanted, batch), hidden_errors(ours, theirs, blocks, batch)
+    def teach(index: int) -> Lesson:
+        return lesson_of(teacher, blocks.values(), partial(data.run, teacher, batches[index]))
 
-    def loss_of(student: nn.Module, batch: Any) -> Tensor:
-        at_outputs, inside = losses(student, batch)
-        return at_outputs + sum(inside)
-
-    @torch.no_grad()
-    def distance(student: nn.Module) -> float:
-        return sum(float(losses(student, batch)[0]) for batch in held)
-
+    course = Course(map_tensors(to_float32, batches), data.run, teach, list(blocks))
+    random.Random(0).shuffle(course.training)
     start = clean_copy(model).float().eval().requires_grad_()
     for table in (module for module in start.modules() if isinstance(module, nn.Embedding)):
         table.requires_grad_(False)
     with evaluating(teacher), keeping_random_state(start.parameters()):
-        order = torch.randperm(len(training), generator=torch.Generator().manual_seed(0)).tolist()
-        best = better_copy(start, [training[i] for i in order], loss_of, steps, distance)
+        best = better_copy(start, course, steps)
     if best is start:
         return model
     result, learnt = clean_copy(model), index_tensors(best)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import islice
 from operator import length_hint
 from typing import Any
@@ -27,7 +27,7 @@ from nni_compress.experiment.stages.optimizers import (
 )
 from nni_compress.layers.blocks import outermost_stacks
 from nni_compress.pruners.base import Pruner
-from nni_compress.training.distillation import distillation_loss, hidden_errors, hidden_states
+from nni_compress.training.distillation import imitation_losses, lesson_of
 from nni_compress.training.loop import Trainer
 from nni_compress.training.task import labelled
 
@@ -79,13 +79,13 @@ class TrainStage(Stage):
                 self.trainer.schedules_steps = by_step
 
     @cached_property
-    def _matched_blocks(self) -> dict[str, str]:
+    def _matched_blocks(self) -> list[str]:
         """The blocks that imitate their namesakes: those of the stacks that have lost none."""
         if self.job.dense is None or "hidden" not in self.settings["distill"]:
-            return {}
+            return []
         theirs = outermost_stacks(self.job.dense)
         stacks = (stack for stack in outermost_stacks(self.job.model) if stack in theirs)
-        return {name: name for stack in stacks for name in stack}
+        return [name for stack in stacks for name in stack]
 
     def _loss(self, model: nn.Module, batch: Any) -> Tensor:
         task, dense, distill = self.job.task, self.job.dense, self.settings.get("distill")
@@ -93,17 +93,18 @@ class TrainStage(Stage):
         if distill is None or dense is None:
             return task.loss(task.forward(model, batch), batch, smoothing)
         blocks, (inputs, labels) = self._matched_blocks, split_labels(batch)
-        with hidden_states(self.job.model, blocks) as ours:
-            outputs = task.forward(model, batch)
-        loss = task.loss(outputs, batch, smoothing)
-        with torch.no_grad(), hidden_states(dense, blocks) as theirs:
-            teacher_outputs = task.forward(dense.eval(), batch)
+        ours = lesson_of(self.job.model, blocks, partial(task.forward, model, batch))
+        loss = task.loss(ours.outputs, batch, smoothing)
+        with torch.no_grad():
+            theirs = lesson_of(dense, blocks, partial(task.forward, dense.eval(), batch))
         if task.own_loss is None:  # the outputs are logits; compare them at labelled positions
-            outputs = {LOGITS: labelled(outputs, labels)[0]}
-            teacher_outputs = {LOGITS: labelled(teacher_outputs, labels)[0]}
-        imitation = distillation_loss(outputs, teacher_outputs, batch, distill["temperature"])
+            ours, theirs = (
+                each._replace(outputs={LOGITS: labelled(each.outputs, labels)[0]})
+                for each in (ours, theirs)
+            )
+        imitation, errors = imitation_losses(ours, theirs, inputs, distill["temperature"])
         if "hidden" in distill:
-            if not (errors := hidden_errors(ours, theirs, blocks, inputs)):
+            if not errors:
                 raise ConfigError(
                     "distill: 'hidden' needs a stack of blocks that has kept its depth and its "
                     "width, and this model has none; remove it"
