@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import inspect
 import json
 from collections.abc import Iterable, Mapping, Sequence
@@ -26,6 +25,7 @@ from nni_compress.support.files import (
     read_tensors,
     write_tensors,
 )
+from nni_compress.support.hashing import sha256
 from nni_compress.surgery import check
 
 FORMAT, VERSION = "nni_compress.blocks", 2
@@ -167,7 +167,7 @@ def _described(value: Any, depth: int) -> Any:
 
 
 def _hash(described: Any) -> str:
-    return hashlib.sha256(repr(described).encode()).hexdigest()
+    return sha256([repr(described)])
 
 
 def _some(tensor: Tensor, count: int) -> Tensor:
@@ -176,9 +176,4 @@ def _some(tensor: Tensor, count: int) -> Tensor:
 
 
 def _digest(tensors: Sequence[Tensor]) -> str:
-    digest = hashlib.sha256(str([list(tensor.shape) for tensor in tensors]).encode())
-    for tensor in tensors:
-        digest.update(
-            tensor.detach().cpu().to_dense().flatten().contiguous().view(torch.uint8).numpy().data
-        )
-    return digest.hexdigest()
+    return sha256([str([list(tensor.shape) for tensor in tensors]), *tensors])

@@ -6,12 +6,13 @@ from collections.abc import Callable, Iterable
 from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any
-from unittest import mock
 
 from torch import Tensor, nn
 
 from nni_compress.execution.batches import private_copy
 from nni_compress.layers.blocks import outermost_stacks
+from nni_compress.support.patching import patched
+from nni_compress.surgery.check import difference
 
 
 class Recording:
@@ -48,7 +49,7 @@ class Recording:
         with suppress(Exception):  # a later block misses what an earlier one would have stored
             half = len(self._finished) // 2
             again = self._rerun(half) if is_sound and half else self.outputs
-            if is_sound and all(map(partial(Tensor.allclose, atol=1e-6), again, self.outputs)):
+            if is_sound and max(map(difference, again, self.outputs), default=0) <= 1e-5:
                 return
         self._finished = []
 
@@ -60,5 +61,5 @@ class Recording:
         with ExitStack() as stack:
             for block, output in self._finished[:skipped]:
                 answer = partial(lambda output, /, *_, **__: private_copy(output), output)
-                stack.enter_context(mock.patch.dict(vars(block), forward=answer))
+                stack.enter_context(patched(block, "forward", answer))
             return self._run()

@@ -9,11 +9,12 @@ from __future__ import annotations
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import Tensor, nn
 from torch.nn.utils import prune
+
+from nni_compress.support.patching import patched
 
 # The common base of BatchNorm and InstanceNorm, for any number of dimensions.
 NormBase = nn.modules.batchnorm._NormBase
@@ -115,7 +116,7 @@ def pruning_container(method: prune.BasePruningMethod, attribute: str) -> prune.
 
 def without_onnx_log() -> AbstractContextManager[Any]:
     """Keep the tracing exporter from printing its whole graph, from C++, when it fails."""
-    return mock.patch.object(torch._C, "_jit_onnx_log")
+    return patched(torch._C, "_jit_onnx_log", lambda *_: None)
 
 
 def has_hooks(module: nn.Module) -> bool:

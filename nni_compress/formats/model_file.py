@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import hashlib
+import itertools
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass
 
 import safetensors
 import safetensors.torch
-import torch
 from schema import SchemaError
 from torch import Tensor
 
@@ -17,6 +16,7 @@ from nni_compress.errors import ConfigError
 from nni_compress.formats.manifest import VERSION, VERSIONS, Manifest, read_manifest
 from nni_compress.formats.quantized import suffixes_of
 from nni_compress.support.files import PathLike, atomic_write
+from nni_compress.support.hashing import bytes_of, sha256
 
 FORMAT = "nni_compress.model"
 
@@ -40,7 +40,7 @@ class ModelFile:
         header, names = self._header(_digest(self._manifest_text(), self.parts))
         with atomic_write(path) as temporary, temporary.open("wb") as file:
             file.write(header)
-            file.writelines(_bytes_of(self.parts[name]) for name in names)
+            file.writelines(bytes_of(self.parts[name]) for name in names)
 
     def size(self) -> int:
         """Return the number of bytes that `write` writes."""
@@ -119,12 +119,5 @@ def _version_of(metadata: Mapping[str, str], quoted: str) -> int:
 
 
 def _digest(manifest: str, parts: Mapping[str, Tensor]) -> str:
-    digest = hashlib.sha256(manifest.encode())
-    for name, tensor in sorted(parts.items()):
-        digest.update(f"\n{name} {tensor.dtype} {list(tensor.shape)}\n".encode())
-        digest.update(_bytes_of(tensor))
-    return digest.hexdigest()
-
-
-def _bytes_of(tensor: Tensor) -> memoryview:
-    return tensor.flatten().view(torch.uint8).numpy().data if tensor.numel() else memoryview(b"")
+    named = ((f"\n{name} {t.dtype} {list(t.shape)}\n", t) for name, t in sorted(parts.items()))
+    return sha256([manifest, *itertools.chain(*named)])

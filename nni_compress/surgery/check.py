@@ -6,6 +6,7 @@ wrong cut.
 
 from __future__ import annotations
 
+import math
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -71,13 +72,29 @@ def agrees(model: nn.Module, original: nn.Module, probe: Probe, floor: float = 1
         except ConfigError:
             return False
     for path, full in expected.items():
-        if path not in actual or actual[path].shape != full.shape:
-            return False
-        finite = full.isfinite()
-        error = (actual[path][finite].float() - full[finite].float()).norm()
-        if not error <= max(floor, tolerance(full)) * full[finite].float().norm():
+        if path not in actual or relative_error(actual[path], full) > max(floor, tolerance(full)):
             return False
     return True
+
+
+def relative_error(actual: Tensor, expected: Tensor, least_scale: float = 0) -> float:
+    """Return the error's size over that of the values, or for integers, the share that differs.
+
+    Unlike `difference`, it lets a few values be far off.
+    """
+    if actual.shape != expected.shape or not expected.numel():
+        return difference(actual, expected)
+    if not expected.is_floating_point():
+        return float((actual != expected).float().mean())
+    error = scale_of((actual.float() - expected.float())[expected.isfinite()], skips_infinity=False)
+    return error / max(scale_of(expected), least_scale, 1e-30)
+
+
+def scale_of(values: Tensor, *, skips_infinity: bool = True) -> float:
+    """Return the root mean square. If values that aren't finite count, they make it infinite."""
+    values = values[values.isfinite()] if skips_infinity else values
+    norm = float(values.double().norm().nan_to_num(torch.inf, torch.inf))
+    return norm / math.sqrt(max(1, values.numel()))
 
 
 def observe(model: nn.Module, probe: Probe, *, training_path: bool) -> Run:

@@ -21,6 +21,7 @@ from nni_compress.experiment.data.numbers import Numbers
 from nni_compress.experiment.data.splits import Batches, Data
 from nni_compress.experiment.data.texts import Texts, Windows
 from nni_compress.support.files import file_digest
+from nni_compress.support.hashing import bytes_of, sha256
 
 _HEAD = 1 << 14  # bytes of each image file, which is all that the hashes of earlier runs cover
 _PROBES = 64  # how many samples of each of a factory's splits are read
@@ -118,15 +119,13 @@ def _leaves(value: Any) -> Iterator[Any]:
 
 def _hash(values: Iterable[Any]) -> str:
     """Hash nested arrays, numbers and texts. Other objects have no stable form, and don't count."""
-    digest = hashlib.sha256()
-    for leaf in (leaf for value in values for leaf in _leaves(value)):
-        if isinstance(leaf, Tensor):
-            flat = leaf.detach().cpu().to_dense().flatten()
-            leaf = flat.clone(memory_format=torch.contiguous_format).view(torch.uint8).numpy()
-        if isinstance(leaf, np.ndarray | np.generic) and not leaf.dtype.hasobject:
-            leaf = leaf.tobytes()
-        if isinstance(leaf, str | int | float):
-            leaf = ascii(leaf).encode()
-        if isinstance(leaf, bytes):
-            digest.update(b"%d:%b" % (len(leaf), leaf))
-    return digest.hexdigest()
+    leaves = (_as_bytes(leaf) for value in values for leaf in _leaves(value))
+    return sha256(b"%d:%b" % (len(leaf), leaf) for leaf in leaves if isinstance(leaf, bytes))
+
+
+def _as_bytes(leaf: Any) -> Any:
+    if isinstance(leaf, Tensor):
+        return bytes(bytes_of(leaf))
+    if isinstance(leaf, np.ndarray | np.generic) and not leaf.dtype.hasobject:
+        return leaf.tobytes()
+    return ascii(leaf).encode() if isinstance(leaf, str | int | float) else leaf

@@ -53,8 +53,7 @@ class Session:
     def note_scales(self, outputs: Tensors) -> None:
         """Learn how large outputs can be. Some near zero are disturbed no less by rounding."""
         for name, tensor in outputs.items():
-            scale = _root_mean_square(tensor[tensor.isfinite()].float())
-            self._scales[name] = max(self._scales.get(name, 0), scale if scale < torch.inf else 0)
+            self._scales[name] = max(self._scales.get(name, 0), check.scale_of(tensor))
 
     def fault(self, inputs: Tensors, expected: Tensors) -> str | None:
         """Say how onnxruntime's outputs differ from torch's, or return None if they agree."""
@@ -67,7 +66,8 @@ class Session:
         for name, tensor in expected.items():
             distance, allowed = check.difference(actual[name], tensor), check.tolerance(tensor)
             if self._is_rounded:
-                distance, allowed = self._overall_distance(name, actual[name], tensor), _ROUNDING
+                scale, allowed = self._scales.get(name, 0), _ROUNDING
+                distance = check.relative_error(actual[name], tensor, scale)
             if distance > allowed and not (
                 self.selects and self._same_rows(name, actual, expected)
             ):
@@ -101,17 +101,3 @@ class Session:
         return bool(
             min(is_near.any(0).sum(), is_near.any(1).sum()) >= _MATCHED * max(is_near.shape)
         )
-
-    def _overall_distance(self, name: str, actual: Tensor, expected: Tensor) -> float:
-        """Return the relative error of floats, and for anything else the share that differs."""
-        if actual.shape != expected.shape or not expected.numel():
-            return check.difference(actual, expected)
-        if not expected.is_floating_point():
-            return float((actual != expected).float().mean())
-        finite = expected.isfinite()
-        error, scale = (_root_mean_square(each[finite]) for each in (actual - expected, expected))
-        return error / max(scale, self._scales.get(name, 0), 1e-30)
-
-
-def _root_mean_square(values: Tensor) -> float:
-    return float(values.square().mean().sqrt().nan_to_num(torch.inf))
