@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -119,5 +118,7 @@ def _version_of(metadata: Mapping[str, str], quoted: str) -> int:
 
 
 def _digest(manifest: str, parts: Mapping[str, Tensor]) -> str:
-    named = ((f"\n{name} {t.dtype} {list(t.shape)}\n", t) for name, t in sorted(parts.items()))
-    return sha256([manifest, *itertools.chain(*named)])
+    pieces: list[str | Tensor] = [manifest]
+    for name, tensor in sorted(parts.items()):
+        pieces += [f"\n{name} {tensor.dtype} {list(tensor.shape)}\n", tensor]
+    return sha256(pieces)

@@ -152,7 +152,7 @@ class Step(ABC):
 
     @abstractmethod
     def apply(self, work: Work, cuts: Cuts) -> bool:
-        """Make its own cuts, and tell whether that changed anything. Other dimensions stay whole."""
+        """Cut its dimensions, and tell whether that changed anything. Others stay whole."""
 
 
 class Method(Step):
