@@ -89,7 +89,7 @@ def read_model_file(path: PathLike, *, is_mapped: bool = False) -> ModelFile:
         ) from None
 
     text = metadata.get("manifest", "")
-    if metadata.get("sha256") != _digest(text, parts):
+    if metadata.get("sha256") != _digest(text, parts, version):
         raise ConfigError(f"{quoted} is damaged or was altered: its checksum doesn't match")
     try:
         manifest = read_manifest(json.loads(text), version)
@@ -117,8 +117,8 @@ def _version_of(metadata: Mapping[str, str], quoted: str) -> int:
     return int(metadata["version"])
 
 
-def _digest(manifest: str, parts: Mapping[str, Tensor]) -> str:
-    pieces: list[str | Tensor] = [manifest]
+def _digest(manifest: str, parts: Mapping[str, Tensor], version: int = VERSION) -> str:
+    pieces: list[str | Tensor] = [f"{version}\n" if version > 2 else "", manifest]
     for name, tensor in sorted(parts.items()):
         pieces += [f"\n{name} {tensor.dtype} {list(tensor.shape)}\n", tensor]
     return sha256(pieces)

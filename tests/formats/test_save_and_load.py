@@ -125,8 +125,8 @@ class TestBadFiles:
             self.refuses(path, "damaged|wasn't written by|format version")
 
     def test_a_newer_format(self, path):
-        path.write_bytes(path.read_bytes().replace(b'"version":"2"', b'"version":"3"'))
-        self.refuses(path, "version 3.*upgrade")
+        path.write_bytes(path.read_bytes().replace(b'"version":"3"', b'"version":"4"'))
+        self.refuses(path, "version 4.*upgrade")
 
     def test_other_files(self, path):
         self.refuses(path.with_name("absent"), "can't read")

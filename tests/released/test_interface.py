@@ -90,7 +90,7 @@ def test_released_attributes_exist(instances):
 def test_what_is_exported_is_recorded_and_documented():
     assert {re.match(r"\w+", line)[0] for line in RELEASED} >= set(nc.__all__)
     documented = re.findall(r"^::: nni_compress\.(\w+)$", API_PAGE, re.M)
-    assert {*documented, "AGP_Pruner", "QAT_Quantizer"} == {*nc.__all__, "maskers"}
+    assert {*documented, "AGP_Pruner", "QAT_Quantizer"} == {*nc.__all__, "maskers", "models"}
 
 
 def test_what_the_manual_says_of_reports_is_recorded(reports):

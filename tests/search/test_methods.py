@@ -1,6 +1,7 @@
 """One budget over width, depth, sparsity and bits."""
 
 import pickle
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -239,10 +240,10 @@ def test_one_slow_timing_does_not_decide(monkeypatch):
 def test_a_rate_that_does_harm_is_dropped_after_a_short_trial(monkeypatch):
     runs = []
 
-    def distil(start, batches, loss_of, steps, rate):
+    def distil(start, course, steps, rate):
         runs.append((steps, rate))
         return rate
 
     monkeypatch.setattr(student, "_distil", distil)
-    assert student.better_copy(1e-3, [], None, 200, distance=float) == 2e-4
+    assert student.better_copy(1e-3, SimpleNamespace(distance=float), 200) == 2e-4
     assert runs == [(25, 2e-3), (200, 2e-4)]
