@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import difflib
 import inspect
 import warnings
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
 from schema import SchemaError
@@ -14,7 +14,7 @@ from schema import SchemaError
 # The keys and list indices that lead to a value, such as `("config_list", 0, "sparsity")`.
 KeyPath = tuple[str | int, ...]
 
-_PACKAGE = str(Path(__file__).parent)
+_NOT_USERS = str(Path(__file__).parent), contextlib.__file__  # decorators run in the latter
 
 
 class ConfigError(SchemaError, ValueError):
@@ -39,7 +39,7 @@ def format_path(path: KeyPath) -> str:
     return ".".join(map(str, path))
 
 
-@contextmanager
+@contextlib.contextmanager
 def inside(*path: str | int, label: str | None = None) -> Iterator[None]:
     """Put `path` in front of the message and the path of any `ConfigError` in the block.
 
@@ -78,6 +78,6 @@ def warn(message: str) -> None:
     Python 3.12 on.
     """
     frame, level = inspect.currentframe(), 1
-    while frame and frame.f_back and frame.f_code.co_filename.startswith(_PACKAGE):
+    while frame and frame.f_back and frame.f_code.co_filename.startswith(_NOT_USERS):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, stacklevel=level)

@@ -2,32 +2,31 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from nni_compress.blockwise.folder import BlockFolder, Identity
 from nni_compress.blockwise.pieces import Compress, Excerpt, Piece
+from nni_compress.blockwise.replay import Recording, Replay
+from nni_compress.blockwise.sample import Sample
 from nni_compress.blockwise.shell import Shell
-from nni_compress.blockwise.streams import Sample, Stream
 from nni_compress.calibration.data import Calibration, Split
 from nni_compress.calibration.merging import MAX_BATCHES, at_most
 from nni_compress.errors import ConfigError
 from nni_compress.execution.batches import device_of, to_device
+from nni_compress.execution.closeness import are_close
 from nni_compress.execution.modes import evaluating
 from nni_compress.execution.offloading import is_offloaded
 from nni_compress.execution.outputs import predictions
 from nni_compress.execution.tensors import index_tensors
-from nni_compress.layers.blocks import is_inside, outermost_stacks
+from nni_compress.layers.blocks import is_inside
 from nni_compress.profiling.fidelity import Fidelity, compare_outputs
 from nni_compress.support.files import PathLike
 from nni_compress.support.progress import Progress, progress
-from nni_compress.surgery import check
 from nni_compress.surgery.probes import probe_of
 
 _REMEDY = "load it into memory, and leave folder out"
@@ -52,19 +51,31 @@ class BlockByBlock:
         has_gpu = is_offloaded(model) and torch.cuda.is_available()
         self._device = torch.device("cuda") if has_gpu else device_of(model)
         with Progress("finding the blocks"):
-            self.names, self._late, self._expected = _observe(model, example)
+            self._observe()
             self._dense, self._changed = (Shell(model, self.names, self._device) for _ in "dc")
             self._check_replay()
         self.hollow = self._changed.model
 
+    def _observe(self) -> None:
+        """Run the real model, for its blocks in order, the modules after them, and its outputs."""
+        model, run = self._original, probe_of(self._example)
+        with evaluating(model):
+            seen = Recording(model, lambda _: predictions(run(model)), keep=lambda _: None)
+        if not seen.blocks:
+            raise ConfigError(f"the model has no stack of blocks that each run once; {_REMEDY}")
+        if not seen.outputs:
+            raise ConfigError(f"the model returns no floating-point tensor to check; {_REMEDY}")
+        self.names, self._expected = list(seen.blocks), to_device(seen.outputs, torch.device("cpu"))
+        self._late = {n for n, m in model.named_modules() if seen.starts.get(m) == len(self.names)}
+
     @torch.no_grad()
     def _check_replay(self) -> None:
         """Make sure that the blocks, run one at a time, give the model's own outputs."""
-        stream = Stream(self._dense, probe_of(self._example))
+        replay = Replay(self._dense.model, probe_of(self._example))
         try:
             for name in self.names:
-                stream.advance(name, self._dense.block(name))
-            actual = predictions(stream.finish())
+                replay.advance(name, self._dense.block(name))
+            actual = predictions(replay.finish())
         except ConfigError as error:
             raise ConfigError(f"run block by block, {error}; {_REMEDY}") from error
         except Exception as error:
@@ -72,12 +83,11 @@ class BlockByBlock:
                 f"run by itself, a block fails with {error!r:.160}, as when it reads what earlier "
                 f"blocks stored; {_REMEDY}"
             ) from error
-        for path, expected in self._expected.items():
-            if check.difference(actual[path].cpu(), expected) > 10 * check.tolerance(expected):
-                raise ConfigError(
-                    "run block by block, the model gives other outputs, as when it reads what "
-                    f"earlier blocks returned or stored; {_REMEDY}"
-                )
+        if not are_close(actual, self._expected, slack=10):
+            raise ConfigError(
+                "run block by block, the model gives other outputs, as when it reads what "
+                f"earlier blocks returned or stored; {_REMEDY}"
+            )
 
     def run(
         self, compress: Compress, folder: PathLike | None, settings: Mapping[str, Any]
@@ -167,23 +177,3 @@ class BlockByBlock:
                 is_late = all(place.module_name in self._late for place in ref.places)
                 (late if is_late else early).append(name)
         return early, late
-
-
-def _observe(model: nn.Module, example: Any) -> tuple[list[str], set[str], dict[str, Tensor]]:
-    """Run the real model. Return its blocks in order, the modules after them, and its outputs."""
-    calls: list[str] = []
-    with ExitStack() as stack, evaluating(model):
-        for name, module in model.named_modules():
-            stack.enter_context(
-                module.register_forward_pre_hook(lambda *_, n=name: calls.append(n))
-            )
-        outputs = predictions(probe_of(example)(model))
-    counts = Counter(calls)
-    stacks = [names for names in outermost_stacks(model) if all(counts[n] == 1 for n in names)]
-    members = {name for names in stacks for name in names}
-    if not (blocks := [name for name in calls if name in members]):
-        raise ConfigError(f"the model has no stack of blocks that each run once; {_REMEDY}")
-    if not outputs:
-        raise ConfigError(f"the model returns no floating-point tensor to check; {_REMEDY}")
-    end = calls.index(blocks[-1])
-    return blocks, set(calls[end:]) - set(calls[:end]), {k: v.cpu() for k, v in outputs.items()}

@@ -15,18 +15,12 @@ from torch import Tensor, nn
 
 from nni_compress.errors import ConfigError, listing
 from nni_compress.execution.batches import tensors_in, to_device
+from nni_compress.execution.closeness import difference, tolerance
 from nni_compress.formats.load import load_file
 from nni_compress.formats.model_file import read_model_file
 from nni_compress.formats.save import save
-from nni_compress.support.files import (
-    PathLike,
-    exclusive,
-    file_digest,
-    read_tensors,
-    write_tensors,
-)
+from nni_compress.support.files import PathLike, exclusive, file_digest, read_tensors, write_tensors
 from nni_compress.support.hashing import sha256
-from nni_compress.surgery import check
 
 FORMAT, VERSION = "nni_compress.blocks", 2
 _WITNESSES, _WITNESSES_OF_INPUTS = 4096, 64  # values by which outputs and inputs are recognised
@@ -70,7 +64,7 @@ class BlockFolder:
         self._witness = _some(
             torch.cat([t.float().flatten().cpu() for t in run.outputs]), _WITNESSES
         )
-        self._tolerance = max(map(check.tolerance, run.outputs))
+        self._tolerance = max(map(tolerance, run.outputs))
         self._blocks: dict[int, str] = {}  # the hash of each block's file
 
     def lock(self) -> AbstractContextManager[None]:
@@ -102,7 +96,7 @@ class BlockFolder:
 
     def _differences(self, stored: Mapping[str, Any]) -> list[str]:
         def is_near(old: Tensor, new: Tensor) -> bool:
-            return check.difference(old, new) <= self._tolerance
+            return difference(old, new) <= self._tolerance
 
         exact = {"settings": self._settings, "details": self._details}
         pairs = [(stored[kind], own) for kind, own in exact.items()]

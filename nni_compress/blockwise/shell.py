@@ -1,48 +1,21 @@
-"""A copy of a model whose blocks are hollow, and running it with their outputs filled in.
-
-Everything around the blocks really runs: embeddings, masks, rotary tables and the head. So a block
-gets the very arguments that the model's own code gives it, whatever the architecture.
-"""
+"""A copy of a model whose blocks are hollow, and are read one at a time."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
-from contextvars import ContextVar
+from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from nni_compress.execution.batches import private_copy
+from nni_compress.blockwise.replay import stand_in
 from nni_compress.execution.models import clean_copy, unshare
 from nni_compress.execution.offloading import offloaded_tensors, unhook
 from nni_compress.execution.tensors import TensorRef, index_tensors
 from nni_compress.layers.blocks import is_inside
 from nni_compress.layers.pretrained import is_config
 from nni_compress.surgery.edits import ReplaceModule, Surgery
-
-Run = Callable[[nn.Module], Any]  # runs a model on one batch
-Arguments = tuple[tuple[Any, ...], dict[str, Any]]
-# What the latest finished block of each stack returned, by the name of the stack.
-Outputs = Mapping[str, Any]
-
-_replay: ContextVar[tuple[Outputs, str | None]] = ContextVar("replay")
-
-
-class _ArrivedError(BaseException):
-    """Ends a run at the block whose arguments are wanted. Its `args` are those."""
-
-
-def stack_of(block: str) -> str:
-    return block.rpartition(".")[0]
-
-
-def _stand_in(name: str, /, *args: Any, **kwargs: Any) -> Any:
-    outputs, wanted = _replay.get()
-    if name == wanted:
-        raise _ArrivedError(args, kwargs)
-    return outputs[stack_of(name)]
 
 
 class Shell:
@@ -74,7 +47,7 @@ class Shell:
         if any(ref.tensor.is_meta for ref in tensors.values()):
             _tie_again(self.model)
         for name in blocks:
-            vars(self.model.get_submodule(name))["forward"] = partial(_stand_in, name)
+            vars(self.model.get_submodule(name))["forward"] = partial(stand_in, name)
 
     def tensors(self) -> Iterator[Tensor]:
         """Read each of the original's tensors, one at a time."""
@@ -94,26 +67,6 @@ class Shell:
         block = clean_copy(hollow, values)
         del block.forward
         return block
-
-    @torch.no_grad()
-    def arguments(self, run: Run, outputs: Outputs, block: str) -> Arguments | None:
-        """Return what a block is called with, or None if this batch never reaches it."""
-        try:
-            self._run(run, outputs, block)
-        except _ArrivedError as arrival:
-            return arrival.args
-        return None
-
-    def finish(self, run: Run, outputs: Outputs) -> Any:
-        """Return the model's outputs, given those of the last block of each stack."""
-        return self._run(run, outputs, None)
-
-    def _run(self, run: Run, outputs: Outputs, stop: str | None) -> Any:
-        token = _replay.set((private_copy(outputs), stop))
-        try:
-            return run(self.model)
-        finally:
-            _replay.reset(token)
 
     def filled(self, blocks: Mapping[str, nn.Module]) -> nn.Module:
         """Return the copy on the CPU, with these blocks in it. That uses the shell up."""

@@ -13,9 +13,7 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from nni_compress.execution.sharding import local_shard
-from nni_compress.execution.torch_private import (
-    stored_values,
-)
+from nni_compress.execution.torch_private import stored_values
 
 
 class LatestGradients:

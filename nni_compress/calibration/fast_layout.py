@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from nni_compress.execution.batches import map_tensors, tensors_in
+from nni_compress.execution.closeness import are_close
 from nni_compress.execution.outputs import predictions
 
 _LARGE = 1 << 19  # elements in a batch of images; for fewer, the check costs more than it saves
-_TOLERANCE = 1e-4
 
 
 @torch.no_grad()
@@ -26,8 +26,7 @@ def in_fast_layout(batches: list[Any], run: Callable[[Any], Any]) -> list[Any]:
     if not any(map(_is_worth_changing, tensors_in(batches[0]))):
         return batches
     with suppress(Exception):
-        outputs = [predictions(run(each)).values() for each in (_changed(batches[0]), batches[0])]
-        if all((a - b).norm() <= _TOLERANCE * b.norm() for a, b in zip(*outputs, strict=True)):
+        if are_close(predictions(run(_changed(batches[0]))), predictions(run(batches[0]))):
             return _changed(batches)  # type: ignore[no-any-return]
     return batches
 

@@ -21,9 +21,7 @@ from nni_compress.execution.models import LocalHook
 from nni_compress.execution.modes import evaluating, gradients_in_eval_mode, unfused_attention
 from nni_compress.execution.padding import named_arguments
 from nni_compress.execution.ranks import ALONE, Ranks, portable
-from nni_compress.layers.adapter import (
-    kind_of,
-)
+from nni_compress.layers.adapter import kind_of
 from nni_compress.layers.layout import Kind
 from nni_compress.layers.weight import LayerWeight
 

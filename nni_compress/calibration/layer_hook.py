@@ -10,40 +10,16 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 from torch.utils.hooks import RemovableHandle
 
 from nni_compress.calibration.collector import Collector
 from nni_compress.calibration.statistic import Statistic, StatisticKinds
 from nni_compress.execution.models import LocalHook
 from nni_compress.execution.torch_private import is_in_backward, version_of
+from nni_compress.execution.watching import Intercepting
 from nni_compress.layers.adapter import adapter_for, has_own_forward, host_of, parse_call
 from nni_compress.layers.calls import LayerInput, ModuleCall
 from nni_compress.layers.weight import LayerWeight
-
-
-class _ProductWatcher(TorchFunctionMode):
-    """Finds what a weight is applied to, where its layer's own code may first change the input."""
-
-    def __init__(self, layer: LayerWeight) -> None:
-        super().__init__()
-        self._layer, self._active = layer, ExitStack()
-        self.seen: tuple[LayerInput, Tensor] | None = None
-
-    def enter(self, *_: Any) -> None:
-        self._active.enter_context(self)
-
-    def leave(self, *_: Any) -> None:
-        self._active.close()
-
-    def __torch_function__(
-        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
-    ) -> Any:
-        result = func(*args, **(kwargs or {}))
-        call = parse_call(getattr(func, "__name__", ""), args, kwargs or {})
-        if call is not None and call.weight is self._layer.ref.tensor:
-            self.seen = call.input, result
-        return result
 
 
 class LayerHook:
@@ -83,7 +59,8 @@ class LayerHook:
         self._seen_outside_backward = False
         self._latest_output: tuple[weakref.ref[Tensor], int] | None = None
         self._has_norm = False
-        self._product = _ProductWatcher(layer)
+        # What the weight was applied to, and the result, in a layer whose code may change those.
+        self._product: tuple[LayerInput, Tensor] | None = None
 
     def attach(self) -> list[RemovableHandle]:
         """Hook the layer, unless its statistics need only gradients."""
@@ -92,8 +69,13 @@ class LayerHook:
         host = host_of(self._model, self.layer.name)
         handles = [host.register_forward_hook(LocalHook(self._on_forward), with_kwargs=True)]
         if has_own_forward(host):
-            enter, leave = LocalHook(self._product.enter), LocalHook(self._product.leave)
-            handles.append(host.register_forward_pre_hook(enter))
+            mode = ExitStack()
+
+            def enter(*_: Any) -> None:
+                mode.enter_context(Intercepting(self._note_product))
+
+            leave = LocalHook(lambda *_: mode.close())
+            handles.append(host.register_forward_pre_hook(LocalHook(enter)))
             handles.append(host.register_forward_hook(leave, prepend=True, always_call=True))
         return handles
 
@@ -165,11 +147,18 @@ class LayerHook:
         self._seen_outside_backward = True
         return True
 
+    def _note_product(self, func: Any, args: Any, kwargs: Any) -> Any:
+        result = func(*args, **kwargs)
+        call = parse_call(getattr(func, "__name__", ""), args, kwargs)
+        if call is not None and call.weight is self.layer.ref.tensor:
+            self._product = call.input, result
+        return result
+
     def _on_forward(
         self, host: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any
     ) -> None:
         self._latest_output = None
-        seen, self._product.seen = self._product.seen, None
+        seen, self._product = self._product, None
         if self._pass_counts():
             real_tokens = partial(self._collector().real_samples, arguments=self._arguments)
             received, result = seen or (None, result)

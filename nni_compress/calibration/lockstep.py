@@ -20,9 +20,7 @@ from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
 from nni_compress.execution.batches import map_tensors
-from nni_compress.execution.torch_private import (
-    is_any_autocast_enabled,
-)
+from nni_compress.execution.torch_private import is_any_autocast_enabled
 from nni_compress.layers import shrunk_attention as attention
 from nni_compress.layers.adapter import parse_call
 from nni_compress.layers.attention import packed_input
@@ -48,7 +46,6 @@ class LayerMode(TorchFunctionMode):
 
     def on_fused(self, call: LayerCall) -> None:
         """Called before a weight is applied inside a larger operation, which can't be split."""
-        raise NotImplementedError
 
     def __torch_function__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None

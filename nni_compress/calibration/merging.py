@@ -6,10 +6,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from nni_compress.errors import warn
 from nni_compress.execution.batches import map_tensors, tensors_in
+from nni_compress.execution.closeness import are_close
 from nni_compress.execution.outputs import predictions
 
 MAX_BATCHES = 256
@@ -59,9 +59,4 @@ def _can_join(batches: Sequence[Any], run: Callable[[Any], Any]) -> bool:
         expected = _joined(apart)
     except Exception:  # the model, or the user's `forward`, doesn't take such a batch
         return False
-    return bool(together) and all(_is_close(together[path], expected[path]) for path in expected)
-
-
-def _is_close(actual: Tensor, expected: Tensor) -> bool:
-    tolerance = max(1e-4, 16 * torch.finfo(expected.dtype).eps) * float(expected.abs().max())
-    return actual.shape == expected.shape and actual.allclose(expected, rtol=0, atol=tolerance)
+    return bool(together) and are_close(together, expected)

@@ -38,6 +38,7 @@ from nni_compress.execution.modes import evaluating, unfused_attention
 from nni_compress.execution.padding import named_arguments, real_indices
 from nni_compress.execution.sharding import is_sharded
 from nni_compress.execution.tensors import TensorRef
+from nni_compress.execution.watching import hooked
 from nni_compress.layers.adapter import adapter_for
 from nni_compress.layers.calls import LayerCall, ModuleCall
 from nni_compress.layers.weight import LayerWeight
@@ -77,7 +78,7 @@ def calibrate_in_order(
         run_batch = partial(calibration.run, model)
         batches = in_fast_layout(at_most(MAX_BATCHES, batches, run_batch), run_batch)
         runs = [partial(run_batch, batch) for batch in batches]
-        sites = survey(model, tensors, runs[0])
+        sites = survey(model, partial(calibration.run, batch=batches[0]))
         # If batches take different branches, we serve their layers in the model's own order.
         by_ref = {layer.ref: layer for layer in layers}
         waiting = {id(ref.tensor): by_ref[ref] for ref in tensors.values() if ref in by_ref}
@@ -109,8 +110,11 @@ def calibrate_in_order(
         if substitutes is None or not needs_targets:
             sites.update({key: site.without_shortcut() for key, site in sites.items()})
         passes = list(dict.fromkeys(filter(None, [*changed, *dense])))
-        _take_notes(stack, model, (sites[key] for key in waiting))
-        _announce_hidden_calls(stack, waiting)
+        stack.enter_context(hooked([model], _note_arguments))
+        shortcuts = [module for key in waiting if (module := sites[key].shortcut) is not None]
+        stack.enter_context(hooked(shortcuts, _note_input))
+        hiding = (each.module for each in waiting.values() if adapter_for(each.module).hides_calls)
+        stack.enter_context(hooked(hiding, partial(_announce, waiting)))
         for each, batch in zip(changed, batches, strict=True):
             each.notes[_ARGUMENTS] = dict(batch) if isinstance(batch, Mapping) else {}
         for each in passes:
@@ -143,37 +147,24 @@ def calibrate_in_order(
                     each.notes.pop(site.shortcut, None)
 
 
-def _take_notes(stack: ExitStack, model: nn.Module, sites: Iterable[Site]) -> None:
-    """Make each pass note the model's arguments, and the tensors that shortcuts start from."""
-
-    def note_arguments(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        if (each := current_pass()) is not None:
-            each.notes.setdefault(_ARGUMENTS, {}).update(named_arguments(model, args, kwargs))
-
-    def note_input(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        if (each := current_pass()) is not None:
-            each.notes[module] = first_tensor(args, kwargs)
-
-    stack.enter_context(model.register_forward_pre_hook(note_arguments, with_kwargs=True))
-    for module in {site.shortcut for site in sites if site.shortcut is not None}:
-        stack.enter_context(module.register_forward_pre_hook(note_input, with_kwargs=True))
+def _note_arguments(model: nn.Module, args: Any, kwargs: Any) -> None:
+    if (running := current_pass()) is not None:
+        running.notes.setdefault(_ARGUMENTS, {}).update(named_arguments(model, args, kwargs))
 
 
-def _announce_hidden_calls(stack: ExitStack, waiting: Mapping[int, LayerWeight]) -> None:
-    """Make the passes pause before weights that no torch function is seen to apply."""
+def _note_input(shortcut: nn.Module, args: Any, kwargs: Any) -> None:
+    if (running := current_pass()) is not None:
+        running.notes[shortcut] = first_tensor(args, kwargs)
 
-    def announce(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        if (each := current_pass()) is None:
-            return
-        adapter, arguments = adapter_for(module), each.notes.get(_ARGUMENTS, {})
+
+def _announce(layers: Mapping[int, LayerWeight], module: nn.Module, args: Any, kwargs: Any) -> None:
+    """Make a pass pause before weights that no torch function is seen to apply."""
+    if (running := current_pass()) is not None:
+        adapter, arguments = adapter_for(module), running.notes.get(_ARGUMENTS, {})
         for layout in adapter.weights():
-            if layer := waiting.get(id(weight := getattr(module, layout.attribute))):
+            if layer := layers.get(id(weight := getattr(module, layout.attribute))):
                 call = ModuleCall(args, kwargs, None, partial(real_indices, arguments, layer.name))
-                each.on_fused(LayerCall(adapter.input_of(layout.attribute, call), weight))
-
-    for module in {layer.module for layer in waiting.values()}:
-        if adapter_for(module).hides_calls:
-            stack.enter_context(module.register_forward_pre_hook(announce, with_kwargs=True))
+                running.on_fused(LayerCall(adapter.input_of(layout.attribute, call), weight))
 
 
 @torch.no_grad()

@@ -2,22 +2,15 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from typing import Any
 
-import torch
 from torch import Tensor, nn
-from torch.utils.weak import WeakIdKeyDictionary
 
-from nni_compress.calibration.lockstep import LayerMode
-from nni_compress.execution.batches import first_tensor, tensors_in
-from nni_compress.execution.outputs import predictions
-from nni_compress.execution.tensors import TensorRef
-from nni_compress.layers.adapter import parse_call
-from nni_compress.layers.calls import LayerCall
+from nni_compress.calibration.flow import Flow, Operation, Value
+from nni_compress.execution.tensors import TensorRef, index_tensors
 
 _KEEP_ORDER = {"view", "reshape", "contiguous", "clone", "dropout", "to"}
 _ADDITIONS = {"add", "add_", "__add__", "__iadd__"}
@@ -57,122 +50,65 @@ class Site:
         return replace(self, shortcut=None, is_rectified=False)
 
 
-class _Surveyor(LayerMode):
-    """Tracks each layer's output through a forward pass, and fills in the layer's `Site`.
-
-    A "time" here is the number of layer calls so far.
-    """
-
-    def __init__(self, tensors: Mapping[str, TensorRef]) -> None:
-        super().__init__()
-        self._refs = {id(ref.tensor): ref for ref in tensors.values()}
-        self.sites: defaultdict[int, Site] = defaultdict(Site)
-        # By a weight's id: how many operations read the layer's output directly.
-        self.readers: defaultdict[int, int] = defaultdict(int)
-        # By tensor: the first module that received it, and the time at which it did.
-        self._received_by = WeakIdKeyDictionary()
-        # By tensor: the id of the weight whose output it is, the time at which that was applied,
-        # and whether it is the output itself and not a reshaped, normalised or summed form of it.
-        self._outputs = WeakIdKeyDictionary()
-        # By tensor: the module that returned it, the time at which that module was entered, and
-        # the entry in `_received_by` of the module's input.
-        self._made_by = WeakIdKeyDictionary()
-        self._entered: dict[nn.Module, int] = {}
-        self._clock, self._is_routed = 0, False
-
-    def on_module(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self._entered[module] = self._clock
-        if (tensor := first_tensor(args, kwargs)) is not None:
-            self._received_by.setdefault(tensor, (module, self._clock))
-
-    def after_module(
-        self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any
-    ) -> None:
-        is_unary = len(args) == 1 and not kwargs and isinstance(args[0], Tensor)
-        if is_unary and isinstance(output, Tensor) and args[0] in self._received_by:
-            self._made_by[output] = module, self._entered[module], self._received_by[args[0]]
-
-    def on_fused(self, operation: LayerCall) -> None:
-        self._clock += 1
-        site = self.sites[id(operation.weight)]
-        site.calls, site.is_routed = site.calls + 1, self._is_routed
-        site.is_pooled = operation.input.window is None and operation.input.tensor.ndim > 2
-
-    def on_call(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        output, name = func(*args, **kwargs), getattr(func, "__name__", "")
-        self._is_routed |= name in _ROUTING and args[0].is_floating_point()
-        if not isinstance(output, Tensor):
-            return output
-        tensors = list(tensors_in((args, kwargs)))
-        sources = [(tensor, self._outputs[tensor]) for tensor in tensors if tensor in self._outputs]
-        self._outputs.pop(output, None)
-        if output is next(iter(tensors), None) and name not in _KEEP_ORDER:
-            self._received_by.pop(output, None)  # it was changed in place
-            self._made_by.pop(output, None)
-        for tensor, (key, time, is_raw) in sources:
-            self.readers[key] += is_raw
-            site = self.sites[key]
-            if name in _KEEP_ORDER and tensor is tensors[0]:
-                self._outputs[output] = key, time, False
-            elif name == "batch_norm" and is_raw and not kwargs.get("training", True):
-                self._note_norm(site, args[1], args[2], kwargs)
-                self._outputs[output] = key, time, False
-            elif name in _ADDITIONS and len(tensors) == 2 and not kwargs:
-                other = tensors[1] if tensors[0] is tensor else tensors[0]
-                if other.shape == tensor.shape and self._note_shortcut(site, other, time):
-                    self._outputs[output] = key, time, False
-            elif name in ("relu", "relu_"):
-                site.is_rectified = self.readers[key] == 1
-        if (operation := parse_call(name, args, kwargs)) is not None:
-            self.on_fused(operation)
-            self._outputs[output] = id(operation.weight), self._clock, True
-        return output
-
-    def _note_norm(self, site: Site, mean: Tensor, variance: Tensor, given: dict[str, Any]) -> None:
-        scale = 1 if given["weight"] is None else given["weight"]
-        site.running_mean = self._refs.get(id(mean))
-        site.gain = scale * (variance.float() + given["eps"]).rsqrt()
-        site.shift = (0 if given["bias"] is None else given["bias"]) - site.gain * mean
-
-    def _note_shortcut(self, site: Site, added: Tensor, time: int) -> bool:
-        """Record `added` as the shortcut if it predates the layer's call at `time`.
-
-        Return whether it was recorded.
-        """
-        module, received = self._received_by.get(added, (None, time))
-        projection = None
-        if received >= time and added in self._made_by:
-            projection, entered, (module, received) = self._made_by[added]
-            if entered < time:  # we can only redo a projection that runs after the layer
-                return False
-        if received >= time or site.shortcut is not None:
-            return False
-        site.shortcut, site.projection = module, projection
-        return True
-
-
-def survey(
-    model: nn.Module, tensors: Mapping[str, TensorRef], run: Callable[[], Any]
-) -> defaultdict[int, Site]:
+def survey(model: nn.Module, run: Callable[[nn.Module], Any]) -> defaultdict[int, Site]:
     """Return the site of each weight, by the weight's id. One that isn't used has an empty site."""
-    surveyor = _Surveyor(tensors)
-    with ExitStack() as stack, torch.no_grad():
-        for module in model.modules():
-            stack.enter_context(
-                module.register_forward_pre_hook(surveyor.on_module, with_kwargs=True)
-            )
-            stack.enter_context(
-                module.register_forward_hook(surveyor.after_module, with_kwargs=True)
-            )
-        with surveyor:
-            output = next(iter(predictions(run()).values()), None)
-    # A running mean can stand in for a bias only if the BatchNorm is the only reader of the layer's
-    # output, and no other layer feeds the same BatchNorm.
-    means = [id(site.running_mean) for site in surveyor.sites.values()]
-    for key, site in surveyor.sites.items():
-        site.is_pooled &= output is not None and output.ndim == 2
-        if site.running_mean is not None and (
-            surveyor.readers[key] > 1 or means.count(id(site.running_mean)) > 1
-        ):
-            site.running_mean = None
-    return surveyor.sites
+    flow, sites, is_routed = Flow(model, run), defaultdict[int, Site](Site), False
+    refs = {id(ref.tensor): ref for ref in index_tensors(model).values()}
+    gives_vectors = [len(output.shape) for output in flow.predictions[:1]] == [2]
+    for operation in flow.operations:
+        is_routed |= operation.name in _ROUTING and operation.args[0].dtype.is_floating_point
+        if (call := operation.call) is not None:
+            site = sites[id(call.weight)]
+            site.calls += 1
+            site.is_routed = is_routed
+            site.is_pooled = gives_vectors and not call.input.window and call.input.tensor.ndim > 2
+            for output in operation.results:
+                _follow(output, site, operation, refs)
+    # A running mean can stand in for a bias only if no other layer feeds the same BatchNorm.
+    means = Counter(site.running_mean for site in sites.values())
+    for site in sites.values():
+        site.running_mean = site.running_mean if means[site.running_mean] == 1 else None
+    return sites
+
+
+def _follow(value: Value, site: Site, layer: Operation, refs: Mapping[int, TensorRef]) -> None:
+    """Fill in a site from the readers of a layer's output, or of a later form of that."""
+    is_private = site.calls == 1 and layer.only_reader is not None
+    for reader in value.readers:
+        others = [operand for operand in reader.args if operand is not value]
+        goes_on = reader.name in _KEEP_ORDER and reader.args[0] is value
+        if reader.name == "batch_norm" and value in layer.results:
+            goes_on = _note_norm(site, reader)
+            site.running_mean = refs.get(id(others[0])) if goes_on and is_private else None
+        elif reader.name in _ADDITIONS and len(others) == 1 and not reader.kwargs:
+            is_alike = isinstance(others[0], Value) and others[0].shape == value.shape
+            goes_on = is_alike and _note_shortcut(site, others[0], layer.time)
+        elif reader.name in ("relu", "relu_"):
+            site.is_rectified = is_private
+        if goes_on:
+            _follow(reader.results[0], site, layer, refs)
+
+
+def _note_norm(site: Site, norm: Operation) -> bool:
+    """Record the gain and the shift of a BatchNorm, if they are constant."""
+    (_, mean, variance), given = norm.args[:3], norm.kwargs
+    operands = mean, variance, *given.values()
+    if given.get("training", True) or any(isinstance(operand, Value) for operand in operands):
+        return False
+    scale = 1 if given["weight"] is None else given["weight"].detach()
+    site.gain = scale * (variance.float() + given["eps"]).rsqrt()
+    site.shift = (0 if given["bias"] is None else given["bias"].detach()) - site.gain * mean
+    return True
+
+
+def _note_shortcut(site: Site, added: Value, time: int) -> bool:
+    """Record `added` as the shortcut, if it or its source predates the layer's call at `time`."""
+    source, projection = added.received, None
+    if (source is None or source.time >= time) and added.returned is not None:
+        projection, source = added.returned
+    # We can only redo a projection that runs after the layer.
+    if source is None or source.time >= time or (projection and projection.time < time):
+        return False
+    if is_first := site.shortcut is None:
+        site.shortcut, site.projection = source.module, projection and projection.module
+    return is_first

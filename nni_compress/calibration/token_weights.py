@@ -15,51 +15,27 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nni_compress.calibration.lockstep import LayerMode
+from nni_compress.calibration.tap import Tap
 from nni_compress.execution.outputs import predictions
-from nni_compress.layers.adapter import parse_call
 from nni_compress.layers.calls import LayerCall
 
 _FLOOR = 0.05  # the least weight, over the mean
 
 
-class _Tap(LayerMode):
-    """Adds a zero to some layers' outputs, and turns the gradients of those into token weights."""
-
-    def __init__(self, layers: Container[int]) -> None:
-        super().__init__()
-        self._layers = layers
-        self.zero = torch.zeros((), requires_grad=True)
-        self.weights: dict[int, Tensor] = {}
-
-    def on_fused(self, call: LayerCall) -> None:
-        pass
-
-    def on_call(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        output, call = (
-            func(*args, **kwargs),
-            parse_call(getattr(func, "__name__", ""), args, kwargs),
-        )
-        if call is None or (key := id(call.weight)) not in self._layers:
-            return output
-
-        def note(gradient: Tensor) -> None:
-            norms = gradient.float().flatten(0, -2).norm(dim=1, keepdim=True)
-            if 0 < norms.mean() < torch.inf:
-                self.weights[key] = norms / norms.mean() + _FLOOR
-
-        if (output := output + self.zero).requires_grad:
-            output.register_hook(note)
-        return output
-
-
 def token_weights(run: Callable[[], Any], layers: Container[int], seed: int) -> dict[int, Tensor]:
     """Return `[tokens, 1]` by the id of each layer's weight, for those that a gradient reaches."""
+    weights = {}
+
+    def note(call: LayerCall, gradient: Tensor) -> None:
+        norms = gradient.float().flatten(0, -2).norm(dim=1, keepdim=True)
+        if 0 < norms.mean() < torch.inf:
+            weights[id(call.weight)] = norms / norms.mean() + _FLOOR
+
     with suppress(RuntimeError), torch.enable_grad():  # not every model has gradients in eval mode
-        with (tap := _Tap(layers)):
+        with (tap := Tap(layers, note, at_input=False)):
             output = next(iter(predictions(run()).values()))
         mix = torch.randn(output.shape, generator=torch.Generator().manual_seed(seed))
         if output.shape[1] > 1:  # only the differences between logits matter
             mix -= mix.mean(1, keepdim=True)
         torch.autograd.grad(output, tap.zero, mix.to(output))
-    return tap.weights
+    return weights

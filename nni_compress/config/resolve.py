@@ -11,15 +11,8 @@ from torch import nn
 from nni_compress.config.entries import SELECTORS, Entry
 from nni_compress.errors import ConfigError, inside, listing, suggest
 from nni_compress.execution.tensors import Place, TensorRef
-from nni_compress.execution.torch_private import (
-    parameter_slots,
-)
-from nni_compress.layers.adapter import (
-    adapter_for,
-    kind_of,
-    type_names,
-    weights_of,
-)
+from nni_compress.execution.torch_private import parameter_slots
+from nni_compress.layers.adapter import adapter_for, kind_of, type_names, weights_of
 from nni_compress.layers.layout import Kind, WeightLayout
 from nni_compress.layers.obstacles import obstacle
 

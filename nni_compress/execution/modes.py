@@ -2,19 +2,16 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any, ParamSpec, TypeVar
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from nni_compress.execution.eager import eager_mode
 from nni_compress.execution.torch_private import buffer_slots, is_in_forward_mode
-
-_P = ParamSpec("_P")
-_R = TypeVar("_R")
+from nni_compress.support.progress import Progress
 
 
 def _gpus_of(tensors: Iterable[Tensor]) -> list[int]:
@@ -106,21 +103,20 @@ def disable_fused_paths(model: nn.Module, modules: Iterable[nn.Module]) -> None:
             outer.use_nested_tensor = False
 
 
-def outside_inference_mode(function: Callable[_P, _R]) -> Callable[_P, _R]:
-    """Make an entry point work for a caller in `torch.inference_mode`.
+@contextmanager
+def entry_point(title: str | None = None) -> Iterator[None]:
+    """Decorate a public function. It shows its progress under the title, if it has one.
 
-    Tensors that are created in that mode have no version counter and can't be trained, so neither
-    our masks nor the models that we return may be created in it.
+    It also leaves the caller's `torch.inference_mode`. Tensors from that mode have no version
+    counter and can't be trained, so neither our masks nor our results may be created in it.
     """
-
-    @functools.wraps(function)
-    def wrapper(*args: _P.args, **kwargs: _P.kwargs) -> _R:
-        if not torch.is_inference_mode_enabled():
-            return function(*args, **kwargs)
-        with torch.inference_mode(False), torch.no_grad():
-            return function(*args, **kwargs)
-
-    return wrapper
+    with ExitStack() as stack:
+        if torch.is_inference_mode_enabled():
+            stack.enter_context(torch.inference_mode(False))
+            stack.enter_context(torch.no_grad())
+        if title is not None:
+            stack.enter_context(Progress(title))
+        yield
 
 
 def is_tracing() -> bool:

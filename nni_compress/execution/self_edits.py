@@ -14,11 +14,11 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 from nni_compress.execution.batches import tensors_in
 from nni_compress.execution.models import clean_copy, structural_copy
 from nni_compress.execution.modes import evaluating, keeping_random_state
+from nni_compress.execution.watching import Intercepting
 
 _Model = TypeVar("_Model", bound=nn.Module)
 
@@ -45,24 +45,17 @@ class _EditError(BaseException):
     """Ends a run before it writes to a weight."""
 
 
-class _Watcher(TorchFunctionMode):
-    def __init__(self, model: nn.Module) -> None:
-        super().__init__()
-        self._weights = set(map(storage_of, model.parameters())) - {0, None}
-
-    def __torch_function__(
-        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
-    ) -> Any:
-        if not self._weights.isdisjoint(map(storage_of, written_by(func, args, kwargs or {}))):
-            raise _EditError
-        return func(*args, **(kwargs or {}))
-
-
 def after_own_edits(model: _Model, run: Callable[[nn.Module], Any]) -> _Model:
     """Return the model itself, or if a run would change its weights, a copy that has had one."""
-    twin = structural_copy(model)
+    twin, weights = structural_copy(model), set(map(storage_of, model.parameters())) - {0, None}
+
+    def stop_at_edit(func: Any, args: Any, kwargs: Any) -> Any:
+        if not weights.isdisjoint(map(storage_of, written_by(func, args, kwargs))):
+            raise _EditError
+        return func(*args, **kwargs)
+
     try:
-        with evaluating(twin), _Watcher(twin):
+        with evaluating(twin), Intercepting(stop_at_edit):
             run(twin)
     except _EditError:
         with keeping_random_state(model.parameters()):

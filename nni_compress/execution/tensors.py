@@ -10,10 +10,7 @@ from dataclasses import dataclass, field
 
 from torch import Tensor, nn
 
-from nni_compress.execution.torch_private import (
-    buffer_slots,
-    parameter_slots,
-)
+from nni_compress.execution.torch_private import buffer_slots, parameter_slots
 
 
 def join(module_name: str, attribute: str) -> str:

@@ -41,8 +41,7 @@ def _check_stages(job: Job, spec: Spec) -> None:
 def ready_job(spec: Spec) -> Job:
     """Check the experiment, and return a job with its real data, downloading that if necessary."""
     job = make_job(spec, download=False)
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # a stage repeats its warnings when it is run
+    with warnings.catch_warnings(action="ignore"):  # a stage repeats its warnings when it is run
         _check_stages(job, spec)
     return make_job(spec, download=True) if job.data.is_blank else job
 

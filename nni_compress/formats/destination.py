@@ -57,7 +57,7 @@ class Destination:
             and (digest := file_digest(file)) in digests
         }
         self._refuse_others(filter(_is_weights, (file.name for file in self._folder.glob("*"))))
-        self._tokens = next((len(kept[0]) for kept in map(history.kept_tokens, parts) if kept), 0)
+        self._tokens = next((len(kept[0]) for kept in map(history.TOKENS.of, parts) if kept), 0)
         self._check_tokenizer(tokenizer, record["tokens"])
 
     def _read_record(self) -> dict[str, Any]:

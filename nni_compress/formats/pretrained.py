@@ -12,7 +12,7 @@ from torch import nn
 from nni_compress.errors import ConfigError, listing, warn
 from nni_compress.execution.batches import device_of, map_tensors
 from nni_compress.execution.models import structural_copy, unwrap
-from nni_compress.execution.modes import keeping_random_state, outside_inference_mode
+from nni_compress.execution.modes import entry_point, keeping_random_state
 from nni_compress.execution.offloading import is_offloaded
 from nni_compress.execution.sharding import refuse_sharded
 from nni_compress.formats.compressed_tensors import Layout, lay_out
@@ -26,7 +26,6 @@ from nni_compress.quantized.swapping import places_of_weights, with_floats
 from nni_compress.quantized.weight import QuantizedWeight
 from nni_compress.support.extras import require
 from nni_compress.support.files import PathLike, staging_folder
-from nni_compress.support.progress import reporting
 from nni_compress.surgery import check, probes
 from nni_compress.surgery.edits import ReplaceModule, SetConfig, Surgery
 from nni_compress.surgery.made_up import made_up_input
@@ -74,8 +73,7 @@ class PretrainedReport:
         return "\n".join([*lines, *self.notes])
 
 
-@reporting("exporting")
-@outside_inference_mode
+@entry_point("exporting")
 def export_pretrained(
     model: nn.Module, folder: PathLike, *, tokenizer: Any = None, dummy_input: Any = None
 ) -> PretrainedReport:

@@ -14,15 +14,11 @@ from nni_compress.execution.models import unwrap
 from nni_compress.execution.self_edits import edit_flags
 from nni_compress.execution.sharding import refuse_sharded
 from nni_compress.execution.tensors import TensorRef, index_tensors, join
-from nni_compress.execution.torch_private import (
-    is_persistent,
-)
+from nni_compress.execution.torch_private import is_persistent
 from nni_compress.formats import coding, quantized
 from nni_compress.formats.model_file import ModelFile
 from nni_compress.kernels.sparse.layers import as_dense, sparse_names
-from nni_compress.layers.adapter import (
-    standard_type,
-)
+from nni_compress.layers.adapter import standard_type
 from nni_compress.layers.dropped import DroppedBranch
 from nni_compress.quantized.points import rounded_sides
 from nni_compress.quantized.swapping import places_of_weights, with_floats
@@ -73,15 +69,15 @@ def _edits_made(model: nn.Module, tensor_names: Container[str]) -> list[dict[str
     """Return the edits that lead from the dense model to this one. Drops come first."""
     drops, others = [], []
     for path, module in model.named_modules():
-        for child, children in history.drops(module):
+        for child, children in history.DROPS.of(module):
             drops.append({"edit": "drop_module", "name": join(path, child), "children": children})
         if isinstance(module, DroppedBranch):
             others.append({"edit": "drop_branch", "name": path, "outputs": module.outputs})
-        if history.was_folded(module):
+        if history.FOLDED_WEIGHT.of(module):
             others.append({"edit": "fold_weight", "name": path})
-        if history.is_folded_norm(module):
+        if history.FOLDED_NORM.of(module):
             others.append({"edit": "fold_norm", "name": path})
-        for attribute, dense in sorted(history.dense_values(module).items()):
+        for attribute, dense in sorted(history.DENSE.of(module).items()):
             edit = {"name": join(path, attribute), "dense": dense}
             if attribute in vars(module):
                 others.append({"edit": "set_attribute", **edit, "value": vars(module)[attribute]})
@@ -91,13 +87,13 @@ def _edits_made(model: nn.Module, tensor_names: Container[str]) -> list[dict[str
             others.append({"edit": "round_activation", "name": path, "side": side})
         for flag, is_set in edit_flags(module).items():
             others.append({"edit": "set_flag", "name": join(path, flag), "value": is_set})
-        for key, value in sorted(history.config_changes(module).items()):
+        for key, value in sorted(history.CONFIG.of(module).items()):
             others.append({"edit": "set_config", "name": path, "key": key, "value": value})
-        if tokens := history.kept_tokens(module):
+        if tokens := history.TOKENS.of(module):
             others.append(
                 {"edit": "keep_tokens", "name": path, "kept": tokens[0], "dense": tokens[1]}
             )
-        if heads := history.alignment_heads(module):
+        if heads := history.ALIGNMENT_HEADS.of(module):
             others.append({"edit": "set_alignment_heads", "name": path, "value": heads})
     # In JSON, as in the file, a tuple becomes a list.
     return json.loads(json.dumps(drops + others))  # type: ignore[no-any-return]

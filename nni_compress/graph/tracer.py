@@ -18,17 +18,12 @@ from nni_compress.execution.outputs import output_tensors
 from nni_compress.execution.precision import without_tf32
 from nni_compress.execution.self_edits import edit_flags
 from nni_compress.execution.tensors import TensorRef
-from nni_compress.execution.torch_private import (
-    parameter_slots,
-)
+from nni_compress.execution.torch_private import parameter_slots
 from nni_compress.graph.call import Call
 from nni_compress.graph.record import COUNTS_HEADS, IN_CONFIG, Marked, Record, Size
 from nni_compress.graph.rules.layers import weighted_sum
 from nni_compress.graph.rules.registry import Rule, name_of, rule_for_function, rule_for_layer
-from nni_compress.layers.adapter import (
-    applies_weight,
-    weights_of,
-)
+from nni_compress.layers.adapter import applies_weight, weights_of
 from nni_compress.layers.layout import Kind
 from nni_compress.layers.pretrained import config_of
 

@@ -69,8 +69,7 @@ class PrunerDriver:
         """Find mistakes before training starts, by making a pruner for an empty model."""
         # A user's masker may look into the model in its constructor, and fail on the empty one.
         lacks_layers = suppress(SelectionError, AttributeError, LookupError, StopIteration)
-        with lacks_layers, warnings.catch_warnings():
-            warnings.simplefilter("ignore")
+        with lacks_layers, warnings.catch_warnings(action="ignore"):
             self._class(nn.Module(), self._config_list, optimizer=None, **self._arguments)
 
     def _begin(

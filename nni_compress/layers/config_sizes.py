@@ -168,8 +168,7 @@ def _candidates(config: Any, prefix: str = "") -> Iterator[list[ConfigSize]]:
 def skeleton(model: nn.Module, changes: Mapping[str, Any]) -> nn.Module | None:
     """Build the model without memory from a changed config, or return None if that fails."""
     try:
-        with torch.device("meta"), warnings.catch_warnings():
-            warnings.simplefilter("ignore")
+        with torch.device("meta"), warnings.catch_warnings(action="ignore"):
             return type(model)(changed_config(model.config, changes))
     except Exception:  # each model checks its sizes, with an exception of its own
         return None

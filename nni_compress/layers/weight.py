@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import re
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
 from nni_compress.execution.sharding import full_tensor
-from nni_compress.execution.tensors import Place, TensorRef
-from nni_compress.layers.adapter import LayerAdapter, adapter_for
+from nni_compress.execution.tensors import Place, TensorRef, join
+from nni_compress.layers.adapter import LayerAdapter, adapter_for, weights_of
 from nni_compress.layers.layout import Kind, WeightLayout
 
 
@@ -33,6 +34,15 @@ class LayerWeight:
     bias_ref: TensorRef | None
     config: dict[str, Any]
     statistics: dict[str, Any] = field(default_factory=dict, init=False)
+
+    @classmethod
+    def at(cls, place: Place, tensors: Mapping[str, TensorRef], *fields: Any) -> Self | None:
+        """Return the weight in this place with the remaining fields, or None if it is no weight."""
+        for layout in weights_of(place.module):
+            if layout.attribute == place.attribute:
+                bias = tensors[join(place.module_name, layout.bias)] if layout.bias else None
+                return cls(place, layout, tensors[place.name], bias, *fields)
+        return None
 
     @property
     def module(self) -> nn.Module:

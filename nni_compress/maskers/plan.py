@@ -12,9 +12,7 @@ from torch import Tensor
 from nni_compress.execution.precision import at_least_float32
 from nni_compress.execution.sharding import full_tensor, sharded_like
 from nni_compress.execution.tensors import TensorRef
-from nni_compress.execution.torch_private import (
-    version_of,
-)
+from nni_compress.execution.torch_private import version_of
 from nni_compress.maskers.wrapper import Wrapper
 from nni_compress.support.tensor_store import TensorStore
 

@@ -16,7 +16,7 @@ from nni_compress.config.resolve import SelectionError, resolve
 from nni_compress.errors import ConfigError, listing, warn
 from nni_compress.execution.batches import Forward, check_dummy_input
 from nni_compress.execution.models import unwrap
-from nni_compress.execution.modes import outside_inference_mode
+from nni_compress.execution.modes import entry_point
 from nni_compress.execution.tensors import index_tensors
 from nni_compress.layers.blocks import is_inside
 from nni_compress.layers.obstacles import refuse_quantized
@@ -27,7 +27,6 @@ from nni_compress.pruners.checks import warn_of_adapters
 from nni_compress.pruners.oneshot import OneshotPruner
 from nni_compress.pruners.report import LayerReport, PruningReport
 from nni_compress.support.files import PathLike
-from nni_compress.support.progress import reporting
 from nni_compress.surgery.edits import Surgery
 from nni_compress.surgery.pretrained_config import config_edits
 from nni_compress.surgery.probes import with_noise
@@ -47,8 +46,7 @@ class BlockPruningReport(PruningReport):
         return f"{super().__repr__()}\nfidelity: {self.fidelity}"
 
 
-@reporting("pruning")
-@outside_inference_mode
+@entry_point("pruning")
 def prune_by_block(
     model: _Model,
     dummy_input: Any,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from nni_compress.execution.batches import fresh_example, run_example
 from nni_compress.execution.modes import backend_disabled, evaluating, unfused_attention
+from nni_compress.execution.watching import hooked
 from nni_compress.layers.adapter import LayerAdapter, adapter_for
 from nni_compress.layers.calls import ModuleCall
 
@@ -22,23 +23,24 @@ def count_macs(model: nn.Module, dummy_input: Any) -> Counter[str]:
     scopes, counted = [""], 0
     macs: Counter[str] = Counter()
 
-    # Whenever a module is entered or left, the MACs since the previous hook are credited to the
-    # innermost module that was running.
-    def make_hook(update_scopes: Callable[[], object]) -> Callable[..., None]:
-        def hook(*_: Any) -> None:
-            nonlocal counted
-            macs[scopes[-1]] += total() - counted
-            counted = total()
-            update_scopes()
+    def credit() -> None:
+        """Give the MACs since the previous hook to the innermost module that was running."""
+        nonlocal counted
+        macs[scopes[-1]] += total() - counted
+        counted = total()
 
-        return hook
+    def enter(name: str, *_: Any) -> None:
+        credit()
+        scopes.append(name)
 
-    with ExitStack() as stack, evaluating(model), counting_macs(model) as total:
-        for name, module in model.named_modules():
-            enter = make_hook(lambda name=name: scopes.append(name))  # type: ignore[misc]
-            stack.enter_context(module.register_forward_pre_hook(enter))
-            stack.enter_context(module.register_forward_hook(make_hook(scopes.pop)))
+    def leave(*_: Any) -> None:
+        credit()
+        scopes.pop()
+
+    modules = dict(model.named_modules())
+    with evaluating(model), counting_macs(model) as total, hooked(modules, enter, leave):
         run_example(model, fresh_example(model, dummy_input))
+        credit()
     return macs
 
 
@@ -58,9 +60,6 @@ def counting_macs(*models: nn.Module) -> Iterator[Callable[[], int]]:
     def total() -> int:
         return int(counter.get_total_flops()) // 2 + correction
 
-    def enter(*_: Any) -> None:
-        starts.append(total())
-
     def leave(module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
         nonlocal correction
         seen = total() - starts.pop()
@@ -68,17 +67,14 @@ def counting_macs(*models: nn.Module) -> Iterator[Callable[[], int]]:
         correction += adapter_for(module).macs(ModuleCall(args, kwargs, output)) or 0
         correction -= 0 if has_layers else seen
 
+    modules = (module for model in models for module in model.modules())
+    counting = [each for each in modules if type(adapter_for(each)).macs is not LayerAdapter.macs]
     with (
-        ExitStack() as stack,
+        hooked(counting, lambda *_: starts.append(total()), leave),
         backend_disabled(torch.backends.mkldnn),
         backend_disabled(torch.backends.cudnn),
         unfused_attention(),
         sdpa_kernel(SDPBackend.MATH),
         FlopCounterMode(display=False) as counter,
     ):
-        for module in {module for model in models for module in model.modules()}:
-            counts_itself = type(adapter_for(module)).macs is not LayerAdapter.macs
-            if counts_itself and not isinstance(module, torch.jit.ScriptModule):
-                stack.enter_context(module.register_forward_pre_hook(enter))
-                stack.enter_context(module.register_forward_hook(leave, with_kwargs=True))
         yield total

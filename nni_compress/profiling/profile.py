@@ -11,9 +11,7 @@ from torch import Tensor, nn
 
 from nni_compress.errors import listing
 from nni_compress.execution.models import unwrap
-from nni_compress.execution.modes import (
-    outside_inference_mode,
-)
+from nni_compress.execution.modes import entry_point
 from nni_compress.execution.offloading import is_offloaded, offloaded_tensors
 from nni_compress.formats.quantized import placeholder
 from nni_compress.formats.save import to_file
@@ -23,7 +21,6 @@ from nni_compress.profiling.timing import latencies_ms
 from nni_compress.profiling.unhandled import unhandled_weights
 from nni_compress.quantized.swapping import places_of_weights, with_floats
 from nni_compress.quantized.weight import QuantizedWeight
-from nni_compress.support.progress import reporting
 from nni_compress.support.tables import Rows, format_table
 
 
@@ -88,8 +85,7 @@ class Profile(Rows[LayerProfile]):
         return "\n".join(lines)
 
 
-@reporting("profiling")
-@outside_inference_mode
+@entry_point("profiling")
 def profile(model: nn.Module, dummy_input: Any) -> Profile:
     """Measure a model's costs in eval mode, without changing it. Tied tensors count once.
 

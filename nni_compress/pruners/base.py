@@ -26,7 +26,7 @@ from nni_compress.config.entries import (
 from nni_compress.errors import ConfigError
 from nni_compress.execution.batches import Forward, Loss, check_dummy_input
 from nni_compress.execution.models import unwrap
-from nni_compress.execution.modes import outside_inference_mode
+from nni_compress.execution.modes import entry_point
 from nni_compress.execution.precision import full_precision
 from nni_compress.execution.ranks import Ranks
 from nni_compress.execution.sharding import reshard
@@ -41,7 +41,6 @@ from nni_compress.pruners.report import PruningReport
 from nni_compress.pruners.state import check_state, dump_state, restore_state
 from nni_compress.pruners.updater import MaskUpdater
 from nni_compress.support.files import PathLike
-from nni_compress.support.progress import reporting
 
 if TYPE_CHECKING:
     from torch.distributed.algorithms.join import Joinable
@@ -79,7 +78,7 @@ class Pruner:
 
     config_keys: ClassVar[Mapping[str, Any]] = ONESHOT_KEYS
 
-    @outside_inference_mode
+    @entry_point()
     def __init__(
         self,
         model: nn.Module,
@@ -151,8 +150,7 @@ class Pruner:
         """NNI's name for `model`."""
         return self.model
 
-    @reporting("pruning")
-    @outside_inference_mode
+    @entry_point("pruning")
     def compress(
         self,
         calibration: Iterable[Any] | None = None,
@@ -185,7 +183,7 @@ class Pruner:
             raise
         return self._given_model
 
-    @outside_inference_mode
+    @entry_point()
     def update_epoch(self, epoch: int) -> None:
         """Tell the pruner that an epoch begins, counting from 0."""
         self._check_not_finalized()
@@ -212,7 +210,7 @@ class Pruner:
         """Return the wrapper for a module's name, or for a tensor's if the module has several."""
         return self._binding.find_wrapper(name)
 
-    @outside_inference_mode
+    @entry_point()
     def calc_mask(self, wrapper_or_module: Wrapper | nn.Module) -> dict[str, Any] | None:
         """Return the masks that the masker would give one layer now, without applying them.
 
@@ -249,7 +247,7 @@ class Pruner:
         """Return the masks, progress and statistics, as tensors and plain data, but no weights."""
         return dump_state(self._updater)
 
-    @outside_inference_mode
+    @entry_point()
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from where `state_dict` was called. Load the weights before this or after it."""
         self._check_not_finalized()

@@ -14,9 +14,7 @@ from nni_compress.execution import steps
 from nni_compress.execution.models import GUARDS, LocalHook
 from nni_compress.execution.sharding import local_shard, sharded_like
 from nni_compress.execution.tensors import TensorRef
-from nni_compress.execution.torch_private import (
-    parameter_slots,
-)
+from nni_compress.execution.torch_private import parameter_slots
 
 _INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 _CHUNK = 1 << 18

@@ -7,11 +7,10 @@ from typing import Any
 from torch import nn
 
 from nni_compress.execution.models import unwrap
-from nni_compress.execution.modes import outside_inference_mode
+from nni_compress.execution.modes import entry_point
 from nni_compress.pruners.export import read_masks, with_zeros, zero_once
 from nni_compress.pruners.mask_set import finalize
 from nni_compress.support.files import PathLike
-from nni_compress.support.progress import reporting
 from nni_compress.surgery.report import ShrinkReport
 from nni_compress.surgery.shrink import Shrinker
 
@@ -30,8 +29,7 @@ class ModelSpeedup:
         self._masks = read_masks(self.model, masks_file, map_location).masks
         self.report: ShrinkReport | None = None
 
-    @reporting("shrinking")
-    @outside_inference_mode
+    @entry_point("shrinking")
     def speedup_model(self) -> nn.Module:
         """Shrink the model, and return it. Training it needs a new optimizer."""
         masked = with_zeros(self.model, {ref.name: mask for ref, mask in self._masks.items()})

@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from functools import partial
 
 from torch import Tensor, nn
 
 from nni_compress.calibration.data import Calibration
+from nni_compress.calibration.flow import Flow, Operation
 from nni_compress.kernels.backends import has_integer_kernel
 from nni_compress.layers.calls import LayerInput
 from nni_compress.layers.layout import Kind
 from nni_compress.number_formats.int8 import Int8
 from nni_compress.quantized.activations import own_ranges, range_of, rounded
-from nni_compress.quantizers.flow import Flow, Operation
 from nni_compress.quantizers.noise import noise_at_outputs
 from nni_compress.quantizers.ranges import Inputs, halves_of
 from nni_compress.quantizers.targets import Target
@@ -44,7 +45,7 @@ def choose_activations(
         has_data: Whether those come from calibration data, and not just from `dummy_input`.
     """
     products = {target: flow.products_of(target.layer.ref.tensor) for target in targets}
-    work = {target: sum(each.macs for each in found) for target, found in products.items()}
+    work = {target: sum(_macs(target, each) for each in products[target]) for target in targets}
     # A static range saves a convolution two passes over its input, and without one onnxruntime
     # computes it in float. Neither matters for the stem of a transformer.
     in_convolutions = sum(work[each] for each in targets if each.is_convolution)
@@ -64,7 +65,7 @@ def choose_activations(
         elif asked if target.types is None else "input" in target.types:
             saves_time = target.runtime.static_is_faster
             if target.is_convolution:  # on a pooled image, it has only a linear layer's work
-                is_pooled = all(each.positions == 1 for each in products[target])
+                is_pooled = all(_positions(target, each) == 1 for each in products[target])
                 saves_time = is_convolutional and not is_pooled
             _choose(target, asked or "auto", saves_time=saves_time, has_data=has_data)
             if is_free and (target.error or 0) > _TOLERABLE:
@@ -74,15 +75,24 @@ def choose_activations(
     _limit_total_error(model, {target: work[target] for target in free}, data)
     for target in free:
         target.set_mode(is_optional=target.mode.activations is not None)
-        if (
-            target.mode.is_optional
-            and products[target]
-            and not _has_kernel(target, products[target][0])
-        ):
+        call = products[target][0].call if products[target] else None
+        if target.mode.is_optional and call and not has_integer_kernel(call, target.format):
             target.is_float_in_torch = True
             target.reasons.append("no integer kernel for this kind of layer")
     for target in targets:
         _keep_output_range(target)
+
+
+def _macs(target: Target, product: Operation) -> int:
+    weights = target.layer.shape[1:].numel()
+    return weights * sum(output.shape.numel() for output in product.results)
+
+
+def _positions(target: Target, product: Operation) -> int:
+    """Return how many positions each image of a convolution's output has."""
+    return math.prod(
+        n for output in product.results for n in output.shape[2 - len(target.layer.shape) :]
+    )
 
 
 def _choose(target: Target, asked: str, *, saves_time: bool, has_data: bool) -> None:
@@ -210,30 +220,3 @@ def _keep_output_range(target: Target) -> None:
         low, high = (target.room * seen[side] for side in ("low", "high"))
         target.ranges["output_range"] = range_of(low, high)
         target.set_mode(rounds_output=is_asked)
-
-
-def _has_kernel(target: Target, product: Operation | None) -> bool:
-    call = product.call if product else None
-    return call is not None and has_integer_kernel(call, target.format)
-
-
-def chain_convolutions(targets: Sequence[Target], flow: Flow) -> None:
-    """Let a convolution hand on bytes where only a ReLU lies between it and the next one."""
-
-    def runs_on_bytes(target: Target, product: Operation | None) -> bool:
-        is_image = product is not None and product.name == "conv2d"
-        return is_image and target.mode.activations is not None and _has_kernel(target, product)
-
-    products = {target: flow.only_product(target.layer.ref.tensor) for target in targets}
-    convolutions = {
-        each: target for target, each in products.items() if runs_on_bytes(target, each)
-    }
-    for product, target in convolutions.items():
-        relu = product and product.only_reader
-        if relu is None or relu.name not in ("relu", "relu_") or target.mode.rounds_output:
-            continue
-        reader = convolutions.get(relu.only_reader)
-        wanted = None if reader is None else reader.ranges.get("input_range")
-        if wanted is not None and wanted[1] == 0:
-            target.ranges["output_range"] = wanted
-            target.set_mode(outputs_uint8=True)

@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
 
+from nni_compress.calibration.flow import Flow
 from nni_compress.execution.batches import device_of
+from nni_compress.execution.closeness import difference, tolerance
 from nni_compress.execution.modes import evaluating
 from nni_compress.execution.tensors import join
 from nni_compress.execution.torch_private import has_hooks, parameter_slots
 from nni_compress.layers.per_channel import running_affine, without_norm
 from nni_compress.layers.weight import LayerWeight
-from nni_compress.quantizers.flow import Flow
+from nni_compress.quantizers.targets import Target
 from nni_compress.surgery import check
 from nni_compress.surgery.edits import Edit, FoldNorm, ResizeTensor, Surgery
 from nni_compress.surgery.probes import Probe
@@ -23,7 +25,7 @@ _Model = TypeVar("_Model", bound=nn.Module)
 
 
 def fold_norms(
-    model: _Model, layers: Sequence[LayerWeight], example: Any, probes: Sequence[Probe]
+    model: _Model, targets: Sequence[Target], probes: Sequence[Probe]
 ) -> tuple[_Model, dict[str, Tensor]]:
     """Return the model with its norms folded, and the gain that each weight took in, by its name.
 
@@ -33,8 +35,8 @@ def fold_norms(
     names = {module: name for name, module in model.named_modules() if running_affine(module)}
     if not names:
         return model, {}
-    flow, gains, edits = Flow(model, example), {}, list[Edit]()
-    for layer in layers:
+    flow, gains, edits = Flow(model, probes[0]), {}, list[Edit]()
+    for layer in (target.layer for target in targets if "output" not in (target.types or ())):
         norm = _norm_after(layer, flow)
         if norm is None or (affine := running_affine(norm)) is None:
             continue
@@ -55,14 +57,14 @@ def fold_norms(
 def _norm_after(layer: LayerWeight, flow: Flow) -> nn.Module | None:
     """Return the norm that can be folded into a layer, if there is one."""
     product = flow.only_product(layer.ref.tensor)
-    reader, slots = product and product.only_reader, parameter_slots(layer.module)
-    if product is None or product.call is None or reader is None or reader.norm is None:
+    norms = {reader.norm for reader in product.readers} if product else set()
+    if not product or not product.call or len(norms) != 1 or (norm := norms.pop()) is None:
         return None
-    norm, received = reader.norm, product.call.input
+    received, slots = product.call.input, parameter_slots(layer.module)
     is_own = not layer.ref.is_tied and not (layer.bias_ref and layer.bias_ref.is_tied)
     is_plain = "bias" in slots and product.call.bias is slots["bias"] and is_own
     is_by_channel = received.tensor.ndim + received.channel_dim == 1
-    if not (is_plain and is_by_channel) or len(flow.uses[id(norm)]) > 1 or has_hooks(norm):
+    if not (is_plain and is_by_channel) or flow.calls[norm] > 1 or has_hooks(norm):
         return None
     return norm if _is_affine(norm, layer, received.tensor.ndim) else None
 
@@ -77,4 +79,4 @@ def _is_affine(norm: nn.Module, layer: LayerWeight, ndim: int) -> bool:
     x = (4 * noise).to(device_of(layer.module), layer.ref.tensor.dtype)
     with evaluating(norm):
         expected, actual = norm(x.clone()), without_norm(norm)((x * gain + shift).to(x))
-    return check.difference(actual, expected) <= check.tolerance(expected)
+    return difference(actual, expected) <= tolerance(expected)

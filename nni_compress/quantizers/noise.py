@@ -10,17 +10,15 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from nni_compress.calibration.data import Calibration
-from nni_compress.calibration.lockstep import LayerMode
-from nni_compress.execution.batches import device_of, map_tensors, to_device
+from nni_compress.calibration.tap import Tap
+from nni_compress.execution.batches import device_of, to_device
 from nni_compress.execution.modes import evaluating, gradients_in_eval_mode, unfused_attention
 from nni_compress.execution.outputs import predictions
-from nni_compress.layers.adapter import parse_call
 from nni_compress.layers.calls import LayerCall, LayerInput
 from nni_compress.profiling.distance import Spread, arguments_in, as_rows
 
@@ -30,37 +28,6 @@ Roundings = Callable[[LayerInput], Mapping[str, Tensor]]
 _BATCHES = 2
 
 
-class _Tap(LayerMode):
-    """Adds a zero to some layers' inputs, and weighs their rounding errors with its gradients."""
-
-    def __init__(self, roundings: Mapping[int, Roundings]) -> None:
-        super().__init__()
-        self._roundings = roundings
-        self.zero = torch.zeros((), requires_grad=True)
-        self.squares: defaultdict[tuple[int, str], float] = defaultdict(float)
-
-    def on_fused(self, call: LayerCall) -> None:
-        pass
-
-    def on_call(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        call = parse_call(getattr(func, "__name__", ""), args, kwargs)
-        if call is None or (key := id(call.weight)) not in self._roundings:
-            return func(*args, **kwargs)
-        given = call.input.tensor
-        tapped = given + self.zero
-        received = LayerInput(tapped.detach(), call.input.window)
-
-        def note(gradient: Tensor) -> None:
-            for way, values in self._roundings[key](received).items():
-                errors = (values - received.tensor).mul_(gradient)
-                self.squares[key, way] += float(errors.square_().sum())
-
-        if tapped.requires_grad:
-            tapped.register_hook(note)
-        args, kwargs = map_tensors(lambda t: tapped if t is given else t, (args, kwargs))
-        return func(*args, **kwargs)
-
-
 def noise_at_outputs(
     model: nn.Module, roundings: Mapping[int, Roundings], data: Calibration
 ) -> dict[tuple[int, str], float]:
@@ -68,7 +35,15 @@ def noise_at_outputs(
 
     Layers are named by the `id` of their weight. One that no gradient reaches is left out.
     """
-    tap, spread, generator = _Tap(roundings), Spread(), torch.Generator().manual_seed(0)
+    squares = defaultdict[tuple[int, str], float](float)
+
+    def note(call: LayerCall, gradient: Tensor) -> None:
+        for way, values in roundings[id(call.weight)](call.input).items():
+            errors = (values - call.input.tensor).mul_(gradient)
+            squares[id(call.weight), way] += float(errors.square_().sum())
+
+    tap = Tap(roundings, note, at_input=True)
+    spread, generator = Spread(), torch.Generator().manual_seed(0)
     with (
         suppress(RuntimeError),  # not every model has gradients in eval mode
         evaluating(model),
@@ -86,4 +61,4 @@ def noise_at_outputs(
                 mixed = mixed + (rows * signs).sum()
             torch.autograd.grad(mixed, tap.zero)
     total = spread.total()
-    return {key: squares / total for key, squares in tap.squares.items() if total > 0}
+    return {key: noise / total for key, noise in squares.items() if total > 0}

@@ -5,7 +5,6 @@ from __future__ import annotations
 import glob
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -14,22 +13,21 @@ from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
 from nni_compress.calibration.data import Calibration
+from nni_compress.calibration.flow import Flow
 from nni_compress.config.entries import SELECTORS, ConfigList
 from nni_compress.errors import ConfigError, listing
 from nni_compress.execution import steps
 from nni_compress.execution.batches import device_of
 from nni_compress.execution.models import LocalHook, clean_copy, unwrap
-from nni_compress.execution.modes import outside_inference_mode
+from nni_compress.execution.modes import entry_point
 from nni_compress.execution.ranks import Ranks
 from nni_compress.execution.sharding import refuse_sharded
 from nni_compress.layers.obstacles import refuse_quantized
 from nni_compress.profiling.fidelity import measure_fidelity
 from nni_compress.quantized.points import RoundActivation
-from nni_compress.quantized.swapping import make_quantized
-from nni_compress.quantizers.choice import chain_convolutions
-from nni_compress.quantizers.flow import Flow
+from nni_compress.quantized.weight import QuantizedWeight
+from nni_compress.quantizers.conversion import convert
 from nni_compress.quantizers.folding import fold_norms
-from nni_compress.quantizers.memory_format import settle_memory_format
 from nni_compress.quantizers.points import find_rounded
 from nni_compress.quantizers.report import QuantizeReport, build_report, choices_of
 from nni_compress.quantizers.simulation import Point, Ranges, SimulatedWeight, Simulation, StandIns
@@ -173,7 +171,7 @@ class QATQuantizer(steps.StepListener):
         self._step = state["step"]
         self.compress()
 
-    @outside_inference_mode
+    @entry_point()
     @torch.no_grad()
     def convert(self) -> Result[nn.Module, QuantizeReport]:
         """Return a quantised copy that computes what was simulated, and a report on it."""
@@ -182,33 +180,26 @@ class QATQuantizer(steps.StepListener):
                 "the activations' ranges come from training, and there has been no optimizer step "
                 "since compress(); train first, or use quantize"
             )
-        twin, dense, example = clean_copy(self.model).eval(), clean_copy(self.model), None
+        twin, dense = clean_copy(self.model).eval(), clean_copy(self.model)
         checks, gains, device = [], dict[str, torch.Tensor](), device_of(twin)
         points = [point for point in self._points if point.observed]
-        Surgery([RoundActivation(p.name, p.side, p.range(p.side, device)) for p in points]).apply(
-            twin
-        )
+        edits = [RoundActivation(p.name, p.side, p.range(p.side, device)) for p in points]
+        Surgery(edits).apply(twin)
         if self._dummy_input is not None:
             checks = [probes.probe_of(example := probes.with_noise(self._dummy_input))]
-            found, _ = find_rounded(twin, self._entries)
-            foldable = [t.layer for t in found if "output" not in (t.types or ())]
-            twin, gains = fold_norms(twin, foldable, example, checks)
+            twin, gains = fold_norms(twin, find_rounded(twin, self._entries)[0], checks)
         targets = [self._as_learned(each) for each in self._targets_in(twin)]
-        if example is not None:
-            chain_convolutions(targets, Flow(twin, example))
 
-        weights = {}
-        for target in targets:
+        def rounded(target: Target) -> QuantizedWeight:
             codes, scales, _ = self._simulations[name := target.layer.tensor_fqn].rounded()
             scales = target.format.rescaled(scales, gains[name]) if name in gains else scales
-            weights[name] = target.quantized(codes, scales)
-        make_quantized(twin, weights)
-        fidelity = None
-        if example is None:  # then we can't try whether the model takes the faster memory format
-            for weight in weights.values():
-                weight.mode = replace(weight.mode, channels_last=False)
-        else:
-            settle_memory_format(twin, checks)
+            return target.quantized(codes, scales)
+
+        flow, fidelity = Flow(twin, checks[0]) if checks else None, None
+        convert(
+            twin, targets, lambda: {t.layer.tensor_fqn: rounded(t) for t in targets}, flow, checks
+        )
+        if checks:
             data = Calibration([example], dummy_input=example)
             fidelity = measure_fidelity(twin, dense, data, "dummy_input")
         places = [f"{point.name}:{point.side}" for point in points]

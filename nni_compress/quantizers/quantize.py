@@ -16,7 +16,7 @@ from nni_compress.config.entries import ConfigList, Entry
 from nni_compress.errors import ConfigError, warn
 from nni_compress.execution.batches import Forward, check_dummy_input
 from nni_compress.execution.models import clean_copy, structural_copy, unshare, unwrap
-from nni_compress.execution.modes import outside_inference_mode
+from nni_compress.execution.modes import entry_point
 from nni_compress.execution.offloading import is_offloaded
 from nni_compress.execution.self_edits import after_own_edits
 from nni_compress.execution.sharding import refuse_sharded
@@ -32,7 +32,6 @@ from nni_compress.quantizers.targets import BITS, GROUP_SIZE, check_config, find
 from nni_compress.rounders.base import WeightRounder, find_rounder
 from nni_compress.runtimes import find_runtime
 from nni_compress.support.files import PathLike
-from nni_compress.support.progress import reporting
 from nni_compress.surgery import probes
 from nni_compress.surgery.edits import Surgery, weight_folds
 from nni_compress.surgery.report import Result
@@ -42,8 +41,7 @@ _Model = TypeVar("_Model", bound=nn.Module)
 ACTIVATIONS = ("auto", "dynamic", "static")
 
 
-@reporting("quantising")
-@outside_inference_mode
+@entry_point("quantising")
 def quantize(
     model: _Model,
     dummy_input: Any,
@@ -208,7 +206,7 @@ def _needs_for_data(
     return [name for name, is_asked in needs.items() if is_asked]
 
 
-@outside_inference_mode
+@entry_point()
 def dequantize(model: _Model) -> _Model:
     """Return a float copy of a quantised model, which can be trained or pruned further.
 

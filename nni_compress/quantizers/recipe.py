@@ -4,19 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from torch import nn
 
 from nni_compress.calibration.data import Calibration
+from nni_compress.calibration.flow import Flow
 from nni_compress.calibration.hook_stream import calibrate
 from nni_compress.config.entries import Entry
 from nni_compress.number_formats.base import Format
-from nni_compress.quantized.swapping import make_quantized
-from nni_compress.quantizers.choice import chain_convolutions, choose_activations
-from nni_compress.quantizers.flow import Flow
+from nni_compress.quantizers.choice import choose_activations
+from nni_compress.quantizers.conversion import convert
 from nni_compress.quantizers.folding import fold_norms
-from nni_compress.quantizers.memory_format import settle_memory_format
 from nni_compress.quantizers.ranges import STATISTICS
 from nni_compress.quantizers.rounding import round_weights
 from nni_compress.quantizers.targets import Target, check_finite, find_targets
@@ -54,13 +54,10 @@ class Recipe:
         checks = [probes.probe_of(example), probes.probe_of_batch(data, next(iter(data.batches)))]
         check_finite(targets := find_targets(model, entries))
         if may_copy:
-            foldable = [each.layer for each in targets if "output" not in (each.types or ())]
-            model, _ = fold_norms(model, foldable, example, checks)
+            model, _ = fold_norms(model, targets, checks)
         targets = find_targets(model, entries, self.format, self.group_size, self.runtime)
-        flow, usual = (
-            Flow(model, example),
-            self.format(self.group_size or self.format.default_group_size),
-        )
+        flow = Flow(model, checks[0])
+        usual = self.format(self.group_size or self.format.default_group_size)
         # If all other layers take floats, rounding only the head's input would save little time.
         is_grouped = self.activations == "auto" and not self.runtime.takes_bytes(usual)
         for target in targets:
@@ -70,10 +67,10 @@ class Recipe:
             if layers := [target.layer for target in targets if self._needs_sample(target)]:
                 calibrate(model, layers, STATISTICS, data, must_reach=False)
             choose_activations(model, targets, self.activations, flow, data, has_data=self.has_data)
-            chain_convolutions(targets, flow)
-        del flow
-        weights = round_weights(model, targets, self.rounder, data if self.has_data else None)
-        settle_memory_format(make_quantized(model, weights), checks)
+        rounding = partial(
+            round_weights, model, targets, self.rounder, data if self.has_data else None
+        )
+        convert(model, targets, rounding, flow, checks)
         return model, targets
 
     def settings(self) -> dict[str, Any]:

@@ -105,7 +105,7 @@ def build_report(
 ) -> QuantizeReport:
     before, after = _bytes_of(dense), _bytes_of(model)
     notes = [*first_notes, *describe_edits(model, with_configs=False)]
-    if folded := sum(map(history.is_folded_norm, model.modules())):
+    if folded := sum(map(history.FOLDED_NORM.of, model.modules())):
         notes.append(f"{folded} norms were folded into the layers before them.")
     if left := [n for n, p in model.named_parameters() if p.ndim > 1 and p.nbytes > after / 100]:
         notes.append(f"These weights stay floats, being excluded or unsupported: {listing(left)}.")

@@ -13,9 +13,9 @@ from nni_compress.config import values
 from nni_compress.config.entries import SELECTORS, Entry, check_list, check_selector
 from nni_compress.config.resolve import SelectionError, resolve
 from nni_compress.errors import ConfigError, inside
-from nni_compress.execution.tensors import Place, index_tensors, join
+from nni_compress.execution.tensors import Place, index_tensors
 from nni_compress.kernels.integer.operators import GROUP_MULTIPLE
-from nni_compress.layers.adapter import adapter_for, weights_of
+from nni_compress.layers.adapter import adapter_for
 from nni_compress.layers.layout import Kind, StackedAxis
 from nni_compress.layers.weight import LayerWeight
 from nni_compress.number_formats.base import FORMATS, Format
@@ -182,20 +182,13 @@ def find_targets(
     targets, head = [], _untied_head(model)
     for candidate, entry in resolve(model, tensors, entries, kinds, base).pruned:
         ref = tensors[candidate.place.name]
-        layouts = {
-            place: layout
-            for place in ref.places
-            for layout in weights_of(place.module)
-            if layout.attribute == place.attribute and _is_supported(place)
-        }
-        if len(layouts) < len(ref.places) or len({x.outputs for x in layouts.values()}) > 1:
+        found = (LayerWeight.at(p, tensors, entry) for p in ref.places if _is_supported(p))
+        uses = [use for use in found if use is not None]
+        if len(uses) < len(ref.places) or len({use.layout.outputs for use in uses}) > 1:
             continue
-        place = min(layouts, key=lambda each: layouts[each].kind is Kind.TABLE)
-        bias = layouts[place].bias and tensors[join(place.module_name, str(layouts[place].bias))]
-        layer = LayerWeight(place, layouts[place], ref, bias or None, entry)
+        layer = min(uses, key=lambda use: use.layout.kind is Kind.TABLE)
         # Tables and their heads lose much at four bits.
-        is_table = any(layout.kind is Kind.TABLE for layout in layouts.values())
-        is_table |= place.module is head
+        is_table = layer.module is head or any(use.layout.kind is Kind.TABLE for use in uses)
         if format is None or is_table or entry.keys() & {"quant_bits", "format"}:
             kind = runtime.find_format(entry.get("quant_bits", 8), entry.get("format"))
         else:

@@ -41,8 +41,7 @@ class OnnxRuntime(Runtime):
 
 
 def _exported(model: nn.Module, dummy_input: Any, *, is_compared: bool) -> Callable[[], object]:
-    with TemporaryDirectory() as folder, warnings.catch_warnings():
-        warnings.simplefilter("ignore")
+    with TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"):
         try:
             write_onnx(
                 model, dummy_input, file := Path(folder, "model.onnx"), is_compared=is_compared

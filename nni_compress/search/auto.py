@@ -13,7 +13,7 @@ from nni_compress.config.entries import ConfigList
 from nni_compress.errors import ConfigError, listing, warn
 from nni_compress.execution.batches import Forward
 from nni_compress.execution.models import unwrap
-from nni_compress.execution.modes import outside_inference_mode
+from nni_compress.execution.modes import entry_point
 from nni_compress.execution.self_edits import after_own_edits
 from nni_compress.formats.onnx.verify import require_onnx
 from nni_compress.formats.quantized import placeholder
@@ -28,7 +28,6 @@ from nni_compress.search.goal import KEYS, Goal, check_goal
 from nni_compress.search.methods.base import Subject
 from nni_compress.search.methods.uniform import require_config
 from nni_compress.search.report import AutoResult
-from nni_compress.support.progress import reporting
 from nni_compress.surgery.edits import Surgery, weight_folds
 from nni_compress.surgery.pretrained_config import unexpressed_parts
 from nni_compress.surgery.probes import probe_of
@@ -39,8 +38,7 @@ _FITTED_BATCHES = 16
 _UNTRAINED = ("bits", "weights", "1x4 blocks")  # these are cut after the distillation
 
 
-@reporting("compressing")
-@outside_inference_mode
+@entry_point("compressing")
 def auto_compress(
     model: _Model,
     dummy_input: Any,

@@ -86,8 +86,7 @@ def build_report(
 
 def _plain_int8(builder: CandidateBuilder, held_out: HeldOut) -> tuple[nn.Module, Fidelity]:
     subject, data = builder.subject, builder.subject.calibration
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
+    with warnings.catch_warnings(action="ignore"):
         result = quantize(
             subject.dense,
             subject.dummy_input,
@@ -110,8 +109,7 @@ def _fidelity_of_twin(builder: CandidateBuilder, candidate: Candidate) -> Fideli
         source = "the only calibration batch, which it was fitted on"
         return measure_fidelity(candidate.model, dense, data, source)
     fitted, held_out = map(data.with_batches, hold_out(batches, _HELD_OUT))
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # the real refit has given its warnings
+    with warnings.catch_warnings(action="ignore"):  # the real refit has given its warnings
         twin = builder.refitted(candidate.cuts, fitted)
     return measure_fidelity(twin, dense, held_out, "held-out calibration batches")
 

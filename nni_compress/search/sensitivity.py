@@ -13,7 +13,7 @@ from nni_compress.calibration.data import Calibration
 from nni_compress.config.entries import ConfigList
 from nni_compress.execution.batches import Forward
 from nni_compress.execution.models import unwrap
-from nni_compress.execution.modes import outside_inference_mode
+from nni_compress.execution.modes import entry_point
 from nni_compress.layers.obstacles import refuse_quantized
 from nni_compress.maskers.plan import Plan
 from nni_compress.number_formats.int4 import Int4
@@ -24,7 +24,7 @@ from nni_compress.search.methods.dimensions import find_search_space
 from nni_compress.search.methods.probe import Probe
 from nni_compress.support.extras import require
 from nni_compress.support.files import PathLike, atomic_write
-from nni_compress.support.progress import progress, reporting
+from nni_compress.support.progress import progress
 from nni_compress.support.tables import Rows, format_table
 from nni_compress.surgery.edits import Surgery, weight_folds
 
@@ -92,8 +92,7 @@ class Sensitivity(Rows[Curve]):
         return figure
 
 
-@reporting("measuring sensitivity")
-@outside_inference_mode
+@entry_point("measuring sensitivity")
 def sensitivity(
     model: nn.Module,
     dummy_input: Any,

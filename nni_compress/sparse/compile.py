@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar
@@ -14,7 +13,8 @@ from torch import Tensor, nn
 
 from nni_compress.execution.batches import fresh_example, run_example
 from nni_compress.execution.models import clean_copy, unwrap
-from nni_compress.execution.modes import evaluating, outside_inference_mode, unfused_attention
+from nni_compress.execution.modes import entry_point, evaluating, unfused_attention
+from nni_compress.execution.watching import hooked
 from nni_compress.kernels.integer import skipping
 from nni_compress.kernels.native import thread_pool
 from nni_compress.kernels.sparse import operators
@@ -30,7 +30,6 @@ from nni_compress.profiling.timing import latencies_ms, median_seconds
 from nni_compress.quantized.deferred import materialize
 from nni_compress.quantized.swapping import places_of_weights
 from nni_compress.quantized.weight import QuantizedWeight
-from nni_compress.support.progress import reporting
 from nni_compress.support.tables import Rows, format_table
 from nni_compress.surgery.report import Result
 
@@ -91,8 +90,7 @@ class SparseReport(Rows[LayerChoice]):
         return "\n".join([table, summary, *self.notes])
 
 
-@reporting("timing the layers")
-@outside_inference_mode
+@entry_point("timing the layers")
 def compile_sparse(model: _Model, dummy_input: Any) -> Result[_Model, SparseReport]:
     """Return a copy for CPU inference, with a sparse kernel in the layers where that is faster.
 
@@ -156,14 +154,12 @@ def _inputs_of(
     seen: defaultdict[nn.Module, list[Tensor]] = defaultdict(list)
     examples: dict[Any, Tensor] = {}
 
-    def note(module: nn.Module, args: tuple[Any, ...]) -> None:
+    def note(module: nn.Module, args: tuple[Any, ...], _: Any) -> None:
         if args and not (x := args[0]).is_nested:
             x = materialize(x)
             seen[module].append(examples.setdefault((x.shape, x.stride(), x.dtype), x))
 
-    with ExitStack() as stack, evaluating(model), unfused_attention():
-        for module in modules:
-            stack.enter_context(module.register_forward_pre_hook(note))
+    with evaluating(model), unfused_attention(), hooked(modules, note):
         run_example(model, fresh_example(model, dummy_input))
     return seen
 

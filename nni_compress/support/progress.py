@@ -6,17 +6,15 @@ seconds, and so nothing from a quick call. `TQDM_DISABLE=1` turns both off.
 
 from __future__ import annotations
 
-import functools
 import os
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from operator import length_hint
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, TypeVar
 
 _Item = TypeVar("_Item")
-_P = ParamSpec("_P")
 
 _LINE_SECONDS = 8.0
 _local = threading.local()
@@ -96,17 +94,3 @@ def progress(items: Iterable[_Item], title: str, unit: str = "batch") -> Iterato
         for item in items:
             yield item
             work.advance()
-
-
-def reporting(title: str) -> Callable[[Callable[_P, _Item]], Callable[_P, _Item]]:
-    """Return a decorator that shows progress for as long as a function runs."""
-
-    def decorate(function: Callable[_P, _Item]) -> Callable[_P, _Item]:
-        @functools.wraps(function)
-        def wrapper(*args: _P.args, **kwargs: _P.kwargs) -> _Item:
-            with Progress(title):
-                return function(*args, **kwargs)
-
-        return wrapper
-
-    return decorate

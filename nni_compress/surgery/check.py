@@ -6,10 +6,9 @@ wrong cut.
 
 from __future__ import annotations
 
-import math
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -19,6 +18,7 @@ from torch import Tensor, nn
 
 from nni_compress.errors import ConfigError
 from nni_compress.execution.batches import device_of
+from nni_compress.execution.closeness import are_close, difference, relative_error, tolerance
 from nni_compress.execution.modes import (
     backend_disabled,
     evaluating,
@@ -28,10 +28,8 @@ from nni_compress.execution.modes import (
 )
 from nni_compress.execution.outputs import output_tensors, predictions
 from nni_compress.execution.precision import without_tf32
-from nni_compress.layers.adapter import (
-    adapter_for,
-    kind_of,
-)
+from nni_compress.execution.watching import hooked
+from nni_compress.layers.adapter import adapter_for, kind_of
 from nni_compress.layers.layout import Kind
 from nni_compress.surgery.probes import Probe
 
@@ -77,26 +75,6 @@ def agrees(model: nn.Module, original: nn.Module, probe: Probe, floor: float = 1
     return True
 
 
-def relative_error(actual: Tensor, expected: Tensor, least_scale: float = 0) -> float:
-    """Return the error's size over that of the values, or for integers, the share that differs.
-
-    Unlike `difference`, it lets a few values be far off.
-    """
-    if actual.shape != expected.shape or not expected.numel():
-        return difference(actual, expected)
-    if not expected.is_floating_point():
-        return float((actual != expected).float().mean())
-    error = scale_of((actual.float() - expected.float())[expected.isfinite()], skips_infinity=False)
-    return error / max(scale_of(expected), least_scale, 1e-30)
-
-
-def scale_of(values: Tensor, *, skips_infinity: bool = True) -> float:
-    """Return the root mean square. If values that aren't finite count, they make it infinite."""
-    values = values[values.isfinite()] if skips_infinity else values
-    norm = float(values.double().norm().nan_to_num(torch.inf, torch.inf))
-    return norm / math.sqrt(max(1, values.numel()))
-
-
 def observe(model: nn.Module, probe: Probe, *, training_path: bool) -> Run:
     """Run the model in eval mode, and record what it and its layers return.
 
@@ -105,18 +83,14 @@ def observe(model: nn.Module, probe: Probe, *, training_path: bool) -> Run:
     """
     run = Run({}, [])
 
-    def recorder(name: str) -> Callable[..., None]:
-        def record(module: nn.Module, _: Any, output: Any) -> None:
-            if isinstance(output, Tensor):
-                rows = torch.atleast_2d(adapter_for(module).channels_last(output)).flatten(0, -2)
-                run.layers.append((name, rows.clone()))
+    layers = {n: m for n, m in model.named_modules() if kind_of(m) in (Kind.FILTERS, Kind.SCALE)}
 
-        return record
+    def record(name: str, args: Any, kwargs: Any, output: Any) -> None:
+        if isinstance(output, Tensor):
+            rows = torch.atleast_2d(adapter_for(layers[name]).channels_last(output)).flatten(0, -2)
+            run.layers.append((name, rows.clone()))
 
-    with ExitStack() as stack, exactly(model):
-        for name, module in model.named_modules():
-            if kind_of(module) in (Kind.FILTERS, Kind.SCALE):
-                stack.enter_context(module.register_forward_hook(recorder(name)))
+    with exactly(model), hooked(layers, after=record):
         run.outputs.update(output_tensors(probe(model)))
         if training_path:
             training_branches(model)
@@ -136,24 +110,6 @@ def _random_state(model: nn.Module) -> list[bytes] | None:
     return [each.get_state().numpy().tobytes() for each in generators_of(model.parameters())]
 
 
-def difference(actual: Tensor, expected: Tensor) -> float:
-    """Return the largest error, as a share of the largest expected value."""
-    if actual.shape != expected.shape:
-        return float("inf")
-    if not expected.is_floating_point() or not expected.numel():
-        return 0.0 if torch.equal(actual, expected) else float("inf")
-    error, scale = float((actual - expected).abs().max()), float(expected.abs().max())
-    if not error < float("inf"):  # then compare where the expected values are finite
-        finite = expected.isfinite()
-        return float("inf") if finite.all() else difference(actual[finite], expected[finite])
-    return error / max(scale, torch.finfo(torch.float32).eps)
-
-
-def tolerance(tensor: Tensor) -> float:
-    """Return the difference that rounding alone can cause in a deep network of this dtype."""
-    return max(1e-3, 16 * torch.finfo(tensor.dtype).eps) if tensor.is_floating_point() else 0.0
-
-
 def mismatch(actual: Run, expected: Run, kept: Callable[[str], Tensor | None]) -> str | None:
     """Return a sentence that says where two runs first differ, or None if they agree.
 
@@ -171,10 +127,8 @@ def mismatch(actual: Run, expected: Run, kept: Callable[[str], Tensor | None]) -
             )
             if difference(small, part) > tolerance(full):
                 return f"the output of {name!r} would change"
-    for path, full in expected.outputs.items():
-        if path not in actual.outputs or difference(actual.outputs[path], full) > tolerance(full):
-            return "the model's output would change"
-    return None
+    is_same = are_close(actual.outputs, expected.outputs)
+    return None if is_same else "the model's output would change"
 
 
 def blame(error: Exception, model: nn.Module, name: str = "") -> str:

@@ -16,9 +16,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from nni_compress.execution.tensors import TensorRef, join
-from nni_compress.execution.torch_private import (
-    parameter_slots,
-)
+from nni_compress.execution.torch_private import parameter_slots
 from nni_compress.graph.analysis import Graph
 from nni_compress.graph.groups import Group, Role
 from nni_compress.graph.record import Reading

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
@@ -14,9 +13,11 @@ from torch import Tensor, nn
 
 from nni_compress.calibration.lockstep import in_dense_pass
 from nni_compress.execution.batches import arguments, first_tensor, fresh_example, run_example
+from nni_compress.execution.closeness import difference, tolerance
 from nni_compress.execution.models import structural_copy
 from nni_compress.execution.modes import evaluating
 from nni_compress.execution.padding import named_arguments
+from nni_compress.execution.watching import hooked
 from nni_compress.layers.adapter import adapter_for
 from nni_compress.layers.blocks import find_stacks, is_inside, kind_of_block
 from nni_compress.surgery import check, probes
@@ -97,8 +98,8 @@ def _generates(model: nn.Module, example: Any) -> bool:
     plain = generated_scores(model, inputs, use_cache=False)
     # In half precision, rounding may choose another first token, and then all that follows differs.
     is_comparable = plain is not None and plain[0].argmax() == cached[0].argmax()
-    allowed = 10 * max(map(check.tolerance, model.parameters()))
-    return plain is None or not is_comparable or check.difference(cached[1], plain[1]) <= allowed
+    allowed = 10 * max(map(tolerance, model.parameters()))
+    return plain is None or not is_comparable or difference(cached[1], plain[1]) <= allowed
 
 
 def _observe(model: nn.Module, example: Any, blocks: dict[str, str]) -> list[Part]:
@@ -107,7 +108,7 @@ def _observe(model: nn.Module, example: Any, blocks: dict[str, str]) -> list[Par
     parts: dict[str, Part] = {}
     latest: list[Any] = [None]  # the output of the last linear layer so far
 
-    def note(name: str, _: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
+    def note(name: str, args: Any, kwargs: Any, output: Any) -> None:
         calls[name] += 1
         x, y = first_tensor(args, kwargs), _first(output)
         if not isinstance(y, Tensor) or x is None or (x.shape, x.dtype) != (y.shape, y.dtype):
@@ -116,16 +117,14 @@ def _observe(model: nn.Module, example: Any, blocks: dict[str, str]) -> list[Par
         if name == blocks[name] or is_projected:
             parts[name] = Part(name, blocks[name], 0 if y is output else len(output))
 
-    with ExitStack() as stack, evaluating(model):
-        for name, module in model.named_modules():
-            if adapter_for(module).is_matrix:
-                keep = module.register_forward_hook(
-                    lambda _, __, y: latest.__setitem__(0, _first(y))
-                )
-                stack.enter_context(keep)
-            elif name in blocks and any(p.ndim > 1 for p in module.parameters()):
-                hook = partial(note, name)
-                stack.enter_context(module.register_forward_hook(hook, with_kwargs=True))
+    layers = {module for module in model.modules() if adapter_for(module).is_matrix}
+    offered = {
+        name: module
+        for name, module in model.named_modules()
+        if name in blocks and module not in layers and any(p.ndim > 1 for p in module.parameters())
+    }
+    keeping = hooked(layers, after=lambda *call: latest.__setitem__(0, _first(call[-1])))
+    with evaluating(model), keeping, hooked(offered, after=note):
         run_example(model, fresh_example(model, example))
     return [parts[name] for name, _ in model.named_modules() if name in parts and calls[name] == 1]
 
@@ -144,14 +143,13 @@ def drop_edits(model: nn.Module, parts: Iterable[Part]) -> list[Edit]:
     ]
 
 
-@contextmanager
-def skipping(model: nn.Module, parts: Sequence[Part]) -> Iterator[None]:
+def skipping(model: nn.Module, parts: Sequence[Part]) -> AbstractContextManager[None]:
     """Make the model compute what it would without these parts, except in dense passes.
 
     So a refit inside the block aims at the whole model's outputs, and makes up for the parts.
     """
 
-    def undo(part: Part, _: nn.Module, args: Any, kwargs: Any, output: Any) -> Any:
+    def undo(part: Part, args: Any, kwargs: Any, output: Any) -> Any:
         x = first_tensor(args, kwargs)
         if in_dense_pass() or x is None:
             return None
@@ -159,8 +157,4 @@ def skipping(model: nn.Module, parts: Sequence[Part]) -> Iterator[None]:
         y = x.clone() if part.is_block else torch.zeros_like(x)
         return type(output)([y, *output[1:]]) if part.outputs else y
 
-    with ExitStack() as stack:
-        for part in parts:
-            module = model.get_submodule(part.name)
-            stack.enter_context(module.register_forward_hook(partial(undo, part), with_kwargs=True))
-        yield
+    return hooked({part: model.get_submodule(part.name) for part in parts}, after=undo)

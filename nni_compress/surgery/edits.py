@@ -122,7 +122,7 @@ class SetAlignmentHeads:
         module: Any = target.model.get_submodule(self.name)
         module.generation_config = copy.deepcopy(module.generation_config)
         module.generation_config.alignment_heads = self.value
-        history.note_alignment_heads(module, self.value)
+        history.ALIGNMENT_HEADS.write(module, self.value)
 
 
 @dataclass(frozen=True)
@@ -211,7 +211,7 @@ class FoldWeight:
 
     def apply(self, target: Target) -> None:
         fold_computed_weight(module := target.model.get_submodule(self.name))
-        history.note_fold(module)
+        history.FOLDED_WEIGHT.write(module, True)
         target.forget_names()
 
 
@@ -223,7 +223,7 @@ class FoldNorm:
 
     def apply(self, target: Target) -> None:
         rest = without_norm(target.model.get_submodule(self.name))
-        history.note_folded_norm(rest)
+        history.FOLDED_NORM.write(rest, True)
         ReplaceModule(self.name, rest).apply(target)
         target.forget_names()
 

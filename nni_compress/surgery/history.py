@@ -6,84 +6,56 @@ and therefore their names and contents never change.
 
 from __future__ import annotations
 
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
 
 from torch import nn
 
-_DENSE = "_shrunk_from"
-_CONFIG = "_shrunk_config"
-_DROPS = "_dropped_children"
-_ALIGNMENT = "_shrunk_alignment_heads"
-_TOKENS = "_kept_tokens"
-_FOLD = "_weight_was_folded"
-_FOLDED_NORM = "_norm_was_folded"
+_Value = TypeVar("_Value")
 
 
-def dense_values(module: nn.Module) -> dict[str, Any]:
-    """Return what each changed attribute was in the dense model.
+@dataclass(frozen=True)
+class Note(Generic[_Value]):
+    """One kind of note, with the value that a module has without it."""
 
-    For a tensor that is its shape, or None if the module had no such tensor.
-    """
-    return dict(vars(module).get(_DENSE, {}))
+    attribute: str
+    absent: _Value
 
+    def of(self, module: nn.Module) -> _Value:
+        value: _Value = vars(module).get(self.attribute, self.absent)
+        return value
 
-def config_changes(module: nn.Module) -> dict[str, int]:
-    """Return the new values of the changed keys of the module's config."""
-    return dict(vars(module).get(_CONFIG, {}))
-
-
-def drops(module: nn.Module) -> list[tuple[str, int]]:
-    """Return the name of each dropped child in order, and how many children there were then."""
-    return list(vars(module).get(_DROPS, []))
+    def write(self, module: nn.Module, value: _Value) -> None:
+        vars(module)[self.attribute] = value
 
 
-def alignment_heads(module: nn.Module) -> list[list[int]] | None:
-    """Return Whisper's alignment heads, if an edit has renumbered them."""
-    return vars(module).get(_ALIGNMENT)
-
-
-def note_alignment_heads(module: nn.Module, heads: list[list[int]]) -> None:
-    vars(module)[_ALIGNMENT] = heads
-
-
-def was_folded(module: nn.Module) -> bool:
-    """Tell whether the dense model computed this layer's weight from other tensors."""
-    return _FOLD in vars(module)
-
-
-def note_fold(module: nn.Module) -> None:
-    vars(module)[_FOLD] = True
-
-
-def is_folded_norm(module: nn.Module) -> bool:
-    """Tell whether this module is what is left of a norm."""
-    return _FOLDED_NORM in vars(module)
-
-
-def note_folded_norm(module: nn.Module) -> None:
-    vars(module)[_FOLDED_NORM] = True
+# What each changed attribute was in the dense model. For a tensor that is its shape, or None.
+DENSE = Note[dict[str, Any]]("_shrunk_from", {})
+CONFIG = Note[dict[str, int]]("_shrunk_config", {})  # the new values of the changed keys
+# The name of each dropped child in order, and how many children there were then.
+DROPS = Note[list[tuple[str, int]]]("_dropped_children", [])
+ALIGNMENT_HEADS = Note[list[list[int]]]("_shrunk_alignment_heads", [])  # Whisper's, renumbered
+# The dense model's ids of the tokens that are left, and how many that model had.
+TOKENS = Note[tuple[list[int], int] | None]("_kept_tokens", None)
+FOLDED_WEIGHT = Note("_weight_was_folded", False)  # the dense model computed it from others
+FOLDED_NORM = Note("_norm_was_folded", False)  # the module is what is left of a norm
 
 
 def note_dense(module: nn.Module, attribute: str, value: Any) -> None:
     """Note an attribute's value before an edit, unless an earlier edit has noted an older one."""
-    vars(module).setdefault(_DENSE, {}).setdefault(attribute, value)
+    DENSE.write(module, {attribute: value} | DENSE.of(module))
 
 
 def note_config(module: nn.Module, key: str, value: int) -> None:
-    vars(module).setdefault(_CONFIG, {})[key] = value
+    CONFIG.write(module, CONFIG.of(module) | {key: value})
 
 
 def note_drop(module: nn.Module, child: str, children: int) -> None:
-    if (child, children) not in drops(module):
-        vars(module).setdefault(_DROPS, []).append((child, children))
-
-
-def kept_tokens(module: nn.Module) -> tuple[list[int], int] | None:
-    """Return the dense model's ids of the tokens that are left, and how many that model had."""
-    return vars(module).get(_TOKENS)
+    if (child, children) not in DROPS.of(module):
+        DROPS.write(module, [*DROPS.of(module), (child, children)])
 
 
 def note_tokens(module: nn.Module, kept: list[int], dense: int) -> None:
-    if (earlier := kept_tokens(module)) is not None and len(earlier[0]) == dense:
+    if (earlier := TOKENS.of(module)) is not None and len(earlier[0]) == dense:
         kept, dense = [earlier[0][index] for index in kept], earlier[1]
-    vars(module)[_TOKENS] = kept, dense
+    TOKENS.write(module, (kept, dense))

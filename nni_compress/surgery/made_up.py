@@ -60,8 +60,7 @@ def generated_scores(model: Any, inputs: Mapping[str, Any], **options: Any) -> T
     options |= {"max_new_tokens": _STEPS, "min_new_tokens": _STEPS, "max_length": None}
     options |= {"do_sample": False, "num_beams": 1, "num_return_sequences": 1}
     try:
-        with evaluating(model), quietly(), warnings.catch_warnings():
-            warnings.simplefilter("ignore")
+        with evaluating(model), quietly(), warnings.catch_warnings(action="ignore"):
             result = model.generate(
                 prompt, **options, output_scores=True, return_dict_in_generate=True
             )

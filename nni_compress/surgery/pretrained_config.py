@@ -16,7 +16,7 @@ from nni_compress.surgery.edits import SetAlignmentHeads, SetConfig
 
 def is_resized(model: nn.Module) -> bool:
     return any(
-        history.dense_values(each) or history.drops(each) or isinstance(each, DroppedBranch)
+        history.DENSE.of(each) or history.DROPS.of(each) or isinstance(each, DroppedBranch)
         for each in model.modules()
     )
 

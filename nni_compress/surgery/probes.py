@@ -12,7 +12,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 from nni_compress.calibration.data import Calibration
 from nni_compress.errors import ConfigError
@@ -24,6 +23,7 @@ from nni_compress.execution.batches import (
     tensors_in,
 )
 from nni_compress.execution.modes import evaluating
+from nni_compress.execution.watching import Intercepting
 
 # Runs a model on one input and returns its outputs. If the model fails, it raises `ConfigError`.
 Probe = Callable[[nn.Module], Any]
@@ -46,27 +46,21 @@ def probe_of_batch(calibration: Calibration, batch: Any) -> Probe:
     return run
 
 
-class _Path(TorchFunctionMode):
-    def __init__(self) -> None:
-        super().__init__()
-        self.steps: list[Hashable] = []
-
-    def __torch_function__(
-        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
-    ) -> Any:
-        weights = (id(t) for t in tensors_in((args, kwargs)) if isinstance(t, nn.Parameter))
-        self.steps.append((getattr(func, "__name__", ""), *weights))
-        return func(*args, **(kwargs or {}))
-
-
 def path_of(probe: Probe, model: nn.Module) -> Hashable:
     """Return the operations that a model runs, and on which weights. No failure equals another."""
+    steps = []
+
+    def note(func: Any, args: Any, kwargs: Any) -> Any:
+        weights = (id(t) for t in tensors_in((args, kwargs)) if isinstance(t, nn.Parameter))
+        steps.append((getattr(func, "__name__", ""), *weights))
+        return func(*args, **kwargs)
+
     try:
-        with evaluating(model), _Path() as path:
+        with evaluating(model), Intercepting(note):
             probe(model)
     except ConfigError as error:
         return error
-    return tuple(path.steps)
+    return tuple(steps)
 
 
 def with_noise(dummy_input: Any) -> Any:
@@ -147,8 +141,7 @@ def _varied(example: Any, dims: Container[int], ids: int) -> Any:
 def runs(model: nn.Module, example: Any) -> bool:
     """Tell whether the model takes this example."""
     try:
-        with evaluating(model), warnings.catch_warnings():
-            warnings.simplefilter("ignore")
+        with evaluating(model), warnings.catch_warnings(action="ignore"):
             probe_of(example)(model)
     except ConfigError:
         return False

@@ -72,7 +72,9 @@ class ShrinkReport(Rows[GroupReport]):
 def describe_edits(model: nn.Module, *, with_configs: bool = True) -> list[str]:
     """Return what a user should know of a model's edits, besides its new sizes."""
     notes = []
-    if folded := [name for name, module in model.named_modules() if history.was_folded(module)]:
+    if folded := [
+        name for name, module in model.named_modules() if history.FOLDED_WEIGHT.of(module)
+    ]:
         notes.append(
             f"The weights of {listing(folded)} were computed, as by weight_norm, and are now plain."
         )
@@ -86,6 +88,6 @@ def describe_edits(model: nn.Module, *, with_configs: bool = True) -> list[str]:
                 f"{subject} can't express the new widths: use save and load. For from_pretrained, "
                 "export_pretrained pads them, and auto_compress with uniform=True avoids them."
             )
-        elif changes := history.config_changes(part):
+        elif changes := history.CONFIG.of(part):
             notes.append(f"{subject} now has {changes}: from_pretrained reads it.")
     return notes

@@ -10,14 +10,14 @@ from __future__ import annotations
 import itertools
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import ExitStack
-from functools import partial
 from typing import Any
 
 from torch import nn
 
 from nni_compress.execution.batches import private_copy
+from nni_compress.execution.closeness import are_close
 from nni_compress.execution.outputs import output_tensors
+from nni_compress.execution.watching import hooked
 from nni_compress.graph.groups import Group
 from nni_compress.surgery import check
 from nni_compress.surgery.probes import Probe
@@ -74,7 +74,7 @@ def _try_blocks(
     failures: dict[str, str] = {}
     results: dict[str, Any] = {}
 
-    def before(name: str, _: nn.Module, args: Any, kwargs: Any) -> None:
+    def before(name: str, args: Any, kwargs: Any) -> None:
         block = twin.get_submodule(name)
         args, kwargs = private_copy((args, kwargs))
         try:
@@ -82,20 +82,15 @@ def _try_blocks(
         except Exception as error:
             failures.setdefault(name, check.blame(error, block, name))
 
-    def after(name: str, _: nn.Module, args: Any, output: Any) -> None:
-        actual = output_tensors(results.pop(name, None))
-        for path, full in output_tensors(output).items():
-            is_comparable = path in actual and actual[path].shape == full.shape
-            if is_comparable and check.difference(actual[path], full) > check.tolerance(full):
-                failures.setdefault(name, f"the output of {name!r} would change")
+    def after(name: str, args: Any, kwargs: Any, output: Any) -> None:
+        actual, full = output_tensors(results.pop(name, None)), output_tensors(output)
+        alike = {
+            path: t for path, t in full.items() if path in actual and actual[path].shape == t.shape
+        }
+        if not are_close(actual, alike):
+            failures.setdefault(name, f"the output of {name!r} would change")
 
-    with ExitStack() as stack, check.exactly(model), check.exactly(twin):
-        for name in names:
-            block = model.get_submodule(name)
-            hook = partial(before, name)
-            stack.enter_context(
-                block.register_forward_pre_hook(hook, prepend=True, with_kwargs=True)
-            )
-            stack.enter_context(block.register_forward_hook(partial(after, name)))
+    blocks = {name: model.get_submodule(name) for name in names}
+    with check.exactly(model), check.exactly(twin), hooked(blocks, before, after, goes_first=True):
         probe(model)
     return failures

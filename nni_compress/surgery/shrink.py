@@ -14,21 +14,16 @@ from torch import Tensor, nn
 from nni_compress.calibration.data import Calibration
 from nni_compress.errors import ConfigError, listing, warn
 from nni_compress.execution.batches import device_of
+from nni_compress.execution.closeness import difference
 from nni_compress.execution.models import unwrap
-from nni_compress.execution.modes import outside_inference_mode
+from nni_compress.execution.modes import entry_point
 from nni_compress.execution.tensors import index_tensors, join
-from nni_compress.execution.torch_private import (
-    buffer_slots,
-    parameter_slots,
-)
+from nni_compress.execution.torch_private import buffer_slots, parameter_slots
 from nni_compress.graph.analysis import analyse
 from nni_compress.graph.groups import Group, Role
-from nni_compress.layers.adapter import (
-    weights_of,
-)
+from nni_compress.layers.adapter import weights_of
 from nni_compress.layers.obstacles import obstacle, refuse_quantized
 from nni_compress.layers.pretrained import pretrained_parts
-from nni_compress.support.progress import reporting
 from nni_compress.surgery import check, probes
 from nni_compress.surgery.blueprint import Blueprint
 from nni_compress.surgery.dead_units import find_cuts, folds_of
@@ -45,8 +40,7 @@ _REMEDY = (
 )
 
 
-@reporting("shrinking")
-@outside_inference_mode
+@entry_point("shrinking")
 def shrink(model: _Model, dummy_input: Any, *, exact: bool = True) -> Result[_Model, ShrinkReport]:
     """Return a copy of the model without its dead channels and heads, and a report.
 
@@ -234,11 +228,11 @@ class Shrinker(Generic[_Model]):
     def _report(self, original: nn.Module) -> ShrinkReport:
         notes, done = describe_edits(self.model), set(self._best.groups)
         outputs, run = self._expected[0].outputs.items(), self._best.runs[0]
-        changes = (check.difference(run.outputs[path], full) for path, full in outputs)
-        difference = max(changes, default=0.0)
+        changes = (difference(run.outputs[path], full) for path, full in outputs)
+        largest = max(changes, default=0.0)
         if not all(self._cuts[index].is_exact for index in self._best.groups):
             notes.append(
-                f"The cut isn't exact: outputs differ by up to {difference:.1%} of their scale. "
+                f"The cut isn't exact: outputs differ by up to {largest:.1%} of their scale. "
                 "Fine-tune the model, or prune with dummy_input=... for an exact one."
             )
             warn(notes[-1])
@@ -275,7 +269,7 @@ class Shrinker(Generic[_Model]):
                 GroupReport(tuple(group.layers), group.unit, before, after, "; ".join(cut.notes))
             )
         before, after = (sum(p.numel() for p in m.parameters()) for m in (original, self.model))
-        return ShrinkReport(tuple(rows), before, after, difference, tuple(notes))
+        return ShrinkReport(tuple(rows), before, after, largest, tuple(notes))
 
 
 def _count(group: Group, keep: Tensor) -> int:

@@ -16,9 +16,7 @@ from torch import nn
 from nni_compress.execution.tensors import join
 from nni_compress.graph.identities import Labels, labelled_axes
 from nni_compress.graph.record import COUNTS_HEADS, Extent, Record
-from nni_compress.layers.adapter import (
-    size_attributes,
-)
+from nni_compress.layers.adapter import size_attributes
 from nni_compress.layers.pretrained import config_of
 from nni_compress.surgery.edits import SetConfig, Sizes
 

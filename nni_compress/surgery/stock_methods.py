@@ -29,9 +29,9 @@ def keep_ties(*args: Any, **kwargs: Any) -> None:
 def folded_part(model: nn.Module) -> str | None:
     """Say what has been folded in a model, if anything. Its config would build that again."""
     for name, module in model.named_modules():
-        if history.is_folded_norm(module):
+        if history.FOLDED_NORM.of(module):
             return f"the norm {name!r} was folded into the layer before it"
-        if history.was_folded(module):
+        if history.FOLDED_WEIGHT.of(module):
             return f"the weight norm of {name!r} was folded into its weight"
     return None
 

@@ -18,16 +18,16 @@ from torch import nn
 
 from nni_compress.errors import ConfigError
 from nni_compress.execution.batches import device_of
+from nni_compress.execution.closeness import difference, tolerance
 from nni_compress.execution.models import unwrap
-from nni_compress.execution.modes import evaluating, outside_inference_mode
+from nni_compress.execution.modes import entry_point, evaluating
 from nni_compress.execution.offloading import is_offloaded
 from nni_compress.execution.outputs import predictions
 from nni_compress.execution.tensors import index_tensors
 from nni_compress.layers.config_sizes import shapes_of, skeleton
 from nni_compress.layers.obstacles import refuse_quantized
 from nni_compress.layers.pretrained import is_pretrained, map_ids, token_settings
-from nni_compress.support.progress import reporting
-from nni_compress.surgery import check, probes, tokenizer_file
+from nni_compress.surgery import probes, tokenizer_file
 from nni_compress.surgery.edits import Edit, KeepTokens, ResizeTensor, Surgery
 from nni_compress.surgery.made_up import generated_scores, made_up_input
 from nni_compress.surgery.report import Result
@@ -72,8 +72,7 @@ class VocabularyResult(Result[_Model, VocabularyReport]):
     tokenizer: Any
 
 
-@reporting("trimming the vocabulary")
-@outside_inference_mode
+@entry_point("trimming the vocabulary")
 def trim_vocabulary(
     model: _Model, tokenizer: Any, corpus: Iterable[str]
 ) -> VocabularyResult[_Model]:
@@ -240,11 +239,11 @@ def _check_outputs(twin: Any, dense: Any, ids: list[int], kept: list[int]) -> No
     kind = type(dense).__name__
     for path, full in expected.items():
         wanted = full if full.shape == actual[path].shape else full[..., kept]
-        if check.difference(actual[path], wanted) > check.tolerance(full):
+        if difference(actual[path], wanted) > tolerance(full):
             raise ConfigError(f"a {kind} gives other outputs once its ids change")
     if (before := generated_scores(dense, old)) is not None:
-        after, allowed = generated_scores(twin, new), check.tolerance(full)
-        if after is None or check.difference(after[0], before[0, kept]) > allowed:
+        after, allowed = generated_scores(twin, new), tolerance(full)
+        if after is None or difference(after[0], before[0, kept]) > allowed:
             raise ConfigError(
                 f"a {kind} generates differently once its ids change; its generation_config may "
                 "hold ids under a key that we don't know, which you can set to None"

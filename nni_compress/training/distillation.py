@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import ExitStack
-from functools import partial
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -14,6 +12,7 @@ from nni_compress.errors import ConfigError
 from nni_compress.execution.batches import tensors_in
 from nni_compress.execution.outputs import LOGITS, predictions
 from nni_compress.execution.padding import without_padding
+from nni_compress.execution.watching import hooked
 
 
 def kd_loss(logits: Tensor, teacher_logits: Tensor, temperature: float = 1.0) -> Tensor:
@@ -70,15 +69,11 @@ def lesson_of(model: nn.Module, blocks: Iterable[str], run: Callable[[], Any]) -
     """Call `run`, which runs the model, and keep what these blocks return meanwhile."""
     states: dict[str, Tensor | None] = dict.fromkeys(blocks)
 
-    def keep(name: str, _: nn.Module, __: Any, output: Any) -> None:
+    def keep(name: str, args: Any, kwargs: Any, output: Any) -> None:
         if (state := next(tensors_in(output), None)) is not None:
             states[name] = state.clone()
 
-    with ExitStack() as stack:
-        for name in states:
-            stack.enter_context(
-                model.get_submodule(name).register_forward_hook(partial(keep, name))
-            )
+    with hooked({name: model.get_submodule(name) for name in states}, after=keep):
         return Lesson(run(), list(states.values()))
 
 

@@ -11,34 +11,22 @@ from torch import Tensor, nn
 from nni_compress.calibration.data import Calibration
 from nni_compress.config import values
 from nni_compress.errors import ConfigError
-from nni_compress.execution.batches import (
-    Forward,
-    device_of,
-    map_tensors,
-    to_device,
-)
+from nni_compress.execution.batches import Forward, device_of, map_tensors, to_device
 from nni_compress.execution.models import clean_copy, unwrap
-from nni_compress.execution.modes import (
-    evaluating,
-    keeping_random_state,
-    outside_inference_mode,
-)
+from nni_compress.execution.modes import entry_point, evaluating, keeping_random_state
 from nni_compress.execution.tensors import index_tensors
-from nni_compress.layers.adapter import (
-    kind_of,
-)
+from nni_compress.execution.watching import hooked
+from nni_compress.layers.adapter import kind_of
 from nni_compress.layers.layout import Kind
 from nni_compress.layers.obstacles import refuse_quantized
 from nni_compress.support.interrupts import uninterrupted
-from nni_compress.support.progress import reporting
 from nni_compress.training.distillation import Lesson, distilled_output
 from nni_compress.training.student import Course, better_copy, to_float32
 
 _Model = TypeVar("_Model", bound=nn.Module)
 
 
-@reporting("recovering")
-@outside_inference_mode
+@entry_point("recovering")
 def recover(
     model: _Model,
     calibration: Iterable[Any],
@@ -118,7 +106,7 @@ def _estimate_norms(model: nn.Module, batches: Sequence[Any], run: Forward) -> N
     """Re-estimate each BatchNorm's running statistics, weighting each batch by its size."""
     seen: dict[nn.Module, int] = {}
 
-    def set_momentum(norm: nn.Module, args: tuple[Tensor, ...]) -> None:
+    def set_momentum(norm: nn.Module, args: tuple[Tensor, ...], _: Any) -> None:
         count = args[0].numel() // args[0].shape[1]
         norm.training = count > 1  # a single sample has no variance
         if norm.training:
@@ -126,10 +114,7 @@ def _estimate_norms(model: nn.Module, batches: Sequence[Any], run: Forward) -> N
             norm.momentum = count / seen[norm]  # type: ignore[assignment]
 
     norms = [m for m in model.modules() if kind_of(m) is Kind.SCALE]
-    hooks = [norm.register_forward_pre_hook(set_momentum) for norm in norms]
-    if norms:
-        for batch in batches:
+    with hooked(norms, set_momentum):
+        for batch in batches if norms else ():
             run(model, batch)
-    for hook in hooks:
-        hook.remove()
     model.eval()

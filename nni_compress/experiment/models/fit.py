@@ -6,8 +6,6 @@ and leaves the GPU unusable for the process. So tokens, positions and labels are
 
 from __future__ import annotations
 
-from contextlib import ExitStack
-from functools import partial
 from typing import Any
 
 import torch
@@ -17,6 +15,7 @@ from nni_compress.errors import ConfigError
 from nni_compress.execution.batches import split_labels
 from nni_compress.execution.modes import evaluating
 from nni_compress.execution.padding import IGNORED
+from nni_compress.execution.watching import hooked
 from nni_compress.training.task import METRICS, Task, class_axis, labelled
 
 
@@ -27,10 +26,10 @@ def check_fit(model: nn.Module, task: Task, batch: Any, class_count: int | None)
         class_count: The number of classes in the whole data set, if it is known.
     """
     labels = split_labels(batch)[1]
-    with evaluating(model), torch.no_grad(), ExitStack() as stack:
-        for name, module in model.named_modules():
-            if type(module) is nn.Embedding:
-                stack.enter_context(module.register_forward_pre_hook(partial(_check_rows, name)))
+    tables = {
+        (name, m.num_embeddings): m for name, m in model.named_modules() if type(m) is nn.Embedding
+    }
+    with evaluating(model), torch.no_grad(), hooked(tables, _check_rows):
         try:
             outputs = task.forward(model, batch)
             has_one_output = isinstance(outputs, Tensor) and outputs.numel() == len(labels)
@@ -49,7 +48,8 @@ def check_fit(model: nn.Module, task: Task, batch: Any, class_count: int | None)
         raise ConfigError(f"{task.name} needs classes as labels and outputs; set a `metric`")
 
 
-def _check_rows(name: str, table: nn.Embedding, args: tuple[Any, ...]) -> None:
+def _check_rows(table: tuple[str, int], args: Any, _: Any) -> None:
+    name, rows = table
     if not args or not args[0].numel():
         return
     if (lowest := int(args[0].min())) < 0:
@@ -57,9 +57,9 @@ def _check_rows(name: str, table: nn.Embedding, args: tuple[Any, ...]) -> None:
             f"a batch asks {name!r} for row {lowest}; count from 0, and pad inputs with a real "
             f"token, since {IGNORED} is only for labels"
         )
-    if (highest := int(args[0].max())) >= table.num_embeddings:
+    if (highest := int(args[0].max())) >= rows:
         raise ConfigError(
-            f"{name!r} has {table.num_embeddings} rows, and a batch asks for row {highest}; lower "
+            f"{name!r} has {rows} rows, and a batch asks for row {highest}; lower "
             "data.max_length if they are positions, or else use the model's own tokenizer"
         )
 

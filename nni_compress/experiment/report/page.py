@@ -8,12 +8,7 @@ from pathlib import Path
 from nni_compress.experiment.folder import recorded
 from nni_compress.experiment.reading.sections import Spec
 from nni_compress.experiment.report import plots
-from nni_compress.experiment.report.comparison import (
-    TITLES,
-    comparison_rows,
-    remarks,
-    show,
-)
+from nni_compress.experiment.report.comparison import TITLES, comparison_rows, remarks, show
 from nni_compress.experiment.spec import SOURCES
 from nni_compress.support.extras import require
 from nni_compress.support.files import write_text

@@ -34,8 +34,10 @@ def _picture(draw: Callable[[Any], None]) -> str:
     matplotlib = require("matplotlib", extra="report", purpose="it")
     from matplotlib.figure import Figure
 
-    with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # matplotlib warns of characters that the font lacks
+    with (
+        matplotlib.rc_context(_STYLE),
+        warnings.catch_warnings(action="ignore"),
+    ):  # matplotlib warns of characters that the font lacks
         draw(figure := Figure((9, 3.2), layout="constrained"))
         figure.savefig(svg := io.BytesIO(), format="svg", metadata={"Date": None})
     return "data:image/svg+xml;base64," + base64.b64encode(svg.getvalue()).decode()

@@ -6,15 +6,16 @@ import ast
 import linecache
 import re
 import traceback
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from nni_compress.execution.batches import tensors_in
+from nni_compress.execution.watching import Intercepting
 
 _READS_VALUE = {"__bool__", "__int__", "__index__", "__float__", "item", "tolist", "numpy"}
 _READS_SHAPE = re.compile(r"^(size|numel|__len__|_shape_as_tensor|new_.*|.*_like)$")
@@ -32,31 +33,23 @@ def name_of(frame: traceback.FrameSummary | None) -> str:
     return "the exporter" if frame is None else f"{Path(frame.filename).name}:{frame.lineno}"
 
 
-class ValueWatcher(TorchFunctionMode):
-    """Notes each line that reads a value which depends on the inputs, unless it only checks it.
+def watching_values(inputs: Iterable[Tensor], lines: dict[str, None]) -> Intercepting:
+    """Note in `lines` the code that reads a value from the inputs, unless it only checks it."""
+    dependent = WeakIdKeyDictionary(dict.fromkeys(inputs, True))
 
-    Attributes:
-        dependent: The tensors that depend on the inputs. The caller puts those in first.
-    """
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.dependent = WeakIdKeyDictionary()
-        self.lines: dict[str, None] = {}
-
-    def __torch_function__(
-        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
-    ) -> Any:
-        result, name = func(*args, **(kwargs or {})), getattr(func, "__name__", "")
-        if any(tensor in self.dependent for tensor in tensors_in((args, kwargs))):
+    def watch(func: Any, args: Any, kwargs: Any) -> Any:
+        result, name = func(*args, **kwargs), getattr(func, "__name__", "")
+        if any(tensor in dependent for tensor in tensors_in((args, kwargs))):
             if name in _READS_VALUE:
                 frame = users_frame(traceback.extract_stack())
                 if frame is None or not _only_checks(frame):
-                    self.lines[name_of(frame)] = None
+                    lines[name_of(frame)] = None
             elif not _READS_SHAPE.match(name) and (name != "__get__" or isinstance(result, Tensor)):
                 written = args[:1] if name == "__setitem__" else result
-                self.dependent.update(dict.fromkeys(tensors_in(written), True))
+                dependent.update(dict.fromkeys(tensors_in(written), True))
         return result
+
+    return Intercepting(watch)
 
 
 def _only_checks(frame: traceback.FrameSummary) -> bool:

@@ -14,10 +14,10 @@ import torch
 from torch import Tensor, nn
 
 from nni_compress.errors import ConfigError
+from nni_compress.execution.closeness import difference, tolerance
 from nni_compress.formats.onnx.axes import BATCH, LARGE, DynamicAxes, subject_of
 from nni_compress.formats.onnx.subject import Sizes, Subject, Tensors
 from nni_compress.layers.pretrained import is_pretrained
-from nni_compress.surgery import check
 
 PAST, PRESENT, CROSS = "past_key_values", "present", "cross"
 _MASK, _DECODER_IDS = "attention_mask", "decoder_input_ids"
@@ -135,7 +135,7 @@ class _Decoder:
         source = {} if self._encoder is None else self._source(sizes)
         expected = self._model(**source | whole).logits[:, sizes[_OLD] :]
         actual = self._step(self._inputs_at(sizes))["logits"]
-        if check.difference(actual, expected) > check.tolerance(expected):
+        if difference(actual, expected) > tolerance(expected):
             raise ValueError("a step gives other logits than the whole sequence")
 
 

@@ -14,11 +14,7 @@ from nni_compress.config import values
 from nni_compress.errors import ConfigError, warn
 from nni_compress.execution.batches import Forward, fresh_example, map_tensors, run_example
 from nni_compress.execution.models import clean_copy, unwrap
-from nni_compress.execution.modes import (
-    keeping_random_state,
-    outside_inference_mode,
-    unfused_attention,
-)
+from nni_compress.execution.modes import entry_point, keeping_random_state, unfused_attention
 from nni_compress.formats.onnx.axes import DynamicAxes, subject_of
 from nni_compress.formats.onnx.cache import cached_subjects
 from nni_compress.formats.onnx.verify import require_onnx
@@ -27,7 +23,6 @@ from nni_compress.kernels.sparse.layers import as_dense
 from nni_compress.number_formats.integer import SymmetricInteger
 from nni_compress.quantized.swapping import places_of_weights
 from nni_compress.support.files import PathLike, files_in, publish, staging_folder
-from nni_compress.support.progress import reporting
 from nni_compress.surgery.probes import with_noise
 
 
@@ -54,8 +49,7 @@ class OnnxReport:
         return "\n".join([*lines, f"outputs: {', '.join(self.outputs)}", *self.notes])
 
 
-@reporting("exporting")
-@outside_inference_mode
+@entry_point("exporting")
 def export_onnx(
     model: nn.Module,
     dummy_input: Any,

@@ -23,7 +23,7 @@ import torch
 from torch import nn
 
 from nni_compress.execution.torch_private import without_onnx_log
-from nni_compress.formats.onnx.branches import ValueWatcher, name_of, users_frame
+from nni_compress.formats.onnx.branches import name_of, users_frame, watching_values
 from nni_compress.formats.onnx.integers import BLOCKS_OPSET
 from nni_compress.formats.onnx.subject import Flat, Subject, Tensors
 
@@ -109,11 +109,10 @@ def _capture(subject: Subject, inputs: Tensors, outputs: list[str], free: Contai
 def _trace(subject: Subject, inputs: Tensors, outputs: list[str], free: Container[str]) -> Draft:
     import onnx_ir
 
-    watcher = ValueWatcher()
+    branches: dict[str, None] = {}
 
     def watched(tensors: Tensors) -> Tensors:
-        watcher.dependent.update(dict.fromkeys(tensors.values(), True))
-        with watcher:
+        with watching_values(tensors.values(), branches):
             return subject.function(tensors)
 
     with _quiet(), without_onnx_log(), TemporaryDirectory() as folder:
@@ -127,7 +126,7 @@ def _trace(subject: Subject, inputs: Tensors, outputs: list[str], free: Containe
             dynamo=False,
         )
         model = onnx_ir.external_data.load_to_model(onnx_ir.load(file))
-    return Draft(torch.onnx.ONNXProgram(model, None), branches=list(watcher.lines))
+    return Draft(torch.onnx.ONNXProgram(model, None), branches=list(branches))
 
 
 @contextmanager

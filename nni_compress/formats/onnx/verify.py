@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from nni_compress.execution.closeness import difference, relative_error, scale_of, tolerance
 from nni_compress.formats.onnx.subject import Tensors
 from nni_compress.support.extras import require
-from nni_compress.surgery import check
 
 _SELECTIONS = {"NonMaxSuppression", "TopK"}
 # Rounding typically adds a few percent to a deep network's output, and a wrong graph about 100.
@@ -53,7 +53,7 @@ class Session:
     def note_scales(self, outputs: Tensors) -> None:
         """Learn how large outputs can be. Some near zero are disturbed no less by rounding."""
         for name, tensor in outputs.items():
-            self._scales[name] = max(self._scales.get(name, 0), check.scale_of(tensor))
+            self._scales[name] = max(self._scales.get(name, 0), scale_of(tensor))
 
     def fault(self, inputs: Tensors, expected: Tensors) -> str | None:
         """Say how onnxruntime's outputs differ from torch's, or return None if they agree."""
@@ -64,10 +64,10 @@ class Session:
         if actual.keys() != expected.keys():
             return "the model has another number of outputs"
         for name, tensor in expected.items():
-            distance, allowed = check.difference(actual[name], tensor), check.tolerance(tensor)
+            distance, allowed = difference(actual[name], tensor), tolerance(tensor)
             if self._is_rounded:
                 scale, allowed = self._scales.get(name, 0), _ROUNDING
-                distance = check.relative_error(actual[name], tensor, scale)
+                distance = relative_error(actual[name], tensor, scale)
             if distance > allowed and not (
                 self.selects and self._same_rows(name, actual, expected)
             ):
@@ -90,7 +90,7 @@ class Session:
 
         def rows(outputs: Tensors) -> Tensor:
             """Return the rows, scaled so that rounding changes them by less than 1."""
-            units = [check.tolerance(expected[n]) * float(expected[n].abs().max()) for n in names]
+            units = [tolerance(expected[n]) * float(expected[n].abs().max()) for n in names]
             units = [unit * (_ROUNDED_ROWS if self._is_rounded else 1) for unit in units]
             parts = [outputs[n].double()[..., None].flatten(1) for n in names]
             return torch.cat(

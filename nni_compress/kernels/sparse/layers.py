@@ -16,9 +16,7 @@ from nni_compress.execution.sharding import is_sharded
 from nni_compress.execution.torch_private import has_hooks
 from nni_compress.kernels.sparse import operators, packing
 from nni_compress.layers import obstacles
-from nni_compress.layers.adapter import (
-    weights_of,
-)
+from nni_compress.layers.adapter import weights_of
 from nni_compress.quantized.read_only import read_only
 from nni_compress.surgery.edits import ReplaceModule, Surgery
 
@@ -99,8 +97,7 @@ class SparseLayer(nn.Module):
         if self._is_packed:
             parts = packing.pack(matrix)._asdict()
         else:
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore")  # that the layout is in beta
+            with warnings.catch_warnings(action="ignore"):  # that the layout is in beta
                 csr = matrix.to_sparse_csr()
             tensors = csr.values(), csr.col_indices().int(), csr.crow_indices().int()
             parts = dict(zip(_CSR, (tensor.clone() for tensor in tensors), strict=True))

@@ -107,8 +107,7 @@ def _csr_linear(
     That product is fast only with the sparse matrix on the left, so `x` is transposed for it.
     """
     rows = x.movedim(1 if channels_first else -1, 0)
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # torch warns that CSR support is in beta
+    with warnings.catch_warnings(action="ignore"):  # torch warns that CSR support is in beta
         shape = outputs, len(rows)
         matrix = torch.sparse_csr_tensor(starts, columns, values, shape, check_invariants=True)
     product = matrix @ rows.contiguous().view(len(rows), -1)

@@ -11,17 +11,10 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from nni_compress.calibration.problem import (
-    CAREFUL_STATISTICS,
-    LayerProblem,
-    build_problem,
-)
+from nni_compress.calibration.problem import CAREFUL_STATISTICS, LayerProblem, build_problem
 from nni_compress.calibration.regression import has_room_for_hessian
 from nni_compress.execution.tensors import TensorRef
 from nni_compress.graph.groups import Group, Member, Role
-from nni_compress.layers.adapter import (
-    weights_of,
-)
 from nni_compress.maskers.base import StructuredWeightMasker
 from nni_compress.maskers.calibrated.readers import refit_reader
 from nni_compress.maskers.filter_scope import FilterScope, SelectedGroup
@@ -29,7 +22,7 @@ from nni_compress.maskers.norm import filter_norms
 from nni_compress.maskers.plan import Plan, Scope, scored
 from nni_compress.maskers.planner import FilterPlanner, Scorer, Stream
 from nni_compress.maskers.registry import register_masker
-from nni_compress.maskers.wrapper import MaskLookup, Wrapper, wrap
+from nni_compress.maskers.wrapper import MaskLookup, Wrapper
 from nni_compress.solvers.elimination import elimination_costs
 from nni_compress.solvers.linalg import damped_inverse
 
@@ -88,13 +81,10 @@ class RefitFilterPlanner(FilterPlanner):
 
         A reader that the config doesn't select has no wrapper yet, so one is created.
         """
-        if ref not in self._wrappers:
-            place = ref.places[0]
-            layouts = {layout.attribute: layout for layout in weights_of(place.module)}
-            if place.attribute not in layouts:
-                return None
-            self._wrappers[ref] = wrap(place, layouts[place.attribute], self._tensors, {}, mask_of)
-        reader = self._wrappers[ref]
+        reader = self._wrappers.get(ref) or Wrapper.at(ref.places[0], self._tensors, {}, mask_of)
+        if reader is None:
+            return None
+        self._wrappers[ref] = reader
         can_refit = reader.is_matrix and not ref.is_tied and has_room_for_hessian(reader)
         return reader if can_refit else None
 

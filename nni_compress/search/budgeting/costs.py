@@ -5,7 +5,6 @@ from __future__ import annotations
 import time
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -16,10 +15,9 @@ from torch import Tensor, nn
 from nni_compress.execution.batches import device_of, fresh_example, run_example
 from nni_compress.execution.modes import evaluating, unfused_attention
 from nni_compress.execution.tensors import TensorRef, index_tensors, join
+from nni_compress.execution.watching import hooked
 from nni_compress.formats.quantized import placeholder
-from nni_compress.layers.adapter import (
-    kind_of,
-)
+from nni_compress.layers.adapter import kind_of
 from nni_compress.layers.layout import Kind
 from nni_compress.profiling.macs import counting_macs
 from nni_compress.profiling.profile import count_nonzeros, each_parameter
@@ -155,10 +153,9 @@ def _by_layer(
     operations in between, such as activations. The key None holds what precedes the first layer.
     """
     marks: list[tuple[str | None, float]] = []
-    with ExitStack() as stack, evaluating(model), unfused_attention():
-        for name in layers:
-            mark = partial(lambda name, *_: marks.append((name, read_counter())), name)
-            stack.enter_context(model.get_submodule(name).register_forward_pre_hook(mark))
+    modules = {name: model.get_submodule(name) for name in layers}
+    marking = hooked(modules, lambda name, *_: marks.append((name, read_counter())))
+    with evaluating(model), unfused_attention(), marking:
         example = fresh_example(model, dummy_input)
         marks.append((None, read_counter()))
         run_example(model, example)

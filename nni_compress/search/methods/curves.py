@@ -93,9 +93,8 @@ def _measure_curves(
     )
     with closing(layers):
         for layer in layers:
-            with warnings.catch_warnings():
+            with warnings.catch_warnings(action="ignore"):
                 # If there are too few samples, the final refit will warn about it.
-                warnings.simplefilter("ignore")
                 problems[layer] = build_problem(layer)
             waiting = (dimension for dimension in wanted if dimension not in curves)
             finish(

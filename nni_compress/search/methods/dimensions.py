@@ -32,10 +32,7 @@ from nni_compress.graph.groups import Role
 from nni_compress.layers.layout import Axis
 from nni_compress.maskers.calibrated.readers import refit_reader
 from nni_compress.maskers.calibrated.refit import refit_sparse
-from nni_compress.maskers.calibrated.refit_filter import (
-    ReaderScope,
-    RefitFilterPlanner,
-)
+from nni_compress.maskers.calibrated.refit_filter import ReaderScope, RefitFilterPlanner
 from nni_compress.maskers.plan import Plan
 from nni_compress.maskers.registry import find_masker
 from nni_compress.maskers.weight_scope import WeightScope

@@ -15,10 +15,8 @@ from nni_compress.calibration.regression import has_room_for_hessian
 from nni_compress.calibration.sequential import calibrate_in_order
 from nni_compress.calibration.survey import survey
 from nni_compress.execution.batches import device_of
-from nni_compress.execution.modes import evaluating, unfused_attention
 from nni_compress.execution.precision import full_precision
 from nni_compress.execution.tensors import index_tensors
-from nni_compress.layers.adapter import weights_of
 from nni_compress.layers.blocks import is_inside
 from nni_compress.layers.weight import LayerWeight
 from nni_compress.maskers.calibrated.readers import best_ridge
@@ -34,22 +32,15 @@ def mending(model: nn.Module, parts: Sequence[Part], calibration: Calibration) -
     """Return the plan in which the layers that add to the residual stream make up for the parts."""
     tensors, gone = index_tensors(model), [part.name for part in parts]
     batch = calibration.batches_on(device_of(model))[0]
-    with evaluating(model), unfused_attention():
-        sites = survey(model, tensors, partial(calibration.run, model, batch))
+    sites = survey(model, partial(calibration.run, batch=batch))
     refs = {id(ref.tensor): ref for ref in tensors.values()}
     layers, is_after_gap = [], False
-    for key, site in sites.items():  # in the order in which they run
-        if key not in refs:
-            continue
-        ref, place = refs[key], refs[key].places[0]
-        if is_inside(place.name, gone):
+    for ref, site in ((refs[key], site) for key, site in sites.items() if key in refs):
+        if is_inside(ref.name, gone):
             is_after_gap = True
         elif is_after_gap and site.shortcut is not None and not ref.is_tied:
-            for layout in weights_of(place.module):
-                bias = tensors.get(f"{place.module_name}.{layout.bias}")
-                layer = LayerWeight(place, layout, ref, bias, {})
-                if layout.attribute == place.attribute and has_room_for_hessian(layer):
-                    layers.append(layer)
+            layer = LayerWeight.at(ref.places[0], tensors, {})
+            layers += [layer] if layer and has_room_for_hessian(layer) else []
     plan, values = Plan(), dict[int, Tensor]()
     if not layers:
         return plan

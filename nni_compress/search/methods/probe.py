@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from nni_compress.blockwise.recording import Recording
+from nni_compress.blockwise.replay import Recording
 from nni_compress.calibration.data import Calibration
 from nni_compress.calibration.fast_layout import in_fast_layout
 from nni_compress.errors import ConfigError
@@ -51,16 +51,18 @@ class Probe:
                 while not self._recordings or (
                     macs() < _ENOUGH_MACS and len(spread) > 3 * len(self._recordings) + 3
                 ):
-                    run = partial(self._outputs, batches[spread.pop(0)])
+                    run = partial(self._outputs, batch=batches[spread.pop(0)])
                     self._recordings.append(Recording(model, run))
                 is_costly = macs() >= _ENOUGH_MACS
             for recording in self._recordings:
                 recording.check()
         remaining = sorted(spread[: _REFITTED * len(self._recordings)] if is_costly else spread)
         self.remaining = calibration.with_batches([batches[i] for i in remaining] or batches)
-        self._weights = [list(map(_class_weights, each.outputs)) for each in self._recordings]
+        self._weights = [
+            list(map(_class_weights, each.outputs.values())) for each in self._recordings
+        ]
         norms = [
-            list(map(_squared_norm, each.outputs, weights))
+            list(map(_squared_norm, each.outputs.values(), weights))
             for each, weights in zip(self._recordings, self._weights, strict=True)
         ]
         self._squared_norms = list(map(sum, zip(*norms, strict=True)))
@@ -88,7 +90,7 @@ class Probe:
         total = 0.0
         with torch.no_grad(), evaluating(self._model), _planned(plan):
             for recording, weights in zip(self._recordings, self._weights, strict=True):
-                outputs, wanted = recording.rerun(modules), recording.outputs
+                outputs, wanted = recording.rerun(modules).values(), recording.outputs.values()
                 if [each.shape for each in outputs] != [each.shape for each in wanted]:
                     raise ConfigError(
                         "the shapes of the model's outputs depend on its weights, so they can't "
@@ -101,9 +103,11 @@ class Probe:
         # This also turns NaN into 1e6, because `min` then returns its first argument.
         return min(1e6, total / len(self._squared_norms))
 
-    def _outputs(self, batch: Any) -> list[Tensor]:
-        named = predictions(self._calibration.run(self._model, batch))
-        return [without_padding(_centred(name, t.float()), batch) for name, t in named.items()]
+    def _outputs(self, model: nn.Module, batch: Any) -> dict[str, Tensor]:
+        named = predictions(self._calibration.run(model, batch))
+        return {
+            name: without_padding(_centred(name, t.float()), batch) for name, t in named.items()
+        }
 
 
 def _centred(name: str, output: Tensor) -> Tensor:

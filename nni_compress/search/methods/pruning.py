@@ -165,8 +165,7 @@ class Width(PruningMethod):
         """Shrink a draft, and withdraw the dimensions that stay whole for a stated reason."""
         choices = {dimension: dimension.choices(1, 1) for dimension in self.space.free}
         work = Work(clean_copy(self.subject.dense), None)
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
+        with warnings.catch_warnings(action="ignore"):
             super().apply(work, {each: cuts[len(cuts) // 2] for each, cuts in choices.items()})
             result = self._shrink(work.model, self.subject.calibration)
         stayed = {index: g.note for index, g in enumerate(result.report) if g.after == g.before}
@@ -177,7 +176,6 @@ class Width(PruningMethod):
 
     def _reloads(self, bundle: Bundle) -> bool:
         work = Work(clean_copy(self.subject.dense), None)
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
+        with warnings.catch_warnings(action="ignore"):
             self.apply(work, dict.fromkeys(bundle.dimensions, bundle.choices(1, 1)[1]))
         return not unexpressed_parts(work.model)

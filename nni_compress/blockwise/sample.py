@@ -3,65 +3,37 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import replace
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from nni_compress.blockwise.pieces import Call
-from nni_compress.blockwise.shell import Arguments, Run, Shell, stack_of
+from nni_compress.blockwise.replay import Replay, Run
+from nni_compress.blockwise.shell import Shell
 from nni_compress.calibration.lockstep import in_dense_pass
-from nni_compress.errors import ConfigError
 from nni_compress.execution.batches import first_tensor, map_tensors, private_copy
 from nni_compress.execution.padding import named_arguments
-
-
-@dataclass
-class Stream:
-    """A batch in one model.
-
-    Attributes:
-        outputs: What the latest block of each stack returned for it.
-    """
-
-    shell: Shell
-    run: Run
-    outputs: dict[str, Any] = field(default_factory=dict)
-
-    def arguments(self, block: str) -> Arguments:
-        if (arguments := self.shell.arguments(self.run, self.outputs, block)) is None:
-            raise ConfigError(
-                f"a batch never reaches {block!r}, so the model can't go block by block"
-            )
-        return arguments
-
-    @torch.no_grad()
-    def advance(self, name: str, block: nn.Module) -> None:
-        args, kwargs = self.arguments(name)
-        self.outputs[stack_of(name)] = block(*args, **kwargs)
-
-    def finish(self) -> Any:
-        return self.shell.finish(self.run, self.outputs)
+from nni_compress.execution.watching import hooked
 
 
 class Sample:
     """A batch in both models. Its methods return the inputs of an `Excerpt`."""
 
     def __init__(self, batch: Any, run: Run, dense: Shell, changed: Shell) -> None:
-        self.batch, self.dense, self.changed = batch, Stream(dense, run), Stream(changed, run)
+        self.batch, self._first = batch, dense.blocks[0]
+        self.dense, self.changed = Replay(dense.model, run), Replay(changed.model, run)
         given = dict(batch) if isinstance(batch, Mapping) else {}
 
         def note(model: nn.Module, args: Any, kwargs: Any) -> None:
             given.update(named_arguments(model, args, kwargs))
 
-        with dense.model.register_forward_pre_hook(note, with_kwargs=True):
-            self.dense.arguments(dense.blocks[0])
+        with hooked([dense.model], note):
+            self.dense.arguments(self._first)
         self._masks = {k: v for k, v in given.items() if k.endswith(("mask", "decoder_input_ids"))}
 
     def before_blocks(self) -> dict[str, Any]:
-        first = self.changed.shell.blocks[0]
-        return self._inputs(lambda *_: first_tensor(*self.changed.arguments(first)))
+        return self._inputs(lambda *_: first_tensor(*self.changed.arguments(self._first)))
 
     def at_block(self, name: str, *, is_example: bool = False) -> dict[str, Any]:
         """An example has the block's input as a tensor of its own, which a trace can follow."""
@@ -82,7 +54,7 @@ class Sample:
     def after_blocks(self) -> dict[str, Any]:
         def call(*_: Any) -> Any:
             outputs = (self.dense if in_dense_pass() else self.changed).outputs
-            return self.changed.shell.finish(self.changed.run, outputs)
+            return replace(self.changed, outputs=outputs).finish()
 
         return self._inputs(call)
 
