@@ -68,6 +68,10 @@ class QuantizedMatrix(WeightProxy):
     def static_range(self) -> Tensor | None:
         return self.input_range if self.mode.activations == "static" else None
 
+    @property
+    def nbytes(self) -> int:
+        return sum(t.nbytes for name in TENSORS if (t := getattr(self, name)) is not None)
+
     def unpacked(self) -> Tensor:
         """Return a code for each weight, as `[outputs, inputs]`."""
         return self.format.unpack(self.codes, self.inputs)
@@ -140,18 +144,24 @@ class QuantizedMatrix(WeightProxy):
         return rounded(x, own_ranges(x, dims) if static is None else static)
 
     def reference(self, call: LayerCall, run: Run, *, rounds_input: bool = True) -> Function:
-        """Define the product, in torch's standard operators, on any device and with gradients."""
+        """Define the product, in torch's standard operators, on any device and with gradients.
+
+        An export to another program overrides `rounded_input` and `as_argument` with its operators.
+        """
         window, bias = call.input.window, call.bias
         dims = 1 if window is None else len(window.kernel) + 1
 
         def product(x: Tensor) -> Tensor:
             x = materialize(x)
             taken = self.rounded_input(x, dims) if rounds_input else self.smoothed(x)
-            return run(taken.to(x.dtype), self._as_argument(x.dtype), bias)
+            taken = taken if taken.dtype == x.dtype else taken.to(x.dtype)
+            return run(taken, self.as_argument(x.dtype), bias)
 
         return product
 
-    def _as_argument(self, dtype: torch.dtype) -> Tensor:
+    def as_argument(self, dtype: torch.dtype) -> Tensor:
+        """Return the floats that the reference multiplies by."""
+
         def expand() -> Tensor:
             weight = self.in_layout(self.decoded()).to(dtype)
             is_image = weight.ndim == 4 and self.mode.channels_last and weight.is_cpu

@@ -15,7 +15,7 @@ from torch import nn
 from nni_compress.errors import ConfigError
 from nni_compress.execution.batches import to_device
 from nni_compress.formats.onnx.export import write_onnx
-from nni_compress.formats.onnx.subject import named_inputs
+from nni_compress.formats.onnx.spec import named_inputs
 from nni_compress.formats.onnx.verify import Session
 from nni_compress.profiling.timing import median_seconds
 from nni_compress.runtimes.base import Runtime, Timer

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from nni_compress.errors import ConfigError, suggest
 from nni_compress.execution.batches import Forward
-from nni_compress.formats.onnx.subject import Subject, Tensors, function_of, named_inputs, resized
+from nni_compress.formats.onnx.spec import ExportSpec, Tensors, function_of, named_inputs, resized
 
 DynamicAxes = str | Mapping[str, Mapping[int, str] | Sequence[int]] | None
 
@@ -24,25 +24,25 @@ _MAX_TRIES = 24  # ways to combine the inputs' dimensions into one axis
 _Dim = tuple[str, int]  # an input's name, and one of its dimensions
 
 
-def subject_of(
+def spec_of(
     model: nn.Module, example: Any, dynamic_axes: DynamicAxes, forward: Forward | None
-) -> Subject:
+) -> ExportSpec:
     """Describe a model whose file has the inputs of `example`."""
     inputs, dims = named_inputs(example), dict[_Dim, str]()
-    subject = Subject(
+    spec = ExportSpec(
         model, function_of(model, example, forward), partial(resized, inputs, dims), dims
     )
     if dynamic_axes == "auto":
-        _discover(subject, inputs, dims)
+        _discover(spec, inputs, dims)
     else:
         dims.update(_as_named(dynamic_axes, inputs))
     for (name, dim), axis in dims.items():
-        if subject.sizes.setdefault(axis, inputs[name].shape[dim]) != inputs[name].shape[dim]:
+        if spec.sizes.setdefault(axis, inputs[name].shape[dim]) != inputs[name].shape[dim]:
             raise ConfigError(f"dynamic_axes gives the name {axis!r} to axes of different sizes")
-    for axis, size in subject.sizes.items():
+    for axis, size in spec.sizes.items():
         elements = sum(inputs[name].numel() for (name, _), each in dims.items() if each == axis)
-        subject.trials[axis] = _other_sizes(size, _MAX_ELEMENTS * size // max(1, elements))
-    return subject
+        spec.trials[axis] = _other_sizes(size, _MAX_ELEMENTS * size // max(1, elements))
+    return spec
 
 
 def _other_sizes(size: int, affordable: int) -> list[int]:
@@ -70,20 +70,20 @@ def _as_named(dynamic_axes: DynamicAxes, inputs: Tensors) -> dict[_Dim, str]:
     return dims
 
 
-def _discover(subject: Subject, inputs: Tensors, dims: dict[_Dim, str]) -> None:
+def _discover(spec: ExportSpec, inputs: Tensors, dims: dict[_Dim, str]) -> None:
     """Fill in `dims` with each set of dimensions that the model lets grow or shrink together."""
     for name, tensor in inputs.items():
         for dim, size in enumerate(tensor.shape):
             if (name, dim) in dims or not size:
                 continue
-            axis = _name_of_axis(subject.model, name, dim, tensor)
+            axis = _name_of_axis(spec.model, name, dim, tensor)
             if axis in dims.values():
                 axis = f"{name}_{dim}"
             # One more wouldn't tell: a stride may round it away.
             others = [2 * size + 1] if size < 8 else [2 * size, size // 2]
             for group in _groups((name, dim), inputs, dims, is_batch=axis == BATCH):
                 trial = dict.fromkeys(group, axis)
-                if any(subject.attempt(resized(inputs, trial, {axis: n})) for n in others):
+                if any(spec.attempt(resized(inputs, trial, {axis: n})) for n in others):
                     dims.update(trial)
                     break
 

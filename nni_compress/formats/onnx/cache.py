@@ -15,8 +15,8 @@ from torch import Tensor, nn
 
 from nni_compress.errors import ConfigError
 from nni_compress.execution.closeness import difference, tolerance
-from nni_compress.formats.onnx.axes import BATCH, LARGE, DynamicAxes, subject_of
-from nni_compress.formats.onnx.subject import Sizes, Subject, Tensors
+from nni_compress.formats.onnx.axes import BATCH, LARGE, DynamicAxes, spec_of
+from nni_compress.formats.onnx.spec import ExportSpec, Sizes, Tensors
 from nni_compress.layers.pretrained import is_pretrained
 
 PAST, PRESENT, CROSS = "past_key_values", "present", "cross"
@@ -24,7 +24,7 @@ _MASK, _DECODER_IDS = "attention_mask", "decoder_input_ids"
 _NEW, _OLD, _SOURCE = "sequence", "past_sequence", "encoder_sequence"
 
 
-def cached_subjects(model: Any, example: Any, dynamic_axes: DynamicAxes) -> dict[str, Subject]:
+def cached_specs(model: Any, example: Any, dynamic_axes: DynamicAxes) -> dict[str, ExportSpec]:
     """Return what to export, by what each file's name has before its suffix."""
     if not (is_pretrained(model) and hasattr(model, "generate")):
         raise ConfigError(
@@ -34,7 +34,7 @@ def cached_subjects(model: Any, example: Any, dynamic_axes: DynamicAxes) -> dict
     if not isinstance(example, Mapping):
         example = {model.main_input_name: example if isinstance(example, Tensor) else example[0]}
     if not model.config.is_encoder_decoder:
-        return {"": _Decoder(model, None).subject()}
+        return {"": _Decoder(model, None).spec()}
 
     def encode(model: nn.Module, inputs: Mapping[str, Any]) -> Tensors:
         first = next(iter(inputs.values()))
@@ -44,19 +44,19 @@ def cached_subjects(model: Any, example: Any, dynamic_axes: DynamicAxes) -> dict
         return _tensors_of(cache.cross_attention_cache, CROSS)
 
     source = {name: value for name, value in example.items() if not name.startswith("decoder")}
-    encoder = subject_of(model, source, dynamic_axes, encode)
-    return {"": _Decoder(model, encoder).subject(), ".encoder": encoder}
+    encoder = spec_of(model, source, dynamic_axes, encode)
+    return {"": _Decoder(model, encoder).spec(), ".encoder": encoder}
 
 
 class _Decoder:
     """One step: the new tokens and the past go in, and the logits and the longer cache come out."""
 
-    def __init__(self, model: Any, encoder: Subject | None) -> None:
+    def __init__(self, model: Any, encoder: ExportSpec | None) -> None:
         self._model, self._encoder = model, encoder
         self._ids = "input_ids" if encoder is None else _DECODER_IDS
         self._takes_positions = "position_ids" in inspect.signature(model.forward).parameters
 
-    def subject(self) -> Subject:
+    def spec(self) -> ExportSpec:
         sizes = {BATCH: 2, _NEW: 3, _OLD: 4}
         trials = {BATCH: [1, 3, 5], _NEW: [1, 2, 4, LARGE], _OLD: [0, 1, 2, 5, LARGE]}
         if self._encoder is not None and "sequence" in self._encoder.sizes:
@@ -80,7 +80,7 @@ class _Decoder:
             if axis != _SOURCE or axis in sizes:
                 dims[name, dim] = axis
         required = frozenset([_NEW, _OLD])
-        return Subject(self._model, self._step, self._inputs_at, dims, sizes, trials, required)
+        return ExportSpec(self._model, self._step, self._inputs_at, dims, sizes, trials, required)
 
     def _step(self, inputs: Tensors) -> Tensors:
         from transformers import EncoderDecoderCache

@@ -15,8 +15,8 @@ from nni_compress.errors import ConfigError, warn
 from nni_compress.execution.batches import Forward, fresh_example, map_tensors, run_example
 from nni_compress.execution.models import clean_copy, unwrap
 from nni_compress.execution.modes import entry_point, keeping_random_state, unfused_attention
-from nni_compress.formats.onnx.axes import DynamicAxes, subject_of
-from nni_compress.formats.onnx.cache import cached_subjects
+from nni_compress.formats.onnx.axes import DynamicAxes, spec_of
+from nni_compress.formats.onnx.cache import cached_specs
 from nni_compress.formats.onnx.verify import require_onnx
 from nni_compress.formats.onnx.writer import ExportError, Written, write_checked
 from nni_compress.kernels.sparse.layers import as_dense
@@ -119,14 +119,14 @@ def write_onnx(
 
     def write(file: Path) -> dict[str, Written]:
         if cache:
-            subjects = cached_subjects(twin, example, dynamic_axes)
+            specs = cached_specs(twin, example, dynamic_axes)
         else:
             run_example(twin, map_tensors(torch.clone, example), forward)
-            subjects = {"": subject_of(twin, example, dynamic_axes, forward)}
-            subjects[""].is_compared = is_compared
-        for subject in subjects.values():
-            subject.accepted_branches = accept_branches
-        names = {f"{file.stem}{part}{file.suffix}": each for part, each in subjects.items()}
+            specs = {"": spec_of(twin, example, dynamic_axes, forward)}
+            specs[""].is_compared = is_compared
+        for spec in specs.values():
+            spec.accepted_branches = accept_branches
+        names = {f"{file.stem}{part}{file.suffix}": each for part, each in specs.items()}
         return {name: write_checked(each, file.with_name(name)) for name, each in names.items()}
 
     notes: list[str] = []

@@ -25,7 +25,7 @@ from torch import nn
 from nni_compress.execution.torch_private import without_onnx_log
 from nni_compress.formats.onnx.branches import name_of, users_frame, watching_values
 from nni_compress.formats.onnx.integers import BLOCKS_OPSET
-from nni_compress.formats.onnx.subject import Flat, Subject, Tensors
+from nni_compress.formats.onnx.spec import ExportSpec, Flat, Tensors
 
 _MAX_LIMIT = 1 << 13  # a higher limit on a size comes from the range of an index, not from a branch
 
@@ -45,8 +45,8 @@ class Draft:
     branches: list[str] = field(default_factory=list)
 
 
-# Takes the subject, the inputs to export on, the names of the outputs, and the axes to leave free.
-Exporter = Callable[[Subject, Tensors, list[str], Container[str]], Draft]
+# Takes the spec, the inputs to export on, the names of the outputs, and the axes to leave free.
+Exporter = Callable[[ExportSpec, Tensors, list[str], Container[str]], Draft]
 
 
 def exporters_for(model: nn.Module) -> list[Exporter]:
@@ -68,29 +68,29 @@ def reason_of(error: BaseException) -> str:
     return f"{name_of(users_frame(frames))}: {type(error).__name__}: {message:.160}"
 
 
-def _free_dims(subject: Subject, name: str, free: Container[str]) -> dict[int, str]:
-    return {dim: axis for (of, dim), axis in subject.dims.items() if of == name and axis in free}
+def _free_dims(spec: ExportSpec, name: str, free: Container[str]) -> dict[int, str]:
+    return {dim: axis for (of, dim), axis in spec.dims.items() if of == name and axis in free}
 
 
-def _capture(subject: Subject, inputs: Tensors, outputs: list[str], free: Container[str]) -> Draft:
+def _capture(spec: ExportSpec, inputs: Tensors, outputs: list[str], free: Container[str]) -> Draft:
     auto = torch.export.Dim.AUTO
-    shapes = tuple(dict.fromkeys(_free_dims(subject, name, free), auto) for name in inputs)
+    shapes = tuple(dict.fromkeys(_free_dims(spec, name, free), auto) for name in inputs)
     with _quiet():
         program: Any = torch.onnx.export(
-            Flat(subject.model, subject.function, inputs),
+            Flat(spec.model, spec.function, inputs),
             tuple(tensor.clone() for tensor in inputs.values()),
             input_names=list(inputs),
             output_names=outputs,
             dynamic_shapes=(shapes,),
             dynamo=True,
-            opset_version=BLOCKS_OPSET if subject.is_quantized else None,
+            opset_version=BLOCKS_OPSET if spec.is_quantized else None,
             verbose=False,
         )
     graph = program.model.graph
     axes = {
         str(value.shape[dim]): axis
         for value in graph.inputs
-        for dim, axis in _free_dims(subject, value.name, free).items()
+        for dim, axis in _free_dims(spec, value.name, free).items()
         if not isinstance(value.shape[dim], int)
     }
     for value in [*graph.inputs, *(output for node in graph for output in node.outputs)]:
@@ -106,23 +106,23 @@ def _capture(subject: Subject, inputs: Tensors, outputs: list[str], free: Contai
     return draft
 
 
-def _trace(subject: Subject, inputs: Tensors, outputs: list[str], free: Container[str]) -> Draft:
+def _trace(spec: ExportSpec, inputs: Tensors, outputs: list[str], free: Container[str]) -> Draft:
     import onnx_ir
 
     branches: dict[str, None] = {}
 
     def watched(tensors: Tensors) -> Tensors:
         with watching_values(tensors.values(), branches):
-            return subject.function(tensors)
+            return spec.function(tensors)
 
     with _quiet(), without_onnx_log(), TemporaryDirectory() as folder:
         torch.onnx.export(
-            Flat(subject.model, watched, inputs),
+            Flat(spec.model, watched, inputs),
             tuple(tensor.clone() for tensor in inputs.values()),
             file := str(Path(folder, "model.onnx")),
             input_names=list(inputs),
             output_names=outputs,
-            dynamic_axes={name: _free_dims(subject, name, free) for name in inputs},
+            dynamic_axes={name: _free_dims(spec, name, free) for name in inputs},
             dynamo=False,
         )
         model = onnx_ir.external_data.load_to_model(onnx_ir.load(file))

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any, cast
 
 import torch
@@ -24,7 +25,8 @@ from nni_compress.quantized.swapping import places_of_weights
 from nni_compress.quantized.weight import QuantizedWeight
 
 BLOCKS_OPSET = 21  # the first that has blocks and 4-bit integers
-_LARGEST_BIAS = 1 << 30  # in units of the input's step times the weight's scale
+_LARGEST_BIAS = 1 << 30  # in units of the input's scale times the weight's
+_RANGE = ("scale", "zero_point")
 
 
 class _Traced(torch.autograd.Function):
@@ -47,12 +49,14 @@ def _node(
     return torch.onnx.ops.symbolic(name, inputs, attributes, dtype=like.dtype, shape=like.shape)
 
 
-def _round(x: Tensor, step: Tensor, zero: Tensor) -> Tensor:
+def _round(x: Tensor, scale: Tensor, zero_point: Tensor) -> Tensor:
     def compute() -> Tensor:
-        return ((x / step).round() + zero).clamp(0, LARGEST_BYTE).to(torch.uint8)
+        return ((x / scale).round() + zero_point).clamp(0, LARGEST_BYTE).to(torch.uint8)
 
-    q = _node("QuantizeLinear", [x, step, zero], compute)
-    return _node("DequantizeLinear", [q, step, zero], lambda: (q.float() - zero) * step)
+    q = _node("QuantizeLinear", [x, scale, zero_point], compute)
+    return _node(
+        "DequantizeLinear", [q, scale, zero_point], lambda: (q.float() - zero_point) * scale
+    )
 
 
 def _dequantize(integers: Tensor, scales: Tensor, axis: int, *zeros: Tensor) -> Tensor:
@@ -63,74 +67,78 @@ def _dequantize(integers: Tensor, scales: Tensor, axis: int, *zeros: Tensor) -> 
 
 
 class _OnnxMatrix(QuantizedMatrix):
-    """Its `codes` are int8 whatever its bits, and its `scales` are float32."""
+    """Gives the steps of the reference computation as ONNX operations.
+
+    Its `codes` are int8 whatever its bits, and its `scales` are float32.
+    """
 
     constants: dict[str, Tensor]
 
     def blank(self) -> QuantizedMatrix:
         part = _OnnxMatrix()
-        part.constants = {k: v for k, v in self.constants.items() if k.endswith(("step", "zero"))}
+        part.constants = {k: v for k, v in self.constants.items() if k.endswith(_RANGE)}
         return part
 
-    def _range(self, side: str) -> tuple[Tensor, Tensor]:
-        return self.constants[f"{side}_step"], self.constants[f"{side}_zero"]
+    @property
+    def _is_integer_matmul(self) -> bool:
+        return self.ndim == 2 and self.mode.activations is not None and self.group_size is None
 
-    def _floats(self) -> Tensor:
-        """Return the weight without its factors, as `[outputs, inputs]`."""
+    def _rounded(self, x: Tensor, side: str) -> Tensor:
+        return _round(x, *(self.constants[f"{side}_{name}"] for name in _RANGE))
+
+    def rounded_input(self, x: Tensor, dims: int) -> Tensor:
+        x = self.smoothed(x)
+        if self.input_range is not None:
+            return self._rounded(x, "input")
+        return self._rounded(x, "unit") if self._is_integer_matmul else x
+
+    def decoded(self) -> Tensor:
+        size = self.group_size or self.inputs
         if "columns" not in self.constants or is_tracing():
-            groups = self.codes.view(-1, self.group_size or self.inputs)
+            groups = self.codes.view(-1, size)
             return _dequantize(groups, self.scales.flatten(), 0).view(self.codes.shape)
         columns, scales = self.constants["columns"], self.constants["column_scales"]
-        size = self.group_size or self.inputs
 
         def compute() -> Tensor:
             return columns * scales.repeat_interleave(size, 0)
 
         return _node("DequantizeLinear", [columns, scales], compute, axis=0, block_size=size).T
 
-    def dequantized(self) -> Tensor:
-        matrix = self._floats()
-        return self.in_layout(matrix if self.factors is None else matrix * self.factors)
+    def as_argument(self, dtype: torch.dtype) -> Tensor:
+        """Return the weight as `Conv` or `Gemm` takes it, or else as `MatMul` does."""
+        if "filters" in (known := self.constants):
+            return _dequantize(known["filters"], known["filter_scales"], 0, known["filter_zeros"])
+        if self._is_integer_matmul:
+            return _dequantize(self.codes.T, self.scales.flatten(), 1)
+        return self.decoded().T if self.ndim == 2 else self.in_layout(self.decoded())
 
     def rows(self, indices: Tensor) -> Tensor:
         codes, scales = (torch.embedding(each, indices) for each in (self.codes, self.scales))
         scales = scales.repeat_interleave(self.group_size, -1) if self.group_size else scales
-        return codes.float() * (scales if self.factors is None else scales * self.factors)
+        return codes.float() * self.smoothed(scales)
 
     def product(self, call: LayerCall, run: Run) -> Tensor:
-        x, bias, window = call.input.tensor, call.bias, call.input.window
-        x = x if self.factors is None else x * self.factors
-        if "filters" in self.constants and (bias is None) == ("bias" not in self.constants):
-            y = self._static_form(x, run, is_linear=window is None)
-            if window is not None and self.output_range is not None:
-                return _round(y, *self._range("output"))
-        elif window is None:
-            y = self._linear_form(x) if bias is None else self._linear_form(x) + bias
+        """Run the reference, with a linear layer in a shape that onnxruntime fuses."""
+        x, known, is_rounded = call.input.tensor, self.constants, self.mode.rounds_output
+        if "bias" in known and call.bias is not None:
+            call = replace(call, bias=_dequantize(known["bias"], known["bias_scales"], 0))
+        if self.ndim > 2:
+            y = self.reference(call, run)(x)
+            is_rounded |= "filters" in known and self.output_range is not None
+        elif "filters" in known:
+            y = self.reference(call, F.linear)(x.reshape(-1, self.inputs))
+            y = y.view(*x.shape[:-1], len(self.codes))
         else:
-            x = x if self.input_range is None else _round(x, *self._range("input"))
-            y = run(x, self.in_layout(self._floats()), bias)
-        return _round(y, *self._range("output")) if self.mode.rounds_output else y
-
-    def _linear_form(self, x: Tensor) -> Tensor:
-        if self.mode.activations is None or self.group_size is not None:
-            x = x if self.input_range is None else _round(x, *self._range("input"))
-            return x @ self._floats().T
-        weight = _dequantize(self.codes.T, self.scales.flatten(), 1)
-        if self.input_range is not None:
-            return _round(x, *self._range("input")) @ weight
-        # ONNX takes one range for all tokens, so each is first divided by its own peak.
-        peak = x.amax(-1, keepdim=True).maximum(-x.amin(-1, keepdim=True)).clamp(min=1e-30)
-        return _round(x / peak, *self._range("unit")) @ weight * peak
-
-    def _static_form(self, x: Tensor, run: Run, *, is_linear: bool) -> Tensor:
-        known, bias = self.constants, None
-        weight = _dequantize(known["filters"], known["filter_scales"], 0, known["filter_zeros"])
-        if "bias" in known:
-            bias = _dequantize(known["bias"], known["bias_scales"], 0)
-        if not is_linear:
-            return run(_round(x, *self._range("input")), weight, bias)
-        tokens = _round(x.reshape(-1, self.inputs), *self._range("input"))
-        return F.linear(tokens, weight, bias).view(*x.shape[:-1], weight.shape[0])
+            multiply = self.reference(call, lambda x, weight, _: x @ weight)
+            if self._is_integer_matmul and self.input_range is None:
+                # ONNX takes one range for all tokens, so each is first divided by its own peak.
+                taken = self.smoothed(x)
+                peak = taken.amax(-1, True).maximum(-taken.amin(-1, True)).clamp(min=1e-30)
+                y = multiply(x / peak) * peak
+            else:
+                y = multiply(x)
+            y = y if call.bias is None else y + call.bias
+        return self._rounded(y, "output") if is_rounded else y
 
 
 class _OnnxWeight(_OnnxMatrix, nn.Module):
@@ -148,7 +156,10 @@ class _OnnxWeight(_OnnxMatrix, nn.Module):
         ranges = {"input": self.input_range, "output": self.output_range}
         for side, given in (ranges | {"unit": torch.tensor([1 / 127, 128])}).items():
             if given is not None:
-                tensors |= {f"{side}_step": given[0].clone(), f"{side}_zero": given[1].byte()}
+                tensors |= {
+                    f"{side}_scale": given[0].clone(),
+                    f"{side}_zero_point": given[1].byte(),
+                }
         is_linear = weight.ndim == 2 and bias is not None
         is_plain = is_linear or (weight.ndim > 2 and weight.outputs == Axis(0))
         if is_plain and self.input_range is not None and not weight.group_size:
@@ -170,9 +181,11 @@ class _OnnxWeight(_OnnxMatrix, nn.Module):
             return super().__getattr__(name)
 
 
-def _filters(codes: Tensor, scales: Tensor, step: Tensor, bias: Tensor | None) -> dict[str, Tensor]:
+def _filters(
+    codes: Tensor, scales: Tensor, input_scale: Tensor, bias: Tensor | None
+) -> dict[str, Tensor]:
     """Return a static layer's tensors. The bias is int32, so tiny filters get coarser scales."""
-    least = 0 if bias is None else bias.abs() / _LARGEST_BIAS / step
+    least = 0 if bias is None else bias.abs() / _LARGEST_BIAS / input_scale
     coarser = scales.abs().clamp(min=least).clamp(min=1e-30)
     filters = (codes * (scales / coarser).view(-1, *[1] * (codes.ndim - 1))).round().to(torch.int8)
     # Without explicit zero points, onnxruntime computes a `Gemm` in float.
@@ -182,7 +195,10 @@ def _filters(codes: Tensor, scales: Tensor, step: Tensor, bias: Tensor | None) -
         "filter_zeros": codes.new_zeros(len(codes)),
     }
     if bias is not None:
-        tensors |= {"bias": (bias / (coarser * step)).round().int(), "bias_scales": coarser * step}
+        tensors |= {
+            "bias": (bias / (coarser * input_scale)).round().int(),
+            "bias_scales": coarser * input_scale,
+        }
     return tensors
 
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from nni_compress.execution.closeness import difference, relative_error, scale_of, tolerance
-from nni_compress.formats.onnx.subject import Tensors
+from nni_compress.formats.onnx.spec import Tensors
 from nni_compress.support.extras import require
 
 _SELECTIONS = {"NonMaxSuppression", "TopK"}

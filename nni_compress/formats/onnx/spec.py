@@ -36,7 +36,7 @@ class Flat(nn.Module):
 
 
 @dataclass
-class Subject:
+class ExportSpec:
     """What becomes one ONNX file.
 
     Attributes:
