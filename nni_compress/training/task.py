@@ -20,11 +20,6 @@ from nni_compress.execution.padding import IGNORED
 Metric = Callable[[nn.Module, Iterable[Any]], float]
 
 
-def logits_of(model: nn.Module, batch: Any) -> Tensor:
-    """Run the model on a labelled batch, and return its logits."""
-    return _only_prediction(call_model(model, split_labels(batch)[0]))
-
-
 def _only_prediction(outputs: Any) -> Tensor:
     found = predictions(outputs)
     if len(found) != 1:
@@ -61,31 +56,42 @@ def labelled(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
     return logits[labels != IGNORED], labels[labels != IGNORED]
 
 
-def _logits_and_labels(model: nn.Module, batches: Iterable[Any]) -> Iterator[tuple[Tensor, Tensor]]:
+def tallies(model: nn.Module, batches: Iterable[Any], *, of_hits: bool) -> Tensor:
+    """Return `[2, samples]`: each sample's right answers or summed loss, and its labels' number."""
+    found = [torch.zeros(2, 0, dtype=torch.float64)]
     for batch in batches:
-        logits, labels = labelled(logits_of(model, batch), split_labels(batch)[1])
-        if labels.shape == logits.shape and class_axis(labels) is None:
+        inputs, labels = split_labels(to_device(batch, device_of(model)))
+        logits, truth = labelled(_only_prediction(call_model(model, inputs)), labels)
+        if truth.shape == logits.shape and class_axis(truth) is None:
             raise ConfigError("the labels are neither classes nor probabilities; set a `metric`")
-        yield logits, labels
-
-
-def _mean(values: Iterable[Tensor]) -> float:
-    sums = [(float(each.cpu().double().sum()), len(each)) for each in values]
-    if not any(count for _, count in sums):
+        if of_hits:
+            values = logits.argmax(1) == (truth.argmax(1) if truth.ndim == 2 else truth)
+        else:
+            values = F.cross_entropy(logits.float(), truth, reduction="none")
+        if truth.ndim == 2:  # probabilities, of which none is ignored
+            counts = torch.full([len(labels)], len(truth) // max(len(labels), 1))
+        else:
+            counts = torch.atleast_1d(labels != IGNORED).unsqueeze(-1).flatten(1).sum(1).cpu()
+        sums = torch.zeros(len(counts), dtype=torch.float64)
+        sums.index_add_(0, torch.repeat_interleave(counts), values.cpu().double())
+        found.append(torch.stack([sums, counts.double()])[:, counts > 0])
+    if not (joined := torch.cat(found, 1)).numel():
         raise ConfigError("the data to evaluate on has no samples")
-    return sum(total for total, _ in sums) / sum(count for _, count in sums)
+    return joined
+
+
+def value_of(sums: Tensor, counts: Tensor, *, of_hits: bool) -> float:
+    mean = float(sums.sum() / counts.sum())
+    return mean if of_hits else math.exp(min(mean, 700))  # capped so that `exp` doesn't overflow
 
 
 def accuracy(model: nn.Module, batches: Iterable[Any]) -> float:
     """Return the top-1 accuracy, as a fraction. Of probabilities, the likeliest class is right."""
-    pairs = _logits_and_labels(model, batches)
-    return _mean(x.argmax(1) == (y.argmax(1) if y.ndim == 2 else y) for x, y in pairs)
+    return value_of(*tallies(model, batches, of_hits=True), of_hits=True)
 
 
 def perplexity(model: nn.Module, batches: Iterable[Any]) -> float:
-    pairs = _logits_and_labels(model, batches)
-    entropy = _mean(F.cross_entropy(x.float(), labels, reduction="none") for x, labels in pairs)
-    return math.exp(min(entropy, 700))  # capped so that `exp` doesn't overflow
+    return value_of(*tallies(model, batches, of_hits=False), of_hits=False)
 
 
 METRICS: dict[str, Metric] = {"accuracy": accuracy, "perplexity": perplexity}

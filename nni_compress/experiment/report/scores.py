@@ -3,20 +3,19 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Iterable
+from dataclasses import dataclass
 from statistics import NormalDist
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
 from nni_compress.errors import ConfigError
 from nni_compress.execution.batches import split_labels
-from nni_compress.execution.padding import IGNORED
+from nni_compress.execution.modes import evaluating
 from nni_compress.experiment.data.splits import Batches
-from nni_compress.training.task import METRICS, Task, accuracy, labelled, logits_of
+from nni_compress.training.task import METRICS, Task, accuracy, tallies, value_of
 
 _Z = NormalDist().inv_cdf(0.975)
 _FIRST_T = (12.7062, 4.3027, 3.1824, 2.7764)  # Student's quantiles where the series is too coarse
@@ -34,19 +33,10 @@ def score(task: Task, model: nn.Module, batches: Iterable[Any]) -> Score:
     """Evaluate a model, running it once on each batch."""
     if task.metric not in METRICS.values():
         return Score(task.evaluate(model, batches))
-    is_accuracy, tallies = task.metric is accuracy, []
-
-    def predicted(own: Iterable[Any]) -> Iterator[tuple[Tensor, Tensor]]:
-        for batch in own:
-            logits, labels = logits_of(model, batch), split_labels(batch)[1]
-            yield logits, labels
-            tallies.append(_tally(logits, labels, is_accuracy))
-
-    # The task's own metric gives the value. It gets the logits, and a model that passes them on.
-    tallying = replace(task, metric=lambda _, own: task.metric(nn.Identity(), predicted(own)))
-    value = tallying.evaluate(model, batches)
-    sums, counts = torch.cat(tallies, dim=1)
-    sums, counts = sums[counts > 0], counts[counts > 0]
+    is_accuracy = task.metric is accuracy
+    with evaluating(model), torch.no_grad():
+        sums, counts = tallies(model, batches, of_hits=is_accuracy)
+    value = value_of(sums, counts, of_hits=is_accuracy)
     interval = accuracy_interval if is_accuracy else perplexity_interval
     return Score(value, interval(sums, counts) if math.isfinite(value) else None)
 
@@ -59,22 +49,6 @@ def count_samples(batches: Iterable[Any]) -> int | None:
         return sum(len(torch.atleast_1d(split_labels(batch)[1])) for batch in batches)
     except (ConfigError, TypeError):
         return None
-
-
-def _tally(logits: Tensor, labels: Tensor, is_accuracy: bool) -> Tensor:
-    """Return `[2, samples]`: each sample's hits or summed loss, and its number of labels."""
-    scores, truth = labelled(logits, labels)
-    if is_accuracy:
-        values = scores.argmax(1) == (truth.argmax(1) if truth.ndim == 2 else truth)
-    else:
-        values = F.cross_entropy(scores.float(), truth, reduction="none")
-    if truth.ndim == 2:  # probabilities, of which none is ignored
-        counts = torch.full([len(labels)], len(truth) // max(len(labels), 1))
-    else:
-        counts = (labels != IGNORED).unsqueeze(-1).flatten(1).sum(1).cpu()
-    sums = torch.zeros(len(counts), dtype=torch.float64)
-    sums.index_add_(0, torch.repeat_interleave(counts), values.cpu().double())
-    return torch.stack([sums, counts.double()])
 
 
 def _mean_and_variance(sums: Tensor, counts: Tensor) -> tuple[float, float]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 from nni_compress.errors import ConfigError, inside, suggest
@@ -45,6 +45,7 @@ class PruneStage(Stage):
         if self.training is None and issubclass(kind, AGPPruner | LotteryTicketPruner):
             raise ConfigError("this pruner cuts during training; add train: {epochs: ...} to it")
         self.pruner = kind(job.model, settings["config_list"], **self._arguments(kind))
+        self.parts = {"pretrain": self.pretraining, "train": self.training, "pruner": self.pruner}
 
     def _training(self, key: str) -> TrainStage | None:
         with inside(key):
@@ -97,9 +98,8 @@ class PruneStage(Stage):
                 training.epochs, log, "prune", pruner, pruner.update_epoch
             )
 
-        report, masks = pruner.report(), held_masks(job.model) | pruner.masks
-        self.figures["notes"] = {row.name: row.note for row in report if row.note}
-        log.say(f"\n{report}\n")
+        self.record(pruner.report(), log)
+        masks = held_masks(job.model) | pruner.masks
         # End the pruner's schedule, but keep its masks enforced in later stages.
         hold(finalize(job.model), masks)
 
@@ -115,18 +115,6 @@ class PruneStage(Stage):
         if count is None or not self.pruner.masker.statistics:
             return None
         return job.data.sample(count, job.seed)[job.ranks.rank :: job.ranks.size]
-
-    def _parts(self) -> dict[str, Any]:
-        parts = {"pretrain": self.pretraining, "train": self.training, "pruner": self.pruner}
-        return {name: part for name, part in parts.items() if part is not None}
-
-    def state_dict(self) -> dict[str, Any]:
-        return super().state_dict() | {name: p.state_dict() for name, p in self._parts().items()}
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        super().load_state_dict(state)
-        for name, part in self._parts().items():
-            part.load_state_dict(state[name])
 
 
 def _find_pruner(name: str) -> type[Pruner]:

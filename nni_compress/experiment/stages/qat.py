@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator
+from dataclasses import replace
 
 from nni_compress.errors import ConfigError, inside
 from nni_compress.experiment.job import Job
@@ -24,6 +24,7 @@ class QATStage(Stage):
         with inside("train"):
             self._training = TrainStage(job, settings["train"])
         self._quantizer = QATQuantizer(job.model, settings["config_list"], dummy_input=job.inputs)
+        self.parts = {"training": self._training, "quantizer": self._quantizer}
 
     def run(self, log: RunLog) -> Iterator[None]:
         self.job.keep_dense()
@@ -31,15 +32,5 @@ class QATStage(Stage):
         yield from self._training.train_until(self._training.epochs, log, "qat")
         self._quantizer.finalize()
         result = self._quantizer.convert()
-        self.figures["notes"] = {row.name: row.note for row in result.report if row.note}
-        log.say(f"\n{result.report}\n")
+        self.record(replace(result.report, fidelity=None), log)  # that is only for the example
         self.job.model = result.model
-
-    def state_dict(self) -> dict[str, Any]:
-        parts = {"training": self._training.state_dict(), "quantizer": self._quantizer.state_dict()}
-        return super().state_dict() | parts
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        super().load_state_dict(state)
-        self._training.load_state_dict(state["training"])
-        self._quantizer.load_state_dict(state["quantizer"])

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import asdict
 from typing import Any
 
@@ -29,12 +29,14 @@ from nni_compress.search.auto import auto_compress
 from nni_compress.search.goal import check_goal
 from nni_compress.search.methods.dimensions import find_search_space
 from nni_compress.search.methods.uniform import require_config
-from nni_compress.search.report import AutoReport, Contribution
+from nni_compress.search.report import AutoReport, AutoResult, Contribution
 from nni_compress.sparse.compile import compile_sparse
 from nni_compress.surgery.edits import Surgery, weight_folds
+from nni_compress.surgery.report import Result
 from nni_compress.surgery.shrink import shrink
 from nni_compress.training.recover import recover
 
+_Result = Result[nn.Module, Any]
 _FIDELITY_BATCHES = 16  # they are all held on the model's device at once
 
 
@@ -64,16 +66,20 @@ class _SingleCallStage(Stage):
     def _calibration(self) -> list[Any]:
         return self.job.data.sample(self.settings["calibration"], self.job.seed)
 
-    def _validation(self) -> list[Any] | None:
-        """Return the batches to measure fidelity on. They never come from the test split."""
-        return self.job.data.validation_sample(_FIDELITY_BATCHES)
+    def _lossy(self, function: Callable[..., Any], model: nn.Module, **options: Any) -> Any:
+        """Call a function that reports a fidelity. That is never measured on the test split."""
+        job = self.job
+        options = {key: value for key, value in options.items() if key != "calibration"}
+        options["validation"] = job.data.validation_sample(_FIDELITY_BATCHES)
+        return function(
+            model, job.inputs, self._calibration(), forward=job.task.named_outputs, **options
+        )
 
 
 class ShrinkStage(_SingleCallStage):
     def _apply(self, model: nn.Module, log: RunLog) -> nn.Module:
         result = shrink(model, self.job.dummy_input, **self.settings)
-        self.figures["notes"] = {group.name: group.note for group in result.report if group.note}
-        log.say(f"{result.report}\n")
+        self.record(result.report, log)
         return result.model
 
 
@@ -102,22 +108,13 @@ class AutoStage(_SingleCallStage):
         return self._selected if self._is_unstructured else []
 
     def _apply(self, model: nn.Module, log: RunLog) -> nn.Module:
-        job, goal = self.job, {k: v for k, v in self.settings.items() if k != "calibration"}
+        job, goal = self.job, dict(self.settings)
         if "max_drop" in goal:
             goal |= {"evaluator": job.metric, "higher_is_better": job.task.higher_is_better}
         log.say("auto: measuring what each layer can spare, and refitting")
-        result = auto_compress(
-            model,
-            job.inputs,
-            self._calibration(),
-            forward=job.task.named_outputs,
-            validation=self._validation(),
-            **goal,
-        )
-        self.figures |= {"config_list": result.config_list, "notes": dict(result.report.pinned)}
-        self.figures |= _tradeoff(result.report)
-        self.record_fidelity(result.report.fidelity)
-        log.say(f"\n{result.report}\n")
+        result: AutoResult[nn.Module] = self._lossy(auto_compress, model, **goal)
+        self.figures |= {"config_list": result.config_list} | _tradeoff(result.report)
+        self.record(result.report, log, result.report.pinned)
         return result.model
 
 
@@ -148,21 +145,11 @@ class QuantizeStage(_SingleCallStage):
             find_targets(Surgery(weight_folds(job.model)).on_copy(job.model), entries)
 
     def _apply(self, model: nn.Module, log: RunLog) -> nn.Module:
-        options = {key: value for key, value in self.settings.items() if key != "calibration"}
+        options = dict(self.settings)
         if options.get("activations") == "float":  # in YAML, an empty value means the default
             options["activations"] = None
-        result = quantize(
-            model,
-            self.job.inputs,
-            self._calibration(),
-            forward=self.job.task.named_outputs,
-            validation=self._validation(),
-            folder=self.job.scratch,
-            **options,
-        )
-        self.figures["notes"] = {row.name: row.note for row in result.report if row.note}
-        self.record_fidelity(result.report.fidelity)
-        log.say(f"\n{result.report}\n")
+        result: _Result = self._lossy(quantize, model, folder=self.job.scratch, **options)
+        self.record(result.report, log)
         return result.model
 
 
@@ -175,19 +162,9 @@ class BlockPruneStage(_SingleCallStage):
         self._masker = find_masker(user_code.import_attribute(name) if ":" in name else name)
 
     def _apply(self, model: nn.Module, log: RunLog) -> nn.Module:
-        result = prune_by_block(
-            model,
-            self.job.inputs,
-            self._calibration(),
-            self.settings["config_list"],
-            pruning_algorithm=self._masker,
-            forward=self.job.task.named_outputs,
-            validation=self._validation(),
-            folder=self.job.scratch,
-        )
-        self.figures["notes"] = {row.name: row.note for row in result.report if row.note}
-        self.record_fidelity(result.report.fidelity)
-        log.say(f"\n{result.report}\n")
+        options = {"config_list": self.settings["config_list"], "pruning_algorithm": self._masker}
+        result: _Result = self._lossy(prune_by_block, model, folder=self.job.scratch, **options)
+        self.record(result.report, log)
         return result.model
 
 
@@ -197,13 +174,8 @@ class RecoverStage(_SingleCallStage):
     def _apply(self, model: nn.Module, log: RunLog) -> nn.Module:
         steps, dense = self.settings["steps"], self.job.dense
         teacher = (clean_copy(model) if dense is None else dense) if steps else None
-        recover(
-            model,
-            self._calibration(),
-            teacher=teacher,
-            steps=steps,
-            forward=self.job.task.named_outputs,
-        )
+        forward = self.job.task.named_outputs
+        recover(model, self._calibration(), teacher=teacher, steps=steps, forward=forward)
         log.say(f"recover  metric {self.job.metric(model):.4f}\n")
         return model
 
@@ -211,6 +183,6 @@ class RecoverStage(_SingleCallStage):
 class SparseStage(_SingleCallStage):
     def _apply(self, model: nn.Module, log: RunLog) -> nn.Module:
         result = compile_sparse(model, self.job.inputs)
-        self.figures["notes"] = {r.name: f"runs dense: {r.note}" for r in result.report if r.note}
-        log.say(f"{result.report}\n")
+        notes = {row.name: f"runs dense: {row.note}" for row in result.report if row.note}
+        self.record(result.report, log, notes)
         return result.model

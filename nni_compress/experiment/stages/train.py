@@ -69,6 +69,7 @@ class TrainStage(Stage):
         self.trainer = Trainer(
             job.model, self._loss, optimizer, precision=precision, ranks=job.ranks
         )
+        self.parts = {"trainer": self.trainer}
         if "scheduler" in settings:
             with inside("scheduler"):
                 by_step, length = steps_per_batch(settings["scheduler"]), None
@@ -136,9 +137,8 @@ class TrainStage(Stage):
             yield
 
     def state_dict(self) -> dict[str, Any]:
-        return super().state_dict() | {"done": self.done, "trainer": self.trainer.state_dict()}
+        return super().state_dict() | {"done": self.done}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         super().load_state_dict(state)
         self.done = state["done"]
-        self.trainer.load_state_dict(state["trainer"])
