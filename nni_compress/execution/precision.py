@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-_PRODUCTS: list[Any] = [torch.backends.cuda.matmul, getattr(torch.backends.mkldnn, "matmul", None)]
+_PRODUCTS: list[Any] = [torch.backends.cuda.matmul, torch.backends.mkldnn.matmul]  # type: ignore[attr-defined]
 
 
 def at_least_float32(tensor: Tensor) -> Tensor:
@@ -17,13 +17,11 @@ def at_least_float32(tensor: Tensor) -> Tensor:
 @contextmanager
 def without_tf32() -> Iterator[None]:
     """Turn off TF32 matrix products, which keep only three decimal digits, inside the block."""
-    # Since torch 2.9 each backend has its own setting too. The common setting can't be read while
-    # the two disagree, so we align them first.
-    backends = [each for each in _PRODUCTS if hasattr(each, "fp32_precision")]
-    if backends and all(each.fp32_precision in ("none", "ieee") for each in backends):
+    # Each backend has its own setting too. The common one can't be read while the two disagree.
+    if all(each.fp32_precision in ("none", "ieee") for each in _PRODUCTS):
         yield
         return
-    own = [(each, _own_setting(each)) for each in backends]
+    own = [(each, _own_setting(each)) for each in _PRODUCTS]
     for library, _ in own:
         library.fp32_precision = "ieee"
     common = torch.get_float32_matmul_precision()

@@ -139,12 +139,12 @@ def _convolution(weight: QuantizedMatrix, call: LayerCall, window: Sequence[int]
         return lambda x: in_floats(pixels_of(x)).to(dtype)
     assert weight.output_range is not None
     to_bytes = _product(weight, call, like, window, weight.output_range)
-    step = float(weight.output_range[0])
+    scale = float(weight.output_range[0])
 
     def deferring(x: Tensor) -> Tensor:
         pixels = kept_input(pixels_of(x))
         y = to_bytes(pixels).permute(0, 3, 1, 2)
-        return Deferred.of(y, step, partial(in_floats, pixels)) if y.dtype == torch.uint8 else y
+        return Deferred.of(y, scale, partial(in_floats, pixels)) if y.dtype == torch.uint8 else y
 
     return deferring
 

@@ -16,6 +16,8 @@ from nni_compress.execution.tensors import Place, TensorRef, join
 from nni_compress.layers.adapter import LayerAdapter, adapter_for, weights_of
 from nni_compress.layers.layout import Kind, WeightLayout
 
+_Index = Mapping[str, TensorRef]
+
 
 @dataclass(eq=False, repr=False)
 class LayerWeight:
@@ -36,13 +38,15 @@ class LayerWeight:
     statistics: dict[str, Any] = field(default_factory=dict, init=False)
 
     @classmethod
-    def at(cls, place: Place, tensors: Mapping[str, TensorRef], *fields: Any) -> Self | None:
-        """Return the weight in this place with the remaining fields, or None if it is no weight."""
-        for layout in weights_of(place.module):
-            if layout.attribute == place.attribute:
-                bias = tensors[join(place.module_name, layout.bias)] if layout.bias else None
-                return cls(place, layout, tensors[place.name], bias, *fields)
-        return None
+    def of(cls, place: Place, layout: WeightLayout, tensors: _Index, *fields: Any) -> Self:
+        bias = tensors[join(place.module_name, layout.bias)] if layout.bias else None
+        return cls(place, layout, tensors[place.name], bias, *fields)
+
+    @classmethod
+    def at(cls, place: Place, tensors: _Index, *fields: Any) -> Self | None:
+        """Return the weight in this place, or None if its module has no layout for it."""
+        own = (layout for layout in weights_of(place.module) if layout.attribute == place.attribute)
+        return next((cls.of(place, layout, tensors, *fields) for layout in own), None)
 
     @property
     def module(self) -> nn.Module:

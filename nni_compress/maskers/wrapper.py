@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from nni_compress.execution.sharding import full_tensor
-from nni_compress.execution.tensors import Place, TensorRef, join
-from nni_compress.layers.layout import WeightLayout
+from nni_compress.execution.tensors import TensorRef
 from nni_compress.layers.weight import LayerWeight
 
 # Returns a tensor's present mask, or None if it has none.
@@ -44,15 +42,3 @@ class Wrapper(LayerWeight):
         if (mask := self.mask_of(ref)) is None:
             return torch.ones(ref.tensor.shape, dtype=torch.bool, device=ref.tensor.device)
         return full_tensor(mask)
-
-
-def wrap(
-    place: Place,
-    layout: WeightLayout,
-    tensors: Mapping[str, TensorRef],
-    config: dict[str, Any],
-    mask_of: MaskLookup,
-) -> Wrapper:
-    """Make the wrapper for the weight at `place`, given the index of the model's tensors."""
-    bias_ref = tensors[join(place.module_name, layout.bias)] if layout.bias else None
-    return Wrapper(place, layout, tensors[place.name], bias_ref, config, mask_of)

@@ -101,11 +101,10 @@ def profile(model: nn.Module, dummy_input: Any) -> Profile:
         layer = name.rpartition(".")[0]
         params[layer] += value.numel()
         nonzeros[layer] += count_nonzeros(value)
+        sizes[layer] += value.nbytes
         if isinstance(value, QuantizedWeight):
-            sizes[layer] += sum(tensor.nbytes for tensor in value.buffers())
             bits[layer] = value.bits
         else:
-            sizes[layer] += value.nbytes
             bits.setdefault(layer, 8 * value.itemsize)
     layers = tuple(
         LayerProfile(

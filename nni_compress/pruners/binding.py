@@ -20,7 +20,7 @@ from nni_compress.maskers.custom_scope import CustomScope
 from nni_compress.maskers.plan import Scope
 from nni_compress.maskers.planner import RankingSettings
 from nni_compress.maskers.registry import find_masker
-from nni_compress.maskers.wrapper import MaskLookup, Wrapper, wrap
+from nni_compress.maskers.wrapper import MaskLookup, Wrapper
 from nni_compress.pruners import checks
 
 _PRUNER_KEYWORDS = (
@@ -57,7 +57,7 @@ class Binding:
         checks.warn_of_adapters(model, selection)
         self.excluded = selection.excluded
         self.wrappers = [
-            wrap(candidate.place, candidate.layout, self.tensors, entry, mask_of)
+            Wrapper.of(candidate.place, candidate.layout, self.tensors, entry, mask_of)
             for candidate, entry in selection.pruned
         ]
         checks.check_layers(masker, self.wrappers)

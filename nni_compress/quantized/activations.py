@@ -1,7 +1,7 @@
 """Rounding activations to bytes. This defines what the C kernel computes.
 
-A *range* is a step and a zero point, in the last dimension of a tensor. The byte `q` stands for
-`(q - zero) * step`, so a range always holds 0 exactly, which padding needs.
+A *range* is a scale and a zero point, in the last dimension of a tensor. The byte `q` stands for
+`(q - zero_point) * scale`, so a range always holds 0 exactly, which padding needs.
 """
 
 from __future__ import annotations
@@ -18,8 +18,8 @@ _SLACK = 0.499  # what only rounds to an end of the range isn't clipped, and kee
 def range_of(low: Tensor, high: Tensor) -> Tensor:
     """Return the range that just holds these values, and zero."""
     low, high = low.float().clamp(max=0), high.float().clamp(min=0)
-    step = (high / LARGEST_BYTE - low / LARGEST_BYTE).clamp(min=torch.finfo(torch.float32).tiny)
-    return torch.stack([step, (-low / step).round()], -1)
+    scale = (high / LARGEST_BYTE - low / LARGEST_BYTE).clamp(min=torch.finfo(torch.float32).tiny)
+    return torch.stack([scale, (-low / scale).round()], -1)
 
 
 def own_ranges(x: Tensor, dims: int) -> Tensor:
@@ -31,11 +31,12 @@ def own_ranges(x: Tensor, dims: int) -> Tensor:
 def rounded(x: Tensor, ranges: Tensor) -> Tensor:
     """Return, in float32, the nearest values that bytes can hold. NaN and infinity give NaN.
 
-    Gradients pass straight through the rounding, to `x` and to the step (Esser et al., 2020).
+    Gradients pass straight through the rounding, to `x` and to the scale (Esser et al., 2020).
     """
-    (step, zero), x = ranges.unbind(-1), x.float()
-    steps = round_through((x * (1 / step)).clamp(-_SLACK - zero, LARGEST_BYTE + _SLACK - zero))
-    return steps * step + (x - x).detach()
+    (scale, zero_point), x = ranges.unbind(-1), x.float()
+    ends = -_SLACK - zero_point, LARGEST_BYTE + _SLACK - zero_point
+    steps = round_through((x * (1 / scale)).clamp(*ends))
+    return steps * scale + (x - x).detach()
 
 
 def round_through(x: Tensor) -> Tensor:

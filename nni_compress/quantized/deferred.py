@@ -23,35 +23,37 @@ class Deferred(Tensor):
 
     Attributes:
         rounded: The bytes, or None once the floats have been handed out and may have changed.
-        step: What a byte is multiplied by.
+        scale: What a byte is multiplied by.
         is_rectified: Whether the ReLU has been applied. The bytes include it from the start.
     """
 
     rounded: Tensor | None
-    step: float
+    scale: float
     is_rectified: bool
     floats: Callable[[], Tensor]
 
     @staticmethod
-    def of(rounded: Tensor, step: float, compute: Callable[[], Tensor]) -> Deferred:
+    def of(rounded: Tensor, scale: float, compute: Callable[[], Tensor]) -> Deferred:
         """`compute` gives the floats. It may be called much later, so it must use `kept_input`."""
         layout = {"strides": rounded.stride(), "dtype": torch.float32, "device": rounded.device}
         deferred = Tensor._make_wrapper_subclass(Deferred, rounded.shape, **layout)  # type: ignore[arg-type]
-        vars(deferred).update(rounded=rounded, step=step, is_rectified=False, floats=cache(compute))
+        vars(deferred).update(
+            rounded=rounded, scale=scale, is_rectified=False, floats=cache(compute)
+        )
         return deferred
 
     def form(self) -> tuple[Any, ...]:
         """Return all that a backend's choice may depend on."""
         return (
             None if self.rounded is None else self.rounded.shape,
-            self.step,
+            self.scale,
             self.is_rectified,
             self.shape,
         )
 
     def bytes_in(self, wanted: Tensor | None) -> Tensor | None:
         """Return the bytes, if they are what rounding to this range would give."""
-        fits = self.is_rectified and wanted is not None and wanted.tolist() == [self.step, 0]
+        fits = self.is_rectified and wanted is not None and wanted.tolist() == [self.scale, 0]
         return self.rounded if fits else None
 
     @classmethod
@@ -65,9 +67,9 @@ class Deferred(Tensor):
             with torch._C.DisableTorchFunctionSubclass():
                 return func(*args, **kwargs)
         if name in ("relu", "relu_") and args and (rounded := args[0].rounded) is not None:
-            step, is_in_place = args[0].step, name == "relu_" or kwargs.get("inplace")
-            this = args[0] if is_in_place else cls.of(rounded, step, args[0].floats)
-            this.floats, this.is_rectified = cache(lambda: rounded.float() * step), True
+            scale, is_in_place = args[0].scale, name == "relu_" or kwargs.get("inplace")
+            this = args[0] if is_in_place else cls.of(rounded, scale, args[0].floats)
+            this.floats, this.is_rectified = cache(lambda: rounded.float() * scale), True
             return this
         return cls.__torch_dispatch__(func, types, args, kwargs)
 

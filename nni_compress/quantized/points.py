@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from nni_compress.execution.torch_private import buffer_slots, remove_hooks
 from nni_compress.quantized.activations import rounded
-from nni_compress.surgery.edits import Target
+from nni_compress.surgery.edits import Workpiece
 
 SIDES = ("input", "output")
 
@@ -39,15 +39,15 @@ class RoundActivation:
     """An edit that makes a module round one of its `SIDES` to bytes.
 
     Attributes:
-        range: The step and the zero point. Without it, they are left for `load` to fill in.
+        range: The scale and the zero point. Without it, they are left for `load` to fill in.
     """
 
     name: str
     side: str
     range: Tensor | None = None
 
-    def apply(self, target: Target) -> None:
-        module = target.model.get_submodule(self.name)
+    def apply(self, work: Workpiece) -> None:
+        module = work.model.get_submodule(self.name)
         if self.side not in rounded_sides(module):
             if self.side == "input":
                 module.register_forward_pre_hook(round_input)
@@ -55,7 +55,7 @@ class RoundActivation:
                 module.register_forward_hook(round_output)
         given = torch.ones(2) if self.range is None else self.range.detach().clone()
         module.register_buffer(_buffer(self.side), given)
-        target.forget_tensor_names()
+        work.forget_tensor_names()
 
 
 def rounded_sides(module: nn.Module) -> list[str]:

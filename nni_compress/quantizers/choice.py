@@ -132,7 +132,7 @@ def _smoothing(inputs: Inputs, halves: Sequence[Inputs], *, is_static: bool) -> 
     def noise(strength: float | None) -> float:
         total = 0.0
         for fitted, judged in (halves, halves[::-1]):
-            smoothing = None if strength is None else fitted.balancing_factors(strength)
+            smoothing = None if strength is None else fitted.smoothing(strength)
             static_range = judged.static_range(smoothing) if is_static else None
             total += judged.error(smoothing, static_range) + judged.weight_error(smoothing)
         return total
@@ -141,7 +141,7 @@ def _smoothing(inputs: Inputs, halves: Sequence[Inputs], *, is_static: bool) -> 
         return None
     least, strength = min((noise(each), each) for each in _STRENGTHS)
     # Smoothing costs an ONNX file another pass, so it must at least halve the noise.
-    return inputs.balancing_factors(strength) if 2 * least < noise(None) else None
+    return inputs.smoothing(strength) if 2 * least < noise(None) else None
 
 
 def _room(

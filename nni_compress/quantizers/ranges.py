@@ -1,7 +1,7 @@
 """What a layer's activations look like, and the error of rounding them to bytes.
 
 The samples of each batch are divided into two halves. What is fitted on one, such as a range or
-smoothing factors, can then be judged on the other.
+smoothing, can then be judged on the other.
 """
 
 from __future__ import annotations
@@ -105,34 +105,34 @@ class Inputs:
             self._rows, self._gains = rows[rows.any(1)], self._gains.view(layer.groups, -1).mean(0)
             self._low, self._high = self._low.min(), self._high.max()
 
-    def static_range(self, factors: Tensor | None, room: float = 1) -> Tensor:
+    def static_range(self, smoothing: Tensor | None, room: float = 1) -> Tensor:
         """Return the range that holds `room` times all that was seen."""
-        scale = room if factors is None else room * factors
+        scale = room if smoothing is None else room * smoothing
         return range_of((self._low * scale).min(), (self._high * scale).max())
 
-    def error(self, factors: Tensor | None, static_range: Tensor | None) -> float:
+    def error(self, smoothing: Tensor | None, static_range: Tensor | None) -> float:
         """Return the noise as a share of the signal. Without a range, rounding is dynamic."""
-        rows = self._rows if factors is None else self._rows * factors
+        rows = self._rows if smoothing is None else self._rows * smoothing
         if static_range is not None:
             ranges = static_range
         else:  # a row is one position of an image, whose range is nearly that of the whole sample
-            ranges = self.static_range(factors) if self._is_convolution else own_ranges(rows, 1)
-        gains = self._gains if factors is None else self._gains / factors.square()
+            ranges = self.static_range(smoothing) if self._is_convolution else own_ranges(rows, 1)
+        gains = self._gains if smoothing is None else self._gains / smoothing.square()
         return self._share((rounded(rows, ranges) - rows).square() @ gains)
 
-    def weight_error(self, factors: Tensor | None) -> float:
+    def weight_error(self, smoothing: Tensor | None) -> float:
         """Return the same share for rounding a linear layer's weights to 8 bits."""
-        scale = 1 if factors is None else factors
+        scale = 1 if smoothing is None else smoothing
         steps = (self._weight / scale).abs().amax(1) / 127
         return self._share((self._rows * scale).square().sum(1) * steps.square().sum() / 12)
 
-    def balancing_factors(self, strength: float) -> Tensor:
+    def smoothing(self, strength: float) -> Tensor:
         """Return the factors of SmoothQuant (Xiao et al., 2023), for a linear layer."""
         peaks = [self._high.maximum(-self._low), self._weight.abs().amax(0)]
         # A channel that happened to be quiet in the calibration data isn't amplified.
         inputs, weights = (each.clamp(min=each.median().clamp(min=1e-20)) for each in peaks)
-        factors = weights ** (1 - strength) / inputs**strength
-        return factors / factors.median()
+        smoothing = weights ** (1 - strength) / inputs**strength
+        return smoothing / smoothing.median()
 
     def _share(self, noise: Tensor) -> float:
         """Average over the rows, so that a few huge tokens don't hide the others' error."""

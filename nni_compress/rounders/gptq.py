@@ -29,14 +29,14 @@ class GPTQRounder(WeightRounder):
         hessian = hessian / energy.mean(1).clamp(min=1e-30)[:, None, None]
         scales = grid.scales(weight)
         both = (
-            Rounded(Sweep(hessian, energy, DAMPING).round(weight, scales, grid), scales),
+            Rounded(FactoredHessian(hessian, energy, DAMPING).round(weight, scales, grid), scales),
             Rounded(grid.nearest(weight, scales), scales),
         )
         values = (layer.as_matrices(grid.values(each.codes, scales)) for each in both)
         return both[0].where(gains(*map(held_out.errors, values)), both[1])
 
 
-class Sweep:
+class FactoredHessian:
     """A Hessian, factored so that the inputs with the most energy are rounded first."""
 
     def __init__(self, hessian: Tensor, energy: Tensor, damping: float) -> None:

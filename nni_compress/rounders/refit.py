@@ -8,7 +8,7 @@ from nni_compress.calibration.held_out import gains
 from nni_compress.calibration.problem import STATISTICS, LayerProblem, build_problem
 from nni_compress.layers.weight import LayerWeight
 from nni_compress.rounders.base import Rounded, WeightRounder, register_rounder
-from nni_compress.rounders.gptq import DAMPING, Sweep
+from nni_compress.rounders.gptq import DAMPING, FactoredHessian
 from nni_compress.rounders.grid import Grid
 from nni_compress.rounders.nearest import NearestRounder
 from nni_compress.solvers.ridge import ridge_on_mask
@@ -41,16 +41,16 @@ class RefitRounder(WeightRounder):
         damping, error = _FINE if grid.bits >= 8 else _COARSE
         ridge, cross = damping + problem.ridge(error, problem.inputs), problem.cross.float()
         energy = hessian.diagonal(dim1=1, dim2=2) * scale.square()
-        sweep, kept = Sweep(hessian, energy, ridge), prior != 0
+        factored, kept = FactoredHessian(hessian, energy, ridge), prior != 0
         if kept.all():
-            solution = prior + sweep.solve(cross - prior @ hessian)
+            solution = prior + factored.solve(cross - prior @ hessian)
         else:
             solution = ridge_on_mask(
                 hessian, cross, prior, ridge, kept, start=prior, steps=_STEPS_ON_MASK
             )
         wanted = (prior.lerp(solution, _SHARE) / scale[:, None]).flatten(0, 1)
-        scales = grid.scales(wanted, sweep.costs() * scale.square())
-        rounded = Rounded(sweep.round(wanted, scales, grid, scale), scales)
+        scales = grid.scales(wanted, factored.costs() * scale.square())
+        rounded = Rounded(factored.round(wanted, scales, grid, scale), scales)
         return _validated(rounded, weight, grid, problem)
 
 

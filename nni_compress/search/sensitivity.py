@@ -21,7 +21,7 @@ from nni_compress.number_formats.int8 import Int8
 from nni_compress.quantizers.targets import check_config, find_targets
 from nni_compress.search.methods.curves import measure_curves
 from nni_compress.search.methods.dimensions import find_search_space
-from nni_compress.search.methods.probe import Probe
+from nni_compress.search.methods.error_meter import ErrorMeter
 from nni_compress.support.extras import require
 from nni_compress.support.files import PathLike, atomic_write
 from nni_compress.support.progress import progress
@@ -129,7 +129,7 @@ def sensitivity(
     space = find_search_space(twin, dummy_input, config_list, unstructured=unstructured)
     curves = []
     for curve, dimension in zip(
-        measure_curves(twin, space, Probe(twin, calibration_data)), space.free, strict=True
+        measure_curves(twin, space, ErrorMeter(twin, calibration_data)), space.free, strict=True
     ):
         points = np.unique(np.linspace(0, len(curve.cuts) - 1, _POINTS).round().astype(int))
         shares = (curve.cuts[points] / dimension.size).tolist()
@@ -146,7 +146,7 @@ def sensitivity(
 def _rounding_curves(
     model: nn.Module, calibration: Calibration, config_list: ConfigList | None
 ) -> Iterator[Curve]:
-    probe = Probe(model, calibration)
+    meter = ErrorMeter(model, calibration)
     for target in progress(
         find_targets(model, check_config(config_list), Int4), "rounding", "layer"
     ):
@@ -154,5 +154,5 @@ def _rounding_curves(
         for each in (replace(target, format=Int8()), target):
             plan = Plan()
             plan.values[layer.ref] = each.nearest_values()
-            errors.append(probe.error(plan))
+            errors.append(meter.error(plan))
         yield Curve(layer.label, (layer.label,), _BITS, 32, _SAVED, tuple(errors))

@@ -12,6 +12,8 @@ from typing import IO, TypeVar
 import torch
 from torch import Tensor
 
+from nni_compress.support.hashing import bytes_of
+
 MEMORY_LIMIT = 256 << 20  # bytes, for each store
 
 _Key = TypeVar("_Key")
@@ -55,7 +57,7 @@ class TensorStore(MutableMapping[_Key, Tensor]):
         assert self._file is not None
         tensor = torch.empty(item.shape, dtype=item.dtype, device="cpu")
         self._file.seek(item.offset)
-        self._file.readinto(_bytes_of(tensor))  # type: ignore[attr-defined]
+        self._file.readinto(bytes_of(tensor))  # type: ignore[attr-defined]
         return tensor.to(item.device)
 
     def __delitem__(self, key: _Key) -> None:
@@ -77,14 +79,10 @@ class TensorStore(MutableMapping[_Key, Tensor]):
                 self._file = tempfile.TemporaryFile()  # noqa: SIM115, it lives as long as the store
                 weakref.finalize(self, self._file.close)
             offset = self._file.seek(0, os.SEEK_END)
-            self._file.write(_bytes_of(tensor.detach().cpu().contiguous()))
+            self._file.write(bytes_of(tensor))
             self._file.flush()
         except OSError as error:
             error.filename = tempfile.gettempdir()
             error.strerror = f"{error.strerror}; set TMPDIR to a folder with room for the weights"
             raise
         return _OnDisk(offset, tensor.shape, tensor.dtype, tensor.device)
-
-
-def _bytes_of(tensor: Tensor) -> memoryview:
-    return tensor.view(-1).view(torch.uint8).numpy().data

@@ -43,7 +43,7 @@ class Edit(Protocol):
     @property
     def name(self) -> str: ...
 
-    def apply(self, target: Target) -> None: ...
+    def apply(self, work: Workpiece) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -62,8 +62,8 @@ class ResizeTensor:
     value: Tensor
     names: Sequence[str] | None = None
 
-    def apply(self, target: Target) -> None:
-        places = [target.locate(name) for name in self.names or target.names_of_tensor(self.name)]
+    def apply(self, work: Workpiece) -> None:
+        places = [work.locate(name) for name in self.names or work.names_of_tensor(self.name)]
         module, attribute = places[0]
         old, new = getattr(module, attribute), self.value
         if old is None:  # a new bias trains if its weight does
@@ -73,7 +73,7 @@ class ResizeTensor:
         for module, attribute in places:
             if old is None or old.shape != new.shape:
                 history.note_dense(module, attribute, None if old is None else list(old.shape))
-                target.resized.add(module)
+                work.resized.add(module)
             setattr(module, attribute, new)
 
 
@@ -84,8 +84,8 @@ class SetAttribute:
     name: str
     value: Sizes
 
-    def apply(self, target: Target) -> None:
-        _set_size(*target.locate(self.name), self.value)
+    def apply(self, work: Workpiece) -> None:
+        _set_size(*work.locate(self.name), self.value)
 
 
 @dataclass(frozen=True)
@@ -103,8 +103,8 @@ class SetConfig:
     key: str
     value: int
 
-    def apply(self, target: Target) -> None:
-        module = target.model.get_submodule(self.name)
+    def apply(self, work: Workpiece) -> None:
+        module = work.model.get_submodule(self.name)
         config, key = locate_key(config_of(module), self.key)
         if vars(config).get(key) != self.value:
             vars(locate_key(own_config(module), self.key)[0])[key] = self.value
@@ -118,8 +118,8 @@ class SetAlignmentHeads:
     name: str
     value: list[list[int]]
 
-    def apply(self, target: Target) -> None:
-        module: Any = target.model.get_submodule(self.name)
+    def apply(self, work: Workpiece) -> None:
+        module: Any = work.model.get_submodule(self.name)
         module.generation_config = copy.deepcopy(module.generation_config)
         module.generation_config.alignment_heads = self.value
         history.ALIGNMENT_HEADS.write(module, self.value)
@@ -138,8 +138,8 @@ class KeepTokens:
     kept: list[int]
     dense: int
 
-    def apply(self, target: Target) -> None:
-        model: Any = target.model.get_submodule(self.name)
+    def apply(self, work: Workpiece) -> None:
+        model: Any = work.model.get_submodule(self.name)
         history.note_tokens(model, self.kept, self.dense)
         if model.config.get_text_config().vocab_size != self.dense:
             return  # it was built from the new config
@@ -170,16 +170,16 @@ class DropModule:
 
     name: str
 
-    def apply(self, target: Target) -> None:
-        parent, key = target.locate(self.name)
+    def apply(self, work: Workpiece) -> None:
+        parent, key = work.locate(self.name)
         children = child_slots(parent)
         history.note_drop(parent, key, len(children))
         if isinstance(parent, nn.ModuleList | nn.Sequential) and all(map(str.isdigit, children)):
             del parent[index := list(children).index(key)]
-            close_gap(target.model, self.name.rpartition(".")[0], index)
+            close_gap(work.model, self.name.rpartition(".")[0], index)
         else:
             children[key] = nn.Identity().train(parent.training)
-        target.forget_names()
+        work.forget_names()
 
 
 @dataclass(frozen=True)
@@ -193,14 +193,12 @@ class DropBranch:
     name: str
     outputs: int
 
-    def apply(self, target: Target) -> None:
-        old = target.model.get_submodule(self.name)
+    def apply(self, work: Workpiece) -> None:
+        old = work.model.get_submodule(self.name)
         indices = (vars(module).get("layer_idx") for module in old.modules())
         index = next((each for each in indices if each is not None), None)
-        ReplaceModule(self.name, DroppedBranch(self.outputs, index).train(old.training)).apply(
-            target
-        )
-        target.forget_names()
+        ReplaceModule(self.name, DroppedBranch(self.outputs, index).train(old.training)).apply(work)
+        work.forget_names()
 
 
 @dataclass(frozen=True)
@@ -209,10 +207,10 @@ class FoldWeight:
 
     name: str
 
-    def apply(self, target: Target) -> None:
-        fold_computed_weight(module := target.model.get_submodule(self.name))
+    def apply(self, work: Workpiece) -> None:
+        fold_computed_weight(module := work.model.get_submodule(self.name))
         history.FOLDED_WEIGHT.write(module, True)
-        target.forget_names()
+        work.forget_names()
 
 
 @dataclass(frozen=True)
@@ -221,11 +219,11 @@ class FoldNorm:
 
     name: str
 
-    def apply(self, target: Target) -> None:
-        rest = without_norm(target.model.get_submodule(self.name))
+    def apply(self, work: Workpiece) -> None:
+        rest = without_norm(work.model.get_submodule(self.name))
         history.FOLDED_NORM.write(rest, True)
-        ReplaceModule(self.name, rest).apply(target)
-        target.forget_names()
+        ReplaceModule(self.name, rest).apply(work)
+        work.forget_names()
 
 
 @dataclass(frozen=True)
@@ -235,12 +233,12 @@ class ReplaceModule:
     name: str
     module: nn.Module
 
-    def apply(self, target: Target) -> None:
+    def apply(self, work: Workpiece) -> None:
         if not self.name:
-            target.model = self.module
-        for parent, key in target.places_of_module(self.name):
+            work.model = self.module
+        for parent, key in work.places_of_module(self.name):
             child_slots(parent)[key] = self.module
-        target.forget_tensor_names()
+        work.forget_tensor_names()
 
 
 @dataclass(frozen=True)
@@ -268,15 +266,15 @@ class Surgery:
 
     def apply(self, model: _Model) -> _Model:
         """Edit the model and return it, or return its replacement if the root was replaced."""
-        target = Target(model)
+        work = Workpiece(model)
         for edit in self.edits:
-            edit.apply(target)
-        target.repair_layers()
-        update_stock_methods(target.model)
-        return target.model  # type: ignore[return-value]
+            edit.apply(work)
+        work.repair_layers()
+        update_stock_methods(work.model)
+        return work.model  # type: ignore[return-value]
 
 
-class Target:
+class Workpiece:
     """A model while it is being edited. It looks up ties and shared modules once for all edits.
 
     Attributes:

@@ -77,7 +77,7 @@ def with_noise(dummy_input: Any) -> Any:
     return (noise, *args[1:]) if args else kwargs | {next(iter(kwargs)): noise}
 
 
-def telling_examples(model: nn.Module, example: Any) -> list[Any]:
+def varied_examples(model: nn.Module, example: Any) -> list[Any]:
     """Return longer and more varied forms of the example, where it needs them and they run."""
     short = {dim for tensor in tensors_in(example) for dim in _short_dims(tensor)}
     is_flat = any(t.ndim > 1 and _is_constant(t) and not _is_mask(t) for t in tensors_in(example))

@@ -100,7 +100,7 @@ class Shrinker(Generic[_Model]):
         self._cuts = find_cuts(self._graph, self._folds, exact=exact)
         wanted = [index for index, cut in enumerate(self._cuts) if not cut.keep.all()]
 
-        examples = [example, *(probes.telling_examples(self._model, example) if wanted else ())]
+        examples = [example, *(probes.varied_examples(self._model, example) if wanted else ())]
         self._may_hide_attention = all(map(probes.has_one_token, examples))
         self._probes = list(map(probes.probe_of, examples))
         self._expected = self._observe(self._model)

@@ -62,7 +62,7 @@ def integer_product(
     output_range: Tensor | None,
     scales: Tensor,
     bias: Tensor | None,
-    factors: Tensor | None,
+    smoothing: Tensor | None,
     input_range: Tensor | None,
     is_sparse: bool = False,
 ) -> Tensor:
@@ -73,7 +73,7 @@ def integer_product(
         window: Empty for a linear layer. For a 2-D convolution, the pairs of the kernel's size, the
             stride, the dilation, the padding before and the padding after.
         output_range: If it is given, the result is bytes in that range, whose zero point is 0.
-        factors: For a linear layer, what each input is multiplied by before it is rounded.
+        smoothing: For a linear layer, what each input is multiplied by before it is rounded.
         input_range: Without it, each token or image gets its own.
         is_sparse: Whether to skip the weight's zeros, which gives the same result. It needs what
             `has_sparse_kernel` checks.
@@ -84,10 +84,10 @@ def integer_product(
     """
     if not (y := _empty_result(x, codes, window, output_range)).numel():
         return y
-    others = scales, bias, factors, input_range, is_sparse
+    others = scales, bias, smoothing, input_range, is_sparse
     if integer_launch(x, codes, window, output_range, *others)(x, y) is not None:
         return y
-    scaled = x if factors is None else x * factors
+    scaled = x if smoothing is None else x * smoothing
     is_sound = scaled.isfinite().flatten(1 if window else -1).all(-1)
     is_sound = is_sound.view(*is_sound.shape, *[1] * (3 if window else 1))
     y = integer_product(x.where(is_sound, 0), codes, window, None, *others)
@@ -101,7 +101,7 @@ def integer_launch(
     output_range: Tensor | None,
     scales: Tensor,
     bias: Tensor | None,
-    factors: Tensor | None,
+    smoothing: Tensor | None,
     input_range: Tensor | None,
     is_sparse: bool = False,
 ) -> Launch:
@@ -119,7 +119,7 @@ def integer_launch(
     inputs, is_rounded = channels * kernel[0] * kernel[1], x.dtype == torch.uint8
     if x.dtype != torch.float32 and not (is_rounded and input_range is not None):
         raise ValueError(f"the integer kernel can't take {x.dtype}")
-    floats = [_floats(scales, outputs), _floats(bias, outputs), _floats(factors, channels)]
+    floats = [_floats(scales, outputs), _floats(bias, outputs), _floats(smoothing, channels)]
     ranges = _floats(input_range, 2), _floats(output_range, 2)
     if is_sparse:
         if is_rounded or output_range is not None or not has_sparse_kernel(window, input_range):

@@ -27,7 +27,7 @@ class Scaling(NamedTuple):
 
     scales: Tensor | None = None
     weight_sums: Tensor | None = None
-    factors: Tensor | None = None
+    smoothing: Tensor | None = None
     input_range: Tensor | None = None
 
 

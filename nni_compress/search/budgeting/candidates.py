@@ -29,7 +29,7 @@ from nni_compress.search.methods.base import (
     Subject,
     Work,
 )
-from nni_compress.search.methods.probe import Probe
+from nni_compress.search.methods.error_meter import ErrorMeter
 from nni_compress.search.methods.steps import STEPS
 from nni_compress.support.progress import Progress
 
@@ -138,9 +138,9 @@ class CandidateBuilder:
             fitted = cost_model(kind, axes, models, subject.dummy_input)
             self._cost_models[kind] = replace(fitted, scale=scale)
         with Progress("measuring what each cut costs"):
-            probe = Probe(subject.dense, subject.calibration)
+            meter = ErrorMeter(subject.dense, subject.calibration)
             for method in self.methods.values():
-                self.curves |= method.measure(probe, self.predicted)
+                self.curves |= method.measure(meter, self.predicted)
 
     def predicted(self, cuts: Cuts) -> Shares:
         """Return the costs that the cost models predict for these cuts."""

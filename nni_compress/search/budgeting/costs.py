@@ -120,9 +120,7 @@ def cost_model(
 
 def size_of(value: Tensor | QuantizedWeight, kind: str) -> int:
     """Return a parameter's bytes if that is the kind of cost, and otherwise its elements."""
-    if kind != "bytes":
-        return value.numel()
-    return value.nbytes if isinstance(value, Tensor) else sum(t.nbytes for t in value.buffers())
+    return value.nbytes if kind == "bytes" else value.numel()
 
 
 def _size(model: nn.Module, name: str) -> int:

@@ -19,7 +19,7 @@ from nni_compress.calibration.data import Calibration
 from nni_compress.config.entries import ConfigList
 from nni_compress.execution.tensors import TensorRef
 from nni_compress.search.goal import Goal
-from nni_compress.search.methods.probe import Probe
+from nni_compress.search.methods.error_meter import ErrorMeter
 
 Counts = NDArray[np.int64]
 Floats = NDArray[np.float64]
@@ -202,6 +202,6 @@ class Method(Step):
         """Return all the dimensions that may be in its bundles, now or after `measure`."""
         return [dimension for bundle in self.bundles() for dimension in bundle.dimensions]
 
-    def measure(self, probe: Probe, predict: Predict) -> Mapping[SearchDimension, ErrorCurve]:
+    def measure(self, meter: ErrorMeter, predict: Predict) -> Mapping[SearchDimension, ErrorCurve]:
         """Return the errors of each dimension. The method may change its bundles meanwhile."""
         return {}

@@ -25,7 +25,7 @@ from nni_compress.search.methods.base import (
     Subject,
     Work,
 )
-from nni_compress.search.methods.probe import Probe
+from nni_compress.search.methods.error_meter import ErrorMeter
 from nni_compress.support.progress import progress
 from nni_compress.surgery.probes import with_noise
 
@@ -83,14 +83,14 @@ class Bits(Method):
     def bundles(self) -> list[Bundle]:
         return [Bundle([dimension]) for dimension in self._dimensions]
 
-    def measure(self, probe: Probe, predict: Predict) -> Mapping[SearchDimension, ErrorCurve]:
+    def measure(self, meter: ErrorMeter, predict: Predict) -> Mapping[SearchDimension, ErrorCurve]:
         curves: dict[SearchDimension, ErrorCurve] = {}
         for dimension in progress(self._dimensions, "rounding", "layer"):
             target, plan = dimension.target, Plan()
             plan.values[target.layer.ref] = target.nearest_values()
             gain = _REFIT_GAIN if target.is_solvable else 1
             curves[dimension] = ErrorCurve(
-                np.array([0, 4]), np.array([0, gain * probe.error(plan)])
+                np.array([0, 4]), np.array([0, gain * meter.error(plan)])
             )
         return curves
 

@@ -14,7 +14,7 @@ from nni_compress.search.methods.pruning import PruningMethod
 from nni_compress.sparse.compile import compile_sparse
 
 
-class Blocks(PruningMethod):
+class BlockSparsity(PruningMethod):
     """What `sparsity` means for a quantised model's latency in torch."""
 
     name, draft_algorithm = "sparsity", "level"
@@ -51,7 +51,7 @@ class Compilation(Step):
 
     @classmethod
     def is_wanted(cls, subject: Subject) -> bool:
-        return Blocks.is_wanted(subject)
+        return BlockSparsity.is_wanted(subject)
 
     def apply(self, work: Work, cuts: Cuts) -> bool:
         if is_sparse := any(isinstance(each, BlockDimension) for each in cuts):

@@ -23,7 +23,7 @@ from nni_compress.execution.precision import full_precision
 from nni_compress.maskers.wrapper import Wrapper
 from nni_compress.search.methods.base import ErrorCurve
 from nni_compress.search.methods.dimensions import Problems, PrunedDimension, SearchSpace
-from nni_compress.search.methods.probe import Probe
+from nni_compress.search.methods.error_meter import ErrorMeter
 
 _TRIED = (0.2, 0.5, 0.8, 1.0)  # where the error is measured, as fractions of the largest cut
 _SAMPLED = 3  # dimensions of a bundle that are measured
@@ -36,7 +36,7 @@ _UNREACHED = "the calibration data never reaches it"
 def measure_curves(
     model: nn.Module,
     space: SearchSpace,
-    probe: Probe,
+    meter: ErrorMeter,
     bundles: Sequence[Sequence[Any]] = (),
     reach: float = 1.0,
 ) -> list[ErrorCurve]:
@@ -53,7 +53,7 @@ def measure_curves(
     samples = {each: _evenly_spread(bundle) for bundle in bundles for each in bundle}
     wanted = [each for each in space.free if each in samples.get(each, [each])]
     with full_precision(device_of(model)):
-        curves = _measure_curves(model, space, probe, wanted, reach)
+        curves = _measure_curves(model, space, meter, wanted, reach)
     for dimension in [each for each in space.free if each not in curves]:
         cuts = dimension.choices(1, 1)
         if errors := [curves[each].at(cuts) for each in samples[dimension] if each in curves]:
@@ -70,7 +70,7 @@ def _evenly_spread(bundle: Sequence[PrunedDimension]) -> list[PrunedDimension]:
 def _measure_curves(
     model: nn.Module,
     space: SearchSpace,
-    probe: Probe,
+    meter: ErrorMeter,
     wanted: list[PrunedDimension],
     reach: float,
 ) -> dict[PrunedDimension, ErrorCurve]:
@@ -82,14 +82,14 @@ def _measure_curves(
     curves: dict[PrunedDimension, ErrorCurve] = {}
 
     def finish(ready: Sequence[PrunedDimension]) -> None:
-        curves.update({dimension: _curve(dimension, problems, probe, reach) for dimension in ready})
+        curves.update({dimension: _curve(dimension, problems, meter, reach) for dimension in ready})
         unfinished = (dimension for dimension in wanted if dimension not in curves)
         needed = {reader for dimension in unfinished for reader in dimension.readers}
         for reader in problems.keys() - needed:
             del problems[reader]
 
     layers = calibrate_in_order(
-        model, space.tensors, CAREFUL_STATISTICS, probe.remaining, readers, None, optional=readers
+        model, space.tensors, CAREFUL_STATISTICS, meter.remaining, readers, None, optional=readers
     )
     with closing(layers):
         for layer in layers:
@@ -109,7 +109,7 @@ def _measure_curves(
 
 
 def _curve(
-    dimension: PrunedDimension, problems: Problems, probe: Probe, reach: float
+    dimension: PrunedDimension, problems: Problems, meter: ErrorMeter, reach: float
 ) -> ErrorCurve:
     """Scale the local error estimates to match the measured errors, interpolating in log space."""
     cuts = dimension.choices(1, 1)
@@ -117,7 +117,7 @@ def _curve(
     tried, measured = [], []
     for index in np.unique(np.ceil(np.array(_TRIED) * (len(cuts) - 1)).astype(int)):
         tried.append(index)
-        measured.append(probe.error(dimension.rehearse(problems, int(cuts[index]))))
+        measured.append(meter.error(dimension.rehearse(problems, int(cuts[index]))))
         if index >= reach * (len(cuts) - 1) and measured[-1] > _HARMLESS:
             break
     gains = np.log(np.array(measured) + _TINY) - shape[tried]

@@ -22,9 +22,9 @@ from nni_compress.search.methods.base import (
     Subject,
     Work,
 )
+from nni_compress.search.methods.compensation import compensating_plan
 from nni_compress.search.methods.dimensions import find_search_space
-from nni_compress.search.methods.mending import mending
-from nni_compress.search.methods.probe import Probe
+from nni_compress.search.methods.error_meter import ErrorMeter
 from nni_compress.support.progress import progress
 from nni_compress.surgery.depth import Part, drop_edits, find_parts, skipping
 from nni_compress.surgery.edits import Surgery
@@ -95,14 +95,14 @@ class Depth(Method):
         lost = sum(each.is_block and each.stack == part.stack for each in gone)
         return part not in gone and count - lost > 1
 
-    def measure(self, probe: Probe, predict: Predict) -> Mapping[SearchDimension, ErrorCurve]:
-        totals = self._climb(probe, predict)
+    def measure(self, meter: ErrorMeter, predict: Predict) -> Mapping[SearchDimension, ErrorCurve]:
+        totals = self._climb(meter, predict)
         gain = 1.0
         if self._ladder and len(self.subject.goal.methods) > 1:  # the others' are after a refit
             middle = (len(self._ladder) + 1) // 2
             parts = _parts(self._ladder[:middle])
-            plan = mending(self.subject.dense, parts, probe.remaining)
-            gain = min(1, self._error(probe, parts, plan) / max(totals[middle], 1e-30))
+            plan = compensating_plan(self.subject.dense, parts, meter.remaining)
+            gain = min(1, self._error(meter, parts, plan) / max(totals[middle], 1e-30))
         if "width" in self.subject.goal.methods:
             gain *= _AGAINST_WIDTH
         # A part that happened to cancel some error mustn't be taken without those below it.
@@ -117,7 +117,7 @@ class Depth(Method):
             for dimension, error in zip(self._ladder, errors, strict=True)
         }
 
-    def _climb(self, probe: Probe, predict: Predict) -> list[float]:
+    def _climb(self, meter: ErrorMeter, predict: Predict) -> list[float]:
         """Build the ladder greedily, and return the error at each height from 0.
 
         Every part is measured alone at first. After that only the most promising is measured
@@ -129,7 +129,7 @@ class Depth(Method):
 
         def attempt(dimension: PartDimension) -> None:
             below, above = self._ladder, [*self._ladder, dimension]
-            errors[dimension] = self._error(probe, _parts(above), Plan())
+            errors[dimension] = self._error(meter, _parts(above), Plan())
             before, after = (sum(predict(dict.fromkeys(e, 1)).values()) for e in (below, above))
             rates[dimension] = (errors[dimension] - totals[-1]) / max(before - after, 1e-12)
 
@@ -148,16 +148,16 @@ class Depth(Method):
                 break
         return totals
 
-    def _error(self, probe: Probe, parts: Sequence[Part], plan: Plan) -> float:
+    def _error(self, meter: ErrorMeter, parts: Sequence[Part], plan: Plan) -> float:
         with skipping(self.subject.dense, parts):
-            return probe.error(plan, [part.name for part in parts])
+            return meter.error(plan, [part.name for part in parts])
 
     @torch.no_grad()
     def apply(self, work: Work, cuts: Cuts) -> bool:
         if not (parts := _parts([each for each in self._ladder if cuts.get(each)])):
             return False
         if work.calibration is not None:
-            for ref, value in mending(work.model, parts, work.calibration).values.items():
+            for ref, value in compensating_plan(work.model, parts, work.calibration).values.items():
                 ref.tensor.copy_(value)
         before = dict(work.model.named_modules())
         work.model = Surgery(drop_edits(work.model, parts)).apply(work.model)

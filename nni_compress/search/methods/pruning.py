@@ -30,7 +30,7 @@ from nni_compress.search.methods.dimensions import (
     WeightDimension,
     find_search_space,
 )
-from nni_compress.search.methods.probe import Probe
+from nni_compress.search.methods.error_meter import ErrorMeter
 from nni_compress.search.methods.uniform import uniform_bundles
 from nni_compress.surgery.pretrained_config import unexpressed_parts
 from nni_compress.surgery.shrink import Shrinker
@@ -56,10 +56,10 @@ class PruningMethod(Method):
         free: set[SearchDimension] = set(self.space.free)  # the data may not have reached them all
         return [bundle for bundle in self._bundles if free.issuperset(bundle.dimensions)]
 
-    def measure(self, probe: Probe, predict: Predict) -> Mapping[SearchDimension, ErrorCurve]:
+    def measure(self, meter: ErrorMeter, predict: Predict) -> Mapping[SearchDimension, ErrorCurve]:
         bundles = [bundle.dimensions for bundle in self._bundles or ()]
         curves = measure_curves(
-            self.subject.dense, self.space, probe, bundles, self._reach(predict)
+            self.subject.dense, self.space, meter, bundles, self._reach(predict)
         )
         return dict(zip(self.space.free, curves, strict=True))
 

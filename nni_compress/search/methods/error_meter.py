@@ -26,7 +26,7 @@ _REFITTED = 3  # for an expensive model, the batches to refit on for each that i
 _VOCABULARY = 1 << 13  # outputs that are wider than this are taken for a language model's logits
 
 
-class Probe:
+class ErrorMeter:
     """Compares a pruned model's outputs with the dense model's, on a few calibration batches.
 
     It takes at least one batch. Beyond that it takes at most a quarter of them, and fewer if the

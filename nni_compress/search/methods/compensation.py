@@ -28,7 +28,7 @@ _STEPS_ON_MASK = 30
 
 
 @torch.no_grad()
-def mending(model: nn.Module, parts: Sequence[Part], calibration: Calibration) -> Plan:
+def compensating_plan(model: nn.Module, parts: Sequence[Part], calibration: Calibration) -> Plan:
     """Return the plan in which the layers that add to the residual stream make up for the parts."""
     tensors, gone = index_tensors(model), [part.name for part in parts]
     batch = calibration.batches_on(device_of(model))[0]
