@@ -1,14 +1,17 @@
 """One budget over width, depth, sparsity and bits."""
 
+import copy
 import pickle
-from types import SimpleNamespace
+from functools import partial
 
 import pytest
 import torch
 from torch import nn
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 import nni_compress as nc
 from nni_compress.kernels.integer import operators, skipping
+from nni_compress.runtimes.torch import Torch
 from nni_compress.search.budgeting import candidates
 from nni_compress.search.budgeting.meter import CostMeter
 from nni_compress.training import student
@@ -25,6 +28,23 @@ def network():
     return nn.Sequential(*layers), list((torch.randn(1024, 8) @ torch.randn(8, 64)).split(128))
 
 
+@pytest.fixture
+def machine(monkeypatch):
+    """Makes torch's latencies those of a function from a model to its share of the dense time."""
+    monkeypatch.setattr("nni_compress.search.budgeting.costs.TIMED_SECONDS", 0)
+
+    def install(share_of):
+        monkeypatch.setattr(Torch, "timing", lambda *_: lambda model: lambda: [1, share_of(model)])
+
+    return install
+
+
+def time_of_network(model, *, of_integers):
+    weights = [layer.weight for layer in model[::2]]
+    share = sum(weight.numel() for weight in weights) / ((64 + 256 + 12) * 256)
+    return share * (1 if isinstance(weights[0], torch.Tensor) else of_integers)
+
+
 def saved_share(model, dense, folder):
     for name, each in (("small", model), ("dense", dense)):
         nc.save(each, folder / name)
@@ -32,7 +52,7 @@ def saved_share(model, dense, folder):
 
 
 def test_where_int8_is_enough_nothing_is_cut_or_measured(monkeypatch):
-    monkeypatch.setattr(candidates, "Probe", None)
+    monkeypatch.setattr(candidates, "ErrorMeter", None)
     model, batches = network()
     result = nc.auto_compress(model, batches[0], batches, bytes=0.3, methods="all")
     assert [layer.weight.shape for layer in result.model[::2]] == [
@@ -104,29 +124,17 @@ def test_a_budget_that_cant_be_met_says_what_can():
 
 
 @with_kernel
-def test_latency_is_met_in_the_final_precision_with_widths_that_the_kernel_likes(monkeypatch):
-    def latencies(meter, model):
-        """A machine on which integers take half the time."""
-        is_quantized = not isinstance(model[0].weight, torch.Tensor)
-        yield 1, meter.share(model, "macs") / (2 if is_quantized else 1)
-
-    monkeypatch.setattr(CostMeter, "_latencies", latencies)
-    monkeypatch.setattr("nni_compress.search.budgeting.costs.TIMED_SECONDS", 0)
+def test_latency_is_met_in_the_final_precision_with_widths_that_the_kernel_likes(machine):
+    machine(partial(time_of_network, of_integers=0.5))
     model, batches = network()
     result = nc.auto_compress(model, batches[0], batches, latency=0.25, methods="all")
     assert 0.4 < result.report.reached["macs"] <= 0.52
     assert [layer.out_features % 16 for layer in result.model[:3:2]] == [0, 0]
 
 
-def test_without_a_kernel_integers_serve_bytes_but_no_latency_in_torch(monkeypatch):
-    def latencies(meter, model):
-        """A machine on which integers take twice the time."""
-        is_quantized = not isinstance(model[0].weight, torch.Tensor)
-        yield 1, meter.share(model, "macs") * (2 if is_quantized else 1)
-
+def test_without_a_kernel_integers_serve_bytes_but_no_latency_in_torch(monkeypatch, machine):
     monkeypatch.setattr(operators, "INSTRUCTIONS", None)
-    monkeypatch.setattr(CostMeter, "_latencies", latencies)
-    monkeypatch.setattr("nni_compress.search.budgeting.costs.TIMED_SECONDS", 0)
+    machine(partial(time_of_network, of_integers=2))
     model, batches = network()
 
     def used(methods="all", **options):
@@ -213,15 +221,14 @@ def test_bad_arguments_are_named(options, message):
 
 @with_kernel
 @pytest.mark.usefixtures("sparse_wins")
-def test_blocks_of_zeros_serve_a_latency_where_no_channel_is_spare(monkeypatch):
-    def latencies(self, model):
+def test_blocks_of_zeros_serve_a_latency_where_no_channel_is_spare(machine):
+    def share_of(model):
         if isinstance(weight := model[1].weight, torch.Tensor):
-            return [(1, 1)]
+            return 1
         kept = 1 - skipping.zero_blocks(weight) if weight.mode.is_sparse else 2 / 3
-        return [(1, 0.4 * (0.2 + 1.2 * kept))]
+        return 0.4 * (0.2 + 1.2 * kept)
 
-    monkeypatch.setattr(CostMeter, "_latencies", latencies)
-    monkeypatch.setattr("nni_compress.search.budgeting.costs.TIMED_SECONDS", 0)
+    machine(share_of)
     model, batches = nn.Sequential(nn.Tanh(), nn.Linear(256, 256)), list(torch.randn(16, 128, 256))
     model[1].weight.data *= (torch.rand(256, 64) < 0.2).repeat_interleave(4, 1) + 0.001
     result = nc.auto_compress(model, batches[0], batches, latency=0.22, methods="all")
@@ -231,19 +238,18 @@ def test_blocks_of_zeros_serve_a_latency_where_no_channel_is_spare(monkeypatch):
     assert result.report.fidelity.value > 0.9
 
 
-def test_one_slow_timing_does_not_decide(monkeypatch):
-    monkeypatch.setattr(CostMeter, "_latencies", lambda *_: [(1, 0.9), (1, 0.4), (1, 0.5)])
+def test_one_slow_timing_does_not_decide(machine):
     meter = CostMeter(nn.Identity(), torch.ones(1))
+    timings = iter([0.9, 0.9, 0.4, 0.4, 0.5, 0.5, 0.5, 0.6])
+    machine(lambda _: next(timings))
     assert [meter.share(nn.Identity(), "latency", limit) for limit in (1, 0.6)] == [0.9, 0.5]
 
 
-def test_a_rate_that_does_harm_is_dropped_after_a_short_trial(monkeypatch):
-    runs = []
-
-    def distil(start, course, steps, rate):
-        runs.append((steps, rate))
-        return rate
-
-    monkeypatch.setattr(student, "_distil", distil)
-    assert student.better_copy(1e-3, SimpleNamespace(distance=float), 200) == 2e-4
-    assert runs == [(25, 2e-3), (200, 2e-4)]
+def test_a_rate_that_does_harm_is_dropped_after_a_short_trial():
+    teacher, batches, rates = nn.Linear(8, 8), list(torch.randn(8, 16, 8)), []
+    model = copy.deepcopy(teacher)
+    model.weight.data += 1e-7
+    with register_optimizer_step_pre_hook(lambda o, *_: rates.append(o.param_groups[0]["lr"])):
+        nc.recover(model, batches, teacher=teacher, steps=200)
+    assert len(rates) == 25 + 200
+    assert max(rates[25:]) < 0.2 * max(rates[:25])
