@@ -44,7 +44,7 @@ from nni_compress.training.recover import recover
 _logging.getLogger(__name__).addHandler(_logging.NullHandler())
 _pickles.register_old_paths()
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "AGPPruner",
