@@ -60,7 +60,7 @@ def tallies(model: nn.Module, batches: Iterable[Any], *, of_hits: bool) -> Tenso
     """Return `[2, samples]`: each sample's right answers or summed loss, and its labels' number."""
     found = [torch.zeros(2, 0, dtype=torch.float64)]
     for batch in batches:
-        inputs, labels = split_labels(to_device(batch, device_of(model)))
+        inputs, labels = split_labels(batch)
         logits, truth = labelled(_only_prediction(call_model(model, inputs)), labels)
         if truth.shape == logits.shape and class_axis(truth) is None:
             raise ConfigError("the labels are neither classes nor probabilities; set a `metric`")
@@ -109,6 +109,11 @@ class _OnDevice:
         return len(self.batches)  # type: ignore[arg-type]
 
 
+def run_metric(metric: Callable[..., Any], model: nn.Module, batches: Iterable[Any]) -> Any:
+    with evaluating(model), torch.no_grad():
+        return metric(model, _OnDevice(batches, device_of(model)))
+
+
 @dataclass(frozen=True)
 class Task:
     """A named metric and a loss. The loss is cross-entropy unless `own_loss` is given."""
@@ -139,8 +144,7 @@ class Task:
         return F.cross_entropy(*pair, label_smoothing=label_smoothing)
 
     def evaluate(self, model: nn.Module, batches: Iterable[Any]) -> float:
-        with evaluating(model), torch.no_grad():
-            score = self.metric(model, _OnDevice(batches, device_of(model)))
+        score = run_metric(self.metric, model, batches)
         try:
             return float(score)
         except (TypeError, ValueError, RuntimeError):

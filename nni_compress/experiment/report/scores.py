@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import partial
 from statistics import NormalDist
 from typing import Any
 
@@ -13,9 +14,8 @@ from torch import Tensor, nn
 
 from nni_compress.errors import ConfigError
 from nni_compress.execution.batches import split_labels
-from nni_compress.execution.modes import evaluating
 from nni_compress.experiment.data.splits import Batches
-from nni_compress.training.task import METRICS, Task, accuracy, tallies, value_of
+from nni_compress.training.task import METRICS, Task, accuracy, run_metric, tallies, value_of
 
 _Z = NormalDist().inv_cdf(0.975)
 _FIRST_T = (12.7062, 4.3027, 3.1824, 2.7764)  # Student's quantiles where the series is too coarse
@@ -34,8 +34,7 @@ def score(task: Task, model: nn.Module, batches: Iterable[Any]) -> Score:
     if task.metric not in METRICS.values():
         return Score(task.evaluate(model, batches))
     is_accuracy = task.metric is accuracy
-    with evaluating(model), torch.no_grad():
-        sums, counts = tallies(model, batches, of_hits=is_accuracy)
+    sums, counts = run_metric(partial(tallies, of_hits=is_accuracy), model, batches)
     value = value_of(sums, counts, of_hits=is_accuracy)
     interval = accuracy_interval if is_accuracy else perplexity_interval
     return Score(value, interval(sums, counts) if math.isfinite(value) else None)
