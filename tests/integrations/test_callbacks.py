@@ -207,7 +207,7 @@ def test_simulated_rounding_resumes_to_the_same_integers(name, tmp_path):
 
 def test_a_pruners_state_with_a_flipped_bit_is_refused(tmp_path):
     trainers.with_transformers(BY_EPOCH, tmp_path)
-    content = bytearray((file := tmp_path / "checkpoint-2/pruner.pt").read_bytes())
+    content = bytearray((file := tmp_path / "checkpoint-6/pruner.pt").read_bytes())
     mask = max(torch.load(file)["masks"].values(), key=torch.numel)
     content[content.index(mask.numpy().tobytes())] ^= 1
     file.write_bytes(content)

@@ -3,6 +3,7 @@
 import gzip
 import io
 import json
+import re
 import shutil
 
 import pytest
@@ -31,7 +32,10 @@ def assert_is_the_frozen_model(name, model):
     expected = torch.load(FROZEN / f"models/{name}.expected.pt")
     torch.testing.assert_close(subjects.run(name, model), expected["outputs"])
     if name != "llama":  # how that prints is up to transformers
-        assert str(model) == expected["printed"]
+        # Whether a norm prints its `bias` depends on the release of torch.
+        texts = str(model), expected["printed"]
+        ours, theirs = (re.sub(r"(affine=\w+), bias=\w+", r"\1", text) for text in texts)
+        assert ours == theirs
 
 
 @pytest.mark.parametrize("name", MODELS)
