@@ -15,7 +15,7 @@ from nni_compress.calibration.lockstep import LayerMode
 from nni_compress.execution.batches import first_tensor, map_tensors, tensors_in
 from nni_compress.execution.modes import evaluating, unfused_attention
 from nni_compress.execution.outputs import output_tensors, predictions
-from nni_compress.execution.self_edits import is_in_place
+from nni_compress.execution.self_edits import written_by
 from nni_compress.execution.watching import hooked
 from nni_compress.layers.adapter import parse_call
 from nni_compress.layers.calls import LayerCall, LayerInput
@@ -63,6 +63,11 @@ class Operation:
     norm: nn.Module | None = None
     call: LayerCall | None = None
     time: int = 0
+
+    @property
+    def operand(self) -> Any:
+        """The first argument, however it was passed."""
+        return self.args[0] if self.args else self.kwargs.get("input")
 
     @property
     def readers(self) -> list[Operation]:
@@ -146,9 +151,10 @@ class Flow(LayerMode):
         if (outputs := list(tensors_in(result))) or name == "__setitem__":
             call = parse_call(name, args, kwargs)
             operation = self._record(Operation(name, call=call), args, kwargs)
+            is_changed = name.startswith("__i") or kwargs.get("inplace")
+            is_changed = is_changed or written_by(func, args, kwargs)
             for tensor in outputs:
                 # Dropout in eval mode, and the like, return the tensor that they were given.
-                is_changed = is_in_place(name) or name.startswith("__i") or kwargs.get("inplace")
                 old = Value(tensor.shape, tensor.dtype) if is_changed else self._value(tensor)
                 self._values[tensor] = replace(old, readers=[])
                 operation.results.append(self._values[tensor])

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -56,7 +56,8 @@ def survey(model: nn.Module, run: Callable[[nn.Module], Any]) -> defaultdict[int
     refs = {id(ref.tensor): ref for ref in index_tensors(model).values()}
     gives_vectors = [len(output.shape) for output in flow.predictions[:1]] == [2]
     for operation in flow.operations:
-        is_routed |= operation.name in _ROUTING and operation.args[0].dtype.is_floating_point
+        if operation.name in _ROUTING:
+            is_routed |= operation.operand.dtype.is_floating_point
         if (call := operation.call) is not None:
             site = sites[id(call.weight)]
             site.calls += 1
@@ -64,10 +65,11 @@ def survey(model: nn.Module, run: Callable[[nn.Module], Any]) -> defaultdict[int
             site.is_pooled = gives_vectors and not call.input.window and call.input.tensor.ndim > 2
             for output in operation.results:
                 _follow(output, site, operation, refs)
-    # A running mean can stand in for a bias only if no other layer feeds the same BatchNorm.
-    means = Counter(site.running_mean for site in sites.values())
+    # A running mean can stand in for a bias only if its BatchNorm gets nothing but that one output.
     for site in sites.values():
-        site.running_mean = site.running_mean if means[site.running_mean] == 1 else None
+        if site.running_mean is not None:
+            norms = [use for use in flow.uses[id(site.running_mean.tensor)] if use.results]
+            site.running_mean = site.running_mean if len(norms) == site.calls == 1 else None
     return sites
 
 
@@ -76,7 +78,7 @@ def _follow(value: Value, site: Site, layer: Operation, refs: Mapping[int, Tenso
     is_private = site.calls == 1 and layer.only_reader is not None
     for reader in value.readers:
         others = [operand for operand in reader.args if operand is not value]
-        goes_on = reader.name in _KEEP_ORDER and reader.args[0] is value
+        goes_on = reader.name in _KEEP_ORDER and reader.operand is value
         if reader.name == "batch_norm" and value in layer.results:
             goes_on = _note_norm(site, reader)
             site.running_mean = refs.get(id(others[0])) if goes_on and is_private else None

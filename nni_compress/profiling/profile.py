@@ -75,7 +75,7 @@ class Profile(Rows[LayerProfile]):
             for row in (*self.layers, total)
         ]
         header = ["layer", "type", "params", "non-zeros", "MACs", "bits", "bytes"]
-        shown = 7 if any(row.bits in (4, 8) for row in self) else 5  # floats need neither
+        shown = 7 if any(0 < row.bits <= 8 for row in self) else 5  # floats need neither
         table = format_table(header[:shown], [row[:shown] for row in rows], "<<>>>>>"[:shown])
         lines = [table, f"{self.bytes:,} bytes when saved; {self.latency_ms:.3g} ms a call"]
         if self.uncounted:

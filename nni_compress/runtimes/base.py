@@ -16,7 +16,6 @@ from nni_compress.number_formats.base import FORMATS, Format
 from nni_compress.number_formats.int4 import Int4
 from nni_compress.number_formats.int8 import Int8
 from nni_compress.rounders.grid import Constraint
-from nni_compress.runtimes.pair_limit import PairLimit
 
 # Times a model and the dense one afresh, and returns both times, the dense model's first.
 Timer = Callable[[], list[float]]
@@ -58,9 +57,7 @@ class Runtime(ABC):
 
     def constraint(self, format: Format, layer: LayerWeight) -> Constraint | None:
         """Return what it asks of the codes of a layer whose inputs are rounded."""
-        is_depthwise = layer.shape[1] == 1 and layer.groups > 1
-        can_overflow = format == Int8() and not is_depthwise
-        return PairLimit(layer.shape) if can_overflow else None
+        return None
 
     def gains_from_integers(self, device: torch.device) -> bool:
         """Tell whether a model on this device gets faster at eight bits."""

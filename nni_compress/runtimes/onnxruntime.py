@@ -19,6 +19,7 @@ from nni_compress.formats.onnx.spec import named_inputs
 from nni_compress.formats.onnx.verify import Session
 from nni_compress.profiling.timing import median_seconds
 from nni_compress.runtimes.base import Runtime, Timer
+from nni_compress.runtimes.pair_limit import pair_limit
 
 _CPU = torch.device("cpu")
 
@@ -26,6 +27,7 @@ _CPU = torch.device("cpu")
 class OnnxRuntime(Runtime):
     name = "onnxruntime"
     static_is_faster = True
+    constraint = staticmethod(pair_limit)
 
     def timing(
         self, dense: nn.Module, dummy_input: Any, seconds: float

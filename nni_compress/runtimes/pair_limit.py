@@ -8,6 +8,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from nni_compress.layers.weight import LayerWeight
+from nni_compress.number_formats.base import Format
+from nni_compress.number_formats.int8 import Int8
+
 _LIMIT = 128
 
 
@@ -49,3 +53,9 @@ class PairLimit:
 
 def _sums(matrix: Tensor, first: Tensor, second: Tensor) -> Tensor:
     return matrix.index_select(1, first).add_(matrix.index_select(1, second))
+
+
+def pair_limit(format: Format, layer: LayerWeight) -> PairLimit | None:
+    """Return the limit for a layer of a runtime that may run on x86, if its sums could overflow."""
+    is_depthwise = layer.shape[1] == 1 and layer.groups > 1
+    return PairLimit(layer.shape) if format == Int8() and not is_depthwise else None

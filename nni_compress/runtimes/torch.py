@@ -13,12 +13,14 @@ from nni_compress.kernels.integer import operators
 from nni_compress.number_formats.base import Format
 from nni_compress.profiling.timing import latencies_ms
 from nni_compress.runtimes.base import Runtime, Timer
+from nni_compress.runtimes.pair_limit import pair_limit
 
 
 class Torch(Runtime):
     name = "torch"
     static_is_faster = False
     skips_zeros = True
+    constraint = staticmethod(pair_limit)
 
     def executes(self, format: type[Format]) -> bool:
         """The reference computation takes any."""

@@ -2,6 +2,7 @@
 
 import weakref
 
+import pytest
 import torch
 from torch import nn
 from torchvision.models.resnet import BasicBlock
@@ -44,6 +45,17 @@ def test_an_output_with_a_second_reader_is_not_left_to_its_norm():
     assert (site.running_mean, site.is_rectified) == (None, False)
 
 
-def test_a_tensor_that_was_changed_in_place_is_no_shortcut():
-    model = Net(lambda m, x: m.layer(x) + x.mul_(2), layer=nn.Linear(4, 4))
+@pytest.mark.parametrize("double", [lambda x: x.mul_(2), lambda x: torch.mul(x, 2, out=x)])
+def test_a_tensor_that_was_changed_in_place_is_no_shortcut(double):
+    model = Net(lambda m, x: m.layer(x) + double(x), layer=nn.Linear(4, 4))
     assert survey(model, lambda m: m(torch.randn(2, 4)))[id(model.layer.weight)].shortcut is None
+
+
+def test_a_norm_that_two_layers_feed_is_left_to_neither():
+    def forward(m, x):
+        y = m.b(x)
+        return m.norm(m.a(x)) + m.norm(y) + torch.clone(input=y)
+
+    layers = {name: nn.Linear(4, 4, bias=False) for name in "ab"}
+    sites = survey(Net(forward, norm=nn.BatchNorm1d(4), **layers), lambda m: m(torch.randn(2, 4)))
+    assert [sites[id(layer.weight)].running_mean for layer in layers.values()] == [None, None]
