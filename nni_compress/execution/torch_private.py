@@ -116,7 +116,8 @@ def pruning_container(method: prune.BasePruningMethod, attribute: str) -> prune.
 
 def without_onnx_log() -> AbstractContextManager[Any]:
     """Keep the tracing exporter from printing its whole graph, from C++, when it fails."""
-    return patched(torch._C, "_jit_onnx_log", lambda *_: None)
+    torch._C._jit_set_onnx_log_enabled(False)
+    return patched(torch._C, "_jit_set_onnx_log_enabled", lambda *_: None)
 
 
 def has_hooks(module: nn.Module) -> bool:
