@@ -24,6 +24,8 @@ class Format(ABC):
         group_size: The number of inputs in a group, or None for a whole row.
         name: What users call the format, and what files store.
         bits: Of a code, which is a whole number from `low` to `high`.
+        block_size: If it has one, a row must have a multiple of so many inputs, and its groups
+            always have the default size.
     """
 
     group_size: int | None = None
@@ -33,11 +35,21 @@ class Format(ABC):
     low: ClassVar[int]
     high: ClassVar[int]
     default_group_size: ClassVar[int | None] = None
+    block_size: ClassVar[int | None] = None
+    fits_groups: ClassVar[bool] = False
+
+    def __post_init__(self) -> None:
+        if self.block_size is not None:
+            object.__setattr__(self, "group_size", self.default_group_size)
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
         if "name" in vars(cls):
             FORMATS.decorator(cls.name)(cls)
+
+    @classmethod
+    def fits(cls, inputs: int) -> bool:
+        return inputs % (cls.block_size or 1) == 0
 
     @abstractmethod
     def fit(self, weight: Tensor, importance: Tensor | None = None) -> Tensor:
@@ -52,6 +64,16 @@ class Format(ABC):
     def affine(self, parameters: Tensor) -> tuple[Tensor, Tensor | None]:
         """Return the scales, none of which is zero, and any offsets, as `[outputs, groups]`."""
 
+    def fit_group(
+        self, weight: Tensor, importance: Tensor, parameters: Tensor, index: int
+    ) -> tuple[Tensor, Tensor | None]:
+        """Fit one group's parameters again, in place, and return its scales and any offsets.
+
+        GPTQ calls this just before it rounds the group, if the format `fits_groups`. By then the
+        weights have moved, to make up for the errors of other groups.
+        """
+        raise NotImplementedError
+
     def round(self, x: Tensor) -> Tensor:
         """Return the codes whose levels are nearest to `x`, as floats."""
         return x.round().clamp_(self.low, self.high)
@@ -59,6 +81,10 @@ class Format(ABC):
     def levels(self, codes: Tensor) -> Tensor:
         """Return what codes stand for before scaling. It must rise with the code."""
         return codes
+
+    def snap(self, x: Tensor) -> Tensor:
+        """Return the levels that are nearest to `x`."""
+        return self.levels(self.round(x))
 
     def rescaled(self, parameters: Tensor, gains: Tensor) -> Tensor:
         """Return parameters with which the same codes give each row times its gain."""

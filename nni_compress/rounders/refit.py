@@ -41,7 +41,7 @@ class RefitRounder(WeightRounder):
         damping, error = _FINE if grid.bits >= 8 else _COARSE
         ridge, cross = damping + problem.ridge(error, problem.inputs), problem.cross.float()
         energy = hessian.diagonal(dim1=1, dim2=2) * scale.square()
-        factored, kept = FactoredHessian(hessian, energy, ridge), prior != 0
+        factored, kept = FactoredHessian(hessian, energy, ridge, grid), prior != 0
         if kept.all():
             solution = prior + factored.solve(cross - prior @ hessian)
         else:
@@ -50,8 +50,7 @@ class RefitRounder(WeightRounder):
             )
         wanted = (prior.lerp(solution, _SHARE) / scale[:, None]).flatten(0, 1)
         scales = grid.scales(wanted, factored.costs() * scale.square())
-        rounded = Rounded(factored.round(wanted, scales, grid, scale), scales)
-        return _validated(rounded, weight, grid, problem)
+        return _validated(factored.round(wanted, scales, scale), weight, grid, problem)
 
 
 def _validated(refitted: Rounded, weight: Tensor, grid: Grid, problem: LayerProblem) -> Rounded:

@@ -9,9 +9,13 @@ from torch import Tensor
 
 from nni_compress.solvers.obs import BLOCK_COLUMNS
 
+# Takes some columns and their weights as corrected so far, as `[columns, groups, outputs]`. Returns
+# what their levels are multiplied by, and what is then added, in shapes that broadcast over them.
+Affine = Callable[[slice, Tensor], tuple[Tensor, Tensor]]
+
 
 def gptq_round(
-    weight: Tensor, factor: Tensor, steps: Tensor, offsets: Tensor, snap: Callable[[Tensor], Tensor]
+    weight: Tensor, factor: Tensor, affine: Affine, snap: Callable[[Tensor], Tensor], run: int
 ) -> Tensor:
     """Round the columns from the last to the first, each making up for the errors so far.
 
@@ -22,27 +26,36 @@ def gptq_round(
 
     Args:
         factor: `L`, the lower Cholesky factor of the Hessian.
-        steps: For each weight, what its level is multiplied by.
-        offsets: For each weight, what is then added.
         snap: Returns the nearest level for each number.
+        run: For so many columns at a time, `affine` is asked just before they are rounded.
 
     Returns:
         The levels.
     """
-    is_free = weight != 0
-    weight, steps, is_free = (
-        t.permute(2, 0, 1).contiguous() for t in (weight - offsets, steps, is_free)
-    )
+    weight = weight.permute(2, 0, 1).contiguous()
     factor = factor / factor.diagonal(dim1=1, dim2=2)[:, None]
-    wanted, slopes, levels = weight / steps, is_free / steps, []
-    corrections, errors = torch.zeros_like(weight), torch.empty_like(weight)
-    for stop in range(len(weight), 0, -BLOCK_COLUMNS):
-        start = max(0, stop - BLOCK_COLUMNS)
-        block = factor[:, start:stop, start:stop].permute(1, 2, 0)[..., None]
-        for index in reversed(range(start, stop)):
-            levels.append(column := snap(wanted[index].addcmul_(slopes[index], corrections[index])))
-            error = torch.addcmul(weight[index], column, steps[index], value=-1, out=errors[index])
-            corrections[start:index].addcmul_(block[index - start, : index - start], error)
-        earlier = factor[:, start:stop, :start].mT @ errors[start:stop].transpose(0, 1)
-        corrections[:start] += earlier.transpose(0, 1)
+    corrections, errors, levels = torch.zeros_like(weight), torch.empty_like(weight), []
+
+    def pass_on(done: slice, start: int) -> None:
+        moved = factor[:, done, start : done.start].mT @ errors[done].transpose(0, 1)
+        corrections[start : done.start] += moved.transpose(0, 1)
+
+    for block in _backwards(0, len(weight), BLOCK_COLUMNS):
+        for some in _backwards(block.start, block.stop, run):
+            is_free, own = weight[some] != 0, corrections[some]
+            steps, offsets = affine(some, weight[some] + is_free * own)
+            centred, steps = weight[some] - offsets, steps.expand_as(own)
+            wanted, slopes = centred / steps, is_free / steps
+            among = factor[:, some, some].permute(1, 2, 0)[..., None]
+            rows = zip(wanted, slopes, own, centred, steps, errors[some], among, strict=True)
+            for index, (x, slope, moved, w, step, error, shares) in reversed(list(enumerate(rows))):
+                levels.append(level := snap(x.addcmul_(slope, moved)))
+                torch.addcmul(w, level, step, value=-1, out=error)
+                own[:index].addcmul_(shares[:index], error)
+            pass_on(some, block.start)
+        pass_on(block, 0)
     return torch.stack(levels[::-1]).permute(1, 2, 0)
+
+
+def _backwards(start: int, stop: int, size: int) -> list[slice]:
+    return [slice(max(start, end - size), end) for end in range(stop, start, -size)]
