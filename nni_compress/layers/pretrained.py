@@ -125,3 +125,15 @@ def quietly() -> Iterator[None]:
         yield
     finally:
         logger.setLevel(level)
+
+
+def stop_tokens(model: nn.Module, tokenizer: Any) -> list[int]:
+    """Return the ids at which a language model's text ends, the tokenizer's own first."""
+    own = getattr(getattr(model, "generation_config", None), "eos_token_id", None)
+    ids = [tokenizer.eos_token_id, *(own if isinstance(own, list) else [own])]
+    return [index for index in dict.fromkeys(ids) if index is not None and index < len(tokenizer)]
+
+
+def context_of(model: Any) -> int | None:
+    """Return the most tokens that a language model takes, if its config says."""
+    return getattr(model.config.get_text_config(), "max_position_embeddings", None)

@@ -95,10 +95,11 @@ class QuantizedMatrix(WeightProxy):
     def dequantized(self) -> Tensor:
         return self.in_layout(self.smoothed(self.decoded())).to(self.dtype)
 
+    def decoded_rows(self, indices: Tensor) -> Tensor:
+        return self._decode(*(t.index_select(0, indices) for t in (self.codes, self.scales)))
+
     def rows(self, indices: Tensor) -> Tensor:
-        rows = self._decode(
-            *(t.index_select(0, indices.flatten()) for t in (self.codes, self.scales))
-        )
+        rows = self.decoded_rows(indices.flatten())
         return self.smoothed(rows).view(*indices.shape, self.inputs).to(self.dtype)
 
     def part(self, index: int, count: int) -> QuantizedMatrix:

@@ -15,13 +15,17 @@ import torch
 from torch import Tensor, nn
 
 from nni_compress.errors import ConfigError
+from nni_compress.execution.batches import device_of
 from nni_compress.execution.modes import keeping_random_state
-from nni_compress.execution.tensors import TensorRef, index_tensors
+from nni_compress.execution.tensors import TensorRef, index_tensors, join
 from nni_compress.graph.analysis import analyse
 from nni_compress.graph.groups import Group
 from nni_compress.layers.blocks import is_inside
-from nni_compress.layers.config_sizes import changed_config, shapes_of
+from nni_compress.layers.config_sizes import changed_config, shapes_of, skeleton
 from nni_compress.layers.dropped import DroppedBranch
+from nni_compress.layers.pretrained import config_of
+from nni_compress.surgery import history
+from nni_compress.surgery.edits import Edit, ResizeTensor, SetAttribute, SetConfig
 
 REMEDY = "compress it with uniform=True, or use save and load"
 
@@ -60,6 +64,26 @@ def padded(model: nn.Module, changes: dict[str, int], example: Any) -> nn.Module
     if hasattr(model, "generation_config"):
         target.generation_config = copy.deepcopy(model.generation_config)
     return target
+
+
+def padding_edits(model: nn.Module, changes: dict[str, int], example: Any) -> list[Edit]:
+    """Return edits that pad the model itself, and that `save` records. Dropped branches stay."""
+    edits: list[Edit] = [SetConfig("", *change) for change in changes.items()]
+    shapes, built = shapes_of(model), skeleton(model, changes)
+    if built is not None and shapes.items() <= shapes_of(built).items():
+        return edits
+    target = padded(model, changes, example)
+    for name, value in target.state_dict().items():
+        if shapes.get(name, value.shape) != value.shape:
+            edits.append(ResizeTensor(name, value.to(device_of(model))))
+    widened = dict(target.named_modules())
+    for path, module in model.named_modules():
+        for key, size in vars(module).items():
+            if type(size) is int and (new := vars(widened[path]).get(key, size)) != size:
+                edits.append(SetAttribute(join(path, key), new))
+        for key in history.CONFIG.of(module) if path else ():  # a layer with a config of its own
+            edits.append(SetConfig(path, key, getattr(config_of(widened[path]), key)))
+    return edits
 
 
 def _first_units(group: Group, state: dict[str, Tensor]) -> Tensor:

@@ -58,8 +58,12 @@ def best_ranges(
     stretch, cost = _line(
         levels.sub_(mean_level[..., None]), errors.sub_(mean_error[..., None]), importance
     )
-    offsets = offsets + scales * (mean_error - stretch * mean_level)
-    scale, offset = _best(cost / steps.square(), scales * (1 + stretch), offsets)
+    solved = offsets + scales * (mean_error - stretch * mean_level)
+    is_legal = solved <= 0  # otherwise the trial stays as it is
+    cost = cost.where(is_legal, torch.linalg.vecdot(errors, importance) + mean_error.square())
+    scale, offset = _best(
+        cost / steps.square(), scales * (1 + stretch * is_legal), solved.where(is_legal, offsets)
+    )
     return scale.clamp(min=0), offset.clamp(max=0)
 
 
@@ -73,7 +77,10 @@ def best_trial(
 
 
 def _line(levels: Tensor, errors: Tensor, importance: Tensor) -> tuple[Tensor, Tensor]:
-    """Return the slope of the errors over the levels, and the squared error that it leaves."""
+    """Return the slope of the errors over the levels, and the squared error that it leaves.
+
+    The errors are squared in place.
+    """
     weighted = levels * importance
     product = torch.linalg.vecdot(weighted, errors)
     slope = product / (torch.linalg.vecdot(weighted, levels) + 1e-6)

@@ -1,0 +1,1 @@
+"""Writing GGUF files, which llama.cpp runs."""
