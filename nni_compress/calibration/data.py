@@ -25,6 +25,7 @@ from nni_compress.execution.batches import (
 # Where we stop reading batches from a source that doesn't say how long it is.
 _MAX_BATCHES, _MAX_GIB = 10_000, 8
 _Batch = TypeVar("_Batch")
+VALIDATION = "the validation data"  # the source of a `Split` that has it
 
 
 @dataclass(frozen=True)
@@ -105,6 +106,11 @@ def require_batches(count: int) -> None:
         raise ConfigError("calibration gave no batches; pass at least one")
 
 
+def evenly_spaced(batches: Sequence[_Batch], most: int) -> list[_Batch]:
+    count = min(most, len(batches))
+    return [batches[index * len(batches) // count] for index in range(count)]
+
+
 def hold_out(batches: Sequence[_Batch], one_in: int = 8) -> tuple[list[_Batch], list[_Batch]]:
     """Return the batches to fit on, and those to judge on. A few must serve for both."""
     if len(batches) < one_in // 2:
@@ -137,7 +143,7 @@ def split_data(
         with inside("validation"):
             held_out = Calibration(validation, forward, dummy_input=example).in_memory()
             require_batches(len(list(held_out.batches)))
-        return Split(data, held_out, "the validation data")
+        return Split(data, held_out, VALIDATION)
     fitted, held = hold_out(batches := list(data.batches))
     source = source if len(fitted) == len(batches) else "held-out calibration batches"
     return Split(data.with_batches(fitted), data.with_batches(held), source)

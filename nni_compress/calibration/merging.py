@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from nni_compress.calibration.data import evenly_spaced
 from nni_compress.errors import warn
 from nni_compress.execution.batches import map_tensors, tensors_in
 from nni_compress.execution.closeness import are_close
@@ -42,7 +43,7 @@ def at_most(limit: int, batches: Sequence[Any], run: Callable[[Any], Any]) -> li
         f"can't be joined along their first axis; it uses {limit} of them, evenly spaced. Pass "
         "fewer and larger batches to use all the samples"
     )
-    return [batches[index * len(batches) // limit] for index in range(limit)]
+    return evenly_spaced(batches, limit)
 
 
 def _joined(batches: Sequence[Any]) -> Any:

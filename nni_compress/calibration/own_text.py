@@ -1,0 +1,142 @@
+"""Calibration text that a language model writes itself.
+
+A refit fits whatever text it is given, and loses its gain on other kinds. Text that is sampled from
+the model, from varied prompts, is like all that the model was trained on.
+"""
+
+from __future__ import annotations
+
+import itertools
+import tomllib
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from importlib.resources import files
+from inspect import signature
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from nni_compress.calibration.data import Split, split_data
+from nni_compress.config import values
+from nni_compress.errors import ConfigError
+from nni_compress.execution.batches import Forward, device_of
+from nni_compress.execution.modes import evaluating
+from nni_compress.layers.pretrained import context_of, is_pretrained, quietly, stop_tokens
+from nni_compress.support.extras import require
+from nni_compress.support.progress import progress
+
+WINDOWS, LENGTH, BATCH = 36, 256, 4
+_KINDS = ("prose", "code", "dialogue", "prose", "languages", "code", "prose", "dialogue")  # in turn
+
+
+def saved_tokenizer(model: nn.Module) -> Any:
+    """Return the tokenizer from where the model was loaded, if it is on disk and has its size."""
+    if not is_pretrained(model) or not (source := model.name_or_path):
+        return None
+    library = require("transformers", extra="transformers", purpose="a tokenizer")
+    with suppress(Exception), quietly():  # the library has many ways to say that there is none
+        tokenizer = library.AutoTokenizer.from_pretrained(source, local_files_only=True)
+        rows = model.get_input_embeddings().weight.shape[0]  # type: ignore[operator]
+        return tokenizer if 0.9 * rows < tokenizer.vocab_size <= rows else None
+    return None
+
+
+def own_windows(asked: int | None, tokenizer: Any, calibration: Any) -> int:
+    """Return how many windows the model is to write, given the arguments of an entry point."""
+    if tokenizer is not None and not hasattr(tokenizer, "apply_chat_template"):
+        raise ConfigError(f"tokenizer is {tokenizer!r:.60}, but must be one of transformers")
+    if asked is None:
+        return 0 if tokenizer is None else WINDOWS if calibration is None else WINDOWS // 2
+    if values.check(asked, values.integer(0), "own_text") and tokenizer is None:
+        raise ConfigError("own_text needs the model's tokenizer; pass that as tokenizer")
+    return asked
+
+
+def split_with_own_text(
+    model: nn.Module,
+    tokenizer: Any,
+    windows: int,
+    example: Any,
+    calibration: Iterable[Any] | None,
+    validation: Iterable[Any] | None,
+    forward: Forward | None,
+) -> Split:
+    """Do as `split_data` does. The fidelity is measured on the user's own text, if there is any."""
+    data = split_data(example, calibration, validation, forward)
+    if not windows:
+        return data
+    if not (is_pretrained(model) and model.can_generate()) or model.config.is_encoder_decoder:  # type: ignore[operator, union-attr]
+        raise ConfigError(
+            f"a {type(model).__name__} can't write its own calibration text, as a causal language "
+            "model of transformers can; leave tokenizer out"
+        )
+    given = list(data.fitted.batches)
+    own = [_like(given[0], ids) for ids in write_windows(model, tokenizer, windows).split(BATCH)]
+    if calibration is None:
+        data = split_data(example, own, validation, forward)
+        return data._replace(source=data.source.replace("calibration batches", "text of its own"))
+    mixed = [b for pair in itertools.zip_longest(own, given) for b in pair if b is not None]
+    return data._replace(fitted=data.fitted.with_batches(mixed))
+
+
+def _like(batch: Any, ids: Tensor) -> Any:
+    """Return token ids in the form of the user's batch, so that the user's `forward` takes them."""
+    if isinstance(batch, Mapping):
+        filled = {"attention_mask": torch.ones_like(ids), "labels": ids}
+        rest = {k: filled.get(k, v) for k, v in batch.items() if k in filled or type(v) is bool}
+        return {"input_ids": ids, **rest}
+    return [_like(each, ids) for each in batch] if isinstance(batch, tuple | list) else ids
+
+
+@torch.no_grad()
+def write_windows(
+    model: nn.Module, tokenizer: Any, count: int = WINDOWS, length: int = LENGTH, seed: int = 0
+) -> Tensor:
+    """Return `[count, length]` token ids, or shorter rows if the model's context is.
+
+    Each row begins with a prompt. Where the model ends its text, the next prompt follows, so there
+    is no padding.
+    """
+    length = min(length, context_of(model) or length)
+    prompts, stops = _prompts(tokenizer), set(stop_tokens(model, tokenizer))
+    waiting = [deque(next(prompts)) for _ in range(count)]
+    generator, device = torch.Generator().manual_seed(seed), device_of(model)
+    columns, cache = [[row.popleft() for row in waiting]], None
+    cache_name = "cache" if "cache" in signature(model.forward).parameters else "past_key_values"
+    with evaluating(model):
+        for _ in progress(range(length - 1), "writing calibration text", "token"):
+            ids = torch.tensor(columns[-1], device=device)[:, None]
+            outputs = model(input_ids=ids, use_cache=True, **{cache_name: cache})
+            cache, column = outputs.past_key_values, []
+            drawn = _draw(outputs.logits[:, -1, : len(tokenizer)], generator)
+            for row, token in zip(waiting, drawn, strict=True):
+                if not row and token in stops:
+                    row.extend([token, *next(prompts)])
+                column.append(row.popleft() if row else token)
+            columns.append(column)
+    return torch.tensor(columns).T.contiguous()
+
+
+def _draw(logits: Tensor, generator: torch.Generator) -> list[int]:
+    """Sample one token for each row. `multinomial` would draw a random number for each logit."""
+    totals = logits.float().softmax(1).cumsum_(1)
+    shares = torch.rand(len(totals), 1, generator=generator).to(totals.device)
+    drawn = torch.searchsorted(totals, shares * totals[:, -1:]).clamp_(max=totals.shape[1] - 1)
+    return drawn.flatten().tolist()
+
+
+def _prompts(tokenizer: Any) -> Iterator[list[int]]:
+    """Yield the ids of one prompt after another, without end."""
+    texts = tomllib.loads(files(__package__).joinpath("prompts.toml").read_text(encoding="utf-8"))
+    sources = {kind: itertools.cycle(each) for kind, each in texts.items()}
+    for kind in itertools.cycle(_KINDS):
+        text = next(sources[kind])
+        if kind != "dialogue":
+            yield tokenizer.encode(text)
+        elif tokenizer.chat_template:
+            turn = [{"role": "user", "content": text}]
+            yield tokenizer.apply_chat_template(turn, add_generation_prompt=True, return_dict=False)
+        else:
+            yield tokenizer.encode(f"Question: {text}\nAnswer:")
