@@ -10,7 +10,8 @@ from torch import nn
 
 from nni_compress.blockwise.driver import BlockByBlock
 from nni_compress.blockwise.pieces import Piece
-from nni_compress.calibration.data import Calibration, Split, split_data
+from nni_compress.calibration.data import Calibration, Split
+from nni_compress.calibration.own_text import own_windows, saved_tokenizer, split_with_own_text
 from nni_compress.config import values
 from nni_compress.config.entries import ConfigList, Entry
 from nni_compress.errors import ConfigError, warn
@@ -20,17 +21,19 @@ from nni_compress.execution.modes import entry_point
 from nni_compress.execution.offloading import is_offloaded
 from nni_compress.execution.self_edits import after_own_edits
 from nni_compress.execution.sharding import refuse_sharded
+from nni_compress.execution.tensors import index_tensors
 from nni_compress.kernels.sparse.layers import as_dense
 from nni_compress.layers.obstacles import refuse_quantized
+from nni_compress.layers.weight import LayerWeight
 from nni_compress.profiling.fidelity import Fidelity, measure_fidelity
 from nni_compress.quantized.points import stop_rounding
 from nni_compress.quantized.swapping import make_quantized, with_floats
 from nni_compress.quantizers.recipe import Recipe
 from nni_compress.quantizers.report import QuantizeReport, WeightChoice, build_report, choices_of
 from nni_compress.quantizers.safeguards import Outcome, check_static_ranges
-from nni_compress.quantizers.targets import BITS, GROUP_SIZE, check_config, find_targets
+from nni_compress.quantizers.targets import BITS, GROUP_SIZE, Target, check_config
 from nni_compress.rounders.base import WeightRounder, find_rounder
-from nni_compress.runtimes import find_runtime
+from nni_compress.runtimes import Runtime, find_runtime
 from nni_compress.support.files import PathLike
 from nni_compress.surgery import probes
 from nni_compress.surgery.edits import Surgery, weight_folds
@@ -57,13 +60,16 @@ def quantize(
     folder: PathLike | None = None,
     runtime: str = "torch",
     format: str | None = None,
+    tokenizer: Any = None,
+    own_text: int | None = None,
 ) -> Result[_Model, QuantizeReport]:
     """Return a copy of the model that holds integers and computes with them, and a report.
 
     Args:
         dummy_input: An input of the size that you will use, on which the result is timed.
         calibration: Unlabelled batches, as for `Pruner.compress`, with a few hundred samples.
-        bits: Of the weights: 8 or 4. Embeddings, and the heads of language models, keep 8.
+        bits: Of the weights: 8 or 4, and for llama.cpp also 6, 5, 3 and 2. Embeddings, and the
+            heads of language models, keep more.
         group_size: The number of inputs that share a scale. By default that is all of an output's
             at 8 bits, and 64 at 4 bits. Where it doesn't divide the width, a smaller one is used.
         activations: "dynamic" rounds each token or image to bytes in its own range, "static" in
@@ -79,9 +85,13 @@ def quantize(
             eight of the calibration batches is held out for that.
         folder: Where to write each block when it is finished, for a model that doesn't fit in
             memory. The result reads its blocks from there, and a second call resumes there.
-        runtime: Where the result will run: "torch" or "onnxruntime". It decides which formats and
-            which kinds of activations pay.
-        format: The weights' format by name, in place of `bits`: "int8" or "int4".
+        runtime: Where the result will run: "torch", "onnxruntime" or "llama.cpp". It decides which
+            formats and which kinds of activations pay.
+        format: The weights' format by name, in place of `bits`: "int8", "int4", or one of GGUF's,
+            such as "q4_k".
+        tokenizer: With it a language model writes calibration text of its own, which is added to
+            any `calibration`. For llama.cpp, the default is the one that was saved with the model.
+        own_text: How many windows of 256 tokens it writes: by default 36, or 18 beside other data.
 
     Examples:
         >>> model = nn.Sequential(nn.Linear(64, 256), nn.ReLU(), nn.Linear(256, 10))
@@ -94,36 +104,62 @@ def quantize(
     if activations is not None:
         values.check(activations, values.one_of(ACTIVATIONS), "activations")
     entries, deployed_on = check_config(config_list), find_runtime(runtime)
-    kind = deployed_on.find_format(bits, format)
-    if format is not None and bits not in (8, kind.bits):
+    formats = deployed_on.find_formats(bits, format)
+    if format is not None and bits not in (8, formats[0].bits):
         raise ConfigError(f"format={format!r} and bits={bits} contradict each other; give one")
-    if is_our_choice := algorithm == "auto":
-        algorithm = "nearest" if calibration is None else "refit"
-    rounder = find_rounder(algorithm)
-    name = algorithm if isinstance(algorithm, str) else type(rounder).__name__
-    needs = _needs_for_data(activations, entries, name if rounder.statistics else None)
-    if needs and calibration is None:
+    rounder = find_rounder("refit" if algorithm == "auto" else algorithm)
+    dense = prepare(model, deployed_on, tokenizer := tokenizer_for(model, deployed_on, tokenizer))
+    check_dummy_input(dummy_input)
+    windows = own_windows(own_text, tokenizer, calibration) if rounder.statistics else 0
+    has_data = calibration is not None or windows > 0
+    if algorithm == "auto" and not has_data:
+        rounder = find_rounder("nearest")
+    recipe = Recipe(deployed_on, formats, group_size, activations, rounder, has_data)
+    _check_activations(recipe, entries)
+    needs = _needs_for_data(
+        activations, entries, _name_of(algorithm) if rounder.statistics else None
+    )
+    if needs and not has_data:
         raise ConfigError(
             f"{needs[0]} needs calibration data; pass a few hundred unlabelled samples"
         )
-    dense: _Model = as_dense(unwrap(model))  # type: ignore[assignment]
+    example = probes.with_noise(dummy_input)
+    data = split_with_own_text(dense, tokenizer, windows, example, calibration, validation, forward)
+    result = apply_recipe(dense, dummy_input, data, recipe, entries, folder, _name_of(algorithm))
+    return cast("Result[_Model, QuantizeReport]", result)
+
+
+def tokenizer_for(model: nn.Module, runtime: Runtime, given: Any) -> Any:
+    return saved_tokenizer(unwrap(model)) if given is None and runtime.runs_text else given
+
+
+def prepare(model: nn.Module, runtime: Runtime, tokenizer: Any) -> nn.Module:
+    """Return the float model that is rounded, or raise if it can't be."""
+    dense = as_dense(unwrap(model))
     refuse_quantized(dense, "quantize")
     refuse_sharded(dense, "quantize needs whole weights; load them into a plain model first")
-    check_dummy_input(dummy_input)
-    example = probes.with_noise(dummy_input)
-    data = split_data(example, calibration, validation, forward)
-    recipe = Recipe(
-        deployed_on, kind, group_size, activations, rounder, has_data=calibration is not None
-    )
+    return runtime.prepared(dense, tokenizer)
 
-    notes = []
+
+def apply_recipe(
+    dense: nn.Module,
+    dummy_input: Any,
+    data: Split,
+    recipe: Recipe,
+    entries: list[Entry],
+    folder: PathLike | None,
+    algorithm: str,
+) -> Result[nn.Module, QuantizeReport]:
+    """Do the work of `quantize`, whose arguments have been checked."""
+    example, notes, is_our_choice = data.fitted.dummy_input, [], algorithm == "auto"
+    name = ("refit" if recipe.has_data else "nearest") if is_our_choice else algorithm
     if folder is not None or is_offloaded(dense):
         twin, rows, fidelity = _by_block(dense, entries, example, data, recipe, folder)
         dummy_input = None  # a time that includes reading the disk would say nothing
     else:
         dense = after_own_edits(dense, probes.probe_of(example))
         outcome = _in_memory(dense, entries, example, data, recipe)
-        if recipe.has_data and not _needs_for_data(activations, entries, None):
+        if recipe.has_data and not _needs_for_data(recipe.activations, entries, None):
             plain = _plainly(dense, entries, example, data, recipe) if is_our_choice else outcome
             check_static_ranges(outcome, plain, dense, data)
             if plain is not outcome and not outcome.is_no_worse_than(plain):
@@ -132,10 +168,24 @@ def quantize(
         twin, rows, fidelity = outcome.model, choices_of(outcome.targets), outcome.fidelity
         unshare(twin)
     if fidelity.is_damaged:
-        advice = _advice(rows, "refit" if is_our_choice else name, recipe.has_data)
+        advice = _advice(rows, "refit" if is_our_choice else name, recipe)
         warn(f"the quantised model is badly damaged: it has {fidelity}. {advice}")
-    report = build_report(twin, dense, rows, name, dummy_input, fidelity, notes)
-    return Result(cast(_Model, twin), report)
+    timed = None if recipe.runtime.runs_text else dummy_input
+    return Result(twin, build_report(twin, dense, rows, name, timed, fidelity, notes))
+
+
+def _name_of(algorithm: Any) -> str:
+    return algorithm if isinstance(algorithm, str) else type(find_rounder(algorithm)).__name__
+
+
+def _check_activations(recipe: Recipe, entries: list[Entry]) -> None:
+    is_asked = recipe.activations not in ("auto", None)
+    is_asked |= any(len(entry.get("quant_types", ())) > 1 for entry in entries)
+    if is_asked and recipe.runtime.runs_text:
+        raise ConfigError(
+            f"{recipe.runtime.name} rounds activations by itself; leave out activations and "
+            "quant_types"
+        )
 
 
 def _in_memory(
@@ -155,13 +205,16 @@ def _plainly(
     return _in_memory(dense, entries, example, data, recipe)
 
 
-def _advice(rows: list[WeightChoice], algorithm: str, has_data: bool) -> str:
+def _advice(rows: list[WeightChoice], algorithm: str, recipe: Recipe) -> str:
     """Name the remedies that this call hasn't used yet."""
+    has_data = recipe.has_data
     remedies = {
         "pass calibration data": not has_data,
         'use algorithm="refit"': has_data and algorithm != "refit",
         "give it more calibration data": has_data and algorithm == "refit",
-        "use eight bits": any(row.bits < 8 for row in rows),
+        "use more bits" if recipe.runtime.runs_text else "use eight bits": any(
+            row.bits < 8 for row in rows
+        ),
         "pass activations=None": any(row.activations for row in rows),
         "exclude the layers that sensitivity(bits=True) finds sensitive": True,
     }
@@ -179,13 +232,15 @@ def _by_block(
     folder: PathLike | None,
 ) -> tuple[nn.Module, list[WeightChoice], Fidelity]:
     blocks = BlockByBlock(dense, example, data)
-    selected = {t.layer.tensor_fqn: t.layer.config for t in find_targets(blocks.hollow, entries)}
+    targets = recipe.targets(blocks.hollow, entries)
+    selected = {target.layer.tensor_fqn: target.layer.config for target in targets}
+    heads = recipe.heads(dense, [_in_model(dense, t) for t in targets if t.is_table], data.fitted)
 
     def compress(piece: Piece) -> tuple[nn.Module, list[dict[str, Any]]]:
         if not (own := piece.entries(selected)):
             return piece.model, []
         model, targets = recipe.apply(
-            piece.model, own, piece.example, piece.calibration, may_copy=piece.is_block
+            piece.model, own, piece.example, piece.calibration, may_copy=piece.is_block, heads=heads
         )
         return model, list(map(asdict, choices_of(targets)))
 
@@ -193,6 +248,13 @@ def _by_block(
         compress, folder, recipe.settings() | {"config_list": entries}
     )
     return make_quantized(model, {}), [WeightChoice(**row) for row in rows], fidelity
+
+
+def _in_model(model: nn.Module, target: Target) -> Target:
+    """Return a target with its layer from another copy of the model."""
+    tensors, name = index_tensors(model), target.layer.tensor_fqn
+    (place,) = (each for each in tensors[name].places if each.name == name)
+    return replace(target, layer=LayerWeight.of(place, target.layer.layout, tensors, {}))
 
 
 def _needs_for_data(

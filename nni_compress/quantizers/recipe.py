@@ -18,7 +18,7 @@ from nni_compress.quantizers.choice import choose_activations
 from nni_compress.quantizers.conversion import convert
 from nni_compress.quantizers.folding import fold_norms
 from nni_compress.quantizers.ranges import STATISTICS
-from nni_compress.quantizers.rounding import round_weights
+from nni_compress.quantizers.rounding import Heads, measure_heads, round_weights
 from nni_compress.quantizers.targets import Target, check_finite, find_targets
 from nni_compress.rounders.base import WeightRounder
 from nni_compress.runtimes import Runtime
@@ -31,15 +31,22 @@ class Recipe:
     """The arguments of `quantize` that hold for all layers.
 
     Attributes:
+        formats: Each layer gets the first that fits it.
         has_data: Whether there is calibration data, and not just `dummy_input` in its place.
     """
 
     runtime: Runtime
-    format: type[Format]
+    formats: Sequence[type[Format]]
     group_size: int | None
     activations: str | None
     rounder: WeightRounder
     has_data: bool
+
+    def targets(self, model: nn.Module, entries: list[Entry]) -> list[Target]:
+        return find_targets(model, entries, self.formats, self.group_size, self.runtime)
+
+    def heads(self, dense: nn.Module, targets: Sequence[Target], data: Calibration) -> Heads:
+        return measure_heads(dense, targets, data) if self.rounder.statistics else {}
 
     def apply(
         self,
@@ -49,15 +56,21 @@ class Recipe:
         data: Calibration,
         *,
         may_copy: bool = True,
+        heads: Heads | None = None,
     ) -> tuple[nn.Module, Sequence[Target]]:
-        """Quantise a `structural_copy` in place, or a copy of it in which norms are folded."""
+        """Quantise a `structural_copy` in place, or a copy of it in which norms are folded.
+
+        Args:
+            heads: They must be given if the model is only a piece of one.
+        """
         checks = [probes.probe_of(example), probes.probe_of_batch(data, next(iter(data.batches)))]
-        check_finite(targets := find_targets(model, entries))
+        check_finite(targets := self.targets(model, entries))
         if may_copy:
             model, _ = fold_norms(model, targets, checks)
-        targets = find_targets(model, entries, self.format, self.group_size, self.runtime)
+        targets = self.targets(model, entries)
+        heads = self.heads(model, self.targets(model, entries), data) if heads is None else heads
         flow = Flow(model, checks[0])
-        usual = self.format(self.group_size or self.format.default_group_size)
+        usual = self.formats[0](self.group_size or self.formats[0].default_group_size)
         # If all other layers take floats, rounding only the head's input would save little time.
         is_grouped = self.activations == "auto" and not self.runtime.takes_bytes(usual)
         for target in targets:
@@ -68,7 +81,7 @@ class Recipe:
                 calibrate(model, layers, STATISTICS, data, must_reach=False)
             choose_activations(model, targets, self.activations, flow, data, has_data=self.has_data)
         rounding = partial(
-            round_weights, model, targets, self.rounder, data if self.has_data else None
+            round_weights, model, targets, self.rounder, data if self.has_data else None, heads
         )
         convert(model, targets, rounding, flow, checks)
         return model, targets
@@ -78,9 +91,10 @@ class Recipe:
         own = {
             key: getattr(self, key) for key in ("group_size", "activations", "rounder", "has_data")
         }
-        is_usual = self.runtime.name == "torch" and self.format in self.runtime.formats.values()
-        others = {} if is_usual else {"runtime": self.runtime.name, "format": self.format.name}
-        return {"bits": self.format.bits} | own | others
+        format = self.formats[0]
+        is_usual = self.runtime.name == "torch" and format in self.runtime.own_formats()
+        others = {} if is_usual else {"runtime": self.runtime.name, "format": format.name}
+        return {"bits": format.bits} | own | others
 
     def _needs_sample(self, target: Target) -> bool:
         """Tell whether a layer has activations to round, or a bias to correct."""

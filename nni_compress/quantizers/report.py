@@ -24,6 +24,7 @@ class WeightChoice:
     Attributes:
         activations: "static", "dynamic", or None if the layer computes in float.
         error: The noise from rounding its input, as a share of the signal, if that was measured.
+        format: Its name. It is empty in the reports and the folders of older releases.
     """
 
     name: str
@@ -32,6 +33,7 @@ class WeightChoice:
     activations: str | None
     error: float | None
     note: str
+    format: str = ""
 
 
 @dataclass(frozen=True, repr=False)
@@ -59,14 +61,19 @@ class QuantizeReport(Rows[WeightChoice]):
     def __repr__(self) -> str:
         rows = [
             [
-                *(row.name, str(row.bits), str(row.group_size or ""), row.activations or "float"),
+                *(
+                    row.name,
+                    row.format or f"int{row.bits}",
+                    str(row.group_size or ""),
+                    row.activations or "float",
+                ),
                 *("" if row.error is None else f"{row.error:.0e}", row.note),
             ]
             for row in self
         ]
-        header = ["layer", "bits", "group", "activations", "noise", "why"]
+        header = ["layer", "format", "group", "activations", "noise", "why"]
         lines = [
-            format_table(header, rows, "<>><><"),
+            format_table(header, rows, "<<><><"),
             f"size: {self.bytes_after:,} bytes, {self.bytes_before / self.bytes_after:.2f} times "
             f"smaller; rounded by {self.algorithm}",
         ]
@@ -91,7 +98,9 @@ def _choice_of(target: Target) -> WeightChoice:
     if target.is_float_in_torch:
         activations, notes = None, [*notes, f"{activations} in an ONNX file"]
     label, note = target.layer.label, "; ".join(notes)
-    return WeightChoice(label, format.bits, format.group_size, activations, target.error, note)
+    return WeightChoice(
+        label, format.bits, format.group_size, activations, target.error, note, format.name
+    )
 
 
 def build_report(

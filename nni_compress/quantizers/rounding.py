@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from nni_compress.calibration.data import Calibration
+from nni_compress.calibration.collector import has_data
+from nni_compress.calibration.data import Calibration, evenly_spaced
+from nni_compress.calibration.hook_stream import calibrate
 from nni_compress.calibration.sequential import calibrate_in_order
 from nni_compress.errors import ConfigError
 from nni_compress.execution.precision import full_precision
@@ -18,9 +21,23 @@ from nni_compress.quantized.weight import QuantizedWeight
 from nni_compress.quantizers.ranges import halves_of
 from nni_compress.quantizers.targets import Target
 from nni_compress.rounders.base import Rounded, WeightRounder
+from nni_compress.rounders.head import HeadRounder
 from nni_compress.rounders.nearest import NearestRounder
 from nni_compress.support.progress import progress
 from nni_compress.support.tensor_store import TensorStore
+
+Heads = Mapping[str, dict[str, Any]]  # the statistics for the `HeadRounder`, by the weight's name
+_HEAD_BATCHES = 3
+
+
+def measure_heads(dense: nn.Module, targets: Sequence[Target], data: Calibration) -> Heads:
+    """Run the whole model for these, since a tied head is rounded before any block."""
+    layers = [target.layer for target in targets if target.is_narrow_head and target.has_room]
+    if layers:
+        some = data.with_batches(evenly_spaced(list(data.batches), _HEAD_BATCHES))
+        calibrate(dense, layers, HeadRounder.statistics, some, must_reach=False)
+    reached = (layer for layer in layers if has_data(layer.statistics, HeadRounder.statistics))
+    return {layer.tensor_fqn: layer.statistics for layer in reached}
 
 
 def round_weights(
@@ -28,12 +45,13 @@ def round_weights(
     targets: Sequence[Target],
     rounder: WeightRounder,
     calibration: Calibration | None,
+    heads: Heads,
 ) -> dict[str, QuantizedWeight]:
     """Return each target's quantised weight by name, and correct the model's biases in place.
 
     A rounder that needs statistics can't have them for a table or its head, a tied weight, a
     layer whose statistics would dwarf it, or one that the data never reaches. Those are
-    rounded to the nearest.
+    rounded to the nearest, except for the `heads`.
     """
     by_layer = {target.layer: target for target in targets}
     means = {target: _input_means(target) for target in targets} if calibration else {}
@@ -54,7 +72,8 @@ def round_weights(
     for target in progress([t for t in targets if t.layer not in solved], "rounding", "layer"):
         if rounder.statistics and target.layer.is_matrix and not target.has_room:
             target.reasons.append("rounded to the nearest, having too many inputs for each output")
-        take(target, plain)
+        target.layer.statistics = heads.get(target.layer.tensor_fqn, target.layer.statistics)
+        take(target, HeadRounder() if target.layer.tensor_fqn in heads else plain)
     if solved:
         assert calibration is not None
         own = {place.name: layer.ref for layer in solved for place in layer.ref.places}

@@ -19,6 +19,7 @@ from nni_compress.layers.adapter import adapter_for
 from nni_compress.layers.layout import Kind, StackedAxis
 from nni_compress.layers.weight import LayerWeight
 from nni_compress.number_formats.base import FORMATS, Format
+from nni_compress.number_formats.int8 import Int8
 from nni_compress.quantized.mode import Mode
 from nni_compress.quantized.weight import QuantizedWeight
 from nni_compress.rounders.grid import Grid
@@ -106,6 +107,11 @@ class Target:
         return self.layer.is_matrix and is_own and self.has_room
 
     @property
+    def is_narrow_head(self) -> bool:
+        """Whether it is a language model's head in a format that gains from the `HeadRounder`."""
+        return self.is_table and self.layer.is_matrix and not isinstance(self.format, Int8)
+
+    @property
     def has_room(self) -> bool:
         """A refit gains less in rounding than in pruning, so it is allowed less memory."""
         return has_room_for_hessian(self.layer, _SMALL_HESSIAN)
@@ -169,13 +175,13 @@ def is_for_activations(entry: Entry) -> bool:
 def find_targets(
     model: nn.Module,
     entries: list[Entry],
-    format: type[Format] | None = None,
+    formats: Sequence[type[Format]] = (),
     group_size: int | None = None,
     runtime: Runtime = RUNTIMES["torch"],
 ) -> list[Target]:
     """Return a target for each weight that is selected and can be quantised.
 
-    The format and the group size are for those whose entry has none. Tables keep eight bits.
+    The formats and the group size are for those whose entry has none. Tables get more bits.
     """
     tensors, kinds = index_tensors(model), {Kind.FILTERS, Kind.TABLE}
     base = {"op_types": ["default"]} if all(e.get("exclude") for e in entries) else None
@@ -183,25 +189,34 @@ def find_targets(
     for candidate, entry in resolve(model, tensors, entries, kinds, base).pruned:
         ref = tensors[candidate.place.name]
         found = (LayerWeight.at(p, tensors, entry) for p in ref.places if _is_supported(p))
-        uses = [use for use in found if use is not None]
+        uses = [use for use in found if use and not runtime.keeps_float(use.tensor_fqn)]
         if len(uses) < len(ref.places) or len({use.layout.outputs for use in uses}) > 1:
             continue
         layer = min(uses, key=lambda use: use.layout.kind is Kind.TABLE)
-        # Tables and their heads lose much at four bits.
         is_table = layer.module is head or any(use.layout.kind is Kind.TABLE for use in uses)
-        if format is None or is_table or entry.keys() & {"quant_bits", "format"}:
-            kind = runtime.find_format(entry.get("quant_bits", 8), entry.get("format"))
-        else:
-            kind = format
+        choices, inputs = formats, layer.shape[1:].numel()
+        if not formats or entry.keys() & {"quant_bits", "format"}:
+            choices = runtime.find_formats(entry.get("quant_bits", 8), entry.get("format"))
+        elif is_table:
+            choices = runtime.find_formats(runtime.table_bits.get(formats[0].bits, 8))
+        if (kind := next((each for each in choices if each.fits(inputs)), None)) is None:
+            continue
         default = kind.default_group_size
         asked = entry.get("group_size", (None if is_table else group_size) or default)
-        size = _fitting_group(layer.shape[1:].numel(), asked)
+        if kind.block_size and asked != default:
+            raise ConfigError(f"{kind.name} has groups of {default}; leave group_size out")
+        size = default if kind.block_size else _fitting_group(inputs, asked)
         targets.append(Target(layer, kind(size), runtime, entry.get("quant_types"), is_table))
         if size != asked and asked != default:
             targets[-1].reasons.append(f"groups of {asked} don't divide its width")
+        if kind is not (first := choices[0]):
+            targets[-1].reasons.append(
+                f"{first.name} needs a multiple of {first.block_size} inputs"
+            )
     if not targets:
         raise SelectionError(
-            "there is nothing to quantise: no linear layer, convolution or embedding is selected"
+            "there is nothing to quantise: no linear layer, convolution or embedding is selected "
+            "whose width fits the format"
         )
     return targets
 

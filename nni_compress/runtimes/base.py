@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar
 
 import torch
@@ -11,6 +10,7 @@ from torch import nn
 
 from nni_compress.config import values
 from nni_compress.errors import ConfigError, listing
+from nni_compress.formats.save import to_file
 from nni_compress.layers.weight import LayerWeight
 from nni_compress.number_formats.base import FORMATS, Format
 from nni_compress.number_formats.int4 import Int4
@@ -22,38 +22,66 @@ Timer = Callable[[], list[float]]
 RUNTIMES: dict[str, Runtime] = {}
 
 
-class Runtime(ABC):
+class Runtime:
     """Which formats and activations a program executes, and how to time it.
 
     Attributes:
-        formats: By their bits, the formats that it runs best.
+        formats: For each number of bits, the formats that it runs. Of those that fit a layer, the
+            first is the most accurate.
+        table_bits: For each number of bits, how many an embedding and its head get.
         static_is_faster: Whether a range for each token costs a linear layer time.
         skips_zeros: Whether it can run `compile_sparse`'s layers.
+        runs_text: Whether it runs only language models, and from files that hold their tokenizer.
+            It then rounds activations by itself, and we can't time it.
     """
 
     name: ClassVar[str]
-    formats: ClassVar[dict[int, type[Format]]] = {each.bits: each for each in (Int8, Int4)}
-    static_is_faster: ClassVar[bool]
+    formats: ClassVar[Mapping[int, Sequence[type[Format]]]] = {8: [Int8], 4: [Int4]}
+    table_bits: ClassVar[Mapping[int, int]] = {}
+    static_is_faster: ClassVar[bool] = False
     skips_zeros: ClassVar[bool] = False
+    runs_text: ClassVar[bool] = False
 
     def __init_subclass__(cls) -> None:
         RUNTIMES[cls.name] = cls()
 
-    def executes(self, format: type[Format]) -> bool:
-        return format in self.formats.values()
+    def own_formats(self, least_bits: int = 0) -> list[type[Format]]:
+        """Return them from the fewest bits to the most."""
+        return [
+            f for bits in sorted(self.formats) if bits >= least_bits for f in self.formats[bits]
+        ]
 
-    def find_format(self, bits: int, name: str | None) -> type[Format]:
-        """Return the format of this name, or without one, the best that has so many bits."""
+    def executes(self, format: type[Format]) -> bool:
+        return format in self.own_formats()
+
+    def find_formats(self, bits: int, name: str | None = None) -> list[type[Format]]:
+        """Return the format of this name, or else of these bits, and those to fall back on."""
         if name is None:
-            return self.formats[bits]
+            if bits not in self.formats:
+                known = " or ".join(map(str, self.formats))
+                raise ConfigError(
+                    f"{self.name} runs weights of {known} bits, and not {bits}", path=("bits",)
+                )
+            return self.own_formats(bits)
         if not self.executes(format := FORMATS.find(name)):
-            own = listing(each.name for each in self.formats.values())
+            own = listing((each.name for each in self.own_formats()), 12)
             raise ConfigError(f"{self.name} can't run {name!r}, but only {own}", path=("format",))
-        return format
+        return [format, *self.own_formats(format.bits)]
+
+    def prepared(self, model: nn.Module, tokenizer: Any) -> nn.Module:
+        """Return the model, or a copy in the shapes that it needs. Raise if it can't run it."""
+        return model
+
+    def keeps_float(self, name: str) -> bool:
+        """Tell whether it can't take the weight of this name quantised."""
+        return False
+
+    def file_size(self, model: nn.Module, tokenizer: Any = None) -> int:
+        return to_file(model).size()
 
     def takes_bytes(self, format: Format) -> bool:
         """Tell whether weights of this format are faster with inputs that are rounded to bytes."""
-        return type(format) in self.formats.values() and format.group_size is None
+        return type(format) in self.own_formats() and format.group_size is None
 
     def constraint(self, format: Format, layer: LayerWeight) -> Constraint | None:
         """Return what it asks of the codes of a layer whose inputs are rounded."""
@@ -63,11 +91,11 @@ class Runtime(ABC):
         """Tell whether a model on this device gets faster at eight bits."""
         return True
 
-    @abstractmethod
     def timing(
         self, dense: nn.Module, dummy_input: Any, seconds: float
     ) -> Callable[[nn.Module], Timer]:
         """Return a function that makes a model ready to be timed, for about so many seconds."""
+        raise ConfigError(f"we can't time {self.name}; give a budget in bytes", path=("latency",))
 
 
 def find_runtime(name: Any) -> Runtime:

@@ -18,7 +18,6 @@ from nni_compress.runtimes.pair_limit import pair_limit
 
 class Torch(Runtime):
     name = "torch"
-    static_is_faster = False
     skips_zeros = True
     constraint = staticmethod(pair_limit)
 

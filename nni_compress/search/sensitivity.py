@@ -148,7 +148,7 @@ def _rounding_curves(
 ) -> Iterator[Curve]:
     meter = ErrorMeter(model, calibration)
     for target in progress(
-        find_targets(model, check_config(config_list), Int4), "rounding", "layer"
+        find_targets(model, check_config(config_list), [Int4]), "rounding", "layer"
     ):
         layer, errors = target.layer, [0.0]
         for each in (replace(target, format=Int8()), target):

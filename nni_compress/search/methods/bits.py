@@ -50,7 +50,7 @@ class BitsDimension(SearchDimension):
 
     def axes(self) -> Iterator[tuple[TensorRef, Hashable, float]]:
         target, inputs = self.target, self.target.layer.shape[1:].numel()
-        wide = target.runtime.formats[self.size]().row_bytes(inputs)
+        wide = target.runtime.formats[self.size][0]().row_bytes(inputs)
         # A cut of four is half of the units.
         yield target.layer.ref, self.unit, 2 * (1 - target.format.row_bytes(inputs) / wide)
 
@@ -103,7 +103,7 @@ class Bits(Method):
         data = work.calibration or data.with_batches(list(data.batches)[:1])
         rounder = RefitRounder() if work.calibration else NearestRounder()
         runtime = find_runtime(self.subject.goal.runtime)
-        recipe = Recipe(runtime, runtime.formats[8], None, "auto", rounder, has_data=True)
+        recipe = Recipe(runtime, runtime.find_formats(8), None, "auto", rounder, has_data=True)
         example = with_noise(self.subject.dummy_input)
         work.model, _ = recipe.apply(work.model.eval(), entries, example, data)
         return True
