@@ -7,6 +7,7 @@ models on disk, and the search, whose trials begin at the first block that they 
 
 from __future__ import annotations
 
+import copy
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack, suppress
@@ -20,7 +21,7 @@ import torch
 from torch import Tensor, nn
 
 from nni_compress.errors import ConfigError
-from nni_compress.execution.batches import private_copy
+from nni_compress.execution.batches import private_copy, tensors_in
 from nni_compress.execution.closeness import are_close
 from nni_compress.execution.watching import hooked
 from nni_compress.layers.blocks import outermost_stacks
@@ -58,18 +59,19 @@ class Replay:
     outputs: dict[str, Any] = field(default_factory=dict)
 
     def finish(self, stop: str | None = None) -> Any:
-        """Return the model's outputs."""
-        token = _replay.set((private_copy(self.outputs), stop))
+        """Return the model's outputs. The model gets copies, through which gradients pass."""
+        copies = {id(tensor): tensor.clone() for tensor in tensors_in(self.outputs)}
+        token = _replay.set((copy.deepcopy(self.outputs, copies), stop))
         try:
             return self.run(self.model)
         finally:
             _replay.reset(token)
 
-    @torch.no_grad()
-    def arguments(self, block: str) -> Arguments:
+    def arguments(self, block: str, *, with_gradients: bool = False) -> Arguments:
         """Return what a block is called with."""
         try:
-            self.finish(block)
+            with torch.set_grad_enabled(with_gradients):
+                self.finish(block)
         except _ArrivedError as arrival:
             return arrival.args
         raise ConfigError(f"a batch never reaches {block!r}, so the model can't go block by block")

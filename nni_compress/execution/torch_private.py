@@ -63,6 +63,11 @@ def version_of(tensor: Tensor) -> int:
     return tensor._version
 
 
+def base_of(tensor: Any) -> Any:
+    """Return the tensor that a view was taken of, or else the tensor itself."""
+    return tensor if getattr(tensor, "_base", None) is None else tensor._base
+
+
 def stored_values(tensor: Tensor) -> Tensor:
     """Return a dense tensor itself, or the values of a sparse one, which needn't be coalesced."""
     return tensor._values() if tensor.is_sparse else tensor

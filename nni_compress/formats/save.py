@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from nni_compress.errors import ConfigError, listing
 from nni_compress.execution.models import unwrap
+from nni_compress.execution.offloading import is_offloaded
 from nni_compress.execution.self_edits import edit_flags
 from nni_compress.execution.sharding import refuse_sharded
 from nni_compress.execution.tensors import TensorRef, index_tensors, join
@@ -35,6 +36,13 @@ def save(model: nn.Module, path: PathLike) -> None:
         >>> nc.save(nn.Linear(8, 4), "model.safetensors")
     """
     to_file(model).write(path)
+
+
+def dense_size(model: nn.Module) -> int:
+    """Return the size of which a budget in bytes is a share."""
+    if is_offloaded(model):
+        return sum(parameter.nbytes for parameter in model.parameters())
+    return to_file(model).size()
 
 
 def to_file(model: nn.Module) -> ModelFile:

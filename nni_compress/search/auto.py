@@ -3,31 +3,41 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from dataclasses import replace
+from functools import partial
 from typing import Any, TypeVar, cast
 
 from torch import nn
 
-from nni_compress.calibration.data import Calibration, split_data
+from nni_compress.calibration.data import VALIDATION, Calibration, Split
+from nni_compress.calibration.own_text import own_windows, split_with_own_text
 from nni_compress.config import values
 from nni_compress.config.entries import ConfigList
 from nni_compress.errors import ConfigError, listing, warn
 from nni_compress.execution.batches import Forward
 from nni_compress.execution.models import unwrap
 from nni_compress.execution.modes import entry_point
+from nni_compress.execution.offloading import is_offloaded
 from nni_compress.execution.self_edits import after_own_edits
 from nni_compress.formats.onnx.verify import require_onnx
 from nni_compress.formats.quantized import placeholder
+from nni_compress.formats.save import dense_size
 from nni_compress.layers.obstacles import refuse_quantized
 from nni_compress.profiling.unhandled import unhandled_weights
 from nni_compress.quantized.swapping import with_floats
+from nni_compress.quantizers.quantize import prepare, tokenizer_for
+from nni_compress.quantizers.targets import check_config
+from nni_compress.runtimes import find_runtime
 from nni_compress.search.budgeting.candidates import CandidateBuilder
 from nni_compress.search.budgeting.feedback import within_budgets
 from nni_compress.search.budgeting.quality import Evaluator, score, smallest_within
+from nni_compress.search.filling.fill import Filling
 from nni_compress.search.findings import HeldOut, build_report, first_pruning
-from nni_compress.search.goal import KEYS, Goal, check_goal
+from nni_compress.search.goal import KEYS, Goal, Shares, check_goal
 from nni_compress.search.methods.base import Subject
 from nni_compress.search.methods.uniform import require_config
 from nni_compress.search.report import AutoResult
+from nni_compress.support.files import PathLike
 from nni_compress.surgery.edits import Surgery, weight_folds
 from nni_compress.surgery.pretrained_config import unexpressed_parts
 from nni_compress.surgery.probes import probe_of
@@ -35,6 +45,8 @@ from nni_compress.surgery.probes import probe_of
 _Model = TypeVar("_Model", bound=nn.Module)
 # With distillation, the most batches that the refits take, and that measure the fidelity.
 _FITTED_BATCHES = 16
+# The batches to refit on, those to train on, and any to measure the fidelity on.
+_Divided = tuple[Calibration, Calibration, HeldOut | None]
 _UNTRAINED = ("bits", "weights", "1x4 blocks")  # these are cut after the distillation
 
 
@@ -42,7 +54,7 @@ _UNTRAINED = ("bits", "weights", "1x4 blocks")  # these are cut after the distil
 def auto_compress(
     model: _Model,
     dummy_input: Any,
-    calibration: Iterable[Any],
+    calibration: Iterable[Any] | None = None,
     *,
     macs: float | None = None,
     params: float | None = None,
@@ -57,10 +69,13 @@ def auto_compress(
     uniform: bool = False,
     validation: Iterable[Any] | None = None,
     methods: str | Iterable[str] | None = None,
-    bytes: float | None = None,
+    bytes: float | str | None = None,
     runtime: str = "torch",
     minimize: str = "params",
     distill_steps: int = 0,
+    tokenizer: Any = None,
+    own_text: int | None = None,
+    folder: PathLike | None = None,
 ) -> AutoResult[_Model]:
     """Return a compressed copy of the model that meets a budget, without labels.
 
@@ -87,16 +102,20 @@ def auto_compress(
         validation: Unlabelled batches on which `report.fidelity` is measured. Without them, some
             of the calibration batches serve for that.
         methods: Any of "width", "depth", "sparsity" and "quantize", or "all". By default it is
-            "sparsity" for `nonzeros`, and otherwise "width".
-        bytes: A budget for the size of the file that `save` writes.
-        runtime: Where latency is measured: in "torch", or in "onnxruntime".
+            "sparsity" for `nonzeros`, "quantize" for llama.cpp's `bytes`, and otherwise "width".
+        bytes: A budget for the size of the file that `save` writes, or for llama.cpp `export_gguf`.
+            It may also be a size, such as "90MB".
+        runtime: Where the result will run: "torch", "onnxruntime" or "llama.cpp".
         minimize: What `max_drop` makes smallest: "params", "bytes", "macs" or "latency".
         distill_steps: For so many batches, a model that lost channels or blocks then learns from
             the dense one. Give it thousands of samples for that; the refits use 16 of the batches.
+        tokenizer: As for `quantize`. With it, a language model needs no `calibration`.
+        own_text: As for `quantize`.
+        folder: As for `quantize`, and only for llama.cpp, for which the model may be offloaded.
 
     Returns:
         A result with `model` and `report`. If the only method is "width" or "sparsity", its
-        `config_list` reproduces the model.
+        `config_list` reproduces the model. For llama.cpp, that has each weight's format.
 
     Examples:
         >>> model = nn.Sequential(nn.Linear(8, 64), nn.ReLU(), nn.Linear(64, 2))
@@ -112,13 +131,73 @@ def auto_compress(
         raise ConfigError(
             f"evaluator is {evaluator!r:.60}, but must be a function from a model to its score"
         )
-    refuse_quantized(unwrap(model), "the search")
+    refuse_quantized(model := unwrap(model), "the search")  # type: ignore[assignment]
     if runtime == "onnxruntime":
         require_onnx()
-    fitted, samples, held_out = _divide(goal, dummy_input, calibration, validation, forward)
-    dense = after_own_edits(unwrap(model), probe_of(dummy_input))
+    if folder is not None and not goal.fills:
+        raise ConfigError('folder is only for quantising with runtime="llama.cpp"')
+    deployed_on = find_runtime(goal.runtime)
+    tokenizer = tokenizer_for(model, deployed_on, tokenizer)
+    ready = prepare(model, deployed_on, tokenizer) if deployed_on.runs_text else model
+    windows = own_windows(own_text, tokenizer, calibration)
+    if calibration is None and not windows:
+        raise ConfigError(
+            "calibration is missing; pass a few hundred unlabelled samples, or for a language "
+            "model its tokenizer, so that it writes its own"
+        )
+    whole = dense_size(model) if goal.fills or goal.size is not None else 0
+    if goal.size is not None:
+        goal = replace(goal, budgets={**goal.budgets, "bytes": goal.size / whole})
+    read = partial(
+        split_with_own_text,
+        ready,
+        tokenizer,
+        windows,
+        dummy_input,
+        calibration,
+        validation,
+        forward,
+    )
+    search = partial(_search, model, dummy_input, config_list)
+    if goal.fills:
+        cutting = replace(goal, methods=[name for name in goal.methods if name != "quantize"])
+
+        def prune(budgets: Shares, data: Split) -> AutoResult[nn.Module]:
+            return search(replace(cutting, budgets=budgets), _divide(cutting, data))
+
+        entries = [] if cutting.methods else check_config(config_list)
+        filling = Filling(ready, whole, dummy_input, deployed_on, tokenizer, entries, folder)
+        result = filling.run(goal.budgets, read, prune if cutting.methods else None)
+        if evaluator is not None:
+            pairs = {"dense": model, "compressed": result.model}.items()
+            scores = {name: score(evaluator, each, f"the {name} model") for name, each in pairs}
+            result = replace(result, report=replace(result.report, scores=scores))
+    elif goal.is_plain and validation is None and not windows:
+        data = Calibration(cast(Any, calibration), forward, dummy_input=dummy_input).in_memory()
+        result = search(goal, (data, data, None), evaluator, higher_is_better)
+    else:
+        result = search(goal, _divide(goal, read()), evaluator, higher_is_better)
+    return cast("AutoResult[_Model]", result)
+
+
+def _search(
+    model: nn.Module,
+    dummy_input: Any,
+    config_list: ConfigList | None,
+    goal: Goal,
+    data: _Divided,
+    evaluator: Evaluator | None = None,
+    higher_is_better: bool = True,
+) -> AutoResult[nn.Module]:
+    if is_offloaded(model):
+        raise ConfigError(
+            "the search prunes only a model that is in memory; for an offloaded one, use "
+            "prune_by_block and quantize"
+        )
+    (fitted, samples, held_out), max_drop = data, goal.max_drop
+    dense = after_own_edits(model, probe_of(dummy_input))
     dense = Surgery(weight_folds(dense)).on_copy(dense)
-    if uniform:
+    if goal.uniform:
         require_config(dense)
     scores = {"dense": score(evaluator, dense, "the dense model")} if evaluator else {}
 
@@ -133,7 +212,7 @@ def auto_compress(
         best = within_budgets(builder, goal.budgets)
         if evaluator is not None:
             scores["compressed"] = score(evaluator, best.model, "the compressed model")
-    if uniform and unexpressed_parts(with_floats(best.model, placeholder)):
+    if goal.uniform and unexpressed_parts(with_floats(best.model, placeholder)):
         raise ConfigError("the config can't express the shapes that were found; leave uniform out")
     report = build_report(builder, best, scores, held_out)
     if report.fidelity is not None and report.fidelity.is_damaged and max_drop is None:
@@ -143,24 +222,14 @@ def auto_compress(
         warn(f"the compressed model is badly damaged: it has {report.fidelity}. {advice}")
     pruning = first_pruning(builder)
     entries = pruning.config_list(best.cuts) if pruning else []
-    return AutoResult(cast(_Model, best.model), report, entries)
+    return AutoResult(best.model, report, entries)
 
 
-def _divide(
-    goal: Goal,
-    dummy_input: Any,
-    calibration: Iterable[Any],
-    validation: Iterable[Any] | None,
-    forward: Forward | None,
-) -> tuple[Calibration, Calibration, HeldOut | None]:
-    """Return the batches to refit on, those to train on, and any to measure the fidelity on."""
-    data = Calibration(calibration, forward, dummy_input=dummy_input).in_memory()
-    if goal.is_plain and validation is None:
-        return data, data, None
-    samples, held_out, source = split_data(dummy_input, data.batches, validation, forward)
+def _divide(goal: Goal, data: Split) -> _Divided:
+    samples, held_out, source = data
     if not goal.distill_steps:
         return samples, samples, (held_out, source)
-    return _some(samples), samples, (_some(held_out) if validation is None else held_out, source)
+    return _some(samples), samples, (held_out if source == VALIDATION else _some(held_out), source)
 
 
 def _some(data: Calibration) -> Calibration:

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from nni_compress.config import values
 from nni_compress.errors import ConfigError
+from nni_compress.formats.gguf.widths import SMALLEST_BLOCK
 from nni_compress.runtimes import RUNTIMES
 
 KINDS = ("macs", "params", "nonzeros", "latency", "bytes")
@@ -20,6 +22,7 @@ _OPTIONS = {
     "minimize": (values.one_of(["params", "bytes", "macs", "latency"]), "params"),
     "distill_steps": (values.integer(0), 0),
 }
+_SIZE = re.compile(r"(?P<number>\d+\.?\d*) *(?P<prefix>[KMG]?)(?P<binary>i?)B", re.IGNORECASE)
 KEYS = (*KINDS, *_OPTIONS, "methods")
 
 # For each kind of cost, such as "macs", a fraction of the dense model's cost.
@@ -38,6 +41,12 @@ class Goal:
     minimize: str
     distill_steps: int
     methods: Sequence[str]
+    size: float | None = None  # the budget for bytes, if it wasn't given as a share
+
+    @property
+    def fills(self) -> bool:
+        """Whether it chooses among a runtime's many formats, after any pruning."""
+        return RUNTIMES[self.runtime].runs_text and "quantize" in self.methods
 
     @property
     def kinds(self) -> list[str]:
@@ -53,6 +62,8 @@ class Goal:
 def check_goal(asked: Mapping[str, Any]) -> Goal:
     """Validate some of `KEYS`. One that is missing or None has its default."""
     given = {key: value for key, value in asked.items() if value is not None}
+    size = _size(given.get("bytes"))
+    given |= {} if size is None else {"bytes": 1.0}  # until the dense model's size is known
     budgets = {k: values.check(given[k], values.SHARE, k) for k in KINDS if k in given}
     options: dict[str, Any] = {
         key: values.check(given[key], schema, key) if key in given else default
@@ -73,7 +84,18 @@ def check_goal(asked: Mapping[str, Any]) -> Goal:
         )
     if budgets and options["minimize"] != "params":
         raise ConfigError("minimize goes with max_drop, and not with a budget", path=("minimize",))
-    methods = _check_methods(given.get("methods", "sparsity" if "nonzeros" in budgets else "width"))
+    usual = ["sparsity" if "nonzeros" in budgets else "width"]
+    if is_for_text := RUNTIMES[options["runtime"]].runs_text:
+        for key in given.keys() & {"latency", "nonzeros", "max_drop"}:
+            raise ConfigError(
+                f"{key} doesn't go with runtime={options['runtime']!r}, which we can't time, and "
+                "which stores every zero; give bytes, params or macs",
+                path=(key,),
+            )
+        usual = ["quantize" if kind == "bytes" else "width" for kind in budgets]
+        options |= {"uniform": True, "round_to": options["round_to"] or SMALLEST_BLOCK}
+    methods = _check_methods(given.get("methods", usual))
+    methods = [name for name in methods if not (is_for_text and name == "sparsity")]
     if "nonzeros" in budgets:
         conflicts = [key for key in (*budgets, "round_to") if key in given and key != "nonzeros"]
         if conflicts:
@@ -83,7 +105,22 @@ def check_goal(asked: Mapping[str, Any]) -> Goal:
                 f"which changes no width; leave one out, or call auto_compress for {other} first",
                 path=("nonzeros",),
             )
-    return Goal(budgets, methods=methods, **options)
+    return Goal(budgets, methods=methods, size=size, **options)
+
+
+def _size(given: Any) -> float | None:
+    """Return the bytes in a text such as "90MB" or "1.5 GiB", and None for any other value."""
+    found = _SIZE.fullmatch(given.strip()) if isinstance(given, str) else None
+    if found is None:
+        if isinstance(given, str):
+            raise ConfigError(
+                f"'bytes' is {given!r:.40}, but must be a share such as 0.2, or a size such "
+                "as '90MB'",
+                path=("bytes",),
+            )
+        return None
+    base = 1024 if found["binary"] else 1000
+    return float(float(found["number"]) * base ** " KMG".index(found["prefix"].upper() or " "))
 
 
 def _check_methods(given: Any) -> list[str]:

@@ -13,7 +13,7 @@ from typing import Any
 from torch import nn
 
 from nni_compress.formats.quantized import placeholder
-from nni_compress.formats.save import to_file
+from nni_compress.formats.save import dense_size
 from nni_compress.profiling.macs import count_macs
 from nni_compress.profiling.profile import count_nonzeros, each_parameter
 from nni_compress.quantized.swapping import with_floats
@@ -46,7 +46,9 @@ class CostMeter:
         return self._total(model, kind) / max(1, self._totals[kind])
 
     def _total(self, model: nn.Module, kind: str) -> int:
-        return to_file(model).size() if kind == "bytes" else self.by_module(model, kind).total()
+        if kind != "bytes":
+            return self.by_module(model, kind).total()
+        return dense_size(model) if model is self._dense else self._runtime.file_size(model)
 
     def by_module(self, model: nn.Module, kind: str) -> Counter[str]:
         """Return the cost of each module, by name. For latency, MACs are used as a proxy."""

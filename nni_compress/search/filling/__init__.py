@@ -1,0 +1,1 @@
+"""Filling a size with a language model, by choosing a format for each of its weights."""

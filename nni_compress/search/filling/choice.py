@@ -1,0 +1,156 @@
+"""Choosing the formats with which a file has the least estimated divergence for its size."""
+
+from __future__ import annotations
+
+import glob
+import math
+from collections.abc import Mapping, Sequence
+from functools import cache, partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import nn
+
+from nni_compress.blockwise.shell import Shell
+from nni_compress.calibration.data import Calibration, evenly_spaced
+from nni_compress.config.entries import Entry
+from nni_compress.errors import ConfigError
+from nni_compress.execution.batches import device_of
+from nni_compress.execution.models import structural_copy
+from nni_compress.execution.offloading import is_offloaded
+from nni_compress.layers.blocks import outermost_stacks
+from nni_compress.number_formats.base import Format
+from nni_compress.quantized.swapping import make_quantized
+from nni_compress.quantized.weight import QuantizedWeight
+from nni_compress.quantizers.targets import Target, find_targets
+from nni_compress.runtimes import Runtime
+from nni_compress.search.budgeting.allocation import Options, allocate
+from nni_compress.search.budgeting.costs import CostModel
+from nni_compress.search.filling.divergence import estimate_divergences
+from nni_compress.support.progress import Progress
+
+_BATCHES = 3  # that the estimate takes
+
+
+class Option(NamedTuple):
+    format: Format
+    bytes: int
+    divergence: float
+
+
+class FormatChoice:
+    """The formats that each weight of one model may take. Those that the user set are fixed.
+
+    Attributes:
+        smallest: The size of the file if each weight takes the fewest bytes.
+    """
+
+    def __init__(
+        self, dense: nn.Module, runtime: Runtime, entries: list[Entry], tokenizer: Any
+    ) -> None:
+        self._dense, self._formats = dense, dict[Target, list[Format]]()
+        if is_offloaded(dense):
+            blocks = [name for stack in outermost_stacks(dense) for name in stack]
+            dense = Shell(dense, blocks, device_of(dense)).model
+        for target in find_targets(dense, entries, runtime.own_formats(), None, runtime):
+            is_fixed = target.layer.config.keys() & {"format", "quant_bits"}
+            fitting = [kind() for kind in runtime.own_formats() if kind.fits(target.layer.shape[1])]
+            self._formats[target] = [target.format] if is_fixed else fitting
+        self._size = lambda formats: runtime.file_size(_blank(dense, formats), tokenizer)
+        self._least = {t: min(own, key=partial(_bytes, t)) for t, own in self._formats.items()}
+        self.smallest = self._size(self._least)
+
+    def require(self, size: float, dense_size: int, *, may_prune: bool) -> None:
+        """Raise a `ConfigError` if no file is as small as `size`."""
+        if self.smallest > size:
+            other = "" if may_prune else ', or let it prune too, with methods="all"'
+            raise ConfigError(
+                f"{size / 1e6:,.1f} MB can't be met: the smallest file has "
+                f"{math.ceil(self.smallest / 1e5) / 10:,.1f} MB, which is "
+                f"bytes={math.ceil(self.smallest / dense_size * 1e4) / 1e4:g}. Formats of under "
+                f"four bits need widths that are multiples of 256. Raise the budget{other}",
+                path=("bytes",),
+            )
+
+    def _copies(self, target: Target) -> int:
+        """Return how often the file stores a weight. Some architectures repeat a tied one."""
+        widest = self._formats[target][-1]
+        more = _bytes(target, widest) - _bytes(target, self._least[target])
+        if not (more and target.layer.ref.is_tied):
+            return 1
+        return round((self._size(self._least | {target: widest}) - self.smallest) / more)
+
+    def within(self, size: float, data: Calibration) -> dict[Target, Option]:
+        """Return an option for each weight, such that the file has at most so many bytes."""
+        data = data.with_batches(evenly_spaced(list(data.batches), _BATCHES))
+        with Progress("estimating what each format costs"):
+            estimates = estimate_divergences(self._dense, self._formats, data)
+        copies = {target: self._copies(target) for target in self._formats}
+        ladders = {
+            target: _ladder(
+                [
+                    Option(format, copies[target] * _bytes(target, format), divergence)
+                    for format, divergence in zip(formats, estimates[target], strict=True)
+                ]
+            )
+            for target, formats in self._formats.items()
+        }
+        widest = np.array([ladder[0].bytes for ladder in ladders.values()], float)
+        options = [
+            Options(
+                np.array([1 - option.bytes / ladder[0].bytes for option in ladder]),
+                np.array([option.divergence for option in ladder]),
+            )
+            for ladder in ladders.values()
+        ]
+        costs = CostModel(widest / widest.sum(), np.eye(len(widest))[:, None])
+        room = int(size) - self.smallest + sum(own[-1].bytes for own in ladders.values())
+        while True:  # a file may pad its tensors
+            indices = allocate(options, [(costs, (room + 0.5) / widest.sum())])
+            chosen = {t: own[i] for (t, own), i in zip(ladders.items(), indices, strict=True)}
+            if (excess := self._size({t: each.format for t, each in chosen.items()}) - size) <= 0:
+                return chosen
+            room = sum(option.bytes for option in chosen.values()) - math.ceil(excess)
+
+
+def _bytes(target: Target, format: Format) -> int:
+    return target.layer.shape[0] * _row_bytes(format, target.layer.shape[1])
+
+
+@cache
+def _row_bytes(format: Format, inputs: int) -> int:
+    return format.row_bytes(inputs)
+
+
+def entries_of(chosen: Mapping[Target, Option]) -> list[Entry]:
+    """Return the `config_list` with which `quantize` gives each weight its format."""
+    names: dict[str, list[str]] = {}
+    for target, option in chosen.items():
+        own = (glob.escape(place.name) for place in target.layer.ref.places)
+        names.setdefault(option.format.name, []).extend(own)
+    return [{"tensor_fqn": own, "format": format} for format, own in names.items()]
+
+
+def _ladder(options: Sequence[Option]) -> list[Option]:
+    """Return, from the largest to the smallest, the options that no smaller one beats.
+
+    Of a weight that the data doesn't reach nothing is known, so it keeps one of each size.
+    """
+    kept: list[Option] = []
+    for option in sorted(options, key=lambda option: (option.bytes, option.divergence)):
+        if not kept or (option.bytes > kept[-1].bytes and option.divergence <= kept[-1].divergence):
+            kept.append(option)
+    return kept[::-1]
+
+
+def _blank(dense: nn.Module, formats: Mapping[Target, Format]) -> nn.Module:
+    """Return a copy whose weights have these formats, and no values."""
+    weights = {}
+    for target, format in formats.items():
+        layer, nothing = target.layer, torch.empty(0)
+        weights[layer.tensor_fqn] = QuantizedWeight(
+            layer.ref.tensor.shape, layer.layout.outputs, torch.float32, format, target.mode,
+            codes=nothing, scales=nothing,
+        )  # fmt: skip
+    return make_quantized(structural_copy(dense), weights)
