@@ -8,7 +8,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
 import nni_compress as nc
 from nni_compress.experiment.data.table import Row
-from nni_compress.experiment.data.texts import Texts, Windows
+from nni_compress.experiment.data.texts import Texts, read_windows
 from nni_compress.experiment.models.pretrained import LIBRARIES
 from nni_compress.experiment.models.weights import load_weights
 from nni_compress.experiment.spec import check_spec
@@ -100,5 +100,5 @@ def test_a_text_gives_the_same_in_a_batch_as_alone(kind, pad_id, tokens, tmp_pat
 )
 def test_every_window_begins_as_a_text_does(template, windows, tmp_path):
     (tmp_path / "t.txt").write_text("a b c " * 3)
-    source = Windows(tmp_path / "t.txt", tokenizer(template), 4)
+    source = read_windows(tmp_path / "t.txt", tokenizer(template), 4)
     assert source(torch.arange(len(source)))["input_ids"].tolist() == windows

@@ -29,6 +29,8 @@ _PROBES = 64  # how many samples of each of a factory's splits are read
 
 def data_fingerprint(data: Data) -> dict[str, str]:
     """Return a hash of the samples and labels of each split, and one of its whole image files."""
+    if data.own_text is not None:  # it is kept with the checkpoint
+        return {}
     splits = {"train": data.train, "validation": data.validation, "test": data.test}
     hashes = {name: _hash(_contents(split)) for name, split in splits.items()}
     for name, split in splits.items():

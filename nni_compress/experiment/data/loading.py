@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -11,16 +12,19 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, IterableDataset, default_collate
 
+from nni_compress.calibration.own_text import LENGTH
 from nni_compress.errors import ConfigError
 from nni_compress.experiment.data import builtin, images, texts
 from nni_compress.experiment.data.labels import Labels
 from nni_compress.experiment.data.numbers import Numbers, read_numbers
+from nni_compress.experiment.data.records import SUFFIXES
 from nni_compress.experiment.data.splits import Batches, Data, hold_out
 from nni_compress.experiment.data.table import PATH_HEADERS, TEXT_HEADERS, has_header, read_table
 from nni_compress.experiment.reading import user_code
 
 SPLITS = ("train", "validation", "test")
 NUMBER_COLUMNS = frozenset({"features", "ignore", "target"})  # keys only for tables of numbers
+_SPARE = 2  # times the windows that the limits allow are read, since some shares are held out
 Section = Mapping[str, Any]
 
 
@@ -33,17 +37,19 @@ class Preprocessing:
         tokenizer: For a text model, its Hugging Face tokenizer.
         classes: For each of the model's outputs, the names of its class, if it has any.
         processor: For an `hf` model, the tokenizer or image processor that is exported with it.
+        context: The most tokens that a language model takes.
     """
 
     transform: Callable[[Any], Tensor] | None = None
     tokenizer: Any = None
     classes: Sequence[Sequence[str]] = ()
     processor: Any = None
+    context: int | None = None
 
 
 def is_plain_text(spec: Section) -> bool:
-    """Return whether the training data is a `.txt` file, which is for a language model."""
-    return str(spec.get("train", "")).lower().endswith(".txt")
+    """Return whether the training data is text without labels, which is for a language model."""
+    return "own_text" in spec or str(spec.get("train", "")).lower().endswith((".txt", *SUFFIXES))
 
 
 def load_data(spec: Section, given: Preprocessing | None = None, *, download: bool = True) -> Data:
@@ -56,8 +62,15 @@ def load_data(spec: Section, given: Preprocessing | None = None, *, download: bo
     """
     if "factory" in spec:
         return _divide(_from_factory(spec), spec)
+    if is_plain_text(spec) and (given is None or given.tokenizer is None):
+        raise ConfigError("plain text needs a tokenizer; use a language model from `hf:`")
     if "train" in spec:
         return _from_files(spec, given or Preprocessing())
+    if "own_text" in spec:
+        assert given is not None
+        ids = torch.arange(spec["own_text"] * _length(spec, given)).view(spec["own_text"], -1)
+        ids %= given.tokenizer.vocab_size
+        return replace(_divide({"train": texts.Windows(ids)}, spec), own_text=ids)
     is_blank = not download and builtin.is_missing(spec)
     train, test = builtin.load(spec, is_blank=is_blank)
     data = _divide({"train": train, "test": test}, spec)
@@ -111,12 +124,10 @@ def _from_files(spec: Section, given: Preprocessing) -> Data:
                 f"{name!r} is {str(path)!r}, and there is no such file or folder", path=(name,)
             )
     if is_plain_text(spec):
-        if given.tokenizer is None:
-            raise ConfigError("plain text needs a tokenizer; use a language model from `hf:`")
-        length = spec.get("max_length", 256)
-        return _divide(
-            {n: texts.Windows(p, given.tokenizer, length) for n, p in paths.items()}, spec
-        )
+        limits, key = spec.get("limit", {}), spec.get("columns", {}).get("input")
+        enough = _SPARE * sum(limits.get(name, math.inf) for name in SPLITS)
+        options = given.tokenizer, _length(spec, given), key, enough
+        return _divide({n: texts.read_windows(p, *options) for n, p in paths.items()}, spec)
 
     if "size" in spec and (given.transform or given.tokenizer):
         raise ConfigError(
@@ -141,6 +152,10 @@ def _from_files(spec: Section, given: Preprocessing) -> Data:
             sources[name] = texts.Texts(rows[name], indices[name], given.tokenizer, length)
     count = 1 + max(int(each.max()) for each in indices.values())
     return replace(_divide(sources, spec), class_count=count, classes=labels.numbered)
+
+
+def _length(spec: Section, given: Preprocessing) -> int:
+    return int(spec.get("max_length", min(LENGTH, given.context or LENGTH)))
 
 
 def _holds_numbers(spec: Section, given: Preprocessing) -> bool:

@@ -83,6 +83,8 @@ class Data:
             because neither the model nor `data.classes` gave an order. Otherwise it is empty.
         features: For a table of numbers, the headers of its features in the order of the inputs.
         is_blank: Whether blank images stand in for files that aren't downloaded yet.
+        own_text: The ids of all splits, if the model is to write them. A run does that first, in
+            place; until then they are only stand-ins.
     """
 
     train: Iterable[Any]
@@ -92,6 +94,7 @@ class Data:
     classes: Sequence[str] = ()
     features: Sequence[str] = ()
     is_blank: bool = False
+    own_text: Tensor | None = None
 
     def sample(self, count: int, seed: int) -> list[Any]:
         """Return up to `count` training batches, which are the same for the same `seed`.

@@ -1,7 +1,9 @@
-"""Text data: labelled texts for a classifier, and plain text for a language model."""
+"""Text data: labelled texts for a classifier, and windows of text for a language model."""
 
 from __future__ import annotations
 
+import math
+import random
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +15,7 @@ from torch.nn import functional as F
 
 from nni_compress.errors import ConfigError
 from nni_compress.execution.padding import IGNORED
+from nni_compress.experiment.data.records import SUFFIXES, Record, read_records
 from nni_compress.experiment.data.table import Row
 from nni_compress.support.files import read_text
 
@@ -41,24 +44,13 @@ class Texts:
 
 
 class Windows:
-    """A text file, tokenised as a whole and cut into consecutive windows of `length` tokens.
+    """Rows of token ids for a language model. Calling it with their indices returns a batch.
 
-    Each window begins with the tokens that the tokenizer puts before any text, such as BOS. Calling
-    it with window indices returns a batch. Each token's label is the next token, and the last
-    position of a window has the label `IGNORED`. Tokens after the last full window are dropped.
+    Each token's label is the next token, and the last position has the label `IGNORED`.
     """
 
-    def __init__(self, path: Path, tokenizer: Any, length: int) -> None:
-        encoded = tokenizer(read_text(path), verbose=False, return_special_tokens_mask=True)
-        tokens = torch.tensor(encoded["input_ids"])
-        if len(tokens) < length:
-            raise ConfigError(
-                f"{path} has {len(tokens)} tokens, fewer than one window of {length}; add text, "
-                "or lower data.max_length"
-            )
-        start = [*encoded["special_tokens_mask"][: length - 1], 0].index(0)
-        texts = tokens[start:].unfold(0, length - start, length - start)
-        self._windows = torch.cat([tokens[:start].expand(len(texts), -1), texts], dim=1)
+    def __init__(self, windows: Tensor) -> None:
+        self._windows = windows
 
     def __len__(self) -> int:
         return len(self._windows)
@@ -66,3 +58,57 @@ class Windows:
     def __call__(self, indices: Tensor) -> dict[str, Tensor]:
         tokens = self._windows[indices]
         return {"input_ids": tokens, "labels": F.pad(tokens[:, 1:], (0, 1), value=IGNORED)}
+
+
+def read_windows(
+    path: Path, tokenizer: Any, length: int, key: str | None = None, enough: float = math.inf
+) -> Windows:
+    """Tokenise a file's text as a whole, or its records one after the other, and cut that up.
+
+    Each window begins with the tokens that the tokenizer puts before any text, such as BOS. Tokens
+    after the last full window are dropped.
+
+    Args:
+        key: As for `read_records`.
+        enough: The number of windows beyond which records are left out.
+    """
+    encoded = tokenizer("a", return_special_tokens_mask=True)
+    first = encoded["input_ids"][: [*encoded["special_tokens_mask"][: length - 1], 0].index(0)]
+    if path.suffix.lower() in SUFFIXES:
+        ids = _joined(read_records(path, key), tokenizer, enough * length)
+    else:
+        ids = tokenizer(read_text(path), verbose=False)["input_ids"]
+    ids = ids[len(first) :] if ids[: len(first)] == first else ids
+    if (count := len(first) + len(ids)) < length:
+        raise ConfigError(
+            f"{path} has {count} tokens, fewer than one window of {length}; add text, "
+            "or lower data.max_length"
+        )
+    texts = torch.tensor(ids).unfold(0, length - len(first), length - len(first))
+    return Windows(torch.cat([texts.new_tensor(first).expand(len(texts), -1), texts], dim=1))
+
+
+def _joined(records: Sequence[Record], tokenizer: Any, enough: float) -> list[int]:
+    """Return the ids of all records, or of a random choice that has enough, in the file's order."""
+    order, chosen, count = list(range(len(records))), {}, 0
+    random.Random(0).shuffle(order)
+    for index in order:
+        chosen[index] = _ids(records[index], tokenizer)
+        if (count := count + len(chosen[index])) >= enough:
+            break
+    return [token for index in sorted(chosen) for token in chosen[index]]
+
+
+def _ids(record: Record, tokenizer: Any) -> list[int]:
+    """A model without a chat template gets a chat's messages as paragraphs."""
+    value = record.value
+    if isinstance(value, list) and tokenizer.chat_template:
+        try:
+            text = tokenizer.apply_chat_template(value, tokenize=False)
+        except Exception as error:  # a template may raise anything
+            raise ConfigError(f"{record.place}: the chat template refuses it: {error}") from None
+        return list(tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
+    text = value if isinstance(value, str) else "\n\n".join(turn["content"] for turn in value)
+    ids = list(tokenizer(text, verbose=False)["input_ids"])
+    end = tokenizer.eos_token_id
+    return ids if end in (None, *ids[-1:]) else [*ids, end]
