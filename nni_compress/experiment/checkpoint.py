@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from nni_compress.calibration.own_text import write_windows
 from nni_compress.errors import ConfigError, listing
 from nni_compress.execution.modes import generators_of
 from nni_compress.execution.ranks import portable
@@ -70,6 +71,16 @@ class Checkpoints:
                 f"the data has changed since the run in {str(self.folder.parent)!r} began, in "
                 f"{listing(changed)}; put it back as it was, or start anew with another --out"
             )
+
+    def fill_own_text(self, job: Job) -> None:
+        """Have the dense model write the job's text, unless it did before the run stopped."""
+        text, file = job.data.own_text, self.folder / "text.pt"
+        assert text is not None
+        with job.ranks.together():
+            if job.ranks.rank == 0 and not file.exists():
+                written = write_windows(job.model, job.processor, *text.shape, seed=job.seed)
+                self._write(file.name, {"ids": written})
+        text.copy_(self._read(file.name, job)["ids"])
 
     def save(self, job: Job, history: History, stage: Mapping[str, Any] | None) -> None:
         if job.ranks.rank != 0:

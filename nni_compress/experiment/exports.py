@@ -6,17 +6,20 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from nni_compress.errors import ConfigError
+from nni_compress.errors import ConfigError, inside
 from nni_compress.experiment.job import Job
 from nni_compress.experiment.reading.secrets import hidden
 from nni_compress.experiment.reading.sections import Spec
+from nni_compress.formats.gguf.export import check_gguf, export_gguf
 from nni_compress.formats.onnx.export import export_onnx
 from nni_compress.formats.onnx.verify import require_onnx
 from nni_compress.formats.pretrained import check_quantized_export, export_pretrained
+from nni_compress.formats.save import save
 from nni_compress.layers.pretrained import config_of, pretrained_parts
 
 # The name of each format's file or folder among a run's results.
 FORMATS = {"safetensors": "model.safetensors", "onnx": "model.onnx", "pretrained": "pretrained"}
+FORMATS["gguf"] = "model.gguf"
 EXPORT_KEYS = ("export", "accept_branches")  # of an experiment; they change nothing in its run
 
 
@@ -24,6 +27,9 @@ def check_exports(job: Job, formats: Sequence[str], *, is_quantized: bool) -> No
     """Raise a `ConfigError` if it is clear before the run that a format can't be written."""
     if "onnx" in formats:
         require_onnx()
+    if "gguf" in formats:
+        with inside("export"):
+            check_gguf(job.model, job.processor)
     can_save = pretrained_parts(job.model) and hasattr(job.model, "save_pretrained")
     if "pretrained" in formats and not can_save:
         raise ConfigError(
@@ -44,7 +50,8 @@ def write_exports(job: Job, spec: Spec, formats: Sequence[str], out: Path) -> di
     failures = {}
     for name in formats:
         try:
-            _export(job, spec, name, out / FORMATS[name])
+            if name != "safetensors":  # a run has saved that already
+                export(job, spec, name, out / FORMATS[name])
         except Exception as error:  # whatever it is, it mustn't cost the run its results
             is_ours = isinstance(error, ConfigError)
             failures[name] = hidden(error if is_ours else f"{type(error).__name__}: {error}")
@@ -57,8 +64,12 @@ def missing_exports(spec: Spec, result: Spec, out: Path) -> list[str]:
     return sorted(set(spec["export"]) - {"safetensors", *written})
 
 
-def _export(job: Job, spec: Spec, name: str, path: Path) -> None:
-    if name == "onnx":
+def export(job: Job, spec: Spec, name: str, path: Path) -> None:
+    if name == "safetensors":
+        save(job.model, path)
+    elif name == "gguf":
+        export_gguf(job.model, path, tokenizer=job.processor)
+    elif name == "onnx":
         accepted = spec.get("accept_branches", ())
         export_onnx(job.model, job.dummy_input, path, accept_branches=accepted)
     elif name == "pretrained":

@@ -16,8 +16,9 @@ from nni_compress.experiment.reading.sections import Spec
 from nni_compress.experiment.stages import STAGES
 from nni_compress.experiment.stages.base import Stage
 from nni_compress.experiment.stages.log import RunLog
-from nni_compress.experiment.stages.settings import is_quantizing
+from nni_compress.experiment.stages.settings import is_for_text, is_quantizing
 from nni_compress.experiment.stages.single_call import BlockPruneStage
+from nni_compress.layers.blocks import find_stacks
 from nni_compress.pruners.mask_set import finalize
 
 
@@ -67,6 +68,8 @@ def run_stages(job: Job, spec: Spec, folder: Path, *, is_quiet: bool = False) ->
     if (is_offloaded := spec["model"].get("offload")) and job.ranks.size > 1:
         raise ConfigError("an offloaded model is compressed by one process; leave torchrun out")
     history, stage_state, random_state = History(), None, None
+    if job.data.own_text is not None:
+        checkpoints.fill_own_text(job)
     with job.ranks.together():
         if leads:
             checkpoints.check_data(job)
@@ -85,8 +88,9 @@ def run_stages(job: Job, spec: Spec, folder: Path, *, is_quiet: bool = False) ->
             log.point("the start", {"metric": job.shared_metric()}, job.model)
         for index in range(len(history.stages), len(spec["stages"])):
             stage, (kind,) = _make_stage(job, spec, index), spec["stages"][index]
-            if is_offloaded:
-                job.scratch = checkpoints.folder / f"stage-{index}"
+            # Each finished block is then kept, so that the stage itself can be resumed.
+            by_block = is_offloaded or (is_for_text(spec["stages"][index]) and _has_blocks(job))
+            job.scratch = checkpoints.folder / f"stage-{index}" if by_block else None
             if stage_state is not None:
                 stage.load_state_dict(stage_state)
             if random_state is not None:
@@ -99,7 +103,11 @@ def run_stages(job: Job, spec: Spec, folder: Path, *, is_quiet: bool = False) ->
                     checkpoints.save(job, history, stage.state_dict())
             history.stages.append({"stage": kind, **stage.figures, "metric": job.shared_metric()})
             log.point(kind, {"metric": history.stages[-1]["metric"]}, job.model)
-            if not is_offloaded:  # its stages resume from their own folders
+            if not by_block:
                 checkpoints.save(job, history, None)
     finalize(job.model)
     return history
+
+
+def _has_blocks(job: Job) -> bool:
+    return bool(find_stacks(job.model))

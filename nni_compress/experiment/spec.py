@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from nni_compress.calibration.own_text import BATCH, WINDOWS
 from nni_compress.config import values
 from nni_compress.errors import ConfigError, listing
 from nni_compress.experiment.data.builtin import DATASETS
@@ -18,7 +19,11 @@ from nni_compress.experiment.models.building import MODELS
 from nni_compress.experiment.models.pretrained import INCEPTIONS, LIBRARIES
 from nni_compress.experiment.reading import user_code
 from nni_compress.experiment.reading.sections import Spec, full_path, path_in, reference_in, section
-from nni_compress.experiment.stages.settings import check_offloaded_stages, check_stages
+from nni_compress.experiment.stages.settings import (
+    check_gguf_stages,
+    check_offloaded_stages,
+    check_stages,
+)
 from nni_compress.training.task import METRICS
 
 VERSION = 1
@@ -28,6 +33,7 @@ _DATA_KEYS = {
     "name": {"root", "shift"},
     "factory": {"args"},
     "train": {"test", "columns", "classes", "max_length", "size", "group_by_length"},
+    "own_text": {"test", "max_length"},
 }
 
 
@@ -55,9 +61,10 @@ def check_spec(document: Mapping[str, Any], folder: Path) -> Spec:
         "export": values.NAMES,
         "accept_branches": values.NAMES,
     }
-    given = section(document, keys, (), ["model", "data", "stages"], name="the experiment")
+    given = section(document, keys, (), ["model", "stages"], name="the experiment")
     spec: Spec = {"version": VERSION, "seed": 0, "device": "auto"} | given
-    spec |= {"model": _model(spec["model"], folder), "data": _data(spec["data"], folder)}
+    spec["model"] = _model(spec["model"], folder)
+    spec["data"] = _data(spec.get("data", {}), folder, may_write="hf" in spec["model"])
     spec.setdefault("metric", "perplexity" if is_plain_text(spec["data"]) else "accuracy")
     if spec["metric"] in METRICS or "higher_is_better" not in spec:
         spec["higher_is_better"] = spec["metric"] != "perplexity"
@@ -66,6 +73,7 @@ def check_spec(document: Mapping[str, Any], folder: Path) -> Spec:
     if "imports" in spec:
         spec["imports"] = [user_code.locate(name, folder) for name in spec["imports"]]
     spec["stages"] = check_stages(spec["stages"], folder)
+    check_gguf_stages(spec["stages"], spec["export"])
     if spec["model"].get("offload"):
         check_offloaded_stages(spec["stages"])
     return spec
@@ -112,10 +120,14 @@ def _model(given: Any, folder: Path) -> Spec:
     return spec
 
 
-def _data(given: Any, folder: Path) -> Spec:
+def _data(given: Any, folder: Path, *, may_write: bool) -> Spec:
+    """A model that `may_write` its own text needs no data."""
     path = path_in(folder)
     path_or_share = values.Value(lambda v: (path if isinstance(v, str) else values.SHARE).clean(v))
     sources = {"name": values.one_of(DATASETS), "factory": reference_in(folder), "train": path}
+    sources["own_text"] = values.integer(10)
+    if may_write and isinstance(given, Mapping) and not given.keys() & sources:
+        given = {"own_text": WINDOWS + BATCH, **given}  # one more batch is for the test
     others = {
         "args": values.MAPPING,
         "root": path,
@@ -132,16 +144,17 @@ def _data(given: Any, folder: Path) -> Spec:
     }
     source, spec = _source(given, sources, others, "data")
     for owner, keys in _DATA_KEYS.items():
-        if owner != source and (misplaced := keys & spec.keys()):
+        if owner != source and (misplaced := keys & spec.keys() - _DATA_KEYS[source]):
             key = min(misplaced)
             raise ConfigError(
                 f"data: {key!r} goes only with {owner!r}; remove it", path=("data", key)
             )
-    if source != "train" and isinstance(spec.get("validation"), str):
-        raise ConfigError(
-            "data: 'validation' can be a path only if 'train' is; give a share",
-            path=("data", "validation"),
-        )
+    for split in ("validation", "test"):
+        if source != "train" and isinstance(spec.get(split), str):
+            raise ConfigError(
+                f"data: {split!r} can be a path only if 'train' is; give a share",
+                path=("data", split),
+            )
     for key, schemas in {
         "limit": dict.fromkeys(SPLITS, values.integer(1)),
         "columns": dict.fromkeys(["input", "label", "target"], values.Value(_header))
@@ -157,7 +170,7 @@ def _data(given: Any, folder: Path) -> Spec:
             )
 
     defaults: Spec = {"batch_size": 128, "validation": 0.1}
-    if source == "train":
+    if source in ("train", "own_text"):
         defaults |= {"batch_size": 4 if is_plain_text(spec) else 32, "test": 0.1}
     elif source == "name":
         defaults["shift"] = 0

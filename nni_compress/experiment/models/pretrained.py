@@ -10,8 +10,8 @@ import atexit
 import re
 import shutil
 import tempfile
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -22,12 +22,14 @@ from torch import nn
 from nni_compress.errors import ConfigError, suggest
 from nni_compress.experiment.data.loading import Preprocessing
 from nni_compress.experiment.models.weights import stored_names
+from nni_compress.layers.pretrained import context_of, quietly
 from nni_compress.support.extras import require
 
 Section = Mapping[str, Any]
 Loaded = tuple[nn.Module, Preprocessing]
 # torchvision builds these with other inputs and auxiliary heads when it loads their weights.
 INCEPTIONS = ("googlenet", "inception_v3")
+_COPIES = 6  # of the weights in float32: a run holds up to four, and needs room to work
 # These say where a model's files are, and so hold for its config and its tokenizer too.
 _HUB_ARGUMENTS = ("token", "revision", "cache_dir", "local_files_only", "proxies")
 
@@ -98,9 +100,12 @@ def _hf(spec: Section, is_language_model: bool) -> Loaded:
         task = "ImageClassification" if sees_images else "SequenceClassification"
         kind = getattr(library, f"AutoModelFor{'CausalLM' if is_language_model else task}")
         defaults = {"dtype": torch.float32} | (_offloading() if spec.get("offload") else {})
-        model = kind.from_pretrained(name, **defaults | spec.get("args", {}))
+        options = defaults | spec.get("args", {}) | {"output_loading_info": True}
+        model, loading = kind.from_pretrained(name, **options)
         reader = library.AutoImageProcessor if sees_images else library.AutoTokenizer
         front = reader.from_pretrained(name, **access)
+    if is_language_model:
+        _check_language_model(name, model.config, loading["missing_keys"])
     labels = [str(label) for _, label in sorted(model.config.id2label.items())]
     # `LABEL_0`, `LABEL_1` and so on are transformers' placeholders for classes without a name.
     classes = [[] if re.fullmatch(r"LABEL_\d+", each) else _synonyms(each) for each in labels]
@@ -110,7 +115,26 @@ def _hf(spec: Section, is_language_model: bool) -> Loaded:
         raise ConfigError(f"{name!r} has no tokenizer; save one there with save_pretrained")
     if not is_language_model:
         _agree_on_padding(model.config, front)
-    return model, Preprocessing(tokenizer=front, classes=classes, processor=front)
+    return model, Preprocessing(None, front, classes, front, context_of(model))
+
+
+def _check_language_model(name: str, config: Any, missing: Collection[str]) -> None:
+    """transformers builds a language model from nearly any checkpoint, with a random head."""
+    if missing or "ForMaskedLM" in str(config.architectures):
+        raise ConfigError(
+            f"{name!r} isn't a language model that writes text, so it needs labelled data: a table "
+            "of texts, or a folder of images"
+        )
+
+
+def needs_offloading(name: str) -> bool:
+    """Tell whether a language model is too large for the copies that a run holds in memory."""
+    library = require("transformers", extra="transformers", purpose="an hf model")
+    memory = require("psutil", extra="transformers", purpose="an hf model").virtual_memory().total
+    with suppress(Exception), torch.device("meta"), quietly():  # loading it will say what is wrong
+        model = library.AutoModelForCausalLM.from_config(library.AutoConfig.from_pretrained(name))
+        return bool(_COPIES * 4 * model.num_parameters() > memory)
+    return False
 
 
 def _offloading() -> dict[str, Any]:

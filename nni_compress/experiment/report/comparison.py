@@ -56,6 +56,11 @@ def remarks(result: Spec) -> list[str]:
     """Return sentences on the size of the test data, and on each stage that measured a fidelity."""
     count = result.get("test_samples")
     size = [f"The test data has {count:,} sample{'s' * (count > 1)}."] if count else []
+    if "gguf_bytes" in result:
+        size.append(
+            f"The GGUF file has {result['gguf_bytes']:,} B. The latencies are torch's, and say "
+            "nothing of llama.cpp's."
+        )
     return size + [
         f"After stage {index} ({stage['stage']}) the model had {fidelity['text']}."
         + (" That is badly damaged." if fidelity["is_damaged"] else "")

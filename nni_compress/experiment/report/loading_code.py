@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import inspect
 import keyword
-from collections.abc import Container, Mapping
+import shlex
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from nni_compress import models
 from nni_compress.errors import listing
 from nni_compress.execution.batches import tensors_in
-from nni_compress.experiment.exports import FORMATS
 from nni_compress.experiment.job import Job
 from nni_compress.experiment.models.pretrained import torchvision_arguments
 from nni_compress.experiment.reading import user_code
@@ -19,18 +19,22 @@ from nni_compress.experiment.reading.secrets import without_secrets
 from nni_compress.experiment.reading.sections import Spec
 
 
-def loading_code(job: Job, spec: Spec, formats: Container[str], out: Path) -> dict[str, str]:
-    """Return a script for each format that was written. It sets `model`, or for ONNX `session`."""
-    paths = {name: repr(str(out.resolve() / file)) for name, file in FORMATS.items()}
-    scripts = {
-        "safetensors": [
+def loading_code(job: Job, spec: Spec, formats: Mapping[str, Path]) -> dict[str, str]:
+    """Return a script for each format, given its path.
+
+    It sets `model`, or for ONNX `session`. That for GGUF is a line for the shell.
+    """
+    paths, scripts = {name: repr(str(path.resolve())) for name, path in formats.items()}, {}
+    if "safetensors" in formats:
+        scripts["safetensors"] = [
             "import nni_compress",
             *(line for module in spec.get("imports", []) for line in _import(module)),
             *_secrets_to_add(job.model_section.get("args", {})),
             *_build_dense(job),
             f"model = nni_compress.load(model, {paths['safetensors']}).eval()",
         ]
-    }
+    if "gguf" in formats:
+        scripts["gguf"] = [shlex.join(["llama-server", "-m", str(formats["gguf"].resolve())])]
     if "onnx" in formats:
         scripts["onnx"] = [
             "import onnxruntime",

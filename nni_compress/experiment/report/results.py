@@ -92,7 +92,9 @@ def _finish(job: Job, spec: Spec, result: Spec, formats: Sequence[str], out: Pat
 
 
 def _write_summary(job: Job, spec: Spec, result: Spec, formats: Container[str], out: Path) -> None:
-    result["load"] = loading_code(job, spec, formats, out)
+    paths = {n: out / file for n, file in FORMATS.items() if n in formats or n == "safetensors"}
+    result["load"] = loading_code(job, spec, paths)
+    result |= {"gguf_bytes": paths["gguf"].stat().st_size} if "gguf" in paths else {}
     try:
         write_report(result, spec, out / "report.html")
     except MissingExtraError as error:

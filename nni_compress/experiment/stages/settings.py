@@ -65,6 +65,29 @@ def is_quantizing(stage: Spec) -> bool:
     )
 
 
+def is_for_text(stage: Spec) -> bool:
+    """Tell whether a validated stage is for a runtime that runs only language models."""
+    ((_, settings),) = stage.items()
+    return RUNTIMES[settings.get("runtime", "torch")].runs_text
+
+
+def check_gguf_stages(stages: Sequence[Spec], formats: Sequence[str]) -> None:
+    """Refuse now what would otherwise fail at the end of the run."""
+    for index, stage in enumerate(stages):
+        if not is_quantizing(stage):
+            continue
+        if "gguf" in formats and not is_for_text(stage):
+            raise ConfigError(
+                f"stages.{index}: export: gguf needs its own formats; give this stage "
+                "runtime: llama.cpp",
+                path=("stages", index),
+            )
+        if is_for_text(stage) and (other := {"onnx", "pretrained"}.intersection(formats)):
+            raise ConfigError(
+                f"export: {min(other)} can't hold llama.cpp's formats; use gguf", path=("export",)
+            )
+
+
 def _may_follow(stage: Spec, before: Spec) -> bool:
     """A quantised model can only be compiled, and a compiled one is final."""
     return "compile_sparse" in stage if is_quantizing(before) else "compile_sparse" not in before
@@ -77,7 +100,9 @@ def check_offloaded_stages(stages: Sequence[Spec]) -> None:
     for index, (kind, settings) in enumerate(next(iter(each.items())) for each in stages):
         allowed = {"pruner", "config_list", "pruning_algorithm", "calibration"}
         is_plain = kind == "prune" and settings["pruner"] == "oneshot" and allowed >= {*settings}
-        if kind != "quantize" and not is_plain:
+        is_filling = kind == "auto" and is_for_text({kind: settings})
+        is_filling = is_filling and check_goal(settings).methods == ["quantize"]
+        if kind != "quantize" and not (is_plain or is_filling):
             raise ConfigError(
                 f"stages.{index}: an offloaded model can only be quantised, or pruned with a "
                 "config_list, a pruning_algorithm and a calibration; remove model.offload",
@@ -146,6 +171,7 @@ def _prune(given: Any, path: KeyPath, folder: Path) -> Spec:
 def _auto(given: Any, path: KeyPath, folder: Path) -> Spec:
     keys: Spec = dict.fromkeys(KEYS, object)
     keys |= {"config_list": _ENTRIES, "calibration": values.integer(1), "uniform": values.FLAG}
+    keys["own_text"] = values.integer(0)
     spec = section(given, keys, path)
     with inside(*path):
         check_goal(spec)
@@ -155,8 +181,10 @@ def _auto(given: Any, path: KeyPath, folder: Path) -> Spec:
 def _quantize(given: Any, path: KeyPath, folder: Path) -> Spec:
     keys = {"bits": BITS, "group_size": GROUP_SIZE, "algorithm": values.TEXT}
     keys |= {"config_list": _ENTRIES, "calibration": values.integer(1)}
-    keys |= {"format": FORMAT, "runtime": values.one_of(RUNTIMES)}
+    keys |= {"format": FORMAT, "runtime": values.one_of(RUNTIMES), "own_text": values.integer(0)}
     spec = section(given, keys | {"activations": values.one_of([*ACTIVATIONS, "float"])}, path)
+    with inside(*path):
+        RUNTIMES[spec.get("runtime", "torch")].find_formats(spec.get("bits", 8), spec.get("format"))
     if ":" in spec.get("algorithm", ""):
         spec["algorithm"] = user_code.locate_attribute(spec["algorithm"], folder)
     return {"calibration": 8} | spec

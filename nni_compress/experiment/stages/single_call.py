@@ -11,7 +11,7 @@ from torch import nn
 
 from nni_compress.errors import ConfigError
 from nni_compress.execution.batches import device_of
-from nni_compress.execution.models import clean_copy
+from nni_compress.execution.models import clean_copy, structural_copy
 from nni_compress.execution.offloading import is_offloaded
 from nni_compress.execution.tensors import index_tensors
 from nni_compress.experiment.job import Job
@@ -19,13 +19,16 @@ from nni_compress.experiment.reading import user_code
 from nni_compress.experiment.reading.sections import Spec
 from nni_compress.experiment.stages.base import Stage
 from nni_compress.experiment.stages.log import RunLog
+from nni_compress.formats.save import dense_size
 from nni_compress.maskers.registry import find_masker
 from nni_compress.offloaded.pruning import prune_by_block
 from nni_compress.pruners.mask_set import finalize, held_masks, hold_zeros
 from nni_compress.quantizers.quantize import quantize
 from nni_compress.quantizers.targets import check_config, find_targets
 from nni_compress.rounders.base import find_rounder
+from nni_compress.runtimes import Runtime, find_runtime
 from nni_compress.search.auto import auto_compress
+from nni_compress.search.filling.choice import FormatChoice
 from nni_compress.search.goal import check_goal
 from nni_compress.search.methods.dimensions import find_search_space
 from nni_compress.search.methods.uniform import require_config
@@ -63,6 +66,16 @@ class _SingleCallStage(Stage):
         hold_zeros(job.model, index_tensors(job.model).keys() & set(masked))
         yield from ()
 
+    def _text_options(self) -> Spec:
+        """Return the arguments with which a language model adds text of its own to the data."""
+        job, runs_text = self.job, self._runtime().runs_text
+        if job.data.own_text is not None:
+            return {"tokenizer": job.processor if runs_text else None, "own_text": 0}
+        return {"tokenizer": job.processor} if runs_text or self.settings.get("own_text") else {}
+
+    def _runtime(self) -> Runtime:
+        return find_runtime(self.settings.get("runtime", "torch"))
+
     def _calibration(self) -> list[Any]:
         return self.job.data.sample(self.settings["calibration"], self.job.seed)
 
@@ -92,8 +105,17 @@ class AutoStage(_SingleCallStage):
             )
         if settings.get("uniform"):
             require_config(job.model)
-        methods = check_goal(settings).methods
+        ready = self._runtime().prepared(job.model, job.processor)
+        self._goal = goal = check_goal(settings)
+        methods = goal.methods
         self._is_unstructured = "sparsity" in methods and "quantize" not in methods
+        if goal.fills and methods == ["quantize"]:
+            entries, whole = check_config(settings.get("config_list")), dense_size(job.model)
+            choice = FormatChoice(ready, self._runtime(), entries, job.processor)
+            choice.require(
+                goal.size or goal.budgets.get("bytes", 1) * whole, whole, may_prune=False
+            )
+            return
         space = find_search_space(
             job.model,
             job.dummy_input,
@@ -108,7 +130,8 @@ class AutoStage(_SingleCallStage):
         return self._selected if self._is_unstructured else []
 
     def _apply(self, model: nn.Module, log: RunLog) -> nn.Module:
-        job, goal = self.job, dict(self.settings)
+        job, goal = self.job, self.settings | self._text_options()
+        goal |= {"folder": job.scratch} if self._goal.fills else {}
         if "max_drop" in goal:
             goal |= {"evaluator": job.metric, "higher_is_better": job.task.higher_is_better}
         log.say("auto: measuring what each layer can spare, and refitting")
@@ -141,11 +164,14 @@ class QuantizeStage(_SingleCallStage):
         if algorithm != "auto":
             find_rounder(self.settings["algorithm"])
         entries = check_config(settings.get("config_list"))
-        if not is_offloaded(job.model):
-            find_targets(Surgery(weight_folds(job.model)).on_copy(job.model), entries)
+        runtime = self._runtime()
+        model = runtime.prepared(job.model, job.processor)
+        if not is_offloaded(model):
+            folded = Surgery(weight_folds(model)).apply(structural_copy(model))
+            find_targets(folded, entries, runtime=runtime)
 
     def _apply(self, model: nn.Module, log: RunLog) -> nn.Module:
-        options = dict(self.settings)
+        options = self.settings | self._text_options()
         if options.get("activations") == "float":  # in YAML, an empty value means the default
             options["activations"] = None
         result: _Result = self._lossy(quantize, model, folder=self.job.scratch, **options)
