@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 KERNELS := $(wildcard nni_compress/kernels/*.h nni_compress/kernels/*/*.[ch])
 
-.PHONY: demo test test-slow docs lint format constraints clean
+.PHONY: demo test test-slow test-llama-cpp docs lint format constraints clean
 
 # Prune and quantise a small network on the 8x8 digits.
 demo: $(VENV)/.demo
@@ -14,6 +14,10 @@ test: lint docs
 
 test-slow: $(VENV)/.dev
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q -m slow
+
+# It needs llama.cpp's programs on the PATH, and downloads a small model and a few tokenizers.
+test-llama-cpp: $(VENV)/.dev
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -m llama_cpp -n auto --maxprocesses 4 tests/gguf_files
 
 docs: $(VENV)/.dev
 	$(BIN)/mkdocs build --quiet

@@ -124,9 +124,10 @@ def test_tables_and_experts_take_a_new_format():
 
 
 @pytest.mark.parametrize("name", FORMATS)
-@pytest.mark.parametrize("inputs", [1, 7, 64])
+@pytest.mark.parametrize("inputs", [1, 7, 8])
 def test_every_code_is_packed_and_comes_back(name, inputs):
     format = FORMATS[name]()
+    inputs *= format.block_size or 1
     codes = torch.arange(format.low, format.high + 1).repeat(inputs).view(-1, inputs)
     assert format.unpack(format.pack(codes.float()), inputs).tolist() == codes.tolist()
 
