@@ -79,6 +79,9 @@ def test_a_released_signature_has_gained_only_optional_keywords(line, instances)
         or parameter.kind is not parameter.KEYWORD_ONLY
         or parameter.default is parameter.empty
     ]
+    # A parameter that had to be given may have gained a default.
+    required = re.findall(r"(?:^|, )(\w+)(?=[,)])", released)
+    kept = [each.replace(default=each.empty) if each.name in required else each for each in kept]
     assert name + str(inspect.Signature(kept)) == line
 
 
