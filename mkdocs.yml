@@ -24,6 +24,7 @@ nav:
       - budgets.md
       - quantizing.md
       - language-models.md
+      - gguf.md
       - quickstart.md
       - shrinking.md
       - deploying.md

@@ -109,7 +109,7 @@ def write_windows(
         for _ in progress(range(length - 1), "writing calibration text", "token"):
             ids = torch.tensor(columns[-1], device=device)[:, None]
             outputs = model(input_ids=ids, use_cache=True, **{cache_name: cache})
-            cache, column = outputs.past_key_values, []
+            cache, column = outputs[cache_name], []
             drawn = _draw(outputs.logits[:, -1, : len(tokenizer)], generator)
             for row, token in zip(waiting, drawn, strict=True):
                 if not row and token in stops:

@@ -78,7 +78,9 @@ class Checkpoints:
         assert text is not None
         with job.ranks.together():
             if job.ranks.rank == 0 and not file.exists():
-                written = write_windows(job.model, job.processor, *text.shape, seed=job.seed)
+                written = write_windows(
+                    job.model, job.processor, len(text), text.shape[1], job.seed
+                )
                 self._write(file.name, {"ids": written})
         text.copy_(self._read(file.name, job)["ids"])
 

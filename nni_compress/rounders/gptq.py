@@ -65,10 +65,10 @@ class FactoredHessian:
     def spread(self, errors: Tensor) -> Tensor:
         """Return the errors that the weights end up with, if each one's rounding has these."""
         unit = self._factor / self._factor.diagonal(dim1=1, dim2=2)[:, None]
-        ordered = errors[..., self._order]
-        return torch.linalg.solve_triangular(unit, ordered, upper=False, left=False)[
-            ..., self._back
-        ]
+        ordered: Tensor = torch.linalg.solve_triangular(
+            unit, errors[..., self._order], upper=False, left=False
+        )
+        return ordered[..., self._back]
 
     def round(self, weight: Tensor, scales: Tensor, units: Tensor | None = None) -> Rounded:
         """Round a weight of `[outputs, inputs]`, starting from these parameters.

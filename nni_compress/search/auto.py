@@ -169,7 +169,7 @@ def auto_compress(
         filling = Filling(ready, whole, dummy_input, deployed_on, tokenizer, entries, folder)
         result = filling.run(goal.budgets, read, prune if cutting.methods else None)
         if evaluator is not None:
-            pairs = {"dense": model, "compressed": result.model}.items()
+            pairs = dict[str, nn.Module](dense=model, compressed=result.model).items()
             scores = {name: score(evaluator, each, f"the {name} model") for name, each in pairs}
             result = replace(result, report=replace(result.report, scores=scores))
     elif goal.is_plain and validation is None and not windows:

@@ -12,7 +12,7 @@ from nni_compress.errors import ConfigError
 from nni_compress.layers.pretrained import is_pretrained
 
 _GELUS = ("gelu", "gelu_new", "gelu_fast", "gelu_pytorch_tanh")
-_SILU = {"hidden_act": ("silu", "swish")}
+_SILU: dict[str, tuple[Any, ...]] = {"hidden_act": ("silu", "swish")}
 
 
 @dataclass(frozen=True)

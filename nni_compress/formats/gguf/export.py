@@ -71,11 +71,12 @@ def export_gguf(model: nn.Module, path: PathLike, *, tokenizer: Any) -> GgufRepo
         tokenizer: Its tokenizer, whose chat template goes into the file too.
 
     Examples:
-        >>> from transformers import AutoModelForCausalLM, AutoTokenizer
-        >>> name = "HuggingFaceTB/SmolLM2-135M-Instruct"
-        >>> model = AutoModelForCausalLM.from_pretrained(name)  # doctest: +SKIP
-        >>> tokenizer = AutoTokenizer.from_pretrained(name)  # doctest: +SKIP
-        >>> nc.export_gguf(model, "float.gguf", tokenizer=tokenizer)  # doctest: +SKIP
+        >>> from transformers import GPT2Config, GPT2LMHeadModel, GPT2Tokenizer
+        >>> model = GPT2LMHeadModel(GPT2Config(vocab_size=4, n_embd=32, n_layer=1, n_head=2))
+        >>> tokenizer = GPT2Tokenizer({"a": 0, "b": 1, "ab": 2}, [("a", "b")])
+        >>> small = nc.quantize(model, torch.tensor([[0, 2]]), runtime="llama.cpp").model
+        >>> list(nc.export_gguf(small, "small.gguf", tokenizer=tokenizer).formats)
+        ['q8_0', 'f32']
     """
     model = as_dense(unwrap(model))
     if tokenizer is None:

@@ -105,8 +105,8 @@ def _steps(step: Mapping[str, Any] | None) -> Iterator[str]:
         case {"normalizers": steps} | {"pretokenizers": steps}:
             for each in steps:
                 yield from _steps(each)
-        case {"type": "ByteLevel", "add_prefix_space": False}:
-            yield from ["gpt-2", "bytes"] if step["use_regex"] else ["bytes"]
+        case {"type": "ByteLevel", "add_prefix_space": False, "use_regex": splits}:
+            yield from ["gpt-2", "bytes"] if splits else ["bytes"]
         case {"type": "Digits", "individual_digits": True}:
             yield "digits"
         case (

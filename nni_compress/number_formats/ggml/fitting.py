@@ -73,7 +73,8 @@ def best_trial(
     """Return each group's index, along the first axis, of the scale that rounds it best."""
     wanted = (x if offsets is None else x - offsets[..., None]) / scales[..., None]
     errors = wanted.sub_(format.snap(wanted)).square_()
-    return (torch.linalg.vecdot(errors, importance) * scales.square()).min(0, keepdim=True).indices
+    costs: Tensor = torch.linalg.vecdot(errors, importance) * scales.square()
+    return costs.min(0, keepdim=True).indices
 
 
 def _line(levels: Tensor, errors: Tensor, importance: Tensor) -> tuple[Tensor, Tensor]:

@@ -57,9 +57,12 @@ class FormatChoice:
             is_fixed = target.layer.config.keys() & {"format", "quant_bits"}
             fitting = [kind() for kind in runtime.own_formats() if kind.fits(target.layer.shape[1])]
             self._formats[target] = [target.format] if is_fixed else fitting
-        self._size = lambda formats: runtime.file_size(_blank(dense, formats), tokenizer)
+        self._hollow, self._runtime, self._tokenizer = dense, runtime, tokenizer
         self._least = {t: min(own, key=partial(_bytes, t)) for t, own in self._formats.items()}
         self.smallest = self._size(self._least)
+
+    def _size(self, formats: Mapping[Target, Format]) -> int:
+        return self._runtime.file_size(_blank(self._hollow, formats), self._tokenizer)
 
     def require(self, size: float, dense_size: int, *, may_prune: bool) -> None:
         """Raise a `ConfigError` if no file is as small as `size`."""
