@@ -33,8 +33,7 @@ ROWS = ["smollm2:Q4_0", "gpt2:Q4_K_M", "gpt2:Q3_K_M", "gpt2:Q2_K", "granite:Q3_K
 ROWS += ["smollm2:AutoRound-Q4_0", "smollm2:AutoRound-Q3_K_S"]
 MIXES = "IQ2_M Q2_K_S Q2_K IQ3_XXS IQ3_XS IQ3_S IQ3_M Q3_K_S Q3_K_M Q3_K_L IQ4_XS IQ4_NL Q4_0 Q4_1"
 MIXES += " Q4_K_S Q4_K_M Q5_0 Q5_K_S"
-TABLES = (None, "q5_k", "q5_0")  # each mix is also tried with a narrower embedding
-CHUNKS, SCREENED, FINALISTS = 16, 2, 5  # windows of 256 tokens; and the largest files that fit
+CHUNKS, SCREENED = 16, 2  # windows of 256 tokens, for the figures and to find the best peer
 
 
 def run(*command):
@@ -133,18 +132,19 @@ class Bench:
         return file
 
     def peer_files(self, most):
-        """The largest files of at most so many bytes."""
+        """The three largest mixes of at most so many bytes, and one with a narrower embedding."""
         width = transformers.AutoConfig.from_pretrained(MODELS[self.model]).hidden_size
-        tables = [each for each in TABLES if each != ("q5_k" if width % 256 else "q5_0")]
-        sizes = {}
-        for mix, table in ((mix, table) for mix in MIXES.split() for table in tables):
-            printed = self.once(f"size-{mix}-{table}", self._quantize, mix, table)
-            floats, own = (
-                float(re.search(rf"{k} size += +(\S+)", printed)[1]) for k in ("model", "quant")
-            )
-            sizes[mix, table] = self.floats.stat().st_size + (own - floats) * 2**20
-        fitting = sorted((key for key in sizes if sizes[key] <= most), key=sizes.get)
-        return [self.peer_file(*key) for key in fitting[-FINALISTS:]]
+        files = []
+        for table, count in [(None, 3), ("q5_0" if width % 256 else "q5_k", 1)]:
+            sizes = {mix: self.size_of(mix, table) for mix in MIXES.split()}
+            fitting = sorted((mix for mix in sizes if sizes[mix] <= most), key=sizes.get)
+            files += [self.peer_file(mix, table) for mix in fitting[-count:]]
+        return files
+
+    def size_of(self, mix, table):
+        printed = self.once(f"size-{mix}-{table}", self._quantize, mix, table)
+        before, after = map(float, re.findall(r"(?:model|quant) size += +(\S+)", printed))
+        return self.floats.stat().st_size + (after - before) * 2**20
 
     def auto_round_file(self, scheme):
         file, script = (

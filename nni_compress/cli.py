@@ -79,7 +79,14 @@ def _compress(args: argparse.Namespace) -> None:
     print(compress_to(spec, args.out, resume=args.resume))
 
 
-_ACTIONS = {each.__name__[1:]: each for each in (_compress, _run, _demo, _check, _inspect, _init)}
+_ACTIONS = {
+    "compress": _compress,
+    "run": _run,
+    "demo": _demo,
+    "check": _check,
+    "inspect": _inspect,
+    "init": _init,
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -9,7 +9,7 @@ from __future__ import annotations
 import itertools
 import tomllib
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from importlib.resources import files
 from inspect import signature
@@ -18,7 +18,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from nni_compress.calibration.data import Split, split_data
+from nni_compress.calibration.data import Calibration, Split, split_data
 from nni_compress.config import values
 from nni_compress.errors import ConfigError
 from nni_compress.execution.batches import Forward, device_of
@@ -28,6 +28,9 @@ from nni_compress.support.extras import require
 from nni_compress.support.progress import progress
 
 WINDOWS, LENGTH, BATCH = 36, 256, 4
+# Some chat templates write today's date. With it, a run couldn't be resumed on the next day.
+_FIXED_DATE = "{% macro strftime_now(format) %}15 January 2025{% endmacro %}"
+_MARK = "is_own_text"
 _KINDS = ("prose", "code", "dialogue", "prose", "languages", "code", "prose", "dialogue")  # in turn
 
 
@@ -72,22 +75,18 @@ def split_with_own_text(
             f"a {type(model).__name__} can't write its own calibration text, as a causal language "
             "model of transformers can; leave tokenizer out"
         )
-    given = list(data.fitted.batches)
-    own = [_like(given[0], ids) for ids in write_windows(model, tokenizer, windows).split(BATCH)]
-    if calibration is None:
-        data = split_data(example, own, validation, forward)
-        return data._replace(source=data.source.replace("calibration batches", "text of its own"))
-    mixed = [b for pair in itertools.zip_longest(own, given) for b in pair if b is not None]
-    return data._replace(fitted=data.fitted.with_batches(mixed))
+    written = write_windows(model, tokenizer, windows)
+    own = [{"input_ids": ids, _MARK: True} for ids in written.split(BATCH)]
 
+    def run(model: nn.Module, batch: Any) -> Any:
+        """The user's `forward` knows only the user's batches."""
+        is_own = isinstance(batch, Mapping) and _MARK in batch
+        return model(input_ids=batch["input_ids"]) if is_own else data.held_out.run(model, batch)
 
-def _like(batch: Any, ids: Tensor) -> Any:
-    """Return token ids in the form of the user's batch, so that the user's `forward` takes them."""
-    if isinstance(batch, Mapping):
-        filled = {"attention_mask": torch.ones_like(ids), "labels": ids}
-        rest = {k: filled.get(k, v) for k, v in batch.items() if k in filled or type(v) is bool}
-        return {"input_ids": ids, **rest}
-    return [_like(each, ids) for each in batch] if isinstance(batch, tuple | list) else ids
+    if calibration is not None:
+        return data._replace(fitted=Calibration([*data.fitted.batches, *own], run, None, example))
+    alone = split_data(example, own, None if validation is None else data.held_out.batches, run)
+    return alone._replace(source=alone.source.replace("calibration batches", "text of its own"))
 
 
 @torch.no_grad()
@@ -137,6 +136,12 @@ def _prompts(tokenizer: Any) -> Iterator[list[int]]:
             yield tokenizer.encode(text)
         elif tokenizer.chat_template:
             turn = [{"role": "user", "content": text}]
-            yield tokenizer.apply_chat_template(turn, add_generation_prompt=True, return_dict=False)
+            yield chat_ids(tokenizer, turn, add_generation_prompt=True)
         else:
             yield tokenizer.encode(f"Question: {text}\nAnswer:")
+
+
+def chat_ids(tokenizer: Any, chat: Sequence[Mapping[str, Any]], **options: Any) -> list[int]:
+    template = _FIXED_DATE + tokenizer.get_chat_template()
+    text = tokenizer.apply_chat_template(chat, chat_template=template, tokenize=False, **options)
+    return list(tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import shutil
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from nni_compress.errors import ConfigError, listing
 from nni_compress.experiment import folder
 from nni_compress.experiment.data.loading import is_plain_text
 from nni_compress.experiment.exports import FORMATS, export
+from nni_compress.experiment.job import Job
 from nni_compress.experiment.models.pretrained import needs_offloading
 from nni_compress.experiment.reading.overrides import apply_override
 from nni_compress.experiment.reading.sections import Spec
@@ -17,7 +19,9 @@ from nni_compress.experiment.report.loading_code import loading_code
 from nni_compress.experiment.runner import ready_job, run_stages
 from nni_compress.experiment.spec import check_spec
 from nni_compress.formats.destination import Destination
+from nni_compress.formats.save import to_file
 from nni_compress.runtimes import find_runtime
+from nni_compress.search.goal import check_goal
 from nni_compress.support.files import exclusive, files_in
 
 _RUNTIMES = {
@@ -77,10 +81,7 @@ def compress_to(spec: Spec, out: Path, *, resume: bool) -> str:
     """Run the experiment in a folder beside `out`, which is then deleted. Return a summary."""
     (format,) = spec["export"]
     work = out.resolve().with_name(f"{out.resolve().name}.unfinished")
-    if out.exists() and out.is_dir() != (format == "pretrained"):
-        raise ConfigError(
-            f"can't write {str(out)!r}: it is a {'folder' if out.is_dir() else 'file'}"
-        )
+    _check_destination(spec, out)
     if work.exists() and not (resume and (work / "experiment.yaml").is_file()):
         raise ConfigError(
             f"{str(work)!r} is in the way; if that is a run that stopped, add --resume to go on "
@@ -92,17 +93,65 @@ def compress_to(spec: Spec, out: Path, *, resume: bool) -> str:
     folder.claim(work, spec, job, resume=resume)
     with exclusive(work):
         history = run_stages(job, spec, work, is_quiet=True)
+        tried = spec
+        while smaller := _with_less_room(job, spec, tried, work / "trial" / out.name):
+            shutil.rmtree(work / "checkpoint")
+            job, tried = ready_job(smaller), smaller
+            history = run_stages(job, smaller, work, is_quiet=True)
         export(job, spec, format, out)
-    for own in ("checkpoint", "experiment.yaml", ".claim.lock", ".run.lock"):
-        shutil.rmtree(work / own) if (work / own).is_dir() else (work / own).unlink(missing_ok=True)
-    if not any(work.iterdir()):
-        work.rmdir()
+    _clear(work)
 
-    files = [out / name for name in files_in(out)] if out.is_dir() else [out]
-    size = sum(file.stat().st_size for file in files)
-    weights = sum(parameter.numel() for parameter in job.architecture.parameters())
+    size, weights = _size_of(out), sum(each.numel() for each in job.architecture.parameters())
     lines = [f"{out} has {size / 1e6:,.1f} MB, or {8 * size / weights:.2f} bits for each weight."]
-    lines += [
-        f"It has {stage['fidelity']['text']}." for stage in history.stages if "fidelity" in stage
-    ]
+    fidelities = (stage["fidelity"]["text"] for stage in history.stages if "fidelity" in stage)
+    lines += [f"It has {fidelity}." for fidelity in fidelities]
     return "\n".join([*lines, "", "To run it:", loading_code(job, spec, {format: out})[format]])
+
+
+def _check_destination(spec: Spec, out: Path) -> None:
+    if not out.exists():
+        return
+    if out.is_dir() != (spec["export"] == ["pretrained"]):
+        kind = "folder" if out.is_dir() else "file"
+        raise ConfigError(f"can't write {str(out)!r}: it is a {kind}")
+    source = (
+        Path(spec["model"].get("hf", "")).glob("*.safetensors") if "hf" in spec["model"] else ()
+    )
+    if any(map(out.samefile, source)):
+        raise ConfigError(f"{str(out)!r} may be the only copy of the model's weights; name another")
+
+
+def _with_less_room(job: Job, spec: Spec, tried: Spec, trial: Path) -> Spec | None:
+    """Return the experiment to run next, if the export would be larger than `spec` allows.
+
+    The search knows the size of a GGUF file and of a saved model, but not what the other formats
+    add to the latter, such as a graph or a tokenizer.
+    """
+    (format,), (asked, given) = (
+        spec["export"],
+        (each["stages"][-1].get("auto") for each in (spec, tried)),
+    )
+    if format in ("gguf", "safetensors") or not asked or not (most := check_goal(asked).size):
+        return None
+    trial.parent.mkdir(exist_ok=True)
+    export(job, spec, format, trial)
+    excess = _size_of(trial.parent) - most
+    shutil.rmtree(trial.parent)
+    if excess <= 0:
+        return None
+    room = max(1, min(check_goal(given).size or most, to_file(job.model).size()) - excess)
+    return tried | {"stages": [*tried["stages"][:-1], {"auto": given | {"bytes": f"{room:.0f}B"}}]}
+
+
+def _size_of(path: Path) -> int:
+    files = [path / name for name in files_in(path)] if path.is_dir() else [path]
+    return sum(file.stat().st_size for file in files)
+
+
+def _clear(work: Path) -> None:
+    """Delete what the run wrote, and the folder unless the user has put something there."""
+    shutil.rmtree(work / "checkpoint", ignore_errors=True)
+    for name in ("experiment.yaml", ".claim.lock", ".run.lock"):
+        (work / name).unlink(missing_ok=True)
+    with suppress(OSError):
+        work.rmdir()

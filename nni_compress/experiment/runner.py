@@ -89,7 +89,7 @@ def run_stages(job: Job, spec: Spec, folder: Path, *, is_quiet: bool = False) ->
         for index in range(len(history.stages), len(spec["stages"])):
             stage, (kind,) = _make_stage(job, spec, index), spec["stages"][index]
             # Each finished block is then kept, so that the stage itself can be resumed.
-            by_block = is_offloaded or (is_for_text(spec["stages"][index]) and _has_blocks(job))
+            by_block = is_offloaded or _may_go_by_block(job, spec["stages"][index])
             job.scratch = checkpoints.folder / f"stage-{index}" if by_block else None
             if stage_state is not None:
                 stage.load_state_dict(stage_state)
@@ -109,5 +109,6 @@ def run_stages(job: Job, spec: Spec, folder: Path, *, is_quiet: bool = False) ->
     return history
 
 
-def _has_blocks(job: Job) -> bool:
-    return bool(find_stacks(job.model))
+def _may_go_by_block(job: Job, stage: Spec) -> bool:
+    """For other runtimes, the checks of the whole model are worth more than resuming."""
+    return is_for_text(stage) and is_quantizing(stage) and bool(find_stacks(job.model))

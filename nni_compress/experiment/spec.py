@@ -73,6 +73,13 @@ def check_spec(document: Mapping[str, Any], folder: Path) -> Spec:
     if "imports" in spec:
         spec["imports"] = [user_code.locate(name, folder) for name in spec["imports"]]
     spec["stages"] = check_stages(spec["stages"], folder)
+    for index, stage in enumerate(spec["stages"]):
+        if "own_text" in spec["data"] and any("own_text" in each for each in stage.values()):
+            raise ConfigError(
+                f"stages.{index}: 'own_text' adds to your data, and there is none; set "
+                "data.own_text, and this stage's calibration",
+                path=("stages", index),
+            )
     check_gguf_stages(spec["stages"], spec["export"])
     if spec["model"].get("offload"):
         check_offloaded_stages(spec["stages"])

@@ -116,6 +116,9 @@ def quantize(
         rounder = find_rounder("nearest")
     recipe = Recipe(deployed_on, formats, group_size, activations, rounder, has_data)
     _check_activations(recipe, entries)
+    notes = []
+    if deployed_on.runs_text and algorithm == "auto" and not has_data and own_text is None:
+        notes = ["Each weight was rounded by itself. With tokenizer=, it would be much closer."]
     needs = _needs_for_data(
         activations, entries, _name_of(algorithm) if rounder.statistics else None
     )
@@ -126,11 +129,14 @@ def quantize(
     example = probes.with_noise(dummy_input)
     data = split_with_own_text(dense, tokenizer, windows, example, calibration, validation, forward)
     result = apply_recipe(dense, dummy_input, data, recipe, entries, folder, _name_of(algorithm))
+    result = replace(result, report=replace(result.report, notes=(*notes, *result.report.notes)))
     return cast("Result[_Model, QuantizeReport]", result)
 
 
 def tokenizer_for(model: nn.Module, runtime: Runtime, given: Any) -> Any:
-    return saved_tokenizer(unwrap(model)) if given is None and runtime.runs_text else given
+    if given is None and runtime.runs_text:
+        return saved_tokenizer(unwrap(model))
+    return getattr(given, "tokenizer", given)  # a processor has one
 
 
 def prepare(model: nn.Module, runtime: Runtime, tokenizer: Any) -> nn.Module:

@@ -26,6 +26,7 @@ from nni_compress.rounders.grid import Grid
 from nni_compress.runtimes import RUNTIMES, Runtime
 
 TYPES = ("weight", "input", "output")
+FORMAT_KEYS = {"quant_bits", "format"}  # of an entry
 _SMALLEST_GROUP = 16
 _SMALL_HESSIAN = 1 << 25  # elements
 
@@ -195,7 +196,7 @@ def find_targets(
         layer = min(uses, key=lambda use: use.layout.kind is Kind.TABLE)
         is_table = layer.module is head or any(use.layout.kind is Kind.TABLE for use in uses)
         choices, inputs = formats, layer.shape[1:].numel()
-        if not formats or entry.keys() & {"quant_bits", "format"}:
+        if not formats or entry.keys() & FORMAT_KEYS:
             choices = runtime.find_formats(entry.get("quant_bits", 8), entry.get("format"))
         elif is_table:
             choices = runtime.find_formats(runtime.table_bits.get(formats[0].bits, 8))

@@ -12,7 +12,7 @@ from torch import nn
 from nni_compress.calibration.data import VALIDATION, Calibration, Split
 from nni_compress.calibration.own_text import own_windows, split_with_own_text
 from nni_compress.config import values
-from nni_compress.config.entries import ConfigList
+from nni_compress.config.entries import ConfigList, Entry, check_list
 from nni_compress.errors import ConfigError, listing, warn
 from nni_compress.execution.batches import Forward
 from nni_compress.execution.models import unwrap
@@ -26,7 +26,7 @@ from nni_compress.layers.obstacles import refuse_quantized
 from nni_compress.profiling.unhandled import unhandled_weights
 from nni_compress.quantized.swapping import with_floats
 from nni_compress.quantizers.quantize import prepare, tokenizer_for
-from nni_compress.quantizers.targets import check_config
+from nni_compress.quantizers.targets import FORMAT_KEYS, check_config
 from nni_compress.runtimes import find_runtime
 from nni_compress.search.budgeting.candidates import CandidateBuilder
 from nni_compress.search.budgeting.feedback import within_budgets
@@ -95,6 +95,7 @@ def auto_compress(
             a budget, the score is only reported.
         forward: `forward(model, batch)` runs one batch and returns the outputs.
         config_list: Selects the layers that may be pruned. A `sparsity` in it is an upper bound.
+            If the only method is llama.cpp's "quantize", it excludes layers or fixes formats.
         round_to: The number of channels kept is a multiple of this. By default, the search chooses
             the multiple.
         uniform: Keep to shapes that the config of a transformers model can express, so that the
@@ -165,7 +166,7 @@ def auto_compress(
         def prune(budgets: Shares, data: Split) -> AutoResult[nn.Module]:
             return search(replace(cutting, budgets=budgets), _divide(cutting, data))
 
-        entries = [] if cutting.methods else check_config(config_list)
+        entries = _for_formats(config_list, may_prune=bool(cutting.methods))
         filling = Filling(ready, whole, dummy_input, deployed_on, tokenizer, entries, folder)
         result = filling.run(goal.budgets, read, prune if cutting.methods else None)
         if evaluator is not None:
@@ -178,6 +179,20 @@ def auto_compress(
     else:
         result = search(goal, _divide(goal, read()), evaluator, higher_is_better)
     return cast("AutoResult[_Model]", result)
+
+
+def _for_formats(config_list: ConfigList | None, *, may_prune: bool) -> list[Entry]:
+    """Return the entries that select the weights to quantise. One with a format only fixes it."""
+    if may_prune:
+        if any(entry.keys() & FORMAT_KEYS for entry in check_list(config_list or [{}])):
+            raise ConfigError(
+                "config_list selects what may be pruned here; to set formats too, prune first, "
+                'and then call again with methods="quantize"'
+            )
+        return []
+    entries = check_config(config_list)
+    selects = any(not (entry.get("exclude") or entry.keys() & FORMAT_KEYS) for entry in entries)
+    return entries if selects else [{"op_types": ["default"]}, *entries]
 
 
 def _search(

@@ -86,7 +86,7 @@ def check_goal(asked: Mapping[str, Any]) -> Goal:
         raise ConfigError("minimize goes with max_drop, and not with a budget", path=("minimize",))
     usual = ["sparsity" if "nonzeros" in budgets else "width"]
     if is_for_text := RUNTIMES[options["runtime"]].runs_text:
-        for key in given.keys() & {"latency", "nonzeros", "max_drop"}:
+        if key := min(given.keys() & {"latency", "nonzeros", "max_drop"}, default=None):
             raise ConfigError(
                 f"{key} doesn't go with runtime={options['runtime']!r}, which we can't time, and "
                 "which stores every zero; give bytes, params or macs",
@@ -96,6 +96,14 @@ def check_goal(asked: Mapping[str, Any]) -> Goal:
         options |= {"uniform": True, "round_to": options["round_to"] or SMALLEST_BLOCK}
     methods = _check_methods(given.get("methods", usual))
     methods = [name for name in methods if not (is_for_text and name == "sparsity")]
+    if (
+        is_for_text
+        and methods == ["quantize"]
+        and (other := min(budgets.keys() - {"bytes"}, default=None))
+    ):
+        raise ConfigError(
+            f'quantising can\'t reduce {other}; add "width" to methods', path=(other,)
+        )
     if "nonzeros" in budgets:
         conflicts = [key for key in (*budgets, "round_to") if key in given and key != "nonzeros"]
         if conflicts:
@@ -114,8 +122,7 @@ def _size(given: Any) -> float | None:
     if found is None:
         if isinstance(given, str):
             raise ConfigError(
-                f"'bytes' is {given!r:.40}, but must be a share such as 0.2, or a size such "
-                "as '90MB'",
+                f"'bytes' is the text {given!r:.40}, which must then have a unit, such as '90MB'",
                 path=("bytes",),
             )
         return None

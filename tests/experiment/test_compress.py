@@ -79,6 +79,8 @@ def test_the_other_runtimes_print_lines_that_load_their_files(out, cli):
         ("model -o m.safetensors --bits 3", "torch runs weights of 8 or 4 bits"),
         ("model -o m.gguf --data none.jsonl", "there is no such file"),
         ("model -o model", "the only copy"),
+        ("model -o model/model.safetensors", "the only copy"),
+        ("model -o m.gguf stages.0.quantize.own_text=9", "set data.own_text"),
         ("./none -o m.gguf", "there is no folder"),
     ],
 )
@@ -88,8 +90,15 @@ def test_bad_input_is_refused_before_anything_is_written(arguments, message, cli
     assert message in errors
 
 
-def test_a_classifier_is_not_taken_for_a_language_model(cli, tmp_path):
-    model = zoo.from_transformers("BertForSequenceClassification", zoo.SMALL)
+def test_a_folder_fits_its_size_with_all_that_is_in_it(cli, tmp_path):
+    assert cli("compress", "model", "-o", "small", "--size", "150KB", "data.own_text=12")[0] == 0
+    assert 130_000 < sum(f.stat().st_size for f in (tmp_path / "small").iterdir()) <= 150_000
+    assert names_in(tmp_path) == {"small"}
+
+
+@pytest.mark.parametrize("name", ["BertModel", "LlamaForSequenceClassification"])
+def test_another_model_is_not_taken_for_a_language_model(name, cli, tmp_path):
+    model = zoo.from_transformers(name, zoo.SMALL | {"tie_word_embeddings": True})
     model.save_pretrained(tmp_path / "model")
     code, _, errors = cli("compress", "model", "-o", "m.safetensors")
     assert code == 2

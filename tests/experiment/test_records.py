@@ -1,5 +1,6 @@
 """A language model's data in JSON Lines, JSON and Parquet, as people save those."""
 
+import copy
 import json
 
 import pyarrow as pa
@@ -7,6 +8,7 @@ import pyarrow.parquet as pq
 import pytest
 import torch
 
+from nni_compress.calibration.own_text import chat_ids
 from nni_compress.errors import ConfigError
 from nni_compress.experiment.data.records import read_records
 from nni_compress.experiment.data.texts import read_windows
@@ -129,3 +131,22 @@ def test_chats_go_through_the_template_and_texts_are_kept_apart(tmp_path):
 def test_no_more_records_are_tokenised_than_are_needed(tmp_path):
     (file := tmp_path / "a.jsonl").write_text(LINES * 500, encoding="utf-8")
     assert 10 <= len(read_windows(file, tokenizer_of(), 64, enough=10)) <= 11
+
+
+@pytest.mark.parametrize(
+    ("record", "key", "expected"),
+    [
+        ({"prompt": "Write.", "text": SAID}, None, SAID),
+        ({"body": SAID, "entities": [{"text": "Paris"}]}, "body", SAID),
+        ({"prompt": ASKED, "chosen": CHAT}, None, CHAT),
+    ],
+)
+def test_a_record_with_several_texts_gives_the_right_one(record, key, expected, tmp_path):
+    (file := tmp_path / "a.jsonl").write_text(json.dumps(record))
+    assert values_in(file, key) == [expected]
+
+
+def test_a_template_writes_the_same_date_on_every_day():
+    tokenizer = copy.deepcopy(tokenizer_of())
+    tokenizer.chat_template = "{{ 'On ' + strftime_now('%Y') }}"
+    assert tokenizer.decode(chat_ids(tokenizer, CHAT)) == "On 15 January 2025"

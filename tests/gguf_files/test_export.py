@@ -18,7 +18,6 @@ from tests.gguf_files.support import (
     token_batches,
     tokenizer_of,
 )
-from tests.quantizers.support import error
 from tests.support import assert_same, mlp, snapshot
 
 pytestmark = pytest.mark.filterwarnings("ignore:The context is|the quantised model is badly")
@@ -120,7 +119,9 @@ def test_a_window_that_llama_cpp_lacks_limits_the_context(tmp_path, written):
 def test_uneven_widths_are_padded_before_rounding_and_can_be_saved(name, tmp_path, written):
     pruned = nc.auto_compress(language_model(name), X, token_batches(), macs=0.7).model
     small = nc.quantize(pruned, X, runtime="llama.cpp").model
-    assert error(small(X).logits, pruned(X).logits) < 0.04
+    actual, expected = small(X).logits, pruned(X).logits
+    # A few tokens go to other experts.
+    assert ((actual - expected).norm(dim=2) / expected.norm(dim=2)).median() < 0.03
     matrices = [t for key, t in written(small)[1].items() if "_down" in key and "weight" in key]
     assert {tensor.tensor_type.name for tensor in matrices} == {"Q8_0"}
     nc.save(small, tmp_path / "small")
@@ -142,6 +143,27 @@ def test_a_model_on_disk_gives_the_same_files(name, tmp_path):
     assert files[:2] == files[2:]
 
 
+def with_weight_in_a_buffer():
+    layer = (model := language_model()).model.layers[0].mlp.up_proj
+    weight = layer.weight.detach()
+    del layer.weight
+    layer.register_buffer("weight", weight)
+    return model
+
+
+def with_value_head():
+    (model := language_model()).value_head = torch.nn.Linear(64, 1)
+    return model
+
+
+def test_a_head_that_differs_is_written_from_disk_whatever_the_config_says(tmp_path, written):
+    (model := language_model("llama")).config.tie_word_embeddings = True
+    model.save_pretrained(tmp_path / "dense")
+    options = {"device_map": {"": "disk"}, "offload_folder": tmp_path / "spill"}
+    _, tensors = written(type(model).from_pretrained(tmp_path / "dense", **options))
+    assert_same(values(tensors["output.weight"]), model.lm_head.weight.detach())
+
+
 def without_a_block(name, **changes):
     return Surgery([DropModule("model.layers.0")]).apply(language_model(name, **changes))
 
@@ -151,6 +173,9 @@ def without_a_block(name, **changes):
     [
         (mlp, "Sequential can't be written as GGUF"),
         (lambda: language_model().model, "with its head"),
+        (with_weight_in_a_buffer, "lacks 'model.layers.0.mlp.up_proj.weight'"),
+        (with_value_head, "no place for 'value_head"),
+        (lambda: language_model("qwen2", head_dim=32), "as wide as the model"),
         (lambda: language_model(hidden_act="relu"), "its hidden_act is 'relu'"),
         (lambda: language_model("qwen3_moe", norm_topk_prob=False), "norm_topk_prob"),
         (lambda: language_model("gpt2", scale_attn_by_inverse_layer_idx=True), "inverse_layer"),

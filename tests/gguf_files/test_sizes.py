@@ -75,7 +75,7 @@ def test_without_a_tokenizer_there_is_room_for_one(tmp_path):
 
 
 def test_a_user_may_fix_a_format_or_leave_floats():
-    entries = [{"op_types": ["default"]}, {"op_names": ["*.v_proj"], "format": "q4_0"}]
+    entries = [{"op_names": ["*.v_proj"], "format": "q4_0"}]
     entries.append({"op_names": ["*.k_proj"], "exclude": True})
     attention = filled(language_model(), 0.9, config_list=entries).model.model.layers[0].self_attn
     assert attention.q_proj.weight.format.name == "q8_0"
@@ -96,6 +96,21 @@ def test_only_what_formats_cannot_reach_is_pruned(tmp_path):
 def test_other_goals_are_refused(goal):
     with pytest.raises(nc.ConfigError, match="doesn't go with runtime='llama.cpp'"):
         nc.auto_compress(language_model(), X, BATCHES, runtime="llama.cpp", **goal)
+
+
+def test_nothing_that_is_asked_is_ignored():
+    with pytest.raises(nc.ConfigError, match="can't reduce params"):
+        filled(language_model(), 0.3, params=0.5, methods="quantize")
+    entries = [{"op_names": ["*.v_proj"], "format": "q4_0"}]
+    with pytest.raises(nc.ConfigError, match="prune first"):
+        filled(language_model(), 0.3, methods="all", config_list=entries)
+
+
+def test_the_users_forward_gets_only_the_users_batches():
+    model, batches = language_model(max_position_embeddings=32), [{"tokens": x} for x in BATCHES]
+    options = {"tokenizer": tokenizer_of(), "forward": lambda model, batch: model(batch["tokens"])}
+    report = nc.quantize(model, X, batches, runtime="llama.cpp", bits=4, **options).report
+    assert report.fidelity.source == "held-out calibration batches"
 
 
 def test_a_head_makes_up_for_its_errors():

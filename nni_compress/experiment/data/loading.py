@@ -100,7 +100,8 @@ def _divide(sources: Mapping[str, Any], spec: Section) -> Data:
                 splits[name] = replace(train, indices=held, shuffle=False)
     if "test" not in splits:
         raise ConfigError(
-            "that leaves no samples to test on; raise 'test', or make it a path", path=("test",)
+            "that leaves no samples to test on; add data, raise 'test', or make it a path",
+            path=("test",),
         )
     for name, limit in spec.get("limit", {}).items():
         if isinstance(split := splits.get(name), Batches):

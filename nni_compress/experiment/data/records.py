@@ -42,7 +42,7 @@ def read_records(path: Path, key: str | None = None) -> list[Record]:
         key: Where each has its text or its chat, if that isn't one of the usual keys.
     """
     records = []
-    for place, given in _rows(path) if path.suffix.lower() == ".parquet" else _values(path):
+    for place, given in _rows(path) if path.suffix.lower() == ".parquet" else _values(path, key):
         try:
             value = _understood(given, key)
         except _FormError as error:
@@ -64,10 +64,10 @@ def _rows(path: Path) -> Iterator[tuple[str, Any]]:
         raise ConfigError(f"can't read {str(path)!r} as Parquet: {error}") from None
 
 
-def _values(path: Path) -> Iterator[tuple[str, Any]]:
+def _values(path: Path, key: str | None) -> Iterator[tuple[str, Any]]:
     """Yield the records of JSON values that follow each other. One list may hold them all."""
     text, decoder, line, end = read_text(path), json.JSONDecoder(), 1, 0
-    start = _skip(text, 0)
+    start = first = _skip(text, 0)
     while start < len(text):
         line += text.count("\n", end, start)
         try:
@@ -81,7 +81,7 @@ def _values(path: Path) -> Iterator[tuple[str, Any]]:
             raise ConfigError(f"{path}, line {line}: this JSON can't be read: {error}") from None
         if isinstance(value, list) and not _is_chat(value):
             yield from _items(text, start, line, decoder)
-        elif held := _only_list(value):
+        elif (start, _skip(text, end)) == (first, len(text)) and (held := _only_list(value, key)):
             yield from ((f"record {number}", each) for number, each in enumerate(held, 1))
         else:
             yield f"line {line}", value
@@ -102,9 +102,10 @@ def _skip(text: str, start: int) -> int:
     return _BLANK.match(text, start).end()  # type: ignore[union-attr]
 
 
-def _only_list(value: Any) -> list[Any] | None:
+def _only_list(value: Any, key: str | None) -> list[Any] | None:
     """Return the records of a file such as `{"data": [...]}`."""
-    if not isinstance(value, dict) or _first(_folded(value), *_CHATS, *_TEXTS, *_ASKED):
+    keys = (*_CHATS, *_TEXTS, *_ASKED) if key is None else (key.strip().casefold(),)
+    if not isinstance(value, dict) or _first(_folded(value), *keys):
         return None
     lists = [each for each in value.values() if isinstance(each, list) and not _is_chat(each)]
     return lists[0] if len(lists) == 1 and all(isinstance(x, dict) for x in lists[0]) else None
@@ -127,14 +128,16 @@ def _understood(given: Any, key: str | None) -> str | Chat:
     system = [_turn("system", fields, "system")] if fields.get("system") else []
     if found := _first(fields, *_CHATS):
         return system + _chat(fields[found])
-    if asked := _first(fields, *_ASKED):
+    asked, answered = _first(fields, *_ASKED), _first(fields, *_ANSWERED)
+    if asked and (answered or not _first(fields, *_TEXTS)):
         turns = _turns("user", fields, asked)
         if (context := _first(fields, *_CONTEXT)) and (
             more := _text(fields[context], repr(context))
         ):
             turns[-1]["content"] += f"\n\n{more}"
-        answered = _first(fields, *_ANSWERED)
-        return system + turns + (_turns("assistant", fields, answered) if answered else [])
+        answer = _turns("assistant", fields, answered) if answered else []
+        repeats_prompt = bool(answer) and answer[0]["role"] != "assistant"
+        return system + (answer if repeats_prompt else turns + answer)
     if found := _first(fields, *_TEXTS):
         return _text(fields[found], repr(found))
     raise _FormError(

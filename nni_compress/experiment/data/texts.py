@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import random
 from collections.abc import Sequence
@@ -13,6 +14,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from nni_compress.calibration.own_text import chat_ids
 from nni_compress.errors import ConfigError
 from nni_compress.execution.padding import IGNORED
 from nni_compress.experiment.data.records import SUFFIXES, Record, read_records
@@ -73,7 +75,8 @@ def read_windows(
         enough: The number of windows beyond which records are left out.
     """
     encoded = tokenizer("a", return_special_tokens_mask=True)
-    first = encoded["input_ids"][: [*encoded["special_tokens_mask"][: length - 1], 0].index(0)]
+    leading = list(itertools.takewhile(bool, encoded["special_tokens_mask"]))
+    first = encoded["input_ids"][: min(len(leading), length - 1)]
     if path.suffix.lower() in SUFFIXES:
         ids = _joined(read_records(path, key), tokenizer, enough * length)
     else:
@@ -104,11 +107,10 @@ def _ids(record: Record, tokenizer: Any) -> list[int]:
     value = record.value
     if isinstance(value, list) and tokenizer.chat_template:
         try:
-            text = tokenizer.apply_chat_template(value, tokenize=False)
+            return chat_ids(tokenizer, value)
         except Exception as error:  # a template may raise anything
             raise ConfigError(f"{record.place}: the chat template refuses it: {error}") from None
-        return list(tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
     text = value if isinstance(value, str) else "\n\n".join(turn["content"] for turn in value)
     ids = list(tokenizer(text, verbose=False)["input_ids"])
     end = tokenizer.eos_token_id
-    return ids if end in (None, *ids[-1:]) else [*ids, end]
+    return ids if end is None or ids[-1:] == [end] else [*ids, end]

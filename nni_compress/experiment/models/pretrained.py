@@ -120,10 +120,12 @@ def _hf(spec: Section, is_language_model: bool) -> Loaded:
 
 def _check_language_model(name: str, config: Any, missing: Collection[str]) -> None:
     """transformers builds a language model from nearly any checkpoint, with a random head."""
-    if missing or "ForMaskedLM" in str(config.architectures):
+    writing = re.compile(r"For(CausalLM|ConditionalGeneration)$")
+    tasks = [each for each in config.architectures or () if re.search("For[A-Z]", each)]
+    if missing or (tasks and not any(map(writing.search, tasks))):
         raise ConfigError(
-            f"{name!r} isn't a language model that writes text, so it needs labelled data: a table "
-            "of texts, or a folder of images"
+            f"{name!r} isn't a language model that writes text, so it needs labelled data: a CSV "
+            "or TSV table of texts, or a folder of images"
         )
 
 

@@ -110,11 +110,12 @@ class AutoStage(_SingleCallStage):
         methods = goal.methods
         self._is_unstructured = "sparsity" in methods and "quantize" not in methods
         if goal.fills and methods == ["quantize"]:
-            entries, whole = check_config(settings.get("config_list")), dense_size(job.model)
-            choice = FormatChoice(ready, self._runtime(), entries, job.processor)
-            choice.require(
-                goal.size or goal.budgets.get("bytes", 1) * whole, whole, may_prune=False
-            )
+            if "config_list" not in settings:
+                choice, whole = (
+                    FormatChoice(ready, self._runtime(), [], job.processor),
+                    dense_size(job.model),
+                )
+                choice.require(goal.size or goal.budgets["bytes"] * whole, whole, may_prune=False)
             return
         space = find_search_space(
             job.model,

@@ -20,7 +20,7 @@ from nni_compress.execution.modes import entry_point
 from nni_compress.execution.sharding import refuse_sharded
 from nni_compress.formats.gguf.architectures import Architecture, find_architecture
 from nni_compress.formats.gguf.metadata import hyperparameters
-from nni_compress.formats.gguf.tensors import FileTensor, file_tensors
+from nni_compress.formats.gguf.tensors import FileTensor, check_names, file_tensors
 from nni_compress.formats.gguf.vocabulary import Vocabulary, vocabulary
 from nni_compress.formats.gguf.widths import with_even_widths
 from nni_compress.kernels.sparse.layers import as_dense
@@ -101,7 +101,7 @@ def check_gguf(model: nn.Module, tokenizer: Any) -> Architecture:
             "the model has an unmerged LoRA adapter, for which the file has no place; merge it "
             "first (in peft, with merge_and_unload)"
         )
-    architecture = find_architecture(model)
+    check_names(model, architecture := find_architecture(model))
     hyperparameters(architecture, model.config.get_text_config())  # type: ignore[operator, union-attr]
     if tokenizer is not None:
         vocabulary(model, tokenizer)

@@ -3,20 +3,21 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from nni_compress.errors import ConfigError
+from nni_compress.errors import ConfigError, listing
 from nni_compress.execution.offloading import offloaded_tensors
 from nni_compress.execution.tensors import Place, index_tensors
 from nni_compress.formats.gguf.architectures import ARCHITECTURES, Architecture, head_width
 from nni_compress.layers.adapter import weights_of
 from nni_compress.layers.blocks import is_inside
 from nni_compress.layers.config_sizes import skeleton
+from nni_compress.layers.dropped import DroppedBranch
 from nni_compress.layers.layout import Axis, StackedAxis
 from nni_compress.number_formats.ggml import BlockFormat
 from nni_compress.quantized.weight import QuantizedWeight
@@ -50,7 +51,10 @@ _MODULES = {
 }
 _NAMES = {module: name for name, modules in _MODULES.items() for module in modules.split()}
 _PARTS = re.compile(
-    r"(?:.*?\.(?P<block>\d+)\.|.*\.(?=\w+\.\w+$))?(?P<module>.+?)(?:\.(weight|bias))?"
+    r"""(?: .*? \. (?P<block> \d+ ) \.   # the path to a block
+          | .* \. (?= \w+ \. \w+ $ ) )?  # or else to a module outside the blocks
+        (?P<module> .+? ) (?: \. (?P<kind> weight | bias ) )?  # stacked experts have no kind""",
+    re.VERBOSE,
 )
 _FLOATS = {torch.float16: "F16", torch.bfloat16: "BF16"}
 _GEMMA_27B = 62  # for so many blocks, llama.cpp takes the width of a head to be another
@@ -122,25 +126,54 @@ def file_name(name: str, architecture: Architecture) -> str | None:
     parts = _PARTS.fullmatch(name)
     if not parts or not (own := (_NAMES | dict(architecture.names)).get(parts["module"])):
         raise ConfigError(f"GGUF has no place for {name!r}")
-    return (f"blk.{parts['block']}." if parts["block"] else "") + f"{own}.{parts[3] or 'weight'}"
+    return (
+        f"blk.{parts['block']}." if parts["block"] else ""
+    ) + f"{own}.{parts['kind'] or 'weight'}"
+
+
+def check_names(model: Any, architecture: Architecture) -> nn.Module:
+    """Return the model as its config builds it, on the meta device, if it has the same weights."""
+    if (built := skeleton(model, {})) is None:
+        raise ConfigError(f"a {type(model).__name__} can't be built from its config")
+    wanted, own = _weights(built).keys(), _weights(model).keys()
+    dropped = [name for name, each in model.named_modules() if isinstance(each, DroppedBranch)]
+    if extra := sorted(own - wanted):
+        raise ConfigError(f"GGUF has no place for {listing(extra)}")
+    if missing := [name for name in sorted(wanted - own) if not is_inside(name, dropped)]:
+        raise ConfigError(
+            f"the model lacks {listing(missing)}, as when another library has quantised it; "
+            "start from the float model"
+        )
+    for name in wanted:
+        file_name(name, architecture)
+    return built
+
+
+def _weights(model: nn.Module) -> dict[str, Any]:
+    modules = model.named_modules(remove_duplicate=False)
+    quantized = {name: module for name, module in modules if _is_quantized(module)}
+    return dict(model.named_parameters(remove_duplicate=False)) | quantized
+
+
+def _has_tied_head(model: Any, readers: Mapping[str, Callable[[], Tensor]]) -> bool:
+    """Offloading unties them, so their values tell."""
+    table, head = model.get_input_embeddings().weight, model.get_output_embeddings().weight
+    if head is table or not readers:
+        return head is table
+    names = {id(each): name for name, each in model.named_parameters()}
+    first, second = (readers.get(names[id(each)], each.detach)().cpu() for each in (table, head))
+    return first.equal(second)
 
 
 def file_tensors(model: Any, architecture: Architecture) -> Iterator[FileTensor]:
     """Yield the tensors that the model's config asks for. Its own must have those shapes."""
     config, readers = model.config.get_text_config(), offloaded_tensors(model)
-    if (built := skeleton(model, {})) is None:
-        raise ConfigError(f"a {type(model).__name__} can't be built from its config")
-    wanted = dict(built.named_parameters(remove_duplicate=False))
-    own: dict[str, Any] = dict(model.named_parameters(remove_duplicate=False))
-    own |= {n: m for n, m in model.named_modules(remove_duplicate=False) if _is_quantized(m)}
-    if extra := [name for name in own if name not in wanted]:
-        raise ConfigError(f"GGUF has no place for {extra[0]!r}")
-    table, head = model.get_input_embeddings().weight, model.get_output_embeddings().weight
-    is_tied = head is table or (bool(readers) and model.config.tie_word_embeddings)
+    built, own = check_names(model, architecture), _weights(model)
+    omits_head = not architecture.needs_head and _has_tied_head(model, readers)
     places = {p.name: p for ref in index_tensors(built).values() for p in ref.places}
-    for name, blank in wanted.items():
+    for name, blank in _weights(built).items():
         target = file_name(name, architecture)
-        if target is None or (target == "output.weight" and is_tied > architecture.needs_head):
+        if target is None or (target == "output.weight" and omits_head):
             continue
         value = own.get(name)
         if value is not None and value.shape != blank.shape:

@@ -14,23 +14,30 @@ from nni_compress.layers.pretrained import stop_tokens
 from nni_compress.surgery import history
 
 _SPACE = "▁"  # how SentencePiece writes one
-_ENDINGS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
-_REST = r"| ?[^\s\p{L}\p{N}]+[\r\n%s]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-_LEAD = r"[^\r\n\p{L}\p{N}]?"
-_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
-_WORDS = rf"{_ENDINGS}|{_LEAD}\p{{L}}+"
-_CASED = f"{_LEAD}{_UPPER}*{_LOWER}+%s|{_LEAD}{_UPPER}+{_LOWER}*%s"
-_DIGIT, _DIGITS = r"|\p{N}", r"|\p{N}{1,3}"
+# The patterns by which tokenizers split text into words, as their files have them.
+_QWEN = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}"
+    r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+_LLAMA_3 = _QWEN.replace(r"|\p{N}|", r"|\p{N}{1,3}|")
+_CASED_WORDS = (
+    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+",
+    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*",
+)
+_OTHERS = r" ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+_TEKKEN = "|".join([*_CASED_WORDS, r"\p{N}", _OTHERS])
+_WITH_ENDINGS = (word + r"(?i:'s|'t|'re|'ve|'m|'ll|'d)?" for word in _CASED_WORDS)
+_GPT_4O = "|".join([*_WITH_ENDINGS, r"\p{N}{1,3}", _OTHERS])
 # llama.cpp's name for each way to split text before BPE. The key has the steps, and then whether a
 # word that is a token is taken as it is.
 _PRE_TOKENIZERS = {
     ("gpt-2", False): "gpt-2",
     ("digits", "gpt-2", False): "smollm",
-    (_WORDS + _DIGIT + _REST % "", False): "qwen2",
-    (_WORDS + _DIGITS + _REST % "", True): "llama-bpe",
-    (_WORDS + _DIGITS + _REST % "", False): "dbrx",
-    (_CASED % ("", "") + _DIGIT + _REST % "/", True): "tekken",
-    (_CASED % (f"{_ENDINGS}?", f"{_ENDINGS}?") + _DIGITS + _REST % "/", False): "gpt-4o",
+    (_QWEN, False): "qwen2",
+    (_LLAMA_3, True): "llama-bpe",
+    (_LLAMA_3, False): "dbrx",
+    (_TEKKEN, True): "tekken",
+    (_GPT_4O, False): "gpt-4o",
 }
 # In a model with such a name, llama.cpp drops the spaces after added tokens, except the last three.
 _STRIPPING = re.compile("phi-?3", re.IGNORECASE)

@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import nn
 
+from nni_compress.errors import ConfigError
 from nni_compress.formats.gguf.architectures import Architecture, head_width, key_heads
 from nni_compress.layers.config_sizes import ConfigSizes, changed_config, shapes_of
 from nni_compress.surgery.edits import Surgery
@@ -29,7 +30,11 @@ def with_even_widths(model: nn.Module, architecture: Architecture) -> nn.Module:
         if resized and key.endswith(_FEED_FORWARD) and size and size % SMALLEST_BLOCK:
             changes[prefix + key] = size + -size % SMALLEST_BLOCK
     heads, full = config.num_attention_heads, config.hidden_size // head_width(config)
-    if architecture.heads_fill_width and heads != full:
+    if architecture.heads_fill_width and heads * head_width(config) != config.hidden_size:
+        if heads > full or config.hidden_size % head_width(config):
+            raise ConfigError(
+                f"llama.cpp needs the heads of {architecture.name} to be as wide as the model"
+            )
         changes["num_attention_heads"] = full
         changes["num_key_value_heads"] = full * key_heads(config) // heads
     if not (resized or changes):

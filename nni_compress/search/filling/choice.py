@@ -23,7 +23,7 @@ from nni_compress.layers.blocks import outermost_stacks
 from nni_compress.number_formats.base import Format
 from nni_compress.quantized.swapping import make_quantized
 from nni_compress.quantized.weight import QuantizedWeight
-from nni_compress.quantizers.targets import Target, find_targets
+from nni_compress.quantizers.targets import FORMAT_KEYS, Target, find_targets
 from nni_compress.runtimes import Runtime
 from nni_compress.search.budgeting.allocation import Options, allocate
 from nni_compress.search.budgeting.costs import CostModel
@@ -54,7 +54,7 @@ class FormatChoice:
             blocks = [name for stack in outermost_stacks(dense) for name in stack]
             dense = Shell(dense, blocks, device_of(dense)).model
         for target in find_targets(dense, entries, runtime.own_formats(), None, runtime):
-            is_fixed = target.layer.config.keys() & {"format", "quant_bits"}
+            is_fixed = target.layer.config.keys() & FORMAT_KEYS
             fitting = [kind() for kind in runtime.own_formats() if kind.fits(target.layer.shape[1])]
             self._formats[target] = [target.format] if is_fixed else fitting
         self._hollow, self._runtime, self._tokenizer = dense, runtime, tokenizer
@@ -108,6 +108,7 @@ class FormatChoice:
             for ladder in ladders.values()
         ]
         costs = CostModel(widest / widest.sum(), np.eye(len(widest))[:, None])
+        size = min(size, self.smallest + widest.sum())  # there may be no limit
         room = int(size) - self.smallest + sum(own[-1].bytes for own in ladders.values())
         while True:  # a file may pad its tensors
             indices = allocate(options, [(costs, (room + 0.5) / widest.sum())])

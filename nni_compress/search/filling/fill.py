@@ -61,10 +61,15 @@ class Filling:
             choice = self._choice(model := self.runtime.prepared(pruned.model, self.tokenizer))
             choice.require(size, whole, may_prune=True)
 
-        chosen = choice.within(min(size, 2 * whole + choice.smallest), data.fitted)
+        chosen = choice.within(size, data.fitted)
         entries = entries_of(chosen)
         recipe = Recipe(
-            self.runtime, self.runtime.find_formats(8), None, "auto", RefitRounder(), True
+            self.runtime,
+            formats=self.runtime.find_formats(8),
+            group_size=None,
+            activations="auto",
+            rounder=RefitRounder(),
+            has_data=True,
         )
         result = apply_recipe(model, self.dummy_input, data, recipe, entries, self.folder, "refit")
         rows = [
@@ -78,7 +83,9 @@ class Filling:
             for t, o in chosen.items()
         ]
         reached = {"bytes": self.runtime.file_size(result.model, self.tokenizer) / whole}
-        report = AutoReport(tuple(rows), "", budgets, reached, {}, {}, (), result.report.fidelity)
+        report = AutoReport(
+            tuple(rows), "", budgets, reached, scores={}, pinned={}, fidelity=result.report.fidelity
+        )
         if pruned is not None:
             report = replace(
                 report,
