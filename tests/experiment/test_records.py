@@ -89,7 +89,7 @@ def test_a_system_prompt_an_input_and_another_key(tmp_path):
     ("data", "message"),
     [
         (b'{"text": "a"}\n\n{"body": "b"}', "line 3: it has 'body', but must have 'text'"),
-        (b'{"text": "a"}\r\n{"text": null}', "line 2: it has nothing"),
+        (b'{"text": "a"}\r\n{"text": null}', "line 2: 'text' is null"),
         (b'{"text": "a"}\n{"text": 5}', "line 2: 'text' is 5, but must be text"),
         (b'{"text": "a"}\n{"text": "b\n{"text": "c"}', "line 2: this isn't JSON"),
         (b'{"text": "a"\n{"text": "c"}', "line 2: .* in the record from line 1"),
@@ -112,7 +112,7 @@ def test_a_bad_record_is_named_by_its_file_and_line(data, message, tmp_path):
 
 def test_bad_parquet_is_named_too(tmp_path):
     pq.write_table(pa.table({"text": ["a", None]}), file := tmp_path / "a.parquet")
-    with pytest.raises(ConfigError, match="a.parquet, row 2: it has nothing"):
+    with pytest.raises(ConfigError, match="a.parquet, row 2: 'text' is null"):
         read_records(file)
     file.write_bytes(file.read_bytes()[:-20])
     with pytest.raises(ConfigError, match="can't read .*a.parquet' as Parquet"):

@@ -140,6 +140,8 @@ def _understood(given: Any, key: str | None) -> str | Chat:
         return system + (answer if repeats_prompt else turns + answer)
     if found := _first(fields, *_TEXTS):
         return _text(fields[found], repr(found))
+    if empty := [name for name in given if name.strip().casefold() in (*_CHATS, *_TEXTS, *_ASKED)]:
+        raise _FormError(f"{empty[0]!r} is null; remove the record, or give it text")
     raise _FormError(
         f"it has {listing(fields, 8) or 'nothing'}, but must have 'text', 'messages', "
         "'conversations', 'instruction' or 'prompt'; for another key, set columns.input"
