@@ -63,7 +63,7 @@ class QuantizeReport(Rows[WeightChoice]):
             [
                 *(
                     row.name,
-                    row.format or f"int{row.bits}",
+                    _short_format(row),
                     str(row.group_size or ""),
                     row.activations or "float",
                 ),
@@ -71,9 +71,9 @@ class QuantizeReport(Rows[WeightChoice]):
             ]
             for row in self
         ]
-        header = ["layer", "format", "group", "activations", "noise", "why"]
+        header = ["layer", "bits", "group", "activations", "noise", "why"]
         lines = [
-            format_table(header, rows, "<<><><"),
+            format_table(header, rows, "<>><><"),
             f"size: {self.bytes_after:,} bytes, {self.bytes_before / self.bytes_after:.2f} times "
             f"smaller; rounded by {self.algorithm}",
         ]
@@ -85,6 +85,10 @@ class QuantizeReport(Rows[WeightChoice]):
         if self.fidelity is not None:
             lines.append(f"fidelity: {self.fidelity}")
         return "\n".join([*lines, *self.notes])
+
+
+def _short_format(row: WeightChoice) -> str:
+    return str(row.bits) if row.format in ("", f"int{row.bits}") else row.format
 
 
 def choices_of(targets: Sequence[Target]) -> list[WeightChoice]:

@@ -60,7 +60,8 @@ class Runtime:
             if bits not in self.formats:
                 known = " or ".join(map(str, self.formats))
                 raise ConfigError(
-                    f"{self.name} runs weights of {known} bits, and not {bits}", path=("bits",)
+                    f"the weights' bits are {bits}, but must be {known} for {self.name}",
+                    path=("bits",),
                 )
             return self.own_formats(bits)
         if not self.executes(format := FORMATS.find(name)):

@@ -76,7 +76,7 @@ def test_the_other_runtimes_print_lines_that_load_their_files(out, cli):
         ("model -o m.gguf --size 10KB", "the smallest file has"),
         ("model -o m.gguf --size 90", "such as '90MB'"),
         ("model -o m.gguf --latency 0.5", "which we can't time"),
-        ("model -o m.safetensors --bits 3", "torch runs weights of 8 or 4 bits"),
+        ("model -o m.safetensors --bits 3", "must be 8 or 4 for torch"),
         ("model -o m.gguf --data none.jsonl", "there is no such file"),
         ("model -o model", "the only copy"),
         ("model -o model/model.safetensors", "the only copy"),

@@ -219,7 +219,7 @@ def test_what_llama_cpp_cannot_run_is_refused(written):
         ({"format": "int4"}, "llama.cpp can't run 'int4'"),
         ({"activations": "dynamic"}, "rounds activations by itself"),
         ({"bits": 4, "group_size": 64}, "has groups of 32"),
-        ({"bits": 3, "runtime": "torch"}, "torch runs weights of 8 or 4 bits"),
+        ({"bits": 3, "runtime": "torch"}, "must be 8 or 4 for torch"),
     ]:
         with pytest.raises(nc.ConfigError, match=message):
             nc.quantize(model, X, **{"runtime": "llama.cpp"} | options)

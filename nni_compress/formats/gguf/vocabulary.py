@@ -156,7 +156,7 @@ def _tokens(description: Mapping[str, Any], rows: int) -> tuple[list[str], list[
 def _special_tokens(model: Any, tokenizer: Any, rows: int) -> dict[str, Any]:
     """What the tokenizer puts around a text is found by trying it."""
     encoded = tokenizer("a", return_special_tokens_mask=True)
-    ids, is_special = encoded["input_ids"], encoded["special_tokens_mask"]
+    ids, is_special = encoded["input_ids"], encoded["special_tokens_mask"] or [False]
     named = {
         "bos": ids[0] if is_special[0] else tokenizer.bos_token_id,
         "unknown": tokenizer.unk_token_id,
