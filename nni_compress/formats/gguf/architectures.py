@@ -83,7 +83,7 @@ _GRANITE = replace(
         "logit_scale": "logits_scaling",
     },
 )
-_QWEN_EXPERTS = _SILU | {"decoder_sparse_step": (1,), "mlp_only_layers": ([], None)}
+_QWEN_EXPERTS = _SILU | {"decoder_sparse_step": (1,), "mlp_only_layers": (list[int](), None)}
 _GEMMA = Architecture(
     "gemma3",
     {"hidden_activation": _GELUS}
