@@ -100,7 +100,8 @@ def write_windows(
     """
     length = min(length, context_of(model) or length)
     prompts, stops = _prompts(tokenizer), set(stop_tokens(model, tokenizer))
-    waiting = [deque(next(prompts)) for _ in range(count)]
+    # A tokenizer may have no token for any of a prompt's characters.
+    waiting = [deque(next(prompts) or [0]) for _ in range(count)]
     generator, device = torch.Generator().manual_seed(seed), device_of(model)
     columns, cache = [[row.popleft() for row in waiting]], None
     cache_name = "cache" if "cache" in signature(model.forward).parameters else "past_key_values"
