@@ -2,6 +2,7 @@ import json
 import subprocess
 import sys
 
+from nni_compress.blockwise.folder import BlockFolder
 from tests.support import environment
 
 
@@ -23,3 +24,17 @@ def start(*args, **options):
 
 def halving(epoch):
     return 0.5**epoch
+
+
+def interrupt_at_block(count, monkeypatch):
+    """Stop a run once, at the block of this count. Returns the indices of all that it tries."""
+    write, written = BlockFolder.write_block, []
+
+    def write_or_stop(*args):
+        written.append(args[1])
+        if len(written) == count:
+            raise KeyboardInterrupt
+        write(*args)
+
+    monkeypatch.setattr(BlockFolder, "write_block", write_or_stop)
+    return written

@@ -7,10 +7,9 @@ import pytest
 import transformers
 
 import nni_compress as nc
-from nni_compress.blockwise.folder import BlockFolder
 from nni_compress.experiment import checkpoint, one_file
 from tests import zoo
-from tests.experiment.support import result_in
+from tests.experiment.support import interrupt_at_block, result_in
 from tests.experiment.test_records import LINES
 from tests.gguf_files.support import language_model, tokenizer_of
 from tests.support import run_python
@@ -42,15 +41,7 @@ def test_a_stopped_run_resumes_with_its_text_and_its_blocks(is_large, cli, tmp_p
     monkeypatch.setattr(one_file, "needs_offloading", lambda _: is_large)
     command = "compress", "model", "--size", "100KB", "-o"
     assert cli(*command, "whole.gguf")[0] == 0
-    write, written = BlockFolder.write_block, []
-
-    def die_at_the_second(*args):
-        written.append(args[1])
-        if len(written) == 2:
-            raise KeyboardInterrupt
-        write(*args)
-
-    monkeypatch.setattr(BlockFolder, "write_block", die_at_the_second)
+    written = interrupt_at_block(2, monkeypatch)
     assert cli(*command, "m.gguf")[0] == 1
     assert "add --resume" in cli(*command, "m.gguf")[2]
     monkeypatch.delattr(checkpoint, "write_windows")

@@ -4,9 +4,8 @@ import pytest
 import torch
 import transformers
 
-from nni_compress.blockwise.folder import BlockFolder
 from tests import zoo
-from tests.experiment.support import result_in
+from tests.experiment.support import interrupt_at_block, result_in
 from tests.experiment.test_pretrained import WORDS, tokenizer
 
 pytest.importorskip("compressed_tensors")
@@ -34,15 +33,7 @@ def test_an_offloaded_run_resumes_and_ends_like_one_in_memory(cli, tmp_path, mon
     code, printed, _ = cli("run", "run.yaml", "--out", "whole")
     assert code == 0
     assert "KL divergence" in printed
-    write, written = BlockFolder.write_block, []
-
-    def die_at_the_fourth(*args):
-        written.append(args[1])
-        if len(written) == 4:
-            raise KeyboardInterrupt
-        write(*args)
-
-    monkeypatch.setattr(BlockFolder, "write_block", die_at_the_fourth)
+    written = interrupt_at_block(4, monkeypatch)
     command = "run", "run.yaml", "model.offload=true", "--out", "disk", "--resume"
     assert cli(*command)[0] != 0
     assert cli(*command)[0] == 0
