@@ -30,7 +30,7 @@ MODELS = {
 }
 # A row's name has its model, and the peer's file whose size it takes.
 ROWS = ["smollm2:Q4_0", "gpt2:Q4_K_M", "gpt2:Q3_K_M", "gpt2:Q2_K", "granite:Q3_K_M"]
-ROWS += ["smollm2:AutoRound-Q4_0", "smollm2:AutoRound-Q3_K_S"]
+ROWS += ["smollm2:AutoRound-Q4_0", "smollm2:AutoRound-Q3_K_S", "gpt2:AutoRound-Q2_K_S"]
 MIXES = "IQ2_M Q2_K_S Q2_K IQ3_XXS IQ3_XS IQ3_S IQ3_M Q3_K_S Q3_K_M Q3_K_L IQ4_XS IQ4_NL Q4_0 Q4_1"
 MIXES += " Q4_K_S Q4_K_M Q5_0 Q5_K_S"
 CHUNKS, SCREENED = 16, 2  # windows of 256 tokens, for the figures and to find the best peer
@@ -73,6 +73,10 @@ def write_text_and_floats(model, folder):
     (folder / "windows.txt").write_text("".join(tokenizer.batch_decode(windows)))
     nc.export_gguf(dense.half(), folder / "float.gguf", tokenizer=tokenizer)
     return seconds
+
+
+def write_more_text(model, file):
+    torch.save(write_windows(*load(model), 96), file)
 
 
 def compress(model, folder, size, file):
@@ -147,14 +151,12 @@ class Bench:
         return self.floats.stat().st_size + (after - before) * 2**20
 
     def auto_round_file(self, scheme):
-        file, script = (
-            self.folder / f"AutoRound-{scheme}.gguf",
-            Path(__file__).parent / "auto_round_peer.py",
-        )
+        """It gets more text than we do, to be nearer to its default of 128 long windows."""
+        file, windows = self.folder / f"AutoRound-{scheme}.gguf", self.folder / "more.pt"
+        script = Path(__file__).parent / "auto_round_peer.py"
+        self.once(windows.name, in_new_process, write_more_text, self.model, windows)
         if not file.exists():
-            run(
-                sys.executable, script, MODELS[self.model], scheme, self.folder / "windows.pt", file
-            )
+            run(sys.executable, script, MODELS[self.model], scheme, windows, file)
         return file
 
     def row(self, like):
