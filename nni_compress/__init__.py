@@ -5,6 +5,7 @@ import logging as _logging
 from nni_compress.calibration.statistic import Statistic
 from nni_compress.compat import pickles as _pickles
 from nni_compress.errors import ConfigError
+from nni_compress.formats.executorch.export import export_executorch
 from nni_compress.formats.gguf.export import export_gguf
 from nni_compress.formats.load import load
 from nni_compress.formats.onnx.export import export_onnx
@@ -73,6 +74,7 @@ __all__ = [
     "auto_compress",
     "compile_sparse",
     "dequantize",
+    "export_executorch",
     "export_gguf",
     "export_onnx",
     "export_pretrained",

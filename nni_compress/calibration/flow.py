@@ -37,6 +37,7 @@ class Value:
         readers: The operations that read it. The model's output counts as one.
         received: The first call that had it as its input.
         returned: The outermost call that made it from one tensor, and that tensor's `received`.
+        returned_by: The modules that returned it before anything read it, the innermost first.
     """
 
     shape: torch.Size
@@ -44,6 +45,7 @@ class Value:
     readers: list[Operation] = field(default_factory=list)
     received: Visit | None = None
     returned: tuple[Visit, Visit] | None = None
+    returned_by: list[nn.Module] = field(default_factory=list)
 
 
 @dataclass(eq=False)
@@ -52,6 +54,7 @@ class Operation:
 
     Attributes:
         args, kwargs: With a `Value` in place of each tensor that isn't the model's own.
+        operands: Those values.
         norm: The module with running statistics that made the call, if one did.
         call: If it applies a layer's weight, its arguments, with an input on the meta device.
     """
@@ -59,6 +62,7 @@ class Operation:
     name: str
     args: tuple[Any, ...] = ()
     kwargs: dict[str, Any] = field(default_factory=dict)
+    operands: list[Value] = field(default_factory=list)
     results: list[Value] = field(default_factory=list)
     norm: nn.Module | None = None
     call: LayerCall | None = None
@@ -126,12 +130,17 @@ class Flow(LayerMode):
         is_unary = len(args) == 1 and not kwargs and isinstance(args[0], Tensor)
         if is_unary and isinstance(output, Tensor) and (source := self._value(args[0]).received):
             self._value(output).returned = visit, source
+        if isinstance(output, Tensor) and not self._value(output).readers:
+            self._value(output).returned_by.append(module)
 
     def _record(self, operation: Operation, args: Any, kwargs: Any) -> Operation:
         def read(tensor: Tensor) -> Tensor | Value:
-            is_own = id(tensor) in self._own
-            (self.uses[id(tensor)] if is_own else self._value(tensor).readers).append(operation)
-            return tensor if is_own else self._value(tensor)
+            if id(tensor) in self._own:
+                self.uses[id(tensor)].append(operation)
+                return tensor
+            operation.operands.append(value := self._value(tensor))
+            value.readers.append(operation)
+            return value
 
         operation.args, operation.kwargs = map_tensors(read, (args, kwargs))
         if (call := operation.call) is not None:
@@ -156,6 +165,6 @@ class Flow(LayerMode):
             for tensor in outputs:
                 # Dropout in eval mode, and the like, return the tensor that they were given.
                 old = Value(tensor.shape, tensor.dtype) if is_changed else self._value(tensor)
-                self._values[tensor] = replace(old, readers=[])
+                self._values[tensor] = replace(old, readers=[], returned_by=[])
                 operation.results.append(self._values[tensor])
         return result

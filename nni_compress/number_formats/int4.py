@@ -22,11 +22,14 @@ class Int4(SymmetricInteger):
         counterpart above zero.
         """
         scales = super().fit(weight)
-        if importance is None:
-            return scales
-        if self.group_size is not None:
+        if importance is not None and self.group_size is not None:
             lowest, highest = self.grouped(weight).aminmax(dim=2)
             scales = lowest.where(highest < -lowest, highest) / self.low
+        return self.clipped(weight, scales, importance)
+
+    def clipped(self, weight: Tensor, scales: Tensor, importance: Tensor | None) -> Tensor:
+        if importance is None:
+            return scales
         best, least = self.storable(scales), torch.full_like(scales, torch.inf)
         for share in _CLIPPINGS:
             trial = self.storable(scales * share)

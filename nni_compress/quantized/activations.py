@@ -12,11 +12,16 @@ from torch import Tensor
 from nni_compress.execution.torch_private import is_in_forward_mode
 
 LARGEST_BYTE = 255
+MIDDLE = 128  # the zero point of a symmetric range, and what signed bytes are less
+_LEAST_PEAK = 1e-30
 _SLACK = 0.499  # what only rounds to an end of the range isn't clipped, and keeps its gradient
 
 
-def range_of(low: Tensor, high: Tensor) -> Tensor:
+def range_of(low: Tensor, high: Tensor, *, is_symmetric: bool = False) -> Tensor:
     """Return the range that just holds these values, and zero."""
+    if is_symmetric:
+        peak = high.maximum(-low).float().clamp(min=_LEAST_PEAK)
+        return range_of(-peak * MIDDLE / (MIDDLE - 1), peak)
     low, high = low.float().clamp(max=0), high.float().clamp(min=0)
     scale = (high / LARGEST_BYTE - low / LARGEST_BYTE).clamp(min=torch.finfo(torch.float32).tiny)
     return torch.stack([scale, (-low / scale).round()], -1)

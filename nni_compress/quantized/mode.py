@@ -6,10 +6,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-# The fields' names in saved models of version 2, and in pickles of that time. `is_slower` said that
-# one machine had no integer kernel for the layer, or a slow one.
-_FORMER_NAMES = {"is_slower": "is_optional", "hands_on_bytes": "outputs_uint8"}
-
 
 @dataclass(frozen=True)
 class Mode:
@@ -19,6 +15,9 @@ class Mode:
         activations: "static" or "dynamic" if the input is rounded to bytes, and otherwise None.
         is_optional: Whether that is only for speed. In a kind of layer that the integer
             kernel lacks, torch then leaves its input as it is.
+        is_float_if_grouped: Whether a grouped convolution counts as such a kind. It does in models
+            from before the kernel had groups, whose results must stay as they were.
+        is_symmetric: Whether its static ranges have their zero point in the middle.
         rounds_output: Whether the output is rounded to `output_range` too.
         outputs_uint8: Whether the output may be `Deferred`, in `output_range`.
         channels_last: Whether a convolution may return that memory format, which is faster.
@@ -31,10 +30,20 @@ class Mode:
     outputs_uint8: bool = False
     channels_last: bool = True
     is_sparse: bool = False
+    is_float_if_grouped: bool = False
+    is_symmetric: bool = False
 
     def __setstate__(self, state: Mapping[str, Any]) -> None:
         vars(self).update(with_present_names(state))
 
 
 def with_present_names(stored: Mapping[str, Any]) -> dict[str, Any]:
-    return {_FORMER_NAMES.get(name, name): value for name, value in stored.items()}
+    """Read a mode from a saved model of version 2, or from a pickle of that time.
+
+    Its `is_slower` said that one machine had no integer kernel for the layer, or a slow one.
+    """
+    mode = {"is_symmetric": False, **stored}
+    if "is_slower" in mode:
+        mode["is_optional"] = mode["is_float_if_grouped"] = mode.pop("is_slower")
+        mode["outputs_uint8"] = mode.pop("hands_on_bytes")
+    return mode

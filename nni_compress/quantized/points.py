@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import handle_torch_function, has_torch_function_unary
 
 from nni_compress.execution.torch_private import buffer_slots, remove_hooks
 from nni_compress.quantized.activations import rounded
@@ -19,15 +20,22 @@ SIDES = ("input", "output")
 
 
 def round_input(module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
-    return _rounded(module, "input", args[0]), *args[1:]
+    return rounded_at(module, "input", args[0]), *args[1:]
 
 
 def round_output(module: nn.Module, args: tuple[Any, ...], output: Tensor) -> Tensor:
-    return _rounded(module, "output", output)
+    return rounded_at(module, "output", output)
 
 
-def _rounded(module: nn.Module, side: str, x: Tensor) -> Tensor:
-    return rounded(x, getattr(module, _buffer(side)).float()).to(x.dtype)
+def rounded_at(module: nn.Module, side: str, x: Tensor) -> Tensor:
+    """It is a torch function, so that an export can put its own operations in its place."""
+    if has_torch_function_unary(x):
+        return handle_torch_function(rounded_at, (x,), module, side, x)  # type: ignore[no-any-return]
+    return rounded(x, range_at(module, side)).to(x.dtype)
+
+
+def range_at(module: nn.Module, side: str) -> Tensor:
+    return module.get_buffer(_buffer(side)).float()
 
 
 def _buffer(side: str) -> str:

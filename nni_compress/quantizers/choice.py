@@ -38,6 +38,7 @@ def choose_activations(
     data: Calibration,
     *,
     has_data: bool,
+    has_static_convolutions: bool,
 ) -> None:
     """Set each target's mode, ranges and smoothing, from the `STATISTICS` of its layer.
 
@@ -45,11 +46,6 @@ def choose_activations(
         has_data: Whether those come from calibration data, and not just from `dummy_input`.
     """
     products = {target: flow.products_of(target.layer.ref.tensor) for target in targets}
-    work = {target: sum(_macs(target, each) for each in products[target]) for target in targets}
-    # A static range saves a convolution two passes over its input, and without one onnxruntime
-    # computes it in float. Neither matters for the stem of a transformer.
-    in_convolutions = sum(work[each] for each in targets if each.is_convolution)
-    is_convolutional = in_convolutions > _LITTLE_WORK * sum(work.values())
     free: list[Target] = []  # those whose activations are ours to choose
     for target in targets:
         if target.layer.layout.kind is Kind.TABLE and not products[target]:
@@ -66,13 +62,13 @@ def choose_activations(
             saves_time = target.runtime.static_is_faster
             if target.is_convolution:  # on a pooled image, it has only a linear layer's work
                 is_pooled = all(_positions(target, each) == 1 for each in products[target])
-                saves_time = is_convolutional and not is_pooled
+                saves_time = has_static_convolutions and not is_pooled
             _choose(target, asked or "auto", saves_time=saves_time, has_data=has_data)
             if is_free and (target.error or 0) > _TOLERABLE:
                 _keep_floats(target, "rounding its input would add too much noise")
             elif is_free:
                 free.append(target)
-    _limit_total_error(model, {target: work[target] for target in free}, data)
+    _limit_total_error(model, {target: _macs(target, flow) for target in free}, data)
     for target in free:
         target.set_mode(is_optional=target.mode.activations is not None)
         call = products[target][0].call if products[target] else None
@@ -83,9 +79,18 @@ def choose_activations(
         _keep_output_range(target)
 
 
-def _macs(target: Target, product: Operation) -> int:
-    weights = target.layer.shape[1:].numel()
-    return weights * sum(output.shape.numel() for output in product.results)
+def is_convolutional(targets: Sequence[Target], flow: Flow) -> bool:
+    """Tell whether convolutions are worth static ranges, as the stem of a transformer isn't.
+
+    One saves torch two passes over the input, and without one other runtimes compute in float.
+    """
+    in_convolutions = sum(_macs(each, flow) for each in targets if each.is_convolution)
+    return in_convolutions > _LITTLE_WORK * sum(_macs(each, flow) for each in targets)
+
+
+def _macs(target: Target, flow: Flow) -> int:
+    outputs = (y for product in flow.products_of(target.layer.ref.tensor) for y in product.results)
+    return target.layer.shape[1:].numel() * sum(output.shape.numel() for output in outputs)
 
 
 def _positions(target: Target, product: Operation) -> int:
@@ -103,7 +108,7 @@ def _choose(target: Target, asked: str, *, saves_time: bool, has_data: bool) -> 
         target.reasons.append("the data never reached it")
         return
     inputs, *halves = (
-        Inputs(layer, each, is_stacked=target.is_stacked)
+        Inputs(layer, each, is_stacked=target.is_stacked, is_symmetric=target.mode.is_symmetric)
         for each in (samples, *([sample] for sample in samples))
     )
     can_judge = has_data and len(halves) == 2
@@ -212,11 +217,8 @@ def _roundings(target: Target, received: LayerInput) -> dict[str, Tensor]:
 
 
 def _keep_output_range(target: Target) -> None:
-    """onnxruntime runs a convolution on integers only if its output is rounded too."""
-    is_asked = "output" in (target.types or ())
-    is_useful = target.is_convolution and target.mode.activations == "static"
     seen = target.layer.statistics.get("outputs")
-    if (is_asked or is_useful) and seen and seen.sums:
+    if "output" in (target.types or ()) and seen and seen.sums:
         low, high = (target.room * seen[side] for side in ("low", "high"))
-        target.ranges["output_range"] = range_of(low, high)
-        target.set_mode(rounds_output=is_asked)
+        target.ranges["output_range"] = range_of(low, high, is_symmetric=target.mode.is_symmetric)
+        target.set_mode(rounds_output=True)

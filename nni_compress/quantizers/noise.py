@@ -8,8 +8,9 @@ independent errors `d`, the outputs get about the sum of `(g * d)^2` as squared 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, suppress
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -43,22 +44,37 @@ def noise_at_outputs(
             squares[id(call.weight), way] += float(errors.square_().sum())
 
     tap = Tap(roundings, note, at_input=True)
+    total = send_back(model, data, list(data.batches)[-_BATCHES:], lambda: tap, tap.zero)
+    return {key: noise / total for key, noise in squares.items() if total > 0}
+
+
+def send_back(
+    model: nn.Module,
+    data: Calibration,
+    batches: Sequence[Any],
+    tapping: Callable[[], AbstractContextManager[Any]],
+    zero: Tensor,
+) -> float:
+    """Send a mix of each batch's outputs back, and return the sum of squares that errors divide by.
+
+    Args:
+        tapping: Inside its block, the model adds `zero` wherever a gradient is wanted.
+    """
     spread, generator = Spread(), torch.Generator().manual_seed(0)
     with (
-        suppress(RuntimeError),  # not every model has gradients in eval mode
         evaluating(model),
         unfused_attention(),
         gradients_in_eval_mode(model),
         torch.enable_grad(),
     ):
-        for given in list(data.batches)[-_BATCHES:]:
+        for given in batches:
             batch, mixed = to_device(given, device_of(model)), torch.zeros(())
-            with tap:
-                outputs = predictions(data.run(model, batch))
-            for path, output in outputs.items():
-                spread.add(path, rows := as_rows(path, output, arguments_in(batch)))
-                signs = torch.randn(rows.shape, generator=generator).sign_().to(rows)
-                mixed = mixed + (rows * signs).sum()
-            torch.autograd.grad(mixed, tap.zero)
-    total = spread.total()
-    return {key: noise / total for key, noise in squares.items() if total > 0}
+            with suppress(RuntimeError):  # not every model has gradients in eval mode
+                with tapping():
+                    outputs = predictions(data.run(model, batch))
+                for path, output in outputs.items():
+                    spread.add(path, rows := as_rows(path, output, arguments_in(batch)))
+                    signs = torch.randn(rows.shape, generator=generator).sign_().to(rows)
+                    mixed = mixed + (rows * signs).sum()
+                torch.autograd.grad(mixed, zero)
+    return spread.total()

@@ -62,6 +62,7 @@ def quantize(
     format: str | None = None,
     tokenizer: Any = None,
     own_text: int | None = None,
+    symmetric: bool = False,
 ) -> Result[_Model, QuantizeReport]:
     """Return a copy of the model that holds integers and computes with them, and a report.
 
@@ -85,13 +86,15 @@ def quantize(
             eight of the calibration batches is held out for that.
         folder: Where to write each block when it is finished, for a model that doesn't fit in
             memory. The result reads its blocks from there, and a second call resumes there.
-        runtime: Where the result will run: "torch", "onnxruntime" or "llama.cpp". It decides which
-            formats and which kinds of activations pay.
+        runtime: Where the result will run: "torch", "onnxruntime", "executorch" or "llama.cpp".
+            It decides which formats pay, and which activations are rounded.
         format: The weights' format by name, in place of `bits`: "int8", "int4", or one of GGUF's,
             such as "q4_k".
         tokenizer: With it a language model writes calibration text of its own, which is added to
             any `calibration`. For llama.cpp, the default is the one that was saved with the model.
         own_text: How many windows of 256 tokens it writes: by default 36, or 18 beside other data.
+        symmetric: Centre each static range on zero, so that an ONNX file has signed bytes and no
+            zero points, as TensorRT requires. After a ReLU, that wastes half of the bytes.
 
     Examples:
         >>> model = nn.Sequential(nn.Linear(64, 256), nn.ReLU(), nn.Linear(256, 10))
@@ -101,6 +104,7 @@ def quantize(
     """
     values.check(bits, BITS, "bits")
     values.check(group_size, GROUP_SIZE, "group_size")
+    values.check(symmetric, values.FLAG, "symmetric")
     if activations is not None:
         values.check(activations, values.one_of(ACTIVATIONS), "activations")
     entries, deployed_on = check_config(config_list), find_runtime(runtime)
@@ -114,7 +118,7 @@ def quantize(
     has_data = calibration is not None or windows > 0
     if algorithm == "auto" and not has_data:
         rounder = find_rounder("nearest")
-    recipe = Recipe(deployed_on, formats, group_size, activations, rounder, has_data)
+    recipe = Recipe(deployed_on, formats, group_size, activations, rounder, has_data, symmetric)
     _check_activations(recipe, entries)
     notes = []
     if deployed_on.runs_text and algorithm == "auto" and not has_data and own_text is None:
@@ -176,7 +180,7 @@ def apply_recipe(
     if fidelity.is_damaged:
         advice = _advice(rows, "refit" if is_our_choice else name, recipe)
         warn(f"the quantised model is badly damaged: it has {fidelity}. {advice}")
-    timed = None if recipe.runtime.runs_text else dummy_input
+    timed = dummy_input if recipe.runtime.name == "torch" else None
     return Result(twin, build_report(twin, dense, rows, name, timed, fidelity, notes))
 
 

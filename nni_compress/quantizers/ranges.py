@@ -92,7 +92,10 @@ class Inputs:
     share, as with the logits of a language model, whose mean is far larger than their differences.
     """
 
-    def __init__(self, layer: LayerWeight, samples: list[Statistic], *, is_stacked: bool) -> None:
+    def __init__(
+        self, layer: LayerWeight, samples: list[Statistic], *, is_stacked: bool, is_symmetric: bool
+    ) -> None:
+        self._is_symmetric = is_symmetric
         weight = layer.as_matrices(layer.weight.float()).unflatten(2, (layer.shape[1], -1))
         spread = weight - weight.mean(1, keepdim=True) if weight.shape[1] > _MANY else weight
         self._gains = spread.square().sum((1, 3)).flatten()
@@ -108,7 +111,8 @@ class Inputs:
     def static_range(self, smoothing: Tensor | None, room: float = 1) -> Tensor:
         """Return the range that holds `room` times all that was seen."""
         scale = room if smoothing is None else room * smoothing
-        return range_of((self._low * scale).min(), (self._high * scale).max())
+        low, high = (self._low * scale).min(), (self._high * scale).max()
+        return range_of(low, high, is_symmetric=self._is_symmetric)
 
     def error(self, smoothing: Tensor | None, static_range: Tensor | None) -> float:
         """Return the noise as a share of the signal. Without a range, rounding is dynamic."""

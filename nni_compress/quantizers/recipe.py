@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 from torch import nn
@@ -14,9 +13,13 @@ from nni_compress.calibration.flow import Flow
 from nni_compress.calibration.hook_stream import calibrate
 from nni_compress.config.entries import Entry
 from nni_compress.number_formats.base import Format
-from nni_compress.quantizers.choice import choose_activations
+from nni_compress.number_formats.int8 import Int8
+from nni_compress.quantized.weight import QuantizedWeight
+from nni_compress.quantizers.choice import choose_activations, is_convolutional
 from nni_compress.quantizers.conversion import convert
 from nni_compress.quantizers.folding import fold_norms
+from nni_compress.quantizers.in_bytes.graph import is_plain_convolution
+from nni_compress.quantizers.in_bytes.plan import Plan, Planner
 from nni_compress.quantizers.ranges import STATISTICS
 from nni_compress.quantizers.rounding import Heads, measure_heads, round_weights
 from nni_compress.quantizers.targets import Target, check_finite, find_targets
@@ -41,6 +44,7 @@ class Recipe:
     activations: str | None
     rounder: WeightRounder
     has_data: bool
+    is_symmetric: bool = False
 
     def targets(self, model: nn.Module, entries: list[Entry]) -> list[Target]:
         return find_targets(model, entries, self.formats, self.group_size, self.runtime)
@@ -74,17 +78,51 @@ class Recipe:
         # If all other layers take floats, rounding only the head's input would save little time.
         is_grouped = self.activations == "auto" and not self.runtime.takes_bytes(usual)
         for target in targets:
+            target.set_mode(is_symmetric=self.is_symmetric)
             if is_grouped and target.types is None and target.is_table:
                 target.types = ["weight"]
+        has_static = is_convolutional(targets, flow)
+        convolutions = self._convolutions(targets, flow, has_static=has_static)
+        costs, plan = self.runtime.costs, Plan()
+        planner = Planner(model, flow, data, costs, self.activations, self.is_symmetric)
         with Progress("measuring the activations"):
+            planned = convolutions if self.runtime.keeps_bytes else []
+            if planned:
+                plan = planner.plan(planned, checks[0])
             if layers := [target.layer for target in targets if self._needs_sample(target)]:
                 calibrate(model, layers, STATISTICS, data, must_reach=False)
-            choose_activations(model, targets, self.activations, flow, data, has_data=self.has_data)
-        rounding = partial(
-            round_weights, model, targets, self.rounder, data if self.has_data else None, heads
-        )
+            others = [target for target in targets if target not in planned]
+            options = {"has_data": self.has_data, "has_static_convolutions": has_static}
+            choose_activations(model, others, self.activations, flow, data, **options)
+            if static := [t for t in convolutions if t in others and "input_range" in t.ranges]:
+                planner.add_output_ranges(static)
+
+        def rounding() -> dict[str, QuantizedWeight]:
+            with plan.simulated():
+                fitted_on = data if self.has_data else None
+                weights = round_weights(model, targets, self.rounder, fitted_on, heads)
+            plan.add_points(model)
+            return weights
+
         convert(model, targets, rounding, flow, checks)
         return model, targets
+
+    def _convolutions(
+        self, targets: Sequence[Target], flow: Flow, *, has_static: bool
+    ) -> list[Target]:
+        """Return those that an exported file may compute on bytes."""
+
+        def is_wanted(target: Target) -> bool:
+            if target.types is not None and set(target.types) != {"weight", "input"}:
+                return False
+            return self.activations == "static" or (self.activations == "auto" and has_static)
+
+        return [
+            target
+            for target in targets
+            if self.has_data and is_wanted(target) and target.format == Int8()
+            if is_plain_convolution(target, flow)
+        ]
 
     def settings(self) -> dict[str, Any]:
         """Return what a folder of blocks records. Version 1 knew only the bits."""
@@ -94,7 +132,12 @@ class Recipe:
         format = self.formats[0]
         is_usual = self.runtime.name == "torch" and format in self.runtime.own_formats()
         others = {} if is_usual else {"runtime": self.runtime.name, "format": format.name}
-        return {"bits": format.bits} | own | others
+        return (
+            {"bits": format.bits}
+            | own
+            | others
+            | ({"symmetric": True} if self.is_symmetric else {})
+        )
 
     def _needs_sample(self, target: Target) -> bool:
         """Tell whether a layer has activations to round, or a bias to correct."""

@@ -14,7 +14,6 @@ from nni_compress.config.entries import SELECTORS, Entry, check_list, check_sele
 from nni_compress.config.resolve import SelectionError, resolve
 from nni_compress.errors import ConfigError, inside
 from nni_compress.execution.tensors import Place, index_tensors
-from nni_compress.kernels.integer.operators import GROUP_MULTIPLE
 from nni_compress.layers.adapter import adapter_for
 from nni_compress.layers.layout import Kind, StackedAxis
 from nni_compress.layers.weight import LayerWeight
@@ -200,13 +199,15 @@ def find_targets(
             choices = runtime.find_formats(entry.get("quant_bits", 8), entry.get("format"))
         elif is_table:
             choices = runtime.find_formats(runtime.table_bits.get(formats[0].bits, 8))
+        if len(layer.shape) > 2 and choices[0].bits < runtime.least_convolution_bits:
+            choices = runtime.find_formats(runtime.least_convolution_bits)
         if (kind := next((each for each in choices if each.fits(inputs)), None)) is None:
             continue
         default = kind.default_group_size
         asked = entry.get("group_size", (None if is_table else group_size) or default)
         if kind.block_size and asked != default:
             raise ConfigError(f"{kind.name} has groups of {default}; leave group_size out")
-        size = default if kind.block_size else _fitting_group(inputs, asked)
+        size = default if kind.block_size else _fitting_group(inputs, asked, runtime)
         targets.append(Target(layer, kind(size), runtime, entry.get("quant_types"), is_table))
         if size != asked and asked != default:
             targets[-1].reasons.append(f"groups of {asked} don't divide its width")
@@ -241,13 +242,15 @@ def _is_supported(place: Place) -> bool:
     return (adapter.is_matrix or is_table) and place.tensor.ndim > 1 and place.tensor.numel() > 0
 
 
-def _fitting_group(width: int, asked: int | None) -> int | None:
+def _fitting_group(width: int, asked: int | None, runtime: Runtime) -> int | None:
     """Return a size up to `asked` that divides the width, or None for whole rows.
 
-    That is the largest which the kernel takes, and failing that the largest.
+    That is `asked` itself, or the largest that the runtime is fast at, or else the largest.
     """
     if asked is None or asked >= width:
         return None
     sizes = range(asked, min(asked, _SMALLEST_GROUP) - 1, -1)
     fitting = [size for size in sizes if width % size == 0]
-    return min(fitting, key=lambda size: size != asked and size % GROUP_MULTIPLE > 0, default=None)
+    if runtime.has_only_fast_groups:
+        return next(filter(runtime.takes_group, fitting), None)
+    return min(fitting, key=lambda n: n != asked and not runtime.takes_group(n), default=None)

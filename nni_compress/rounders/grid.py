@@ -14,8 +14,8 @@ from nni_compress.number_formats.base import Format
 class Constraint(Protocol):
     """What a runtime asks of a layer's codes, beyond their format."""
 
-    def widened(self, weight: Tensor) -> Tensor:
-        """Return the values to fit the format's parameters to, so that codes can obey."""
+    def fit(self, format: Format, weight: Tensor, importance: Tensor | None) -> Tensor:
+        """Like `Format.fit`, but return parameters with which the codes can obey."""
 
     def enforced(self, codes: Tensor) -> Tensor:
         """Return the nearest codes that obey."""
@@ -59,12 +59,12 @@ class Grid:
             importance: The cost of a squared error in the weights of each input, with one set of
                 inputs for each group of a convolution.
         """
-        if self.constraint is not None:
-            return self.format.fit(self.constraint.widened(self._unsmoothed(weight)))
         if importance is not None:
             importance = importance.reshape(-1, weight.shape[1])
             importance = self._smoothed(self._smoothed(importance))  # errors are squared
             importance = importance.repeat_interleave(len(weight) // len(importance), 0)
+        if self.constraint is not None:
+            return self.constraint.fit(self.format, self._unsmoothed(weight), importance)
         return self.format.fit(self._unsmoothed(weight), importance)
 
     def steps(self, scales: Tensor) -> Tensor:

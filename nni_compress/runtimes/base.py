@@ -11,11 +11,13 @@ from torch import nn
 from nni_compress.config import values
 from nni_compress.errors import ConfigError, listing
 from nni_compress.formats.save import to_file
+from nni_compress.kernels.integer.operators import GROUP_MULTIPLE
 from nni_compress.layers.weight import LayerWeight
 from nni_compress.number_formats.base import FORMATS, Format
 from nni_compress.number_formats.int4 import Int4
 from nni_compress.number_formats.int8 import Int8
 from nni_compress.rounders.grid import Constraint
+from nni_compress.runtimes.costs import ONNXRUNTIME, Costs
 
 # Times a model and the dense one afresh, and returns both times, the dense model's first.
 Timer = Callable[[], list[float]]
@@ -29,7 +31,11 @@ class Runtime:
         formats: For each number of bits, the formats that it runs. Of those that fit a layer, the
             first is the most accurate.
         table_bits: For each number of bits, how many an embedding and its head get.
+        least_convolution_bits: It has no kernel for a convolution with narrower weights.
+        has_only_fast_groups: Whether it can't run a size of groups that `takes_group` declines.
         static_is_faster: Whether a range for each token costs a linear layer time.
+        keeps_bytes: Whether a convolution computes with integers only if its output is rounded too.
+        costs: Those by which we then choose what to round. Any other model is prepared for ONNX.
         skips_zeros: Whether it can run `compile_sparse`'s layers.
         runs_text: Whether it runs only language models, and from files that hold their tokenizer.
             It then rounds activations by itself, and we can't time it.
@@ -38,7 +44,11 @@ class Runtime:
     name: ClassVar[str]
     formats: ClassVar[Mapping[int, Sequence[type[Format]]]] = {8: [Int8], 4: [Int4]}
     table_bits: ClassVar[Mapping[int, int]] = {}
+    least_convolution_bits: ClassVar[int] = 0
+    has_only_fast_groups: ClassVar[bool] = False
     static_is_faster: ClassVar[bool] = False
+    keeps_bytes: ClassVar[bool] = False
+    costs: ClassVar[Costs] = ONNXRUNTIME
     skips_zeros: ClassVar[bool] = False
     runs_text: ClassVar[bool] = False
 
@@ -69,6 +79,9 @@ class Runtime:
             raise ConfigError(f"{self.name} can't run {name!r}, but only {own}", path=("format",))
         return [format, *self.own_formats(format.bits)]
 
+    def check_installed(self) -> None:
+        """Raise if a package that runs its files is missing."""
+
     def prepared(self, model: nn.Module, tokenizer: Any) -> nn.Module:
         """Return the model, or a copy in the shapes that it needs. Raise if it can't run it."""
         return model
@@ -79,6 +92,10 @@ class Runtime:
 
     def file_size(self, model: nn.Module, tokenizer: Any = None) -> int:
         return to_file(model).size()
+
+    def takes_group(self, size: int) -> bool:
+        """Tell whether it is fast with groups of so many weights."""
+        return size % GROUP_MULTIPLE == 0
 
     def takes_bytes(self, format: Format) -> bool:
         """Tell whether weights of this format are faster with inputs that are rounded to bytes."""

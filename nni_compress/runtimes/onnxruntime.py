@@ -15,8 +15,8 @@ from torch import nn
 from nni_compress.errors import ConfigError
 from nni_compress.execution.batches import to_device
 from nni_compress.formats.onnx.export import write_onnx
-from nni_compress.formats.onnx.spec import named_inputs
-from nni_compress.formats.onnx.verify import Session
+from nni_compress.formats.onnx.verify import Session, require_onnx
+from nni_compress.formats.spec import named_inputs
 from nni_compress.profiling.timing import median_seconds
 from nni_compress.runtimes.base import Runtime, Timer
 from nni_compress.runtimes.pair_limit import pair_limit
@@ -26,8 +26,14 @@ _CPU = torch.device("cpu")
 
 class OnnxRuntime(Runtime):
     name = "onnxruntime"
-    static_is_faster = True
+    static_is_faster = keeps_bytes = True
     constraint = staticmethod(pair_limit)
+
+    def check_installed(self) -> None:
+        require_onnx()
+
+    def takes_group(self, size: int) -> bool:
+        return super().takes_group(size) and size.bit_count() == 1
 
     def timing(
         self, dense: nn.Module, dummy_input: Any, seconds: float

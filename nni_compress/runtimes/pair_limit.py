@@ -27,9 +27,9 @@ class PairLimit:
 
     shape: Sequence[int]
 
-    def widened(self, weight: Tensor) -> Tensor:
+    def fit(self, format: Format, weight: Tensor, importance: Tensor | None) -> Tensor:
         sums = (_sums(weight, *pair) for pair in self._pairs(weight.device))
-        return torch.stack([each.abs().amax(1) for each in (weight, *sums)], 1)
+        return format.fit(torch.stack([each.abs().amax(1) for each in (weight, *sums)], 1))
 
     def enforced(self, codes: Tensor) -> Tensor:
         for first, second in self._pairs(codes.device):

@@ -19,7 +19,6 @@ from nni_compress.execution.models import unwrap
 from nni_compress.execution.modes import entry_point
 from nni_compress.execution.offloading import is_offloaded
 from nni_compress.execution.self_edits import after_own_edits
-from nni_compress.formats.onnx.verify import require_onnx
 from nni_compress.formats.quantized import placeholder
 from nni_compress.formats.save import dense_size
 from nni_compress.layers.obstacles import refuse_quantized
@@ -106,7 +105,7 @@ def auto_compress(
             "sparsity" for `nonzeros`, "quantize" for llama.cpp's `bytes`, and otherwise "width".
         bytes: A budget for the size of the file that `save` writes, or for llama.cpp `export_gguf`.
             It may also be a size, such as "90MB".
-        runtime: Where the result will run: "torch", "onnxruntime" or "llama.cpp".
+        runtime: Where the result will run: "torch", "onnxruntime", "executorch" or "llama.cpp".
         minimize: What `max_drop` makes smallest: "params", "bytes", "macs" or "latency".
         distill_steps: For so many batches, a model that lost channels or blocks then learns from
             the dense one. Give it thousands of samples for that; the refits use 16 of the batches.
@@ -133,11 +132,10 @@ def auto_compress(
             f"evaluator is {evaluator!r:.60}, but must be a function from a model to its score"
         )
     refuse_quantized(model := unwrap(model), "the search")  # type: ignore[assignment]
-    if runtime == "onnxruntime":
-        require_onnx()
     if folder is not None and not goal.fills:
         raise ConfigError('folder is only for quantising with runtime="llama.cpp"')
     deployed_on = find_runtime(goal.runtime)
+    deployed_on.check_installed()
     tokenizer = tokenizer_for(model, deployed_on, tokenizer)
     ready = prepare(model, deployed_on, tokenizer) if deployed_on.runs_text else model
     windows = own_windows(own_text, tokenizer, calibration)

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from nni_compress.errors import ConfigError, suggest
 from nni_compress.execution.batches import Forward
-from nni_compress.formats.onnx.spec import ExportSpec, Tensors, function_of, named_inputs, resized
+from nni_compress.formats.spec import ExportSpec, Tensors, function_of, named_inputs, resized
 
 DynamicAxes = str | Mapping[str, Mapping[int, str] | Sequence[int]] | None
 

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from nni_compress.errors import ConfigError
 from nni_compress.execution.closeness import difference, tolerance
 from nni_compress.formats.onnx.axes import BATCH, LARGE, DynamicAxes, spec_of
-from nni_compress.formats.onnx.spec import ExportSpec, Sizes, Tensors
+from nni_compress.formats.spec import ExportSpec, Sizes, Tensors
 from nni_compress.layers.pretrained import is_pretrained
 
 PAST, PRESENT, CROSS = "past_key_values", "present", "cross"

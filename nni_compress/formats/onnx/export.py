@@ -18,7 +18,8 @@ from nni_compress.execution.modes import entry_point, keeping_random_state, unfu
 from nni_compress.formats.onnx.axes import DynamicAxes, spec_of
 from nni_compress.formats.onnx.cache import cached_specs
 from nni_compress.formats.onnx.verify import require_onnx
-from nni_compress.formats.onnx.writer import ExportError, Written, write_checked
+from nni_compress.formats.onnx.writer import Written, write_checked
+from nni_compress.formats.tracing import ExportError
 from nni_compress.kernels.sparse.layers import as_dense
 from nni_compress.number_formats.integer import SymmetricInteger
 from nni_compress.quantized.swapping import places_of_weights

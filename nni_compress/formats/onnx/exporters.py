@@ -1,4 +1,4 @@
-"""Running torch's two exporters, quietly.
+"""Running torch's two exporters to ONNX.
 
 The one that is built on `torch.export` knows at which sizes its graph holds. The older one, which
 traces, is still the only one that exports torchvision's detectors, and recurrent layers of any
@@ -7,13 +7,7 @@ length.
 
 from __future__ import annotations
 
-import io
-import logging
-import re
-import traceback
-import warnings
-from collections.abc import Callable, Container, Iterator
-from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from collections.abc import Callable, Container
 from dataclasses import dataclass, field
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -23,9 +17,10 @@ import torch
 from torch import nn
 
 from nni_compress.execution.torch_private import without_onnx_log
-from nni_compress.formats.onnx.branches import name_of, users_frame, watching_values
+from nni_compress.formats.branches import watching_values
 from nni_compress.formats.onnx.integers import BLOCKS_OPSET
-from nni_compress.formats.onnx.spec import ExportSpec, Flat, Tensors
+from nni_compress.formats.spec import ExportSpec, Flat, Tensors
+from nni_compress.formats.tracing import quiet
 
 _MAX_LIMIT = 1 << 13  # a higher limit on a size comes from the range of an index, not from a branch
 
@@ -55,19 +50,6 @@ def exporters_for(model: nn.Module) -> list[Exporter]:
     return [_trace, _capture] if is_recurrent else [_capture, _trace]
 
 
-def reason_of(error: BaseException) -> str:
-    """Return one line from an exporter's error, whose own message may hold the whole graph."""
-    while error.__cause__ is not None:
-        error = error.__cause__
-    message = str(error).strip().partition("\n")[0]
-    if found := re.search(r"(?:OpOverload\(op=|operator )'([\w.:]+)'", message):
-        return f"ONNX has no form for the operation {found[1]}"
-    frames = traceback.extract_tb(error.__traceback__)
-    if type(error).__name__ == "GuardOnDataDependentSymNode":
-        return f"{name_of(users_frame(frames))}: the code depends on the values of its input"
-    return f"{name_of(users_frame(frames))}: {type(error).__name__}: {message:.160}"
-
-
 def _free_dims(spec: ExportSpec, name: str, free: Container[str]) -> dict[int, str]:
     return {dim: axis for (of, dim), axis in spec.dims.items() if of == name and axis in free}
 
@@ -75,7 +57,7 @@ def _free_dims(spec: ExportSpec, name: str, free: Container[str]) -> dict[int, s
 def _capture(spec: ExportSpec, inputs: Tensors, outputs: list[str], free: Container[str]) -> Draft:
     auto = torch.export.Dim.AUTO
     shapes = tuple(dict.fromkeys(_free_dims(spec, name, free), auto) for name in inputs)
-    with _quiet():
+    with quiet():
         program: Any = torch.onnx.export(
             Flat(spec.model, spec.function, inputs),
             tuple(tensor.clone() for tensor in inputs.values()),
@@ -115,7 +97,7 @@ def _trace(spec: ExportSpec, inputs: Tensors, outputs: list[str], free: Containe
         with watching_values(tensors.values(), branches):
             return spec.function(tensors)
 
-    with _quiet(), without_onnx_log(), TemporaryDirectory() as folder:
+    with quiet(), without_onnx_log(), TemporaryDirectory() as folder:
         torch.onnx.export(
             Flat(spec.model, watched, inputs),
             tuple(tensor.clone() for tensor in inputs.values()),
@@ -127,20 +109,3 @@ def _trace(spec: ExportSpec, inputs: Tensors, outputs: list[str], free: Containe
         )
         model = onnx_ir.external_data.load_to_model(onnx_ir.load(file))
     return Draft(torch.onnx.ONNXProgram(model, None), branches=list(branches))
-
-
-@contextmanager
-def _quiet() -> Iterator[None]:
-    """Hide the exporters' notes on their own internals. The comparison says whether it worked."""
-    level = logging.root.manager.disable
-    logging.disable(logging.CRITICAL)
-    try:
-        with (
-            warnings.catch_warnings(),
-            redirect_stdout(io.StringIO()),
-            redirect_stderr(io.StringIO()),
-        ):
-            warnings.simplefilter("ignore")
-            yield
-    finally:
-        logging.disable(level)

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from nni_compress.formats.onnx.tidying import constant
+from nni_compress.formats.onnx.tidying import constant, made_by
 
 
 def tidy_transformer(graph: Any) -> None:
@@ -17,22 +17,17 @@ def tidy_transformer(graph: Any) -> None:
     for node in graph:
         if node.op_type == "IsNaN":
             _drop_guard(node)
-        elif node.op_type == "LayerNormalization" and (addition := _made_by(node.inputs[0], "Add")):
+        elif node.op_type == "LayerNormalization" and (addition := made_by(node.inputs[0], "Add")):
             # With an `Add` it would be fused into one operation that takes three times as long.
             addition.op_type = "Sum"
-
-
-def _made_by(value: Any, operation: str) -> Any:
-    node = value.producer()
-    return node if node is not None and node.op_type == operation else None
 
 
 def _drop_guard(check: Any) -> None:
     """Attention zeroes the NaN of rows that are wholly masked. A finite mask gives none."""
     weights = check.inputs[0]
-    softmax = _made_by(weights, "Softmax")
-    scores = softmax and _made_by(softmax.inputs[0], "Add")
-    mask = scores and _made_by(scores.inputs[1], "Where")
+    softmax = made_by(weights, "Softmax")
+    scores = softmax and made_by(softmax.inputs[0], "Add")
+    mask = scores and made_by(scores.inputs[1], "Where")
     if mask and all(np.isfinite(constant(each)).all() for each in mask.inputs[1:]):
         for guard in check.outputs[0].consumers():
             is_guard = guard.op_type == "Where" and guard.inputs[2] is weights

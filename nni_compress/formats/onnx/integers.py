@@ -6,27 +6,36 @@ is rounded passes a `QuantizeLinear` and a `DequantizeLinear`. An embedding gath
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any, cast
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional as F
 
 from nni_compress.execution.modes import is_tracing
+from nni_compress.formats.rounded import (
+    Range,
+    RoundingMode,
+    StandIn,
+    exported_ranges,
+    fitted_to_bias,
+    standing_in,
+)
+from nni_compress.formats.spec import ExportSpec
 from nni_compress.layers.calls import LayerCall
 from nni_compress.layers.layout import Axis
-from nni_compress.quantized.activations import LARGEST_BYTE
 from nni_compress.quantized.matrix import QuantizedMatrix
 from nni_compress.quantized.proxy import Run
-from nni_compress.quantized.swapping import places_of_weights
 from nni_compress.quantized.weight import QuantizedWeight
 
 BLOCKS_OPSET = 21  # the first that has blocks and 4-bit integers
-_LARGEST_BIAS = 1 << 30  # in units of the input's scale times the weight's
-_RANGE = ("scale", "zero_point")
+_BLOCKS = 16, 128  # onnxruntime multiplies by blocks whose size is a power of two between these
+_UNIT = Range(1 / 127, 128)  # that of a token which has been divided by its peak
 
 
 class _Traced(torch.autograd.Function):
@@ -49,14 +58,27 @@ def _node(
     return torch.onnx.ops.symbolic(name, inputs, attributes, dtype=like.dtype, shape=like.shape)
 
 
-def _round(x: Tensor, scale: Tensor, zero_point: Tensor) -> Tensor:
-    def compute() -> Tensor:
-        return ((x / scale).round() + zero_point).clamp(0, LARGEST_BYTE).to(torch.uint8)
+class _OnnxRounding(RoundingMode):
+    """Bytes are unsigned, as x86 multiplies them, unless the model's ranges are symmetric."""
 
-    q = _node("QuantizeLinear", [x, scale, zero_point], compute)
-    return _node(
-        "DequantizeLinear", [q, scale, zero_point], lambda: (q.float() - zero_point) * scale
-    )
+    def _constants(self, range_: Range) -> list[Tensor]:
+        offset, dtype = (128, torch.int8) if self.is_symmetric else (0, torch.uint8)
+        return [torch.tensor(range_.scale), torch.tensor(range_.zero_point - offset, dtype=dtype)]
+
+    def quantize(self, x: Tensor, range_: Range) -> Tensor:
+        scale, zero = self._constants(range_)
+        ends = torch.iinfo(zero.dtype)
+
+        def compute() -> Tensor:
+            return ((x / scale).round() + zero).clamp(ends.min, ends.max).to(zero.dtype)
+
+        return _node("QuantizeLinear", [x, scale, zero], compute)
+
+    def dequantize(self, integers: Tensor, range_: Range) -> Tensor:
+        scale, zero = self._constants(range_)
+        return _node(
+            "DequantizeLinear", [integers, scale, zero], lambda: (integers.float() - zero) * scale
+        )
 
 
 def _dequantize(integers: Tensor, scales: Tensor, axis: int, *zeros: Tensor) -> Tensor:
@@ -73,34 +95,32 @@ class _OnnxMatrix(QuantizedMatrix):
     """
 
     constants: dict[str, Tensor]
+    rounding: _OnnxRounding
+    ranges: tuple[Range | None, Range | None]  # of the input and of the output, if they are rounded
+    block_size: int
 
     def blank(self) -> QuantizedMatrix:
         part = _OnnxMatrix()
-        part.constants = {k: v for k, v in self.constants.items() if k.endswith(_RANGE)}
+        part.constants, part.rounding, part.ranges = {}, self.rounding, self.ranges
         return part
 
     @property
     def _is_integer_matmul(self) -> bool:
         return self.ndim == 2 and self.mode.activations is not None and self.group_size is None
 
-    def _rounded(self, x: Tensor, side: str) -> Tensor:
-        return _round(x, *(self.constants[f"{side}_{name}"] for name in _RANGE))
-
     def rounded_input(self, x: Tensor, dims: int) -> Tensor:
-        x = self.smoothed(x)
-        if self.input_range is not None:
-            return self._rounded(x, "input")
-        return self._rounded(x, "unit") if self._is_integer_matmul else x
+        x, range_ = self.smoothed(x), self.ranges[0] or (self._is_integer_matmul and _UNIT)
+        return self.rounding.round(x, range_) if range_ else x
 
     def decoded(self) -> Tensor:
-        size = self.group_size or self.inputs
         if "columns" not in self.constants or is_tracing():
-            groups = self.codes.view(-1, size)
+            groups = self.codes.view(-1, self.group_size or self.inputs)
             return _dequantize(groups, self.scales.flatten(), 0).view(self.codes.shape)
         columns, scales = self.constants["columns"], self.constants["column_scales"]
+        size = self.block_size
 
         def compute() -> Tensor:
-            return columns * scales.repeat_interleave(size, 0)
+            return columns * scales.repeat_interleave(size, 0)[: self.inputs]
 
         return _node("DequantizeLinear", [columns, scales], compute, axis=0, block_size=size).T
 
@@ -119,18 +139,17 @@ class _OnnxMatrix(QuantizedMatrix):
 
     def product(self, call: LayerCall, run: Run) -> Tensor:
         """Run the reference, with a linear layer in a shape that onnxruntime fuses."""
-        x, known, is_rounded = call.input.tensor, self.constants, self.mode.rounds_output
+        x, known = call.input.tensor, self.constants
         if "bias" in known and call.bias is not None:
             call = replace(call, bias=_dequantize(known["bias"], known["bias_scales"], 0))
         if self.ndim > 2:
             y = self.reference(call, run)(x)
-            is_rounded |= "filters" in known and self.output_range is not None
         elif "filters" in known:
             y = self.reference(call, F.linear)(x.reshape(-1, self.inputs))
             y = y.view(*x.shape[:-1], len(self.codes))
         else:
             multiply = self.reference(call, lambda x, weight, _: x @ weight)
-            if self._is_integer_matmul and self.input_range is None:
+            if self._is_integer_matmul and self.ranges[0] is None:
                 # ONNX takes one range for all tokens, so each is first divided by its own peak.
                 taken = self.smoothed(x)
                 peak = taken.amax(-1, True).maximum(-taken.amin(-1, True)).clamp(min=1e-30)
@@ -138,35 +157,32 @@ class _OnnxMatrix(QuantizedMatrix):
             else:
                 y = multiply(x)
             y = y if call.bias is None else y + call.bias
-        return self._rounded(y, "output") if is_rounded else y
+        return y if self.ranges[1] is None else self.rounding.round(y, self.ranges[1])
 
 
-class _OnnxWeight(_OnnxMatrix, nn.Module):
+class _OnnxWeight(_OnnxMatrix, StandIn):
     """Stands in for a `QuantizedWeight` while a model is exported."""
 
-    def __init__(self, weight: QuantizedWeight, bias: Tensor | None) -> None:
+    def __init__(
+        self, rounding: _OnnxRounding, weight: QuantizedWeight, bias: Tensor | None
+    ) -> None:
         super().__init__()
         self.shape, self.outputs, self.inputs = weight.shape, weight.outputs, weight.inputs
         self.format, self.mode, self.like = weight.format, weight.mode, weight.like
         codes, scales = weight.unpacked(), weight.scales.float()
         tensors = {"codes": codes.contiguous(), "scales": scales, "factors": weight.factors}
-        self.input_range = weight.static_range
-        self.output_range = weight.output_range
-        # A token that has been divided by its peak lies between -1 and 1.
-        ranges = {"input": self.input_range, "output": self.output_range}
-        for side, given in (ranges | {"unit": torch.tensor([1 / 127, 128])}).items():
-            if given is not None:
-                tensors |= {
-                    f"{side}_scale": given[0].clone(),
-                    f"{side}_zero_point": given[1].byte(),
-                }
-        is_linear = weight.ndim == 2 and bias is not None
-        is_plain = is_linear or (weight.ndim > 2 and weight.outputs == Axis(0))
-        if is_plain and self.input_range is not None and not weight.group_size:
-            filters = codes if is_linear else codes.reshape(self.shape)
-            tensors |= _filters(filters, scales[:, 0], self.input_range[0], bias)
-        elif weight.bits == 4:
-            tensors |= {"columns": codes.T.contiguous(), "column_scales": scales.T.contiguous()}
+        self.input_range = self.output_range = None
+        self.rounding, self.ranges = rounding, exported_ranges(weight)
+        is_gemm = weight.ndim == 2 and bias is not None
+        is_conv = weight.ndim > 2 and weight.outputs == Axis(0) and self.ranges[1] is not None
+        self.block_size = math.gcd(weight.group_size or 0, _BLOCKS[1])
+        if (is_gemm or is_conv) and self.ranges[0] is not None and not weight.group_size:
+            filters = codes if is_gemm else codes.reshape(self.shape)
+            tensors |= _filters(filters, scales[:, 0], self.ranges[0], bias, rounding)
+        elif (weight.group_size or weight.bits == 4) and self.block_size >= _BLOCKS[0]:
+            starts = torch.arange(0, self.inputs, self.block_size)
+            blocks = scales[:, starts // (weight.group_size or self.inputs)]
+            tensors |= {"columns": codes.T.contiguous(), "column_scales": blocks.T.contiguous()}
         for name, tensor in tensors.items():
             self.register_buffer(name, tensor)
 
@@ -174,46 +190,25 @@ class _OnnxWeight(_OnnxMatrix, nn.Module):
     def constants(self) -> dict[str, Tensor]:  # type: ignore[override]
         return dict(self.named_buffers(remove_duplicate=False))
 
-    def __getattr__(self, name: str) -> Any:
-        try:
-            return nn.Module.__getattr__(self, name)
-        except AttributeError:
-            return super().__getattr__(name)
-
 
 def _filters(
-    codes: Tensor, scales: Tensor, input_scale: Tensor, bias: Tensor | None
+    codes: Tensor, scales: Tensor, taken: Range, bias: Tensor | None, rounding: _OnnxRounding
 ) -> dict[str, Tensor]:
-    """Return a static layer's tensors. The bias is int32, so tiny filters get coarser scales."""
-    least = 0 if bias is None else bias.abs() / _LARGEST_BIAS / input_scale
-    coarser = scales.abs().clamp(min=least).clamp(min=1e-30)
-    filters = (codes * (scales / coarser).view(-1, *[1] * (codes.ndim - 1))).round().to(torch.int8)
+    """Return a static layer's tensors. The runtimes that want symmetric ranges add a float bias."""
+    filters, scales = fitted_to_bias(codes, scales, taken, bias)
     # Without explicit zero points, onnxruntime computes a `Gemm` in float.
-    tensors = {
-        "filters": filters,
-        "filter_scales": coarser,
-        "filter_zeros": codes.new_zeros(len(codes)),
-    }
-    if bias is not None:
-        tensors |= {
-            "bias": (bias / (coarser * input_scale)).round().int(),
-            "bias_scales": coarser * input_scale,
-        }
+    zeros = codes.new_zeros(len(codes))
+    tensors = {"filters": filters, "filter_scales": scales, "filter_zeros": zeros}
+    if bias is not None and not rounding.is_symmetric:
+        steps = scales * taken.scale
+        tensors |= {"bias": (bias / steps).round().int(), "bias_scales": steps}
     return tensors
 
 
 @contextmanager
-def in_onnx_forms(model: nn.Module) -> Iterator[None]:
-    """Make the model's quantised layers emit their ONNX forms inside the block."""
-    found = places_of_weights(model)
-    try:
-        for weight, places in found.items():
-            bias = getattr(places[0].module, "bias", None) if len(places) == 1 else None
-            stand_in = _OnnxWeight(weight, bias.detach() if isinstance(bias, Tensor) else None)
-            for place in places:
-                setattr(place.module, place.attribute, stand_in)
-        yield
-    finally:
-        for weight, places in found.items():
-            for place in places:
-                setattr(place.module, place.attribute, weight)
+def in_onnx_forms(spec: ExportSpec) -> Iterator[ExportSpec]:
+    """Yield a spec that can be traced inside the block, with quantised layers in their ONNX forms."""
+    rounding = _OnnxRounding(spec.model)
+    traced = replace(spec, function=rounding.around(spec.function)) if spec.is_rounded else spec
+    with standing_in(spec.model, partial(_OnnxWeight, rounding)):
+        yield traced

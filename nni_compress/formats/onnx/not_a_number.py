@@ -12,7 +12,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from nni_compress.formats.onnx.spec import Tensors
+from nni_compress.formats.spec import Tensors
 
 Function = Callable[[Tensors], Tensors]
 

@@ -1,9 +1,4 @@
-"""Rewriting an exported graph so that onnxruntime keeps its activations as bytes.
-
-onnxruntime runs an operation on integers only if each input comes from a `DequantizeLinear` and its
-output goes to a `QuantizeLinear`. Our layers round only their own inputs and outputs, so the
-operations between them get their rounding here.
-"""
+"""Rewriting an exported graph into the forms that onnxruntime is fastest at."""
 
 from __future__ import annotations
 
@@ -12,26 +7,23 @@ from typing import Any
 import numpy as np
 
 _Q, _DQ = "QuantizeLinear", "DequantizeLinear"
-_TAKE_BYTES = {"Add", "MaxPool", "Concat"}
 
 
 def tidy_integers(model: Any) -> None:
     """Change an `onnx_ir.Model` in place."""
     import onnx_ir as ir
 
-    graph = model.graph
-    for node in [each for each in graph if each.op_type == _Q]:
-        _share_rounding(graph, node)
-    for node in [each for each in graph if each.op_type == _Q]:
-        _round_at_source(graph, node)
-    for node in graph:
-        weight = node.inputs[0] if "block_size" in node.attributes else None
-        if node.op_type == _DQ and weight is not None and weight.const_value is not None:
-            nibbles = weight.const_value.numpy().astype(ir.DataType.INT4.numpy())
-            weight.const_value = ir.Tensor(nibbles, dtype=ir.DataType.INT4, name=weight.name)
-            weight.dtype = ir.DataType.INT4
     ir.passes.common.RemoveUnusedNodesPass()(model)
-    graph.sort()
+    rewrites = {
+        _DQ: _store_weight,
+        "ReduceMean": _pool,
+        "HardSwish": _hard_swish_on_bytes,
+    }
+    for node in list(model.graph):
+        if rewrite := rewrites.get(node.op_type):
+            rewrite(_Editor(node), node)
+    ir.passes.common.RemoveUnusedNodesPass()(model)
+    model.graph.sort()
 
 
 def constant(value: Any) -> Any:
@@ -42,60 +34,87 @@ def constant(value: Any) -> Any:
     return np.nan if tensor is None else tensor.numpy()
 
 
-def _range(node: Any) -> list[float]:
-    return [float(constant(value)) for value in node.inputs[1:]]
+def made_by(value: Any, operation: str) -> Any:
+    node = value.producer()
+    return node if node is not None and node.op_type == operation else None
 
 
-def _dequantizer(quantizer: Any) -> Any:
-    readers = quantizer.outputs[0].consumers()
-    return readers[0] if len(readers) == 1 and readers[0].op_type == _DQ else None
+def _only_reader(node: Any, operation: str) -> Any:
+    readers = node.outputs[0].consumers()
+    return readers[0] if len(readers) == 1 and readers[0].op_type == operation else None
 
 
-def _share_rounding(graph: Any, quantizer: Any) -> None:
-    """Let a tensor's other readers, such as a residual addition, take its rounded form too."""
-    if quantizer.graph is None or (dequantizer := _dequantizer(quantizer)) is None:
-        return
-    for reader, index in list(quantizer.inputs[0].uses()):
-        if reader.op_type in _TAKE_BYTES and reader.graph is graph:
-            reader.replace_input_with(index, dequantizer.outputs[0])
-        elif (
-            reader is not quantizer and reader.op_type == _Q and _range(reader) == _range(quantizer)
-        ):
-            twin = _dequantizer(reader)
-            if twin and not twin.outputs[0].is_graph_output():
-                twin.outputs[0].replace_all_uses_with(dequantizer.outputs[0])
-                graph.remove([twin, reader], safe=True)
+class _Editor:
+    """Adds nodes before one that is being rewritten. Arrays among their inputs become constants."""
+
+    def __init__(self, node: Any) -> None:
+        self._node, self._count = node, 0
+
+    def add(self, operation: str, *inputs: Any, **attributes: Any) -> Any:
+        import onnx_ir as ir
+
+        new = ir.node(operation, list(map(self._value, inputs)), attributes)
+        self._count += 1
+        new.outputs[0].name = f"{self._node.outputs[0].name}/{self._count}"
+        self._node.graph.insert_before(self._node, new)
+        return new.outputs[0]
+
+    def replace(self, operation: str, *inputs: Any) -> None:
+        """Make the node another one, with the same output."""
+        self._node.op_type = operation
+        self._node.attributes.clear()
+        self._node.resize_inputs(len(inputs))
+        for index, each in enumerate(inputs):
+            self._node.replace_input_with(index, self._value(each))
+
+    def _value(self, given: Any) -> Any:
+        import onnx_ir as ir
+
+        return (
+            given if isinstance(given, ir.Value) else self.add("Constant", value=ir.tensor(given))
+        )
 
 
-def _round_at_source(graph: Any, quantizer: Any) -> None:
-    """Make a convolution round its output straight to the range that its next reader wants.
+def _store_weight(edit: _Editor, node: Any) -> None:
+    """Pack four-bit blocks, and let a weight that is applied in float be expanded only once.
 
-    That passes through a max pool, and through a ReLU, which a range that starts at zero includes.
+    onnxruntime computes a `Cast` of a constant when it loads the file, but never a dequantise.
     """
     import onnx_ir as ir
 
-    def is_private(value: Any) -> bool:
-        return len(value.uses()) == 1 and not value.is_graph_output()
-
-    passable = {"MaxPool", "Relu"} if _range(quantizer)[1] == 0 else {"MaxPool"}
-    value, between = quantizer.inputs[0], []
-    while (source := value.producer()) and is_private(value) and source.op_type in passable:
-        between.append(source)
-        value = source.inputs[0]
-    if source is None or not is_private(value) or source.op_type not in (_DQ, "Conv"):
+    codes, scales = node.inputs[:2]
+    if len(node.inputs) > 2 or codes.dtype == ir.DataType.INT32:
         return
-    if source.op_type == _DQ:
-        earlier = source.inputs[0].producer()
-        convolution = earlier and earlier.op_type == _Q and earlier.inputs[0].producer()
-        if not (convolution and convolution.op_type == "Conv" and is_private(source.inputs[0])):
-            return
-        value = earlier.inputs[0]
-    for pool in reversed([node for node in between if node.op_type == "MaxPool"]):
-        pair = [ir.node(_Q, [value, *quantizer.inputs[1:]])]
-        pair.append(ir.node(_DQ, [pair[0].outputs[0], *quantizer.inputs[1:]]))
-        for node in pair:
-            node.outputs[0].name = f"{pool.outputs[0].name}_{node.op_type}"
-        graph.insert_before(pool, pair)
-        pool.replace_input_with(0, pair[1].outputs[0])
-        value = pool.outputs[0]
-    quantizer.replace_input_with(0, value)
+    if "block_size" not in node.attributes:
+        if node.attributes.get_int("axis") == 0:  # or it is a `MatMul`'s, which takes bytes
+            column = edit.add("Unsqueeze", scales, np.array([1]))
+            edit.replace("Mul", edit.add("Cast", codes, to=ir.DataType.FLOAT), column)
+    elif -8 <= (values := constant(codes)).min() <= values.max() <= 7:
+        nibbles = values.astype(ir.DataType.INT4.numpy())
+        codes.const_value = ir.Tensor(nibbles, dtype=ir.DataType.INT4, name=codes.name)
+        codes.dtype = ir.DataType.INT4
+
+
+def _pool(edit: _Editor, node: Any) -> None:
+    """A mean over the pixels has a kernel for bytes, and for blocked channels, only as a pool."""
+    x, given = node.inputs[0], node.attributes
+    axes = constant(node.inputs[1]) if len(node.inputs) > 1 else given.get_ints("axes", ())
+    is_image = x.shape is not None and len(x.shape) == 4
+    if is_image and sorted(np.ravel(axes) % 4) == [2, 3] and given.get_int("keepdims", 1):
+        edit.replace("GlobalAveragePool", x)
+
+
+def _hard_swish_on_bytes(edit: _Editor, node: Any) -> None:
+    """If 3 is a whole number of steps, the hard sigmoid is just the bytes, clipped."""
+    source = made_by(node.inputs[0], _DQ)
+    if source is None or not _only_reader(node, _Q):
+        return
+    integers, (scale, zero_point) = source.inputs[0], map(constant, source.inputs[1:])
+    steps, ends = round(3 / float(scale)), np.iinfo(zero_point.dtype)
+    if abs(steps * scale - 3) > 1e-4 or int(zero_point) - steps < ends.min:
+        return
+    low, high = (min(int(zero_point) + each, ends.max) for each in (-steps, steps))
+    low, high = (np.array(each, zero_point.dtype) for each in (low, high))
+    clipped = edit.add("Clip", integers, low, high)
+    gate = edit.add(_DQ, clipped, np.array(1 / (2 * steps), np.float32), low)
+    edit.replace("Mul", node.inputs[0], gate)

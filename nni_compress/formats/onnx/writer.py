@@ -10,13 +10,14 @@ from pathlib import Path
 from torch import Tensor
 
 from nni_compress.errors import ConfigError, listing
-from nni_compress.formats.onnx.exporters import Draft, Exporter, exporters_for, reason_of
+from nni_compress.formats.onnx.exporters import Draft, Exporter, exporters_for
 from nni_compress.formats.onnx.float_parts import tidy_transformer
 from nni_compress.formats.onnx.integers import in_onnx_forms
 from nni_compress.formats.onnx.not_a_number import passing_nan_on
-from nni_compress.formats.onnx.spec import ExportSpec, Sizes, Tensors
 from nni_compress.formats.onnx.tidying import tidy_integers
 from nni_compress.formats.onnx.verify import Session
+from nni_compress.formats.spec import ExportSpec, Sizes, Tensors
+from nni_compress.formats.tracing import ExportError, reason_of
 from nni_compress.support.progress import Progress
 
 _FEW_OUTPUTS = 64
@@ -24,10 +25,6 @@ _TIES = (
     ". The model picks its highest scores, and rounding decides between those that are nearly "
     "equal, as all of an untrained detector's are; use trained weights, and a real image"
 )
-
-
-class ExportError(RuntimeError):
-    """No file could be made that computes what the model does."""
 
 
 class _DiffersError(ExportError):
@@ -104,13 +101,13 @@ class _Writer:
                 "or torch.cond. If it goes the same way for all your inputs, give export_onnx "
                 f"accept_branches={draft.branches}"
             )
-        session.note_scales(self._outputs)
+        session.comparison.note_scales(self._outputs)
         # A classifier's few logits may all be near zero, if the example is a close call.
         if spec.is_quantized and min(map(Tensor.numel, self._outputs.values())) <= _FEW_OUTPUTS:
             for case in (self._case({a: size}) for a in free for size in spec.trials[a]):
-                session.note_scales(case[1] if case else {})
+                session.comparison.note_scales(case[1] if case else {})
         if spec.is_compared and (fault := session.fault(self._example, self._outputs)):
-            raise _DiffersError(fault + (_TIES if session.selects else ""))
+            raise _DiffersError(fault + (_TIES if session.comparison.selects else ""))
         for axis in draft.doubts.keys() & free:
             spec.trials[axis] = sorted({*spec.trials[axis], *draft.doubts[axis]})
         with Progress("checking in onnxruntime"):
@@ -135,10 +132,10 @@ class _Writer:
         # After a run at other sizes, the graph has that computation instead of its result.
         self._case({axis: self._other_than(axis, sizes[axis]) for axis in free})
         try:
-            with in_onnx_forms(spec.model):
-                draft = exporter(spec, inputs, list(self._outputs), _with_derived(spec, free))
+            with in_onnx_forms(spec) as traced:
+                draft = exporter(traced, inputs, list(self._outputs), _with_derived(spec, free))
         except Exception as error:
-            raise ExportError(reason_of(error)) from None
+            raise ExportError(reason_of(error, "ONNX")) from None
         if spec.is_quantized:
             tidy_transformer(draft.program.model.graph)
             tidy_integers(draft.program.model)

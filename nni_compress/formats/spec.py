@@ -1,4 +1,4 @@
-"""A model in the form that ONNX needs: a function of named tensors, whose axes may be free."""
+"""A model in the form that an export needs: a function of named tensors, whose axes may be free."""
 
 from __future__ import annotations
 
@@ -30,14 +30,17 @@ class Flat(nn.Module):
         self.training = False
 
     def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
-        outputs = self.function(dict(zip(self.names, inputs, strict=True)))
-        # An ONNX value has one name, so an input or a repeated output needs a copy.
-        return tuple(tensor.clone() for tensor in outputs.values())
+        outputs = list(self.function(dict(zip(self.names, inputs, strict=True))).values())
+        # A graph's value has one name, so an input or a repeated output needs a copy.
+        return tuple(
+            y.clone() if any(y is each for each in (*inputs, *outputs[:index])) else y
+            for index, y in enumerate(outputs)
+        )
 
 
 @dataclass
 class ExportSpec:
-    """What becomes one ONNX file.
+    """What becomes one file.
 
     Attributes:
         function: Runs the model.

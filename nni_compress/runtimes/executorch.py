@@ -1,0 +1,69 @@
+"""ExecuTorch with XNNPACK, on phones and small boards."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor, nn
+
+from nni_compress.errors import ConfigError
+from nni_compress.formats.executorch import export
+from nni_compress.formats.executorch.integers import GROUP_MULTIPLE, expanded_weights
+from nni_compress.formats.tracing import ExportError
+from nni_compress.layers.weight import LayerWeight
+from nni_compress.number_formats.base import Format
+from nni_compress.number_formats.int4 import Int4
+from nni_compress.runtimes.base import Runtime, Timer
+from nni_compress.runtimes.costs import XNNPACK
+
+
+class PositiveScales:
+    """The constraint of a runtime that refuses a negative scale for a group of four-bit weights."""
+
+    def fit(self, format: Format, weight: Tensor, importance: Tensor | None) -> Tensor:
+        assert isinstance(format, Int4)
+        return format.clipped(weight, format.fit(weight), importance)
+
+    def enforced(self, codes: Tensor) -> Tensor:
+        return codes
+
+
+class ExecuTorch(Runtime):
+    name = "executorch"
+    keeps_bytes = has_only_fast_groups = True
+    costs = XNNPACK
+    least_convolution_bits = 8
+    check_installed = staticmethod(export.require_executorch)
+
+    def takes_group(self, size: int) -> bool:
+        return size % GROUP_MULTIPLE == 0
+
+    def takes_bytes(self, format: Format) -> bool:
+        return True
+
+    def constraint(self, format: Format, layer: LayerWeight) -> PositiveScales | None:
+        return PositiveScales() if isinstance(format, Int4) else None
+
+    def file_size(self, model: nn.Module, tokenizer: Any = None) -> int:
+        floats = expanded_weights(model).values()
+        return super().file_size(model) + sum(4 * each.numel() - each.nbytes for each in floats)
+
+    def timing(
+        self, dense: nn.Module, dummy_input: Any, seconds: float
+    ) -> Callable[[nn.Module], Timer]:
+        inputs = export.spec_of(dense, dummy_input).inputs_at({})
+        dense_program = _lowered(dense, dummy_input)
+
+        def timer(model: nn.Module) -> Timer:
+            programs = dense_program, _lowered(model, dummy_input)
+            return lambda: export.run_programs(programs, inputs, seconds)[1]
+
+        return timer
+
+
+def _lowered(model: nn.Module, dummy_input: Any) -> bytes:
+    try:
+        return export.lower(export.spec_of(model, dummy_input)).contents
+    except ExportError as error:
+        raise ConfigError(f'runtime="executorch" needs the model as a file, but {error}') from error
