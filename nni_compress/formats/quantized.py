@@ -17,6 +17,7 @@ from nni_compress.layers.layout import Axis, StackedAxis
 from nni_compress.number_formats.base import FORMATS
 from nni_compress.quantized.matrix import TENSORS
 from nni_compress.quantized.mode import Mode, with_present_names
+from nni_compress.quantized.operations import FUSED
 from nni_compress.quantized.weight import QuantizedWeight
 
 CODING = "quantized"
@@ -25,14 +26,14 @@ _DTYPES = ("float32", "float16", "bfloat16", "float64")
 
 def schema_of_entry(plain_entry: Mapping[Any, Any]) -> dict[Any, Any]:
     """Return the keys that an entry has in place of a plain tensor's `coding`."""
-    flags = {field.name: bool for field in fields(Mode) if field.name != "activations"}
+    flags = {field.name: bool for field in fields(Mode) if field.type == "bool"}
     return {
         "coding": CODING,
         "dtype": Or(*_DTYPES),
         "format": Or(None, str),
         "group_size": Or(None, And(int, lambda size: size > 0)),
         "outputs": {"dim": Or(0, 1, 2), "groups": And(int, lambda n: n > 0), "stacked": bool},
-        "mode": {"activations": Or(None, "static", "dynamic"), **flags},
+        "mode": {"activations": Or(None, "static", "dynamic"), "fused": Or(*FUSED), **flags},
         "tensors": {
             name if name in ("codes", "scales") else Optional(name): plain_entry for name in TENSORS
         },
@@ -113,7 +114,7 @@ def decode(entry: Mapping[str, Any], parts: Mapping[str, Tensor]) -> QuantizedWe
             raise ValueError(f"its {name} have the wrong shape or type")
     needs = {
         "input_range": mode.activations == "static",
-        "output_range": mode.rounds_output or mode.outputs_uint8,
+        "output_range": mode.rounds_output or (mode.outputs_uint8 and "next_range" not in tensors),
     }
     is_complete = all(name in tensors for name, is_needed in needs.items() if is_needed)
     if not is_complete or ("factors" in tensors and len(shape) > 2):

@@ -20,15 +20,13 @@ from nni_compress.quantized.proxy import Run
 
 
 def has_integer_kernel(call: LayerCall, format: Format) -> bool:
-    """Tell whether the kernel has this kind of layer: linear, or a plain 1-D or 2-D convolution."""
+    """Tell whether the kernel has this kind of layer: linear, or a 1-D or 2-D convolution."""
     window, shape = call.input.window, call.weight.shape
     if type(format) not in packing.FORMATS or format.group_size is not None:
         return False
     if call.weight.numel() > operators.MAX_INPUTS * call.outputs.size(shape):
         return False
-    return window is None or (
-        len(window.kernel) <= 2 and call.groups == 1 and window.output_padding is None
-    )
+    return window is None or (len(window.kernel) <= 2 and window.output_padding is None)
 
 
 def integer_kernel(weight: QuantizedMatrix, call: LayerCall, run: Run) -> Function | None:
@@ -37,11 +35,17 @@ def integer_kernel(weight: QuantizedMatrix, call: LayerCall, run: Run) -> Functi
         return None
     if not _suits_c(weight, call):
         return None
+    if not (
+        weight.mode.is_sparse or torch.compiler.is_compiling() or operators.runs_on(weight.device)
+    ):
+        return None
     x, window, dtype = call.input.tensor, call.input.window, call.input.tensor.dtype
     if window is not None and len(window.kernel) == 2:
-        return _convolution(weight, call, _pairs_of(window))
+        return _convolution(weight, call, _pairs_of(window, call.groups))
     if window is not None:
-        convolve = _product(weight, call, _float_like(x).mT[:, None], _pairs_of(window))
+        convolve = _product(
+            weight, call, _float_like(x).mT[:, None], _pairs_of(window, call.groups)
+        )
         return lambda x: convolve(x.float().mT[:, None])[:, 0].mT.to(dtype)
     multiply = _product(weight, call, _float_like(x), [])
     is_plain = dtype == torch.float32 and not isinstance(x, Deferred)
@@ -72,7 +76,8 @@ def unrounded(weight: QuantizedMatrix, call: LayerCall, run: Run) -> Function | 
 
     That doesn't depend on the machine, so a model gives the same results on all of them.
     """
-    if not weight.mode.is_optional or has_integer_kernel(call, weight.format):
+    is_excepted = call.groups > 1 and weight.mode.is_float_if_grouped
+    if not is_excepted and (not weight.mode.is_optional or has_integer_kernel(call, weight.format)):
         return None
     return weight.reference(call, run, rounds_input=False)
 
@@ -87,7 +92,9 @@ def _suits_c(weight: QuantizedMatrix, call: LayerCall) -> bool:
     ):
         return False
     # For an input of the wrong shape, the reference gives torch's own error.
-    dims, channels = (1, weight.inputs) if window is None else (weight.ndim - 1, weight.shape[1])
+    dims, channels = (
+        (1, weight.inputs) if window is None else (weight.ndim - 1, weight.shape[1] * call.groups)
+    )
     return (
         (sparse if weight.mode.is_sparse else operators).INSTRUCTIONS is not None
         and not is_recording()
@@ -112,7 +119,7 @@ def _product(
 ) -> Function:
     """Return `integer_product` for inputs that have the shape and the dtype of `like`."""
     arguments: Any = weight.codes, window, output_range, weight.scales, call.bias, weight.factors
-    arguments += weight.static_range, weight.mode.is_sparse
+    arguments += weight.static_range, weight.mode.is_sparse, weight.mode.fused
     if torch.compiler.is_compiling():
         return lambda x: operators.integer_operator(x, *arguments)
     if not like.numel():
@@ -137,21 +144,23 @@ def _convolution(weight: QuantizedMatrix, call: LayerCall, window: Sequence[int]
 
     if not weight.mode.outputs_uint8 or dtype != torch.float32 or torch.compiler.is_compiling():
         return lambda x: in_floats(pixels_of(x)).to(dtype)
-    assert weight.output_range is not None
-    to_bytes = _product(weight, call, like, window, weight.output_range)
-    scale = float(weight.output_range[0])
+    handed = weight.output_range if weight.next_range is None else weight.next_range
+    assert handed is not None
+    to_bytes = _product(weight, call, like, window, handed)
+    range_, fused = tuple(handed.tolist()), weight.mode.fused
 
     def deferring(x: Tensor) -> Tensor:
         pixels = kept_input(pixels_of(x))
         y = to_bytes(pixels).permute(0, 3, 1, 2)
-        return Deferred.of(y, scale, partial(in_floats, pixels)) if y.dtype == torch.uint8 else y
+        is_rounded = y.dtype == torch.uint8
+        return Deferred.of(y, range_, fused, partial(in_floats, pixels)) if is_rounded else y
 
     return deferring
 
 
-def _pairs_of(window: Window) -> list[int]:
+def _pairs_of(window: Window, groups: int) -> list[int]:
     """Return a window as `integer_product` takes it. A 1-D input is an image of one line."""
     before, after = zip(*window.sides, strict=True)
     ones, zeros = ([], []) if len(before) == 2 else ([1], [0])
     sizes = [*ones, *window.kernel, *ones, *window.stride, *ones, *window.dilation]
-    return [*sizes, *zeros, *before, *zeros, *after]
+    return [*sizes, *zeros, *before, *zeros, *after, groups]

@@ -15,15 +15,20 @@
 #ifdef __x86_64__
 #include <cpuid.h>
 #include <immintrin.h>
+#elif defined __aarch64__
+#include <arm_neon.h>
+#ifdef __linux__
+#include <sys/auxv.h>
+#endif
 #endif
 
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLL _Pragma("GCC unroll 16")
 #define QUAD 4 /* bytes that one lane multiplies and sums at a time */
 #define CACHE_LINE 64
-#define MOST_ARGUMENTS 32
+#define MOST_ARGUMENTS 40
 
-enum { PORTABLE, AVX2, AVX512, AVX_VNNI, AVX512_VNNI, SETS }; /* as in native.py */
+enum { PORTABLE, AVX2, AVX512, AVX_VNNI, AVX512_VNNI, ARM_DOT, SETS }; /* as in native.py */
 
 /* The first arguments of every job. `parallel` is the address of GOMP_parallel. */
 typedef struct { size_t instructions, threads, parallel; } Call;

@@ -5,6 +5,7 @@
  *
  *   NAME(f)  f with the set's suffix      LANES  floats in a vector
  *   TARGET   the function attribute       VNNI   the instruction, if the set has it
+ *                                         SDOT   defined if it has Arm's instead
  */
 
 #ifdef HAS_PORTABLE
@@ -41,6 +42,20 @@
 #endif
 #endif
 
+#if defined __aarch64__ && defined HAS_ARM_DOT
+#define NAME(f) f##_arm_dot
+#ifdef __ARM_FEATURE_DOTPROD
+#define TARGET
+#elif defined __clang__
+#define TARGET __attribute__((target("dotprod")))
+#else
+#define TARGET __attribute__((target("arch=armv8.2-a+dotprod")))
+#endif
+#define LANES 4
+#define SDOT
+#include "vectors.h"
+#endif
+
 static const Kernel *kernels[SETS];
 
 static void find_kernels(void) {
@@ -60,6 +75,12 @@ static void find_kernels(void) {
             if (__builtin_cpu_supports("avx512vnni")) kernels[AVX512_VNNI] = &kernel_avx512_vnni;
         }
     }
+#elif defined __aarch64__ && defined HAS_ARM_DOT
+#ifdef __ARM_FEATURE_DOTPROD
+    kernels[ARM_DOT] = &kernel_arm_dot;
+#elif defined __linux__
+    if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) kernels[ARM_DOT] = &kernel_arm_dot;
+#endif
 #endif
     for (int set = 0; set < SETS; set++) is_usable[set] = kernels[set] != NULL;
 }

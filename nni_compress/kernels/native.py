@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 # As in common.h. The later, the faster.
-INSTRUCTION_SETS = ("portable", "avx2", "avx512", "avx_vnni", "avx512_vnni")
+INSTRUCTION_SETS = ("portable", "avx2", "avx512", "avx_vnni", "avx512_vnni", "arm_dot")
 # Floats in a SIMD vector, by torch's CPU capability, so ATEN_CPU_CAPABILITY limits our kernels too.
 _LANES = {"DEFAULT": 4, "AVX2": 8}
 _CPU = torch.device("cpu")

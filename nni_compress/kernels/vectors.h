@@ -17,6 +17,10 @@ typedef int32_t Ints __attribute__((vector_size(4 * LANES), aligned(1), may_alia
 INLINE TARGET Floats NAME(lower)(Floats a, Floats b) { return MM(min_ps)(a, b); }
 INLINE TARGET Floats NAME(higher)(Floats a, Floats b) { return MM(max_ps)(a, b); }
 INLINE TARGET Ints NAME(nearest)(Floats values) { return (Ints)MM(cvtps_epi32)(values); }
+#elif defined SDOT
+INLINE TARGET Floats NAME(lower)(Floats a, Floats b) { return vminnmq_f32(a, b); }
+INLINE TARGET Floats NAME(higher)(Floats a, Floats b) { return vmaxnmq_f32(a, b); }
+INLINE TARGET Ints NAME(nearest)(Floats values) { return vcvtnq_s32_f32(values); }
 #else
 INLINE Floats NAME(either)(Ints is_first, Floats a, Floats b) {
     return (Floats)((is_first & (Ints)a) | (~is_first & (Ints)b));
@@ -59,7 +63,14 @@ INLINE TARGET void NAME(store)(float *to, Floats values, size_t count) {
 /* Add to each lane the four products of unsigned bytes of `x` and signed bytes of `w`.
  *
  * Without VNNI, each two products are first added in 16 bits. That never overflows, because two
- * neighbouring weights never add up to more than 128 (see `Grid` in rounders/). */
+ * neighbouring weights never add up to more than 128 (see runtimes/pair_limit.py).
+ *
+ * Arm multiplies two signed bytes, so it takes BYTE_OFFSET from `x`, which `rescale` gives back. */
+#ifdef SDOT
+#define BYTE_OFFSET 128
+#else
+#define BYTE_OFFSET 0
+#endif
 INLINE TARGET Ints NAME(dot)(Ints sums, Ints x, Ints w) {
 #ifdef MM
 #ifdef VNNI
@@ -69,6 +80,8 @@ INLINE TARGET Ints NAME(dot)(Ints sums, Ints x, Ints w) {
 #endif
     __asm__("" : "+v"(sums)); /* or GCC copies each sum to another register and back */
     return sums;
+#elif defined SDOT
+    return vdotq_s32(sums, (int8x16_t)x ^ INT8_MIN, (int8x16_t)w);
 #else
     typedef uint16_t Halves __attribute__((vector_size(4 * LANES)));
     typedef int16_t Signed __attribute__((vector_size(4 * LANES)));
@@ -145,7 +158,7 @@ INLINE TARGET bool NAME(round_line)(const float *x, const float *factors, size_t
 /* Turn the sums of some outputs back into floats, given the range that the input was rounded in. */
 INLINE TARGET Floats NAME(rescale)(Ints sums, const float *range, Ints weight_sums, Floats scales,
                                    Floats bias) {
-    Ints exact = sums - (int32_t)range[1] * weight_sums;
+    Ints exact = sums - ((int32_t)range[1] - BYTE_OFFSET) * weight_sums;
     return __builtin_convertvector(exact, Floats) * (range[0] * scales) + bias;
 }
 
@@ -155,5 +168,7 @@ INLINE TARGET Floats NAME(rescale)(Ints sums, const float *range, Ints weight_su
 #undef TARGET
 #undef LANES
 #undef VNNI
+#undef SDOT
+#undef BYTE_OFFSET
 #undef MM
 #undef Words

@@ -16,7 +16,7 @@ from nni_compress.quantized.derived import derived
 from nni_compress.quantized.mode import Mode
 from nni_compress.quantized.proxy import Run, WeightProxy
 
-TENSORS = ("codes", "scales", "factors", "input_range", "output_range")
+TENSORS = ("codes", "scales", "factors", "input_range", "output_range", "next_range")
 _SMALL = 1 << 16  # a weight of up to this many elements also keeps its floats, if it needs them
 
 # Takes an input like that of the call that it was prepared for, and returns the layer's output.
@@ -34,7 +34,8 @@ class QuantizedMatrix(WeightProxy):
         factors: The smoothing: what each input of a linear layer is multiplied by.
         input_range: The scale and the zero point of static activations. A layer with dynamic ones
             may have it too, if an earlier release stored it, and doesn't use it.
-        output_range: The same for the outputs.
+        output_range: The same for the outputs. Unless the mode `rounds_output`, only files use it.
+        next_range: That of the convolution to which it hands bytes, if it isn't `output_range`.
         like: An empty tensor that has the layer's dtype.
     """
 
@@ -44,6 +45,7 @@ class QuantizedMatrix(WeightProxy):
     factors: Tensor | None
     input_range: Tensor | None
     output_range: Tensor | None
+    next_range: Tensor | None
     like: Tensor
     mode: Mode
     inputs: int
@@ -107,7 +109,7 @@ class QuantizedMatrix(WeightProxy):
         part.shape, part.outputs = self.shape_of_part(count)
         part.codes = self.codes[index * size : (index + 1) * size]
         part.scales = self.scales[index * size : (index + 1) * size]
-        for name in ("format", "factors", "input_range", "output_range", "like", "mode", "inputs"):
+        for name in ("format", *TENSORS[2:], "like", "mode", "inputs"):
             setattr(part, name, getattr(self, name))
         return part
 

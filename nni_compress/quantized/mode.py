@@ -19,7 +19,8 @@ class Mode:
             from before the kernel had groups, whose results must stay as they were.
         is_symmetric: Whether its static ranges have their zero point in the middle.
         rounds_output: Whether the output is rounded to `output_range` too.
-        outputs_uint8: Whether the output may be `Deferred`, in `output_range`.
+        outputs_uint8: Whether the output may be `Deferred`, in the next layer's range.
+        fused: The activation function that is then expected, and applied before the rounding.
         channels_last: Whether a convolution may return that memory format, which is faster.
         is_sparse: Whether the product skips the blocks of 1x4 weights that are zero.
     """
@@ -28,6 +29,7 @@ class Mode:
     is_optional: bool = False
     rounds_output: bool = False
     outputs_uint8: bool = False
+    fused: str = "relu"
     channels_last: bool = True
     is_sparse: bool = False
     is_float_if_grouped: bool = False
@@ -42,7 +44,7 @@ def with_present_names(stored: Mapping[str, Any]) -> dict[str, Any]:
 
     Its `is_slower` said that one machine had no integer kernel for the layer, or a slow one.
     """
-    mode = {"is_symmetric": False, **stored}
+    mode = {"is_symmetric": False, "fused": "relu", **stored}
     if "is_slower" in mode:
         mode["is_optional"] = mode["is_float_if_grouped"] = mode.pop("is_slower")
         mode["outputs_uint8"] = mode.pop("hands_on_bytes")

@@ -17,9 +17,10 @@ _MOVES = {"contiguous", "clone", "dropout", "flatten", "view", "reshape", "max_p
 FLAT_BEYOND: Mapping[str, Limits] = {
     "hardswish": (-3, math.inf),
     "hardsigmoid": (-3, 3),
-    "silu": (-7, math.inf),
-    "sigmoid": (-7, 7),
+    "silu": (-8, math.inf),
+    "sigmoid": (-9, 9),
 }
+FUSED = ("relu", "relu6", "hardswish", "silu")  # our kernel can apply these to its outputs
 
 
 def plain_name(name: str) -> str:
@@ -52,3 +53,9 @@ def is_global_pool(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) ->
         dims = by_name("input dim", args, kwargs).get("dim")
         return isinstance(dims, Sequence) and sorted(dim % 4 for dim in dims) == [2, 3]
     return by_name("input output_size", args, kwargs)["output_size"] in (1, (1, 1), [1, 1])
+
+
+def fusable(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> str | None:
+    """Return which of the functions in `FUSED` a call is, if any."""
+    name = "relu6" if clamp_of(name, args, kwargs) == (0, 6) else plain_name(name)
+    return name if name in FUSED else None

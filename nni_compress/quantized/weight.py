@@ -67,6 +67,7 @@ class QuantizedWeight(QuantizedMatrix, nn.Module):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]
+        buffer_slots(self).setdefault("next_range", None)
         if "format" not in state:  # the second release had only two, and told them by their tensors
             name, groups = (
                 "int8" if self.codes.dtype == torch.int8 else "int4",

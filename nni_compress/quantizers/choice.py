@@ -15,6 +15,7 @@ from nni_compress.layers.calls import LayerInput
 from nni_compress.layers.layout import Kind
 from nni_compress.number_formats.int8 import Int8
 from nni_compress.quantized.activations import own_ranges, range_of, rounded
+from nni_compress.quantized.operations import clamp_of
 from nni_compress.quantizers.noise import noise_at_outputs
 from nni_compress.quantizers.ranges import Inputs, halves_of
 from nni_compress.quantizers.targets import Target
@@ -46,6 +47,12 @@ def choose_activations(
         has_data: Whether those come from calibration data, and not just from `dummy_input`.
     """
     products = {target: flow.products_of(target.layer.ref.tensor) for target in targets}
+    tops = {
+        value: clamp[1]
+        for each in flow.operations
+        if (clamp := clamp_of(each.name, each.args, each.kwargs))
+        for value in each.results
+    }
     free: list[Target] = []  # those whose activations are ours to choose
     for target in targets:
         if target.layer.layout.kind is Kind.TABLE and not products[target]:
@@ -63,6 +70,8 @@ def choose_activations(
             if target.is_convolution:  # on a pooled image, it has only a linear layer's work
                 is_pooled = all(_positions(target, each) == 1 for each in products[target])
                 saves_time = has_static_convolutions and not is_pooled
+            taken = [tops.get(x, math.inf) for each in products[target] for x in each.operands]
+            target.most_input = max(taken, default=math.inf)
             _choose(target, asked or "auto", saves_time=saves_time, has_data=has_data)
             if is_free and (target.error or 0) > _TOLERABLE:
                 _keep_floats(target, "rounding its input would add too much noise")
@@ -107,10 +116,7 @@ def _choose(target: Target, asked: str, *, saves_time: bool, has_data: bool) -> 
     if not (samples := halves_of(layer)):
         target.reasons.append("the data never reached it")
         return
-    inputs, *halves = (
-        Inputs(layer, each, is_stacked=target.is_stacked, is_symmetric=target.mode.is_symmetric)
-        for each in (samples, *([sample] for sample in samples))
-    )
+    inputs, *halves = (Inputs(target, some) for some in (samples, *([each] for each in samples)))
     can_judge = has_data and len(halves) == 2
     wants_range = asked == "static" or (asked == "auto" and saves_time and can_judge)
     is_static = wants_range and not layer.ref.is_tied
@@ -124,7 +130,9 @@ def _choose(target: Target, asked: str, *, saves_time: bool, has_data: bool) -> 
     if is_static:
         needed, target.room = _room(inputs, halves, target.smoothing)
         static_range = inputs.static_range(target.smoothing, target.room)
-        target.spare_room = target.room / needed
+        target.spare_room = float(
+            static_range[0] / inputs.static_range(target.smoothing, needed)[0]
+        )
         error = inputs.error(target.smoothing, static_range)
         if asked == "static" or error <= (_TOLERABLE if target.is_convolution else _NEARLY_EXACT):
             target.error, target.ranges["input_range"] = error, static_range

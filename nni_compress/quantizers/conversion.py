@@ -12,6 +12,7 @@ from nni_compress.errors import ConfigError
 from nni_compress.execution.modes import evaluating
 from nni_compress.execution.watching import hooked
 from nni_compress.kernels.backends import has_integer_kernel
+from nni_compress.quantized.operations import fusable
 from nni_compress.quantized.swapping import make_quantized, places_of_weights
 from nni_compress.quantized.weight import QuantizedWeight
 from nni_compress.quantizers.targets import Target
@@ -40,7 +41,7 @@ def convert(
 
 
 def _chain_convolutions(targets: Sequence[Target], flow: Flow) -> None:
-    """Let a convolution output bytes where only a ReLU lies between it and the next one."""
+    """Let a convolution output bytes where only an activation lies between it and the next one."""
     convolutions: dict[Operation | None, Target] = {
         product: target
         for target in targets
@@ -50,14 +51,17 @@ def _chain_convolutions(targets: Sequence[Target], flow: Flow) -> None:
         and has_integer_kernel(product.call, target.format)
     }
     for product, target in convolutions.items():
-        relu = product and product.only_reader
-        if relu is None or relu.name not in ("relu", "relu_") or target.mode.rounds_output:
+        between = product and product.only_reader
+        fused = between and fusable(between.name, between.args, between.kwargs)
+        if between is None or not fused or target.mode.rounds_output:
             continue
-        reader = convolutions.get(relu.only_reader)
-        wanted = None if reader is None else reader.ranges.get("input_range")
-        if wanted is not None and wanted[1] == 0:
-            target.ranges["output_range"] = wanted
-            target.set_mode(outputs_uint8=True)
+        reader = convolutions.get(between.only_reader)
+        if reader is not None and (wanted := reader.ranges.get("input_range")) is not None:
+            if fused.startswith("relu") and not target.mode.is_optional:  # so a file has bytes too
+                target.ranges.setdefault("output_range", wanted)
+            if target.ranges.get("output_range") is not wanted:
+                target.ranges["next_range"] = wanted
+            target.set_mode(outputs_uint8=True, fused=fused)
 
 
 def _settle_memory_format(model: nn.Module, probes: Sequence[Probe]) -> None:

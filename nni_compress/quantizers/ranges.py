@@ -15,6 +15,7 @@ from torch import Tensor
 from nni_compress.calibration.statistic import Source, Statistic, StatisticKinds, finite_statistic
 from nni_compress.layers.weight import LayerWeight
 from nni_compress.quantized.activations import own_ranges, range_of, rounded
+from nni_compress.quantizers.targets import Target
 
 _VALUES = 1 << 17  # about how many of a layer's inputs are kept for each half, in whole rows
 _MANY = 32  # outputs or samples, from which their mean is worth taking out
@@ -92,10 +93,8 @@ class Inputs:
     share, as with the logits of a language model, whose mean is far larger than their differences.
     """
 
-    def __init__(
-        self, layer: LayerWeight, samples: list[Statistic], *, is_stacked: bool, is_symmetric: bool
-    ) -> None:
-        self._is_symmetric = is_symmetric
+    def __init__(self, target: Target, samples: list[Statistic]) -> None:
+        self._target, layer = target, target.layer
         weight = layer.as_matrices(layer.weight.float()).unflatten(2, (layer.shape[1], -1))
         spread = weight - weight.mean(1, keepdim=True) if weight.shape[1] > _MANY else weight
         self._gains = spread.square().sum((1, 3)).flatten()
@@ -103,7 +102,7 @@ class Inputs:
         self._rows = torch.cat([each["rows"].float() for each in samples])
         self._low = torch.stack([each["low"].float() for each in samples]).amin(0)
         self._high = torch.stack([each["high"].float() for each in samples]).amax(0)
-        if is_stacked:  # the experts' rows lie side by side, filled up with zeros
+        if target.is_stacked:  # the experts' rows lie side by side, filled up with zeros
             rows = self._rows.view(-1, layer.shape[1])
             self._rows, self._gains = rows[rows.any(1)], self._gains.view(layer.groups, -1).mean(0)
             self._low, self._high = self._low.min(), self._high.max()
@@ -112,7 +111,8 @@ class Inputs:
         """Return the range that holds `room` times all that was seen."""
         scale = room if smoothing is None else room * smoothing
         low, high = (self._low * scale).min(), (self._high * scale).max()
-        return range_of(low, high, is_symmetric=self._is_symmetric)
+        high = high.clamp(max=self._target.most_input) if smoothing is None else high
+        return range_of(low, high, is_symmetric=self._target.mode.is_symmetric)
 
     def error(self, smoothing: Tensor | None, static_range: Tensor | None) -> float:
         """Return the noise as a share of the signal. Without a range, rounding is dynamic."""

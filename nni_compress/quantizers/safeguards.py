@@ -69,5 +69,6 @@ def check_static_ranges(outcome: Outcome, plain: Outcome, dense: nn.Module, data
     outcome.fidelity = dynamic
     stop_rounding(outcome.model)
     for weight, target in static.items():
-        weight.input_range, weight.output_range, target.mode = None, None, weight.mode
+        weight.input_range = weight.output_range = weight.next_range = None
+        target.mode = weight.mode
         target.reasons.append("static ranges did worse on held-out batches")

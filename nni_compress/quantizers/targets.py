@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -71,6 +72,7 @@ class Target:
         types: The `quant_types` of its entry, or None if that has none.
         is_table: Whether it is an embedding, or the head that has an output for each of its rows.
         ranges: Its `input_range` and `output_range`, as far as they are known.
+        most_input: Its input is never larger, as after a ReLU6.
         room: How many times wider a static range is than what calibration showed.
         spare_room: The factor of `room` that the calibration data didn't ask for.
         error: The share of its output's energy that rounding its input adds as noise.
@@ -86,6 +88,7 @@ class Target:
     mode: Mode = field(default_factory=Mode)
     smoothing: Tensor | None = None
     ranges: dict[str, Tensor] = field(default_factory=dict)
+    most_input: float = math.inf
     room: float = 1.0
     spare_room: float = 1.0
     error: float | None = None

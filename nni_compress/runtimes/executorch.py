@@ -14,8 +14,10 @@ from nni_compress.formats.tracing import ExportError
 from nni_compress.layers.weight import LayerWeight
 from nni_compress.number_formats.base import Format
 from nni_compress.number_formats.int4 import Int4
+from nni_compress.rounders.grid import Constraint
 from nni_compress.runtimes.base import Runtime, Timer
 from nni_compress.runtimes.costs import XNNPACK
+from nni_compress.runtimes.pair_limit import pair_limit
 
 
 class PositiveScales:
@@ -42,8 +44,9 @@ class ExecuTorch(Runtime):
     def takes_bytes(self, format: Format) -> bool:
         return True
 
-    def constraint(self, format: Format, layer: LayerWeight) -> PositiveScales | None:
-        return PositiveScales() if isinstance(format, Int4) else None
+    def constraint(self, format: Format, layer: LayerWeight) -> Constraint | None:
+        """XNNPACK has no limit on pairs, but the model is also run in torch."""
+        return PositiveScales() if isinstance(format, Int4) else pair_limit(format, layer)
 
     def file_size(self, model: nn.Module, tokenizer: Any = None) -> int:
         floats = expanded_weights(model).values()

@@ -1,4 +1,4 @@
-"""The integer kernel, against exact arithmetic, on each instruction set that this CPU has."""
+"""The integer kernel, against exact arithmetic, on each instruction set that can run here."""
 
 import pytest
 import torch
@@ -11,8 +11,10 @@ from nni_compress.kernels.integer import operators
 from nni_compress.number_formats.int4 import Int4
 from nni_compress.number_formats.int8 import Int8
 from nni_compress.quantized.activations import own_ranges
+from nni_compress.quantized.operations import FUSED
 from nni_compress.rounders.grid import Grid
 from nni_compress.runtimes.pair_limit import PairLimit
+from tests.kernels import emulation
 
 SETS = native.usable_sets(operators.KERNEL)
 pytestmark = pytest.mark.skipif(not SETS, reason="there is no kernel here")
@@ -20,9 +22,11 @@ FORMATS = {4: Int4(), 8: Int8()}
 UNIT = torch.tensor([1.0, 0.0])
 
 
-@pytest.fixture(autouse=True, scope="module", params=SETS)
-def _each_instruction_set(request):
+@pytest.fixture(autouse=True, scope="module", params=sorted({*SETS, emulation.ARM_DOT}))
+def _each_instruction_set(request, tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
+        if request.param not in SETS:
+            emulation.use_arm(patch, tmp_path_factory.mktemp("arm"))
         patch.setattr(operators, "INSTRUCTIONS", request.param)
         patch.setattr(operators, "_WORK_FOR_A_THREAD", 1)
         threads = torch.get_num_threads()
@@ -55,18 +59,37 @@ def test_a_linear_layer_is_exact(tokens, inputs, outputs, bits):
 
 
 PAIRS = st.tuples(st.integers(1, 3), st.integers(1, 3))
+GROUPS = st.sampled_from([1, 1, 2, 3, "depthwise", "depthwise"])
 SIDES = st.tuples(st.integers(0, 2), st.integers(0, 2))
 
 
-@settings(max_examples=60)
-@given(st.integers(1, 21), st.integers(1, 70), PAIRS, PAIRS, PAIRS, SIDES, SIDES)
-def test_a_convolution_is_exact(channels, outputs, kernel, stride, dilation, before, after):
-    weight, x = integers((outputs, channels, *kernel)), torch.randint(-9, 247, (2, channels, 9, 8))
-    window = [*kernel, *stride, *dilation, *before, *after]
+@settings(max_examples=90)
+@given(st.integers(1, 21), st.integers(1, 70), PAIRS, PAIRS, PAIRS, SIDES, SIDES, GROUPS)
+def test_a_convolution_is_exact(channels, outputs, kernel, stride, dilation, before, after, groups):
+    if groups == "depthwise":
+        channels, outputs, groups = 1, outputs, outputs
+    else:
+        outputs *= groups
+    weight = integers((outputs, channels, *kernel))
+    x = torch.randint(-9, 247, (2, groups * channels, 9, 8))
+    window = [*kernel, *stride, *dilation, *before, *after, groups]
     y = product(x.float().permute(0, 2, 3, 1), weight, window, input_range=torch.tensor([1.0, 9]))
     padded = F.pad(x, [before[1], after[1], before[0], after[0]]).double()
     filters = weight.view(outputs, channels, *kernel).double()
-    assert y.permute(0, 3, 1, 2).equal(F.conv2d(padded, filters, None, stride, 0, dilation).float())
+    expected = F.conv2d(padded, filters, None, stride, 0, dilation, groups)
+    assert y.permute(0, 3, 1, 2).equal(expected.float())
+
+
+@pytest.mark.parametrize("name", FUSED)
+@pytest.mark.parametrize("groups", [1, 19])
+def test_an_activation_is_applied_before_the_rounding(name, groups):
+    weight, x = integers((19, 19 // groups, 3, 3)), torch.rand(2, 7, 9, 19) * 99
+    window, scales = [3, 3, *[1] * 8, groups], torch.full((19, 1), 2e-4 * groups**0.5)
+    arguments = scales, torch.randn(19), None, None, False, name
+    floats = operators.integer_product(x, weight, window, None, *arguments)
+    y = operators.integer_product(x, weight, window, torch.tensor([0.04, 10]), *arguments)
+    assert floats.min() < -3 < 6 < floats.max()
+    assert (y - (getattr(F, name)(floats) / 0.04 + 10).clamp(0, 255)).abs().max() < 0.501
 
 
 @pytest.mark.parametrize("sign", [1, -1])

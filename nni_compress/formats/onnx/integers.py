@@ -171,7 +171,7 @@ class _OnnxWeight(_OnnxMatrix, StandIn):
         self.format, self.mode, self.like = weight.format, weight.mode, weight.like
         codes, scales = weight.unpacked(), weight.scales.float()
         tensors = {"codes": codes.contiguous(), "scales": scales, "factors": weight.factors}
-        self.input_range = self.output_range = None
+        self.input_range = self.output_range = self.next_range = None
         self.rounding, self.ranges = rounding, exported_ranges(weight)
         is_gemm = weight.ndim == 2 and bias is not None
         is_conv = weight.ndim > 2 and weight.outputs == Axis(0) and self.ranges[1] is not None

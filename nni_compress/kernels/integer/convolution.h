@@ -1,7 +1,7 @@
 /* The two phases of `convolve`: rounding the input, and multiplying it. Part of per_set.h.
  *
  * The weights are in panels of PANEL outputs, each laid out as [quads][outputs][QUAD]. The last
- * panel has only as many vectors as it needs. */
+ * panel of each group has only as many vectors as it needs. */
 
 /* Fill lines of the scratch space. Without an `input_range`, an item is a whole image. */
 static TARGET void NAME(round_lines)(void *argument, size_t begin, size_t end) {
@@ -27,21 +27,12 @@ static TARGET void NAME(round_lines)(void *argument, size_t begin, size_t end) {
     }
 }
 
-/* Scale the sums of one position back to floats, add the bias, and store them. */
-INLINE TARGET void NAME(store_row)(const Convolution *job, const Ints *sums, size_t position,
-                                   const float *range, size_t output, size_t count) {
-    size_t at = position * job->outputs + output;
-    float inverse = job->output_range ? 1 / job->output_range[0] : 0;
-    const float *scales = job->weight_scales + output, *biases = job->bias;
-    const int32_t *weight_sums = job->weight_sums + output;
-    const float own[] = {range[0], range[1]}; /* which no store to `y` can change */
-    for (size_t i = 0; i < count; i += LANES) {
-        Floats bias = biases ? NAME(load)(biases + output + i, count - i) : (Floats){0};
-        Floats y = NAME(rescale)(sums[i / LANES], own, *(const Ints *)(weight_sums + i),
-                                 NAME(load)(scales + i, count - i), bias);
-        if (inverse) NAME(store_bytes)((uint8_t *)job->y + at + i, y * inverse, 0, count - i);
-        else NAME(store)((float *)job->y + at + i, y, count - i);
-    }
+/* Finish one vector of a tile's outputs. `count` is a constant, unless it is the last few. */
+INLINE TARGET void NAME(finish_column)(const Convolution *job, Ints sums[][TILE_VECTORS],
+                                       const float **ranges, size_t rows, size_t position,
+                                       size_t output, size_t vector, size_t count) {
+    const NAME(Outputs) some = NAME(outputs_at)(job, output + vector * LANES, count);
+    for (size_t r = 0; r < rows; r++) NAME(finish)(&some, sums[r][vector], ranges[r], position + r);
 }
 
 /* Multiply some patches by one panel. `rows` and `vectors` are constants, so that the sums stay in
@@ -58,7 +49,7 @@ INLINE TARGET void NAME(tile)(const Convolution *job, const uint8_t **patches, c
             Ints w[TILE_VECTORS];
             UNROLL for (int v = 0; v < vectors; v++) w[v] = ((const Ints *)panel)[v];
             panel += vectors * sizeof(Ints);
-            if (rows == TILE_ROWS) _mm_prefetch(ahead += PANEL, _MM_HINT_T1);
+            if (rows == TILE_ROWS) __builtin_prefetch(ahead += PANEL, 0, 2);
             UNROLL for (int r = 0; r < rows; r++) {
                 int32_t quad;
                 memcpy(&quad, patches[r] + i, QUAD);
@@ -84,22 +75,25 @@ NAME(any_tile)(const Convolution *job, const uint8_t **patches, const int8_t *pa
 /* An item is one block of positions with one panel. Blocks change least often. */
 static TARGET void NAME(multiply_blocks)(void *argument, size_t begin, size_t end) {
     const Convolution *job = argument;
-    const size_t panels = ceiling(job->outputs, PANEL), block = block_rows(job);
+    const size_t each = job->outputs / job->groups, own = ceiling(each, PANEL);
+    const size_t panels = job->groups * own, block = block_rows(job);
     const size_t depth = job->runs * job->run_bytes, line = job->padded[1] * job->channels;
     for (size_t item = begin; item < end; item++) {
-        size_t output = item % panels * PANEL, count = least(PANEL, job->outputs - output);
+        size_t group = item % panels / own, within = item % own * PANEL;
+        size_t output = group * each + within, count = least(PANEL, each - within);
+        const uint8_t *x = job->bytes + group * (job->channels / job->groups);
         size_t position = item / panels * block, stop = least(position + block, positions(job));
         size_t column = position % job->result[1], row = position / job->result[1] % job->result[0];
         size_t image = position / job->result[1] / job->result[0];
-        const int8_t *panel = job->panels + output * depth;
+        const int8_t *panel = job->panels + (group * ceiling(each, LANES) * LANES + within) * depth;
         for (size_t tile = 0, rows; position < stop; position += rows, tile++) {
             rows = stop - position >= TILE_ROWS ? TILE_ROWS : least(2, stop - position);
             const uint8_t *patches[TILE_ROWS];
             const float *ranges[TILE_ROWS];
             for (size_t r = 0; r < rows; r++) {
-                patches[r] = job->scratch + (image * job->padded[0] + row * job->stride[0]) * line +
+                patches[r] = x + (image * job->padded[0] + row * job->stride[0]) * line +
                              column * job->stride[1] * job->channels;
-                ranges[r] = job->input_range ? job->input_range : job->ranges + 2 * image;
+                ranges[r] = range_of(job, image);
                 if (++column == job->result[1]) column = 0, row++;
                 if (row == job->result[0]) row = 0, image++;
             }
@@ -107,10 +101,10 @@ static TARGET void NAME(multiply_blocks)(void *argument, size_t begin, size_t en
             const int8_t *ahead = tile < QUAD ? panel + (QUAD + tile) * depth * PANEL / QUAD : panel;
             Ints sums[TILE_ROWS][TILE_VECTORS];
             NAME(any_tile)(job, patches, panel, ahead, sums, rows, ceiling(count, LANES));
-            for (size_t r = 0; r < rows; r++) {
-                if (count == PANEL) NAME(store_row)(job, sums[r], position + r, ranges[r], output, PANEL);
-                else NAME(store_row)(job, sums[r], position + r, ranges[r], output, count);
-            }
+            size_t v = 0, rest = count % LANES;
+            for (; v < count / LANES; v++)
+                NAME(finish_column)(job, sums, ranges, rows, position, output, v, LANES);
+            if (rest) NAME(finish_column)(job, sums, ranges, rows, position, output, v, rest);
         }
     }
 }

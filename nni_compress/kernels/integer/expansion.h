@@ -5,6 +5,13 @@
 /* Load a vector of weights, from the one at `index` in a row of bytes or of nibbles. Sixteen
  * nibbles come in the order 0, 8, 1, 9..., which saves a shuffle. */
 INLINE TARGET Floats NAME(load_weights)(const uint8_t *row, size_t index, size_t bits) {
+#ifndef MM
+    Ints codes;
+    UNROLL for (size_t i = 0; i < LANES; i++)
+        codes[i] = bits == 8 ? (int8_t)row[index + i]
+                             : (int8_t)(row[(index + i) / 2] << (i % 2 ? 0 : 4)) >> 4;
+    return __builtin_convertvector(codes, Floats);
+#else
     if (bits == 8) {
         __m128i bytes = LANES == 16 ? _mm_loadu_si128((const void *)(row + index))
                                     : _mm_loadl_epi64((const void *)(row + index));
@@ -22,6 +29,7 @@ INLINE TARGET Floats NAME(load_weights)(const uint8_t *row, size_t index, size_t
     memcpy(&nibbles, row + index / 2, sizeof nibbles);
     Words on_top = _mm256_sllv_epi32(_mm256_set1_epi32(nibbles), (Words)shifts);
     return _mm256_cvtepi32_ps(_mm256_srai_epi32(on_top, 28));
+#endif
 #endif
 }
 
@@ -64,7 +72,7 @@ INLINE TARGET void NAME(dot_rows)(const Expansion *job, size_t token, size_t row
     for (size_t start = 0; start < inputs; start += size, scale++) {
         Floats sums[DOT_ROWS] = {0};
         for (size_t i = start; i < start + size; i += LANES) {
-            _mm_prefetch(codes + 2 * rows * width + i * rows * bits / 8, _MM_HINT_T0);
+            __builtin_prefetch(codes + 2 * rows * width + i * rows * bits / 8);
             Floats values = NAME(reorder)(*(const Floats *)(x + i), bits, false);
             UNROLL for (int r = 0; r < rows; r++)
                 sums[r] += NAME(load_weights)(codes + r * width, i, bits) * values;

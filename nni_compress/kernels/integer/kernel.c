@@ -1,4 +1,4 @@
-/* Products with integer weights, for x86-64 with AVX2 or better.
+/* Products with integer weights, for x86-64 with AVX2 or better, and for Arm's dot products.
  *
  * `convolve` rounds a float input to bytes, multiplies those by int8 weights, and scales the sums
  * back to floats. A linear layer is a convolution in which each token is an image of one pixel.
@@ -11,18 +11,21 @@
 #define DOT_ROWS 4            /* rows of the weight that share the loads of a float input */
 #define SLACK 64              /* a run's last quad may reach beyond the input, to zero weights */
 
+enum { RELU, RELU6, HARDSWISH, SILU }; /* as in `FUSED`, in quantized/operations.py */
+
 /* The fields up to `scratch` are the arguments, in order. Images have their channels last. */
 typedef struct {
     Call call;
     const void *x; /* floats, or bytes that the layer before has rounded */
-    void *y;       /* floats, or bytes if `output_range` is given */
+    void *y;       /* floats, or with `output_range` the bytes of their `function` */
     const int8_t *panels;
     const int32_t *weight_sums;
     const float *weight_scales, *bias, *factors;
     const float *input_range, *output_range; /* each a step and a zero point */
-    size_t is_rounded, images, height, width, channels, outputs;
+    size_t function, is_rounded, images, height, width, channels, outputs, groups;
     size_t kernel[2], stride[2], dilation[2], before[2], padded[2], result[2];
     uint8_t *scratch; /* the padded images as bytes */
+    const uint8_t *bytes; /* that, or `x` itself if it is just the same */
     float *ranges;    /* the step and the zero point of each image */
     size_t runs, run_bytes, *run_offsets; /* a patch is read as several runs of adjacent bytes */
     atomic_bool is_not_finite;
@@ -39,11 +42,15 @@ typedef struct {
 
 typedef struct {
     size_t lanes, panel;
-    Work round_lines, multiply_blocks, expand_rows, multiply_rows;
+    Work round_lines, multiply_blocks, depthwise_lines, expand_rows, multiply_rows;
 } Kernel;
 
 static size_t positions(const Convolution *job) {
     return job->images * job->result[0] * job->result[1];
+}
+
+static const float *range_of(const Convolution *job, size_t image) {
+    return job->input_range ? job->input_range : job->ranges + 2 * image;
 }
 
 /* Return the number of positions in a block: a multiple of every tile's height. */
@@ -51,6 +58,7 @@ static size_t block_rows(const Convolution *job) {
     return 30 * ceiling(least(BLOCK_BYTES / (job->channels * job->kernel[0]) + 1, 480), 30);
 }
 
+#define HAS_ARM_DOT
 #define PER_SET "integer/per_set.h"
 #include "../each_set.h"
 
@@ -59,26 +67,33 @@ static PyObject *convolve(PyObject *module, PyObject *const *given, Py_ssize_t c
     Convolution job = {0};
     if (!parse(&job, offsetof(Convolution, scratch), given, count)) return NULL;
     const Kernel *kernel = kernels[job.call.instructions];
-    size_t line = job.padded[1] * job.channels, joined = job.dilation[1] == 1 ? job.kernel[1] : 1;
-    size_t across = job.kernel[1] / joined;
+    bool is_depthwise = job.groups > 1 && job.groups == job.channels && job.groups == job.outputs;
+    size_t joined = job.dilation[1] == 1 && job.groups == 1 ? job.kernel[1] : 1;
+    size_t line = job.padded[1] * job.channels, across = job.kernel[1] / joined;
     job.runs = job.kernel[0] * across;
-    job.run_bytes = QUAD * ceiling(joined * job.channels, QUAD);
+    job.run_bytes = QUAD * ceiling(joined * job.channels / job.groups, QUAD);
 
+    bool is_ready = job.is_rounded && job.groups == 1 && job.channels % QUAD == 0 &&
+                    job.padded[0] == job.height && job.padded[1] == job.width;
     size_t head = job.runs * sizeof(size_t) + job.images * 2 * sizeof(float);
-    if (!(job.run_offsets = malloc(head + job.images * job.padded[0] * line + SLACK)))
+    if (!(job.run_offsets = malloc(head + !is_ready * job.images * job.padded[0] * line + SLACK)))
         return PyErr_NoMemory();
     job.ranges = (float *)(job.run_offsets + job.runs);
     job.scratch = (uint8_t *)job.run_offsets + head;
+    job.bytes = is_ready ? job.x : job.scratch;
     for (size_t run = 0; run < job.runs; run++)
         job.run_offsets[run] =
             run / across * job.dilation[0] * line + run % across * job.dilation[1] * job.channels;
 
     /* An image that finds its own range is rounded by one thread. */
     size_t lines = job.images * (job.input_range ? job.padded[0] : 1);
-    size_t blocks = ceiling(positions(&job), block_rows(&job)) * ceiling(job.outputs, kernel->panel);
+    size_t panels = job.groups * ceiling(job.outputs / job.groups, kernel->panel);
+    size_t items = is_depthwise ? job.images * job.result[0]
+                                : ceiling(positions(&job), block_rows(&job)) * panels;
+    Work multiply = is_depthwise ? kernel->depthwise_lines : kernel->multiply_blocks;
     Py_BEGIN_ALLOW_THREADS
-    share(kernel->round_lines, &job, lines, job.call);
-    if (!job.is_not_finite) share(kernel->multiply_blocks, &job, blocks, job.call);
+    if (!is_ready) share(kernel->round_lines, &job, lines, job.call);
+    if (!job.is_not_finite) share(multiply, &job, items, job.call);
     Py_END_ALLOW_THREADS
     free(job.run_offsets);
     return PyBool_FromLong(!job.is_not_finite);

@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import math
+import timeit
 from collections.abc import Sequence
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from nni_compress.kernels import native
 from nni_compress.kernels.integer import packing
 from nni_compress.kernels.native import Launch
 from nni_compress.kernels.sparse import operators as sparse
 from nni_compress.quantized.derived import derived
+from nni_compress.quantized.operations import FUSED
 
 KERNEL: Any = native.compiled_kernel("integer")
 INSTRUCTIONS = max(native.usable_sets(KERNEL), default=None)  # without any, layers compute in float
@@ -23,12 +26,24 @@ GROUP_MULTIPLE = 16  # the widest vector
 
 _WORK_FOR_A_THREAD = 1 << 20  # multiply-adds; for fewer, waking a thread costs more than it saves
 FEW_TOKENS = 6  # up to here, it is faster to expand the weights again for each token
-_POINTWISE = [1, 1, 1, 1, 1, 1, 0, 0, 0, 0]  # the window of a plain 1x1 convolution
+_POINTWISE = [1, 1, 1, 1, 1, 1, 0, 0, 0, 0, 1]  # the window of a plain 1x1 convolution
 _EXPANDED_AT_ONCE = 1 << 19  # weights, so that they are still in the cache for the product
 
 
 def runs_on(device: torch.device) -> bool:
-    return INSTRUCTIONS is not None and device.type == "cpu"
+    return INSTRUCTIONS is not None and device.type == "cpu" and _is_worthwhile(INSTRUCTIONS)
+
+
+@cache
+def _is_worthwhile(instructions: int) -> bool:
+    """The kernel's speed on Arm is unknown, so there it is timed against float at its first use."""
+    if native.INSTRUCTION_SETS[instructions] != "arm_dot":
+        return True
+    x, codes = torch.ones(64, 512, dtype=torch.float32), torch.ones(512, 512, dtype=torch.int8)
+    kernel = partial(integer_product, x, codes, [], None, torch.ones(512), None, None, None)
+    calls = kernel, lambda: F.linear(x, codes.float())
+    own, in_float = (min(timeit.repeat(call, number=1, repeat=5)) for call in calls)
+    return own < in_float
 
 
 def _floats(tensor: Tensor | None, count: int) -> Tensor | None:
@@ -65,14 +80,15 @@ def integer_product(
     smoothing: Tensor | None,
     input_range: Tensor | None,
     is_sparse: bool = False,
+    activation: str = "relu",
 ) -> Tensor:
     """Round `x` to bytes, and multiply it by a weight that has one scale for each output.
 
     Args:
         x: Float32 with the channels last, or bytes in `input_range`.
         window: Empty for a linear layer. For a 2-D convolution, the pairs of the kernel's size, the
-            stride, the dilation, the padding before and the padding after.
-        output_range: If it is given, the result is bytes in that range, whose zero point is 0.
+            stride, the dilation, the padding before and the padding after; then the groups.
+        output_range: If it is given, the result is bytes in that range, after the `activation`.
         smoothing: For a linear layer, what each input is multiplied by before it is rounded.
         input_range: Without it, each token or image gets its own.
         is_sparse: Whether to skip the weight's zeros, which gives the same result. It needs what
@@ -84,7 +100,7 @@ def integer_product(
     """
     if not (y := _empty_result(x, codes, window, output_range)).numel():
         return y
-    others = scales, bias, smoothing, input_range, is_sparse
+    others = scales, bias, smoothing, input_range, is_sparse, activation
     if integer_launch(x, codes, window, output_range, *others)(x, y) is not None:
         return y
     scaled = x if smoothing is None else x * smoothing
@@ -104,6 +120,7 @@ def integer_launch(
     smoothing: Tensor | None,
     input_range: Tensor | None,
     is_sparse: bool = False,
+    activation: str = "relu",
 ) -> Launch:
     """Prepare `integer_product` for inputs like `x`, which isn't empty."""
     channels, outputs = x.shape[-1], codes.shape[0]
@@ -115,8 +132,10 @@ def integer_launch(
     else:
         images, height, width = x.numel() // channels, 1, 1
         geometry = 1, 1, 1, 1, 1, 1, 0, 0, 1, 1, 1, 1
-    kernel, is_dilated = geometry[:2], geometry[5] > 1
-    inputs, is_rounded = channels * kernel[0] * kernel[1], x.dtype == torch.uint8
+    kernel, groups = geometry[:2], window[10] if window else 1
+    inputs, is_rounded = channels // groups * kernel[0] * kernel[1], x.dtype == torch.uint8
+    if channels % groups or outputs % groups:
+        raise ValueError("the groups don't fit the channels")
     if x.dtype != torch.float32 and not (is_rounded and input_range is not None):
         raise ValueError(f"the integer kernel can't take {x.dtype}")
     floats = [_floats(scales, outputs), _floats(bias, outputs), _floats(smoothing, channels)]
@@ -128,13 +147,21 @@ def integer_launch(
         scaling = sparse.Scaling(floats[0], sums, floats[2], ranges[0])
         return sparse.sparse_launch(x, quads, floats[1], outputs, scaling=scaling)
 
-    def pack() -> tuple[Tensor, Tensor]:
-        patches = packing.to_integers(codes, inputs).reshape(outputs, channels, *kernel)
-        runs = patches.permute(0, 2, 3, 1).flatten(1, 2) if is_dilated else patches.movedim(1, 3)
-        return packing.to_panels(runs.flatten(2), *KERNEL.geometry(INSTRUCTIONS))
+    is_joined = geometry[5] == groups == 1  # the taps of a line are then adjacent in the input
 
-    packed = derived([codes], (INSTRUCTIONS, inputs, kernel, is_dilated), pack)
-    sizes = is_rounded, images, height, width, channels, outputs, *geometry
+    def pack() -> tuple[Tensor, Tensor]:
+        lanes, panel = KERNEL.geometry(INSTRUCTIONS)
+        integers = packing.to_integers(codes, inputs)
+        sums = F.pad(integers.sum(1, dtype=torch.int32), (0, lanes))
+        if 1 < groups == channels == outputs:
+            return packing.to_lanes(integers, lanes), sums
+        taps = integers.reshape(groups, outputs // groups, -1, *kernel).movedim(2, 4)
+        runs = taps.flatten(3) if is_joined else taps.flatten(2, 3)
+        return packing.to_panels(runs, lanes, panel), sums
+
+    packed = derived([codes], (INSTRUCTIONS, inputs, kernel, is_joined, groups), pack)
+    sizes = FUSED.index(activation), is_rounded, images, height, width, channels, outputs, groups
+    sizes += geometry
     shares, tensors = y.numel() * inputs // _WORK_FOR_A_THREAD, [*packed, *floats, *ranges]
     return Launch(KERNEL.convolve, INSTRUCTIONS, shares, (y.shape, y.dtype), tensors, sizes)
 

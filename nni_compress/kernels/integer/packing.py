@@ -23,16 +23,21 @@ def to_integers(codes: Tensor, inputs: int) -> Tensor:
     return format_of(codes).unpack(codes, inputs)
 
 
-def to_panels(runs: Tensor, lanes: int, panel: int) -> tuple[Tensor, Tensor]:
-    """Return the panels that convolution.h describes, and the sum of each output's weights.
+def to_panels(runs: Tensor, lanes: int, panel: int) -> Tensor:
+    """Return the panels that convolution.h describes.
 
     Args:
-        runs: int8 of `[outputs, runs, weights in a run]`.
+        runs: int8 of `[groups, outputs in a group, runs, weights in a run]`.
     """
-    runs = F.pad(runs, (0, -runs.shape[2] % QUAD, 0, 0, 0, -len(runs) % lanes))
-    quads = runs.contiguous().view(torch.int32).flatten(1)
-    panels = torch.cat([each.T.flatten() for each in quads.split(panel)])
-    return panels, runs.sum((1, 2), dtype=torch.int32)
+    runs = F.pad(runs, (0, -runs.shape[3] % QUAD, 0, 0, 0, -runs.shape[1] % lanes))
+    quads = runs.contiguous().view(torch.int32).flatten(2)
+    return torch.cat([each.mT.flatten(1) for each in quads.split(panel, 1)], 1)
+
+
+def to_lanes(filters: Tensor, lanes: int) -> Tensor:
+    """Return what depthwise.h describes, for int8 of `[channels, taps]`."""
+    padded = F.pad(filters.int(), (0, 0, 0, -len(filters) % lanes))
+    return padded.unflatten(0, (-1, lanes)).mT.contiguous()
 
 
 def as_words(codes: Tensor, inputs: int) -> Tensor:

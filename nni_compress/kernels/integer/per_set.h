@@ -4,9 +4,12 @@
 #define TILE_VECTORS (LANES == 16 ? 4 : 2)
 #define PANEL (TILE_VECTORS * LANES)
 
+#include "finishing.h"
 #include "convolution.h"
+#include "depthwise.h"
 #include "expansion.h"
 
 static const Kernel NAME(kernel) = {
-    LANES, PANEL, NAME(round_lines), NAME(multiply_blocks), NAME(expand_rows), NAME(multiply_rows),
+    LANES, PANEL, NAME(round_lines), NAME(multiply_blocks), NAME(depthwise_lines),
+    NAME(expand_rows), NAME(multiply_rows),
 };

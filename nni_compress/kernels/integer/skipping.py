@@ -33,6 +33,8 @@ def obstacle(weight: QuantizedWeight, layer: nn.Module | None = None) -> str | N
         return f"it has over {operators.MAX_INPUTS} inputs"
     if weight.ndim > 4 or math.prod(weight.shape[2:]) > 1 or max(getattr(layer, "stride", [1])) > 1:
         return "the kernel has only 1x1 convolutions in one or two dimensions, without a stride"
+    if getattr(layer, "groups", 1) > 1:
+        return "the kernel has no grouped convolutions"
     if weight.ndim > 2 and weight.mode.activations != "static":
         return "the kernel needs a static range for a convolution"
     return None

@@ -10,14 +10,12 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 from functools import partial
-from typing import Any
 
 import networkx
 import torch
 from torch import Tensor, nn
 
 from nni_compress.calibration.data import Calibration
-from nni_compress.execution.batches import device_of, to_device
 from nni_compress.execution.models import structural_copy
 from nni_compress.execution.modes import evaluating
 from nni_compress.layers.weight import LayerWeight
@@ -32,9 +30,7 @@ _GATES = ("sigmoid", "hardsigmoid")
 
 
 @torch.no_grad()
-def equalise(
-    model: nn.Module, graph: Graph, data: Calibration, batches: Sequence[Any], probe: Probe
-) -> None:
+def equalise(model: nn.Module, graph: Graph, data: Calibration, probe: Probe) -> None:
     """Rescale the model's convolutions in place, unless a run shows that it changes the outputs."""
     streams = list(_streams(graph))
     peaks: dict[int, Tensor] = {}
@@ -54,8 +50,8 @@ def equalise(
         for site in activation.sites
     }
     with evaluating(model), at_sites(notes):
-        for batch in batches if streams else ():
-            data.run(model, to_device(batch, device_of(model)))
+        for batch in data.batches if streams else ():
+            data.run(model, batch)
     original, before = structural_copy(model), {each: each.data for each in model.parameters()}
     for index, peak in peaks.items():
         _rescale(streams[index], (peak.max() / peak).nan_to_num(1).clamp(max=_MOST_RATIO))

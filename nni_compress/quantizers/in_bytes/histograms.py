@@ -7,7 +7,7 @@ values that they belong to, so one backward pass serves to judge any range.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple
@@ -16,8 +16,9 @@ import torch
 from torch import Tensor, nn
 
 from nni_compress.calibration.data import Calibration
+from nni_compress.execution.batches import device_of
 from nni_compress.execution.watching import hooked
-from nni_compress.quantized.activations import LARGEST_BYTE, range_of
+from nni_compress.quantized.activations import LARGEST_BYTE, range_of, rounded
 from nni_compress.quantized.operations import Limits
 from nni_compress.quantizers.in_bytes.graph import Activation, Site
 from nni_compress.quantizers.noise import send_back
@@ -106,19 +107,37 @@ def _snapped(range_: Tensor, limit: float) -> Tensor:
 
 
 def measure_roundings(
-    model: nn.Module,
-    activations: Iterable[Activation],
-    data: Calibration,
-    batches: Sequence[Any],
-    *,
-    is_symmetric: bool,
+    model: nn.Module, activations: Sequence[Activation], data: Calibration, *, is_symmetric: bool
 ) -> dict[Activation, Rounding]:
-    """Return the best rounding of each. One that no gradient reaches gets a wide range."""
-    zero = torch.zeros((), requires_grad=True)
+    """Return the best rounding of each. One that no gradient reaches gets a wide range.
+
+    A histogram takes errors to be independent. Those of a channel that is quiet or flat aren't, so
+    the ranges from one half of the batches are then tried on the other.
+    """
+    zero, batches = torch.zeros((), requires_grad=True), list(data.batches)
+
+    def through(tap: Callable[[Activation, Tensor], Tensor], some: Sequence[Any]) -> float:
+        taps = {site: partial(tap, each) for each in activations for site in each.sites}
+        return send_back(model, data, some, partial(at_sites, taps), zero) or math.inf
+
     histograms = {each: Histogram() for each in activations}
-    taps = {site: partial(h.tap, zero) for each, h in histograms.items() for site in each.sites}
-    spread = send_back(model, data, batches, partial(at_sites, taps), zero) or math.inf
+    spread = through(lambda each, x: histograms[each].tap(zero, x), batches[::2])
+    best = {a: h.best(a.limits, spread, is_symmetric=is_symmetric) for a, h in histograms.items()}
+    squares = dict.fromkeys(activations, 0.0)
+
+    def note(activation: Activation, errors: Tensor, gradient: Tensor) -> None:
+        by_sample = (errors * gradient).sum(list(range(1, errors.ndim)))
+        squares[activation] += float(by_sample.square().sum())
+
+    def try_range(activation: Activation, x: Tensor) -> Tensor:
+        if (tapped := x + zero).requires_grad:
+            felt = x.detach().clamp(*activation.limits)
+            errors = rounded(felt, best[activation].range).sub_(felt)
+            tapped.register_hook(partial(note, activation, errors))
+        return tapped
+
+    spread = through(try_range, batches[1::2] or batches)
     return {
-        each: histogram.best(each.limits, spread, is_symmetric=is_symmetric)
-        for each, histogram in histograms.items()
+        each: Rounding(range_.to(device_of(model)), max(noise, squares[each] / spread))
+        for each, (range_, noise) in best.items()
     }

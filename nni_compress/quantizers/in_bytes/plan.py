@@ -6,7 +6,6 @@ from collections.abc import Container, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
 
 from torch import Tensor, nn
 
@@ -27,8 +26,8 @@ from nni_compress.runtimes.costs import Costs
 from nni_compress.surgery.edits import Surgery
 from nni_compress.surgery.probes import Probe
 
-MOST_ERROR = 0.12  # the relative error of the outputs that rounding these activations may cause
-_SAMPLES = 64  # that the ranges come from
+MOST_ERROR = 0.1  # the relative error of the outputs that rounding these activations may cause
+_SAMPLES = 128  # of which half give the ranges, and half judge them
 
 
 @dataclass
@@ -88,10 +87,10 @@ class Planner:
 
     def plan(self, convolutions: Sequence[Target], probe: Probe) -> Plan:
         """Equalise the model, and make it round all that the runtime will."""
-        graph, batches = Graph(self.flow, convolutions), _some_batches(self.model, self.data)
-        equalise(self.model, graph, self.data, batches, probe)
+        graph, data = Graph(self.flow, convolutions), _some_batches(self.model, self.data)
+        equalise(self.model, graph, data, probe)
         allowed = self._possible(graph, {each for each in graph.activations if each.module})
-        roundings = self._measure(_beside(graph, allowed), batches)
+        roundings = self._measure(_beside(graph, allowed), data)
         plan, on_bytes = Plan(), self._place(graph, roundings, allowed)
         for activation in _beside(graph, on_bytes):
             plan.round_at_source(activation, on_bytes, roundings[activation].range)
@@ -116,10 +115,8 @@ class Planner:
         for step in self._place(graph, roundings, allowed) & layers.keys():
             layers[step].ranges["output_range"] = roundings[step.outputs[0]].range
 
-    def _measure(self, some: list[Activation], batches: list[Any]) -> dict[Activation, Rounding]:
-        model, data = self.model, self.data
-        found = measure_roundings(model, some, data, batches, is_symmetric=self.is_symmetric)
-        return {a: Rounding(r.range.to(device_of(model)), r.noise) for a, r in found.items()}
+    def _measure(self, some: list[Activation], data: Calibration) -> dict[Activation, Rounding]:
+        return measure_roundings(self.model, some, data, is_symmetric=self.is_symmetric)
 
     def _possible(self, graph: Graph, roundable: Container[Activation]) -> set[Step]:
         """Return the steps that the runtime has on bytes, and around which the model can round."""
@@ -146,12 +143,12 @@ class Planner:
         return chosen | {step for step in allowed if are_rounded.issuperset(step.activations)}
 
 
-def _some_batches(model: nn.Module, data: Calibration) -> list[Any]:
+def _some_batches(model: nn.Module, data: Calibration) -> Calibration:
     batches = list(data.batches)
     size = max((len(each) for each in tensors_in(batches[0]) if each.ndim), default=1)
     some = to_device(evenly_spaced(batches, -(-_SAMPLES // size)), device_of(model))
     with evaluating(model):
-        return in_fast_layout(some, partial(data.run, model))
+        return data.with_batches(in_fast_layout(some, partial(data.run, model)))
 
 
 def _beside(graph: Graph, steps: set[Step]) -> list[Activation]:
