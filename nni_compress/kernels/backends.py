@@ -44,9 +44,9 @@ def integer_kernel(weight: QuantizedMatrix, call: LayerCall, run: Run) -> Functi
         return _convolution(weight, call, _pairs_of(window, call.groups))
     if window is not None:
         convolve = _product(
-            weight, call, _float_like(x).mT[:, None], _pairs_of(window, call.groups)
+            weight, call, _float_like(x)[:, :, None], _pairs_of(window, call.groups)
         )
-        return lambda x: convolve(x.float().mT[:, None])[:, 0].mT.to(dtype)
+        return lambda x: convolve(x.float()[:, :, None])[:, :, 0].to(dtype)
     multiply = _product(weight, call, _float_like(x), [])
     is_plain = dtype == torch.float32 and not isinstance(x, Deferred)
     return multiply if is_plain else lambda x: multiply(x.float()).to(dtype)
@@ -117,33 +117,38 @@ def _product(
     window: Sequence[int],
     output_range: Tensor | None = None,
 ) -> Function:
-    """Return `integer_product` for inputs that have the shape and the dtype of `like`."""
+    """Return `integer_product` for inputs that have the shape and the dtype of `like`.
+
+    A convolution's images have their channels second, as in torch.
+    """
     arguments: Any = weight.codes, window, output_range, weight.scales, call.bias, weight.factors
     arguments += weight.static_range, weight.mode.is_sparse, weight.mode.fused
-    if torch.compiler.is_compiling():
-        return lambda x: operators.integer_operator(x, *arguments)
-    if not like.numel():
-        return lambda x: operators.integer_product(x, *arguments)
-    launch = operators.integer_launch(like, *arguments)
-    return lambda x: operators.integer_product(x, *arguments) if (y := launch(x)) is None else y
+    is_compiled = torch.compiler.is_compiling()
+
+    def in_general(x: Tensor) -> Tensor:
+        multiply = operators.integer_operator if is_compiled else operators.integer_product
+        y: Tensor = multiply(x.movedim(1, -1) if window else x, *arguments)
+        return y.movedim(-1, 1) if window else y
+
+    if is_compiled or not like.numel():
+        return in_general
+    launch = operators.integer_launch(like.movedim(1, -1) if window else like, *arguments)
+    launch = launch.for_images() if window else launch
+    return lambda x: in_general(x) if (y := launch(x)) is None else y
 
 
 def _convolution(weight: QuantizedMatrix, call: LayerCall, window: Sequence[int]) -> Function:
     x, dtype = call.input.tensor, call.input.tensor.dtype
     wanted = None if weight.mode.is_sparse else weight.static_range
     given = x.bytes_in(wanted) if isinstance(x, Deferred) else None
-    takes_bytes = given is not None
-    like = (_float_like(x) if given is None else given).permute(0, 2, 3, 1)
+    takes_bytes, like = given is not None, _float_like(x) if given is None else given
     to_floats = _product(weight, call, like, window)
 
     def pixels_of(x: Any) -> Any:
-        return (x.rounded if takes_bytes else x.float()).permute(0, 2, 3, 1)
-
-    def in_floats(pixels: Tensor) -> Tensor:
-        return to_floats(pixels).permute(0, 3, 1, 2)
+        return x.rounded if takes_bytes else x.float()
 
     if not weight.mode.outputs_uint8 or dtype != torch.float32 or torch.compiler.is_compiling():
-        return lambda x: in_floats(pixels_of(x)).to(dtype)
+        return lambda x: to_floats(pixels_of(x)).to(dtype)
     handed = weight.output_range if weight.next_range is None else weight.next_range
     assert handed is not None
     to_bytes = _product(weight, call, like, window, handed)
@@ -151,9 +156,9 @@ def _convolution(weight: QuantizedMatrix, call: LayerCall, window: Sequence[int]
 
     def deferring(x: Tensor) -> Tensor:
         pixels = kept_input(pixels_of(x))
-        y = to_bytes(pixels).permute(0, 3, 1, 2)
+        y = to_bytes(pixels)
         is_rounded = y.dtype == torch.uint8
-        return Deferred.of(y, range_, fused, partial(in_floats, pixels)) if is_rounded else y
+        return Deferred.of(y, range_, fused, partial(to_floats, pixels)) if is_rounded else y
 
     return deferring
 

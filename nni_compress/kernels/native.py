@@ -67,14 +67,23 @@ class Launch:
         self._function, self._instructions, self._pool = function, instructions, thread_pool()
         self._threads = 1 + shares if self._pool else 1
         self._shape, self._dtype = tuple(result[0]), result[1]
+        self._layout = torch.contiguous_format
         self._tensors = tensors  # so that their addresses stay valid
         self._fixed = *(0 if each is None else each.data_ptr() for each in tensors), *sizes
 
+    def for_images(self) -> Launch:
+        """Take and return images with their channels second, which saves the caller two views."""
+        images, *pixels, channels = self._shape
+        self._shape, self._layout = (images, channels, *pixels), torch.channels_last
+        return self
+
     def __call__(self, x: Tensor | None, y: Tensor | None = None) -> Tensor | None:
         """Return the output for an input of the settled shape, or None if it can't be rounded."""
-        x = x if x is None else x.contiguous()
+        x = x if x is None else x.contiguous(memory_format=self._layout)
         if y is None:  # torch parses separate sizes twice as fast as a `Size`
-            y = torch.empty(*self._shape, dtype=self._dtype, device=_CPU)
+            y = torch.empty(
+                *self._shape, dtype=self._dtype, device=_CPU, memory_format=self._layout
+            )
         call = self._instructions, min(torch.get_num_threads(), self._threads), self._pool
         addresses = 0 if x is None else x.data_ptr(), y.data_ptr()
         return None if self._function(*call, *addresses, *self._fixed) is False else y

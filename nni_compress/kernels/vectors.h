@@ -92,9 +92,10 @@ INLINE TARGET Ints NAME(dot)(Ints sums, Ints x, Ints w) {
 #endif
 }
 
-/* Round values that are in units of the step, and store up to a vector of them as bytes. */
-INLINE TARGET void NAME(store_bytes)(uint8_t *to, Floats values, float zero, size_t count) {
-    values = NAME(lower)(NAME(higher)(values, (Floats){0} - zero), (Floats){0} + (255 - zero));
+/* Clamp and round values that are in units of the step, and store up to a vector as bytes. */
+INLINE TARGET void NAME(store_between)(uint8_t *to, Floats values, float low, float high,
+                                       float zero, size_t count) {
+    values = NAME(lower)(NAME(higher)(values, (Floats){0} + low), (Floats){0} + high);
     Ints words = NAME(nearest)(values) + (int32_t)zero;
 #if LANES == 16
     __m128i bytes = _mm512_cvtepi32_epi8((Words)words);
@@ -107,6 +108,10 @@ INLINE TARGET void NAME(store_bytes)(uint8_t *to, Floats values, float zero, siz
 #endif
     if (count >= LANES) memcpy(to, &bytes, LANES);
     else memcpy(to, &bytes, count);
+}
+
+INLINE TARGET void NAME(store_bytes)(uint8_t *to, Floats values, float zero, size_t count) {
+    NAME(store_between)(to, values, -zero, 255 - zero, zero, count);
 }
 
 /* Load inputs from the one at `i`, of `count` in all. Only linear layers have factors. */

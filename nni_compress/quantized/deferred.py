@@ -91,7 +91,7 @@ def kept_input(pixels: Tensor) -> Tensor:
     The caller may fill the same buffer with its next frame, in ways that leave no trace in torch.
     """
     is_ours = pixels.dtype == torch.uint8
-    return pixels if is_ours else pixels.clone(memory_format=torch.contiguous_format)
+    return pixels if is_ours else pixels.clone(memory_format=torch.channels_last)
 
 
 def materialize(tensor: Tensor) -> Tensor:

@@ -27,24 +27,16 @@ static TARGET void NAME(round_lines)(void *argument, size_t begin, size_t end) {
     }
 }
 
-/* Finish one vector of a tile's outputs. `count` is a constant, unless it is the last few. */
-INLINE TARGET void NAME(finish_column)(const Convolution *job, Ints sums[][TILE_VECTORS],
-                                       const float **ranges, size_t rows, size_t position,
-                                       size_t output, size_t vector, size_t count) {
-    const NAME(Outputs) some = NAME(outputs_at)(job, output + vector * LANES, count);
-    for (size_t r = 0; r < rows; r++) NAME(finish)(&some, sums[r][vector], ranges[r], position + r);
-}
-
 /* Multiply some patches by one panel. `rows` and `vectors` are constants, so that the sums stay in
  * registers. Meanwhile, weights that are needed later are fetched from `ahead` on. */
 INLINE TARGET void NAME(tile)(const Convolution *job, const uint8_t **patches, const int8_t *panel,
-                              const int8_t *ahead, Ints out[][TILE_VECTORS], int rows,
+                              const int8_t *ahead, size_t first, Ints out[][TILE_VECTORS], int rows,
                               int vectors) {
     Ints sums[TILE_ROWS][TILE_VECTORS];
     UNROLL for (int r = 0; r < rows; r++)
         UNROLL for (int v = 0; v < vectors; v++) sums[r][v] = (Ints){0};
     for (size_t run = 0; run < job->runs; run++) {
-        size_t i = job->run_offsets[run], stop = i + job->run_bytes;
+        size_t i = first + job->run_offsets[run], stop = i + job->run_bytes;
         do {
             Ints w[TILE_VECTORS];
             UNROLL for (int v = 0; v < vectors; v++) w[v] = ((const Ints *)panel)[v];
@@ -62,14 +54,28 @@ INLINE TARGET void NAME(tile)(const Convolution *job, const uint8_t **patches, c
         UNROLL for (int v = 0; v < vectors; v++) out[r][v] = sums[r][v];
 }
 
+/* Fill a strip. A group's channels start at `first`. In the first strip of a block, each of the
+ * first four tiles fetches a quarter of the next panel. */
+INLINE TARGET void NAME(tiles)(const Convolution *job, NAME(Strip) *strip, const uint8_t **patches,
+                               const int8_t *panel, size_t first, bool fetches, int vectors) {
+    const size_t rows = strip->rows, quarter = job->runs * job->run_bytes * PANEL / QUAD;
+    size_t r = 0;
+    for (size_t tile = 0; r + TILE_ROWS <= rows; r += TILE_ROWS, tile++) {
+        const int8_t *ahead = panel + (fetches && tile < QUAD) * (QUAD + tile) * quarter;
+        NAME(tile)(job, patches + r, panel, ahead, first, strip->sums + r, TILE_ROWS, vectors);
+    }
+    for (; r + 2 <= rows; r += 2)
+        NAME(tile)(job, patches + r, panel, panel, first, strip->sums + r, 2, vectors);
+    if (r < rows) NAME(tile)(job, patches + r, panel, panel, first, strip->sums + r, 1, vectors);
+}
+
 static TARGET __attribute__((noinline)) void
-NAME(any_tile)(const Convolution *job, const uint8_t **patches, const int8_t *panel,
-               const int8_t *ahead, Ints out[][TILE_VECTORS], size_t rows, size_t vectors) {
-#define CASE(r, v)                                                                                 \
-    if (rows == r && vectors == v && v <= TILE_VECTORS)                                            \
-        NAME(tile)(job, patches, panel, ahead, out, r, v <= TILE_VECTORS ? v : 1);
-#define CASES(r) CASE(r, 4) CASE(r, 3) CASE(r, 2) CASE(r, 1)
-    CASES(TILE_ROWS) CASES(2) CASES(1)
+NAME(any_tiles)(const Convolution *job, NAME(Strip) *strip, const uint8_t **patches,
+                const int8_t *panel, size_t first, bool fetches) {
+#define CASE(v)                                                                                    \
+    if (v <= TILE_VECTORS && v == ceiling(strip->count, LANES))                                    \
+        NAME(tiles)(job, strip, patches, panel, first, fetches, v <= TILE_VECTORS ? v : 1);
+    CASE(1) CASE(2) CASE(3) CASE(4)
 }
 
 /* An item is one block of positions with one panel. Blocks change least often. */
@@ -77,34 +83,19 @@ static TARGET void NAME(multiply_blocks)(void *argument, size_t begin, size_t en
     const Convolution *job = argument;
     const size_t each = job->outputs / job->groups, own = ceiling(each, PANEL);
     const size_t panels = job->groups * own, block = block_rows(job);
-    const size_t depth = job->runs * job->run_bytes, line = job->padded[1] * job->channels;
+    const size_t depth = job->runs * job->run_bytes, width = job->channels / job->groups;
+    NAME(Strip) strip;
+    const uint8_t *patches[STRIP_ROWS];
     for (size_t item = begin; item < end; item++) {
         size_t group = item % panels / own, within = item % own * PANEL;
-        size_t output = group * each + within, count = least(PANEL, each - within);
-        const uint8_t *x = job->bytes + group * (job->channels / job->groups);
-        size_t position = item / panels * block, stop = least(position + block, positions(job));
-        size_t column = position % job->result[1], row = position / job->result[1] % job->result[0];
-        size_t image = position / job->result[1] / job->result[0];
+        size_t start = item / panels * block, stop = least(start + block, positions(job));
         const int8_t *panel = job->panels + (group * ceiling(each, LANES) * LANES + within) * depth;
-        for (size_t tile = 0, rows; position < stop; position += rows, tile++) {
-            rows = stop - position >= TILE_ROWS ? TILE_ROWS : least(2, stop - position);
-            const uint8_t *patches[TILE_ROWS];
-            const float *ranges[TILE_ROWS];
-            for (size_t r = 0; r < rows; r++) {
-                patches[r] = x + (image * job->padded[0] + row * job->stride[0]) * line +
-                             column * job->stride[1] * job->channels;
-                ranges[r] = range_of(job, image);
-                if (++column == job->result[1]) column = 0, row++;
-                if (row == job->result[0]) row = 0, image++;
-            }
-            /* Each of the first four tiles fetches a quarter of the next panel. */
-            const int8_t *ahead = tile < QUAD ? panel + (QUAD + tile) * depth * PANEL / QUAD : panel;
-            Ints sums[TILE_ROWS][TILE_VECTORS];
-            NAME(any_tile)(job, patches, panel, ahead, sums, rows, ceiling(count, LANES));
-            size_t v = 0, rest = count % LANES;
-            for (; v < count / LANES; v++)
-                NAME(finish_column)(job, sums, ranges, rows, position, output, v, LANES);
-            if (rest) NAME(finish_column)(job, sums, ranges, rows, position, output, v, rest);
+        strip.output = group * each + within, strip.count = least(PANEL, each - within);
+        for (strip.position = start; strip.position < stop; strip.position += STRIP_ROWS) {
+            strip.rows = least(STRIP_ROWS, stop - strip.position);
+            find_patches(job, strip.position, strip.rows, patches, strip.ranges);
+            NAME(any_tiles)(job, &strip, patches, panel, group * width, strip.position == start);
+            NAME(finish)(job, &strip);
         }
     }
 }

@@ -9,45 +9,68 @@ INLINE TARGET Floats NAME(exponential)(Floats x) {
     return (series + 1) * (Floats)((power + 127) << 23);
 }
 
-INLINE TARGET Floats NAME(activate)(Floats y, size_t function) {
+/* ReLU and ReLU6 are left to the rounding, which clamps anyway. */
+INLINE TARGET Floats NAME(activate)(Floats y, int function) {
     const Floats zero = {0}, six = zero + 6;
-    if (function == RELU) return NAME(higher)(y, zero);
-    if (function == RELU6) return NAME(lower)(NAME(higher)(y, zero), six);
     if (function == HARDSWISH) return y * NAME(lower)(NAME(higher)(y + 3, zero), six) * (1.0f / 6);
-    return y / (NAME(exponential)(-y) + 1);
+    if (function == SILU) return y / (NAME(exponential)(-y) + 1);
+    return y;
 }
 
-/* Up to a vector of outputs, and all that they need at any position. */
+/* The sums of some adjacent outputs at consecutive positions. They wait here to be finished
+ * together, since setting that up takes longer than a shallow product does. */
 typedef struct {
-    Ints weight_sums;
-    Floats scales, bias;
-    char *y;
-    size_t count, function, stride;
-    float inverse, zero; /* of the range, if the outputs are bytes */
-} NAME(Outputs);
+    size_t output, count, position, rows;
+    const float *ranges[STRIP_ROWS];
+    Ints sums[STRIP_ROWS][TILE_VECTORS] __attribute__((aligned(CACHE_LINE)));
+} NAME(Strip);
 
-INLINE TARGET NAME(Outputs) NAME(outputs_at)(const Convolution *job, size_t first, size_t count) {
+/* `vectors` and `function` are constants, and so is `count` unless it is less than a vector. */
+INLINE TARGET void NAME(finish_vectors)(const Convolution *job, const NAME(Strip) *strip,
+                                        size_t first, int vectors, size_t count, int function) {
+    const size_t output = strip->output + first * LANES, rows = strip->rows, width = job->outputs;
+    Ints weight_sums[TILE_VECTORS];
+    Floats scales[TILE_VECTORS], bias[TILE_VECTORS];
+    UNROLL for (int v = 0; v < vectors; v++) {
+        size_t at = output + v * LANES;
+        weight_sums[v] = *(const Ints *)(job->weight_sums + at);
+        scales[v] = NAME(load)(job->weight_scales + at, count);
+        bias[v] = job->bias ? NAME(load)(job->bias + at, count) : (Floats){0};
+    }
     const float *range = job->output_range;
-    const size_t size = range ? 1 : sizeof(float);
-    return (NAME(Outputs)){
-        *(const Ints *)(job->weight_sums + first),
-        NAME(load)(job->weight_scales + first, count),
-        job->bias ? NAME(load)(job->bias + first, count) : (Floats){0},
-        (char *)job->y + first * size,
-        count,
-        job->function,
-        job->outputs * size,
-        range ? 1 / range[0] : 0,
-        range ? range[1] : 0,
-    };
+    const float inverse = range ? 1 / range[0] : 0, zero = range ? range[1] : 0;
+    const float low = function == RELU ? 0 : -zero;
+    const float high = job->function == RELU6 && 6 * inverse < 255 - zero ? 6 * inverse : 255 - zero;
+    void *y = job->y;
+    for (size_t r = 0, at = strip->position * width + output; r < rows;) {
+        const float *shared = strip->ranges[r], own[] = {shared[0], shared[1]};
+        do { /* the compiler takes all that depends only on the range out of this loop */
+            UNROLL for (int v = 0; v < vectors; v++) {
+                Ints sums = strip->sums[r][first + v];
+                Floats values = NAME(rescale)(sums, own, weight_sums[v], scales[v], bias[v]);
+                if (function == NONE) NAME(store)((float *)y + at + v * LANES, values, count);
+                else NAME(store_between)((uint8_t *)y + at + v * LANES,
+                                         NAME(activate)(values, function) * inverse, low, high, zero,
+                                         count);
+            }
+            at += width;
+        } while (++r < rows && strip->ranges[r] == shared);
+    }
 }
 
-/* Scale the sums of one position back to floats, and store those, or their activation's bytes. */
-INLINE TARGET void NAME(finish)(const NAME(Outputs) *some, Ints sums, const float *range,
-                                size_t position) {
-    Floats y = NAME(rescale)(sums, range, some->weight_sums, some->scales, some->bias);
-    void *to = some->y + position * some->stride;
-    if (!some->inverse) return NAME(store)(to, y, some->count);
-    y = NAME(activate)(y, some->function) * some->inverse;
-    NAME(store_bytes)(to, y, some->zero, some->count);
+INLINE TARGET void NAME(finish_as)(const Convolution *job, const NAME(Strip) *strip, int function) {
+    const size_t whole = strip->count / LANES, rest = strip->count % LANES;
+    if (whole == TILE_VECTORS)
+        return NAME(finish_vectors)(job, strip, 0, TILE_VECTORS, LANES, function);
+    for (size_t v = 0; v < whole; v++) NAME(finish_vectors)(job, strip, v, 1, LANES, function);
+    if (rest) NAME(finish_vectors)(job, strip, whole, 1, rest, function);
+}
+
+/* Scale the sums back to floats, and store those, or the bytes of their activation. */
+static TARGET __attribute__((noinline)) void NAME(finish)(const Convolution *job,
+                                                          const NAME(Strip) *strip) {
+    if (!job->output_range) NAME(finish_as)(job, strip, NONE);
+    else if (job->function == HARDSWISH) NAME(finish_as)(job, strip, HARDSWISH);
+    else if (job->function == SILU) NAME(finish_as)(job, strip, SILU);
+    else NAME(finish_as)(job, strip, RELU);
 }

@@ -8,10 +8,11 @@
 #include "../common.h"
 
 #define BLOCK_BYTES (1 << 18) /* of the input, to stay in the cache while all weights pass */
+#define STRIP_ROWS 30         /* a multiple of every tile's height */
 #define DOT_ROWS 4            /* rows of the weight that share the loads of a float input */
 #define SLACK 64              /* a run's last quad may reach beyond the input, to zero weights */
 
-enum { RELU, RELU6, HARDSWISH, SILU }; /* as in `FUSED`, in quantized/operations.py */
+enum { RELU, RELU6, HARDSWISH, SILU, NONE }; /* `FUSED` of quantized/operations.py, and floats */
 
 /* The fields up to `scratch` are the arguments, in order. Images have their channels last. */
 typedef struct {
@@ -42,20 +43,32 @@ typedef struct {
 
 typedef struct {
     size_t lanes, panel;
-    Work round_lines, multiply_blocks, depthwise_lines, expand_rows, multiply_rows;
+    Work round_lines, multiply_blocks, depthwise_strips, expand_rows, multiply_rows;
 } Kernel;
 
 static size_t positions(const Convolution *job) {
     return job->images * job->result[0] * job->result[1];
 }
 
-static const float *range_of(const Convolution *job, size_t image) {
-    return job->input_range ? job->input_range : job->ranges + 2 * image;
+/* Return the number of positions in a block: a whole number of strips. */
+static size_t block_rows(const Convolution *job) {
+    size_t rows = least(BLOCK_BYTES / (job->channels * job->kernel[0]) + 1, 480);
+    return STRIP_ROWS * ceiling(rows, STRIP_ROWS);
 }
 
-/* Return the number of positions in a block: a multiple of every tile's height. */
-static size_t block_rows(const Convolution *job) {
-    return 30 * ceiling(least(BLOCK_BYTES / (job->channels * job->kernel[0]) + 1, 480), 30);
+/* Find where the patches of some consecutive positions start, and the range of each. */
+static void find_patches(const Convolution *job, size_t position, size_t count,
+                         const uint8_t **patches, const float **ranges) {
+    const size_t width = job->result[1], step = job->stride[1] * job->channels;
+    size_t column = position % width, row = position / width % job->result[0];
+    for (size_t image = position / width / job->result[0], r = 0; r < count; column = 0) {
+        const size_t line = image * job->padded[0] + row * job->stride[0];
+        const uint8_t *x = job->bytes + line * job->padded[1] * job->channels + column * step;
+        const float *range = job->input_range ? job->input_range : job->ranges + 2 * image;
+        for (size_t stop = least(count, r + width - column); r < stop; r++, x += step)
+            patches[r] = x, ranges[r] = range;
+        if (++row == job->result[0]) row = 0, image++;
+    }
 }
 
 #define HAS_ARM_DOT
@@ -88,9 +101,9 @@ static PyObject *convolve(PyObject *module, PyObject *const *given, Py_ssize_t c
     /* An image that finds its own range is rounded by one thread. */
     size_t lines = job.images * (job.input_range ? job.padded[0] : 1);
     size_t panels = job.groups * ceiling(job.outputs / job.groups, kernel->panel);
-    size_t items = is_depthwise ? job.images * job.result[0]
-                                : ceiling(positions(&job), block_rows(&job)) * panels;
-    Work multiply = is_depthwise ? kernel->depthwise_lines : kernel->multiply_blocks;
+    size_t items = ceiling(positions(&job), is_depthwise ? STRIP_ROWS : block_rows(&job));
+    items *= is_depthwise ? 1 : panels;
+    Work multiply = is_depthwise ? kernel->depthwise_strips : kernel->multiply_blocks;
     Py_BEGIN_ALLOW_THREADS
     if (!is_ready) share(kernel->round_lines, &job, lines, job.call);
     if (!job.is_not_finite) share(multiply, &job, items, job.call);

@@ -10,6 +10,6 @@
 #include "expansion.h"
 
 static const Kernel NAME(kernel) = {
-    LANES, PANEL, NAME(round_lines), NAME(multiply_blocks), NAME(depthwise_lines),
+    LANES, PANEL, NAME(round_lines), NAME(multiply_blocks), NAME(depthwise_strips),
     NAME(expand_rows), NAME(multiply_rows),
 };
