@@ -21,6 +21,9 @@ _EXAMPLES = """examples:
 
   # A classifier for onnxruntime, in a third of the time.
   nni-compress compress timm/resnet18.a1_in1k -o fast.onnx --latency 0.33 --data photos/
+
+  # A MobileNet for a phone. The photos need no labels.
+  nni-compress compress timm/mobilenetv3_small_100.lamb_in1k -o small.pte --data photos/
 """
 
 
@@ -69,13 +72,13 @@ def _add_compress_arguments(parser: argparse.ArgumentParser) -> None:
         "--out",
         type=Path,
         required=True,
-        help="a .gguf, .onnx or .safetensors file, or a folder for from_pretrained",
+        help="a .gguf, .onnx, .pte or .safetensors file, or a folder for from_pretrained",
     )
     parser.add_argument(
         "--for",
         dest="runtime",
         metavar="RUNTIME",
-        help="llama.cpp, onnxruntime or torch (default: what runs OUT)",
+        help="llama.cpp, onnxruntime, executorch or torch (default: what runs OUT)",
     )
     budget = parser.add_mutually_exclusive_group()
     budget.add_argument(
@@ -89,8 +92,8 @@ def _add_compress_arguments(parser: argparse.ArgumentParser) -> None:
         "--data",
         type=Path,
         metavar="FILE",
-        help="for a language model, optional: .txt, .jsonl, .json or .parquet; for a classifier, "
-        "a labelled table or a folder of images",
+        help="for a language model, optional: .txt, .jsonl, .json or .parquet; otherwise a "
+        "folder of images or of sound, or a table of texts or of pairs of them",
     )
     parser.add_argument(
         "overrides", nargs="*", metavar="key=value", help="of the experiment, as in device=cpu"

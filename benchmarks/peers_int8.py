@@ -34,7 +34,7 @@ class InExecuTorch:
         from executorch.runtime import Runtime
 
         if InExecuTorch._runtime is None:
-            portable_lib._unsafe_reset_threadpool(1)
+            portable_lib._unsafe_reset_threadpool(1)  # noqa: SLF001
             InExecuTorch._runtime = Runtime.get()
         self.program = self._runtime.load_program(path)
         self.method = self.program.load_method("forward")

@@ -6,10 +6,11 @@ changes one of them breaks this file and no other.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
+import sympy
 import torch
 from torch import Tensor, nn
 from torch.nn.utils import prune
@@ -127,3 +128,21 @@ def without_onnx_log() -> AbstractContextManager[Any]:
 
 def has_hooks(module: nn.Module) -> bool:
     return bool(module._forward_hooks or module._forward_pre_hooks)
+
+
+def guards_hold(program: Any, shapes: Sequence[Sequence[int]]) -> bool:
+    """Tell whether inputs of these shapes meet all that `torch.export` assumed of their sizes."""
+    nodes = {node.name: node for node in program.graph.nodes}
+    traced = (nodes[name].meta["val"].shape for name in program.graph_signature.user_inputs)
+    pairs = [pair for two in zip(traced, shapes, strict=True) for pair in zip(*two, strict=True)]
+    free = [(old.node, new) for old, new in pairs if isinstance(old, torch.SymInt)]
+    if not free or any(isinstance(old, int) and old != new for old, new in pairs):
+        return False
+    values, known = {old._expr: new for old, new in free}, free[0][0].shape_env
+    asserted = (each for some in known.deferred_runtime_asserts.values() for each in some)
+    # What can't be worked out stays an expression, which equals neither a number nor True.
+    return (
+        all(old.expr.xreplace(values) == new for old, new in free)
+        and all(new in known.var_to_range[old._expr] for old, new in free)
+        and all(each.expr.xreplace(values) == sympy.true for each in (*known.guards, *asserted))
+    )

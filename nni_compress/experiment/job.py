@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import random
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,7 @@ from nni_compress.execution.batches import map_tensors, split_labels, to_device
 from nni_compress.execution.models import clean_copy
 from nni_compress.execution.ranks import Ranks
 from nni_compress.experiment.data.fingerprint import data_fingerprint
-from nni_compress.experiment.data.loading import Preprocessing, is_plain_text, load_data
+from nni_compress.experiment.data.loading import Preprocessing, has_labels, load_data
 from nni_compress.experiment.data.splits import Data
 from nni_compress.experiment.models.building import build_model
 from nni_compress.experiment.models.fit import check_fit
@@ -122,7 +122,9 @@ def make_job(spec: Spec, *, download: bool) -> Job:
         architecture = clean_copy(model if section.get("offload") else model.to(device))
         if "checkpoint" in section:
             load_weights(model, section["checkpoint"])
-    job = Job(model, data, _make_task(spec), to_device(batch, device), spec["seed"], architecture)
+    job = Job(
+        model, data, _make_task(spec, model), to_device(batch, device), spec["seed"], architecture
+    )
     job.model_section, job.processor = section, preprocessing.processor
     check_fit(model, job.task, job.batch, data.class_count)
     return job
@@ -132,16 +134,20 @@ def _from_library(section: Spec, data: Spec) -> tuple[nn.Module | None, Preproce
     """Load the model that `section` names, or return None for it if it is from no library."""
     for library in section.keys() & LIBRARIES.keys():
         with inside("model"):
-            return LIBRARIES[library](section, is_plain_text(data))
+            return LIBRARIES[library](section, data)
     return None, Preprocessing()
 
 
-def _make_task(spec: Spec) -> Task:
+def _make_task(spec: Spec, model: nn.Module) -> Task:
     with inside("metric"):
-        metric = task.METRICS.get(spec["metric"]) or user_code.import_function(spec["metric"])
+        if spec["metric"] == task.ERROR:
+            metric: task.Metric = partial(task.error_from, clean_copy(model))
+        else:
+            metric = task.METRICS.get(spec["metric"]) or user_code.import_function(spec["metric"])
     with inside("loss"):
         loss = user_code.import_function(spec["loss"]) if "loss" in spec else None
-    return Task(spec["metric"].rpartition(":")[2], metric, spec["higher_is_better"], loss)
+    name = spec["metric"].rpartition(":")[2]
+    return Task(name, metric, spec["higher_is_better"], loss, has_labels(spec["data"]))
 
 
 def find_device(name: str) -> torch.device:

@@ -10,7 +10,7 @@ from pathlib import Path
 from nni_compress.errors import ConfigError, listing
 from nni_compress.experiment import folder
 from nni_compress.experiment.data.loading import is_plain_text
-from nni_compress.experiment.exports import FORMATS, export
+from nni_compress.experiment.exports import FOLDERS, FORMATS, export
 from nni_compress.experiment.job import Job
 from nni_compress.experiment.models.pretrained import needs_offloading
 from nni_compress.experiment.reading.overrides import apply_override
@@ -27,6 +27,8 @@ from nni_compress.support.files import exclusive, files_in
 _RUNTIMES = {
     "gguf": "llama.cpp",
     "onnx": "onnxruntime",
+    "executorch": "executorch",
+    "pretrained_onnx": "onnxruntime",
     "safetensors": "torch",
     "pretrained": "torch",
 }
@@ -47,7 +49,8 @@ def experiment_for(
     Args:
         budget: At most one of `bits`, `bytes` and `latency`.
     """
-    format = _SUFFIXES.get(out.suffix.lower(), "pretrained")
+    as_folder = "pretrained_onnx" if runtime == "onnxruntime" else "pretrained"
+    format = _SUFFIXES.get(out.suffix.lower(), as_folder)
     deployed_on = find_runtime(runtime or _RUNTIMES[format])
     if deployed_on.name != _RUNTIMES[format]:
         fitting = [end for end, name in _SUFFIXES.items() if _RUNTIMES[name] == deployed_on.name]
@@ -88,7 +91,7 @@ def compress_to(spec: Spec, out: Path, *, resume: bool) -> str:
             "with it, or else delete it"
         )
     job = ready_job(spec)
-    if format == "pretrained":
+    if format in FOLDERS:
         Destination(out, job.model, job.processor)
     folder.claim(work, spec, job, resume=resume)
     with exclusive(work):
@@ -111,7 +114,7 @@ def compress_to(spec: Spec, out: Path, *, resume: bool) -> str:
 def _check_destination(spec: Spec, out: Path) -> None:
     if not out.exists():
         return
-    if out.is_dir() != (spec["export"] == ["pretrained"]):
+    if out.is_dir() != (spec["export"][0] in FOLDERS):
         kind = "folder" if out.is_dir() else "file"
         raise ConfigError(f"can't write {str(out)!r}: it is a {kind}")
     source = (

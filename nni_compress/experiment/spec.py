@@ -13,7 +13,8 @@ from nni_compress.calibration.own_text import BATCH, WINDOWS
 from nni_compress.config import values
 from nni_compress.errors import ConfigError, listing
 from nni_compress.experiment.data.builtin import DATASETS
-from nni_compress.experiment.data.loading import SPLITS, is_plain_text
+from nni_compress.experiment.data.loading import SPLITS, has_labels, is_plain_text
+from nni_compress.experiment.data.unlabelled import is_sound, lacks_labels
 from nni_compress.experiment.exports import FORMATS
 from nni_compress.experiment.models.building import MODELS
 from nni_compress.experiment.models.pretrained import INCEPTIONS, LIBRARIES
@@ -23,8 +24,9 @@ from nni_compress.experiment.stages.settings import (
     check_gguf_stages,
     check_offloaded_stages,
     check_stages,
+    check_unlabelled_stages,
 )
-from nni_compress.training.task import METRICS
+from nni_compress.training.task import ERROR, METRICS
 
 VERSION = 1
 SOURCES = ("name", "factory", *LIBRARIES)  # the keys that say where a model comes from
@@ -32,7 +34,7 @@ SOURCES = ("name", "factory", *LIBRARIES)  # the keys that say where a model com
 _DATA_KEYS = {
     "name": {"root", "shift"},
     "factory": {"args"},
-    "train": {"test", "columns", "classes", "max_length", "size", "group_by_length"},
+    "train": {"test", "columns", "classes", "max_length", "size", "group_by_length", "labels"},
     "own_text": {"test", "max_length"},
 }
 
@@ -54,7 +56,7 @@ def check_spec(document: Mapping[str, Any], folder: Path) -> Spec:
         "seed": values.SEED,
         "device": values.TEXT,
         "imports": values.NAMES,
-        "metric": reference_in(folder, list(METRICS)),
+        "metric": reference_in(folder, [*METRICS, ERROR]),
         "higher_is_better": values.FLAG,
         "loss": reference_in(folder),
         "stages": values.instance(list, "a list, with a dash before each stage"),
@@ -65,9 +67,12 @@ def check_spec(document: Mapping[str, Any], folder: Path) -> Spec:
     spec: Spec = {"version": VERSION, "seed": 0, "device": "auto"} | given
     spec["model"] = _model(spec["model"], folder)
     spec["data"] = _data(spec.get("data", {}), folder, may_write="hf" in spec["model"])
-    spec.setdefault("metric", "perplexity" if is_plain_text(spec["data"]) else "accuracy")
-    if spec["metric"] in METRICS or "higher_is_better" not in spec:
-        spec["higher_is_better"] = spec["metric"] != "perplexity"
+    is_labelled = has_labels(spec["data"])
+    usual = "perplexity" if is_plain_text(spec["data"]) else "accuracy"
+    if spec.setdefault("metric", usual if is_labelled else ERROR) in METRICS and not is_labelled:
+        raise ConfigError(f"{spec['metric']} needs labels, and the data has none", path=("metric",))
+    if spec["metric"] in (*METRICS, ERROR) or "higher_is_better" not in spec:
+        spec["higher_is_better"] = spec["metric"] not in ("perplexity", ERROR)
     for name in spec.setdefault("export", ["safetensors"]):
         values.check(name, values.one_of(FORMATS), "export", name="a format in 'export'")
     if "imports" in spec:
@@ -81,6 +86,8 @@ def check_spec(document: Mapping[str, Any], folder: Path) -> Spec:
                 path=("stages", index),
             )
     check_gguf_stages(spec["stages"], spec["export"])
+    if not is_labelled:
+        check_unlabelled_stages(spec["stages"])
     if spec["model"].get("offload"):
         check_offloaded_stages(spec["stages"])
     return spec
@@ -148,6 +155,7 @@ def _data(given: Any, folder: Path, *, may_write: bool) -> Spec:
         "max_length": values.integer(2),
         "group_by_length": values.FLAG,
         "size": values.integer(1),
+        "labels": values.FLAG,
     }
     source, spec = _source(given, sources, others, "data")
     for owner, keys in _DATA_KEYS.items():
@@ -164,7 +172,7 @@ def _data(given: Any, folder: Path, *, may_write: bool) -> Spec:
             )
     for key, schemas in {
         "limit": dict.fromkeys(SPLITS, values.integer(1)),
-        "columns": dict.fromkeys(["input", "label", "target"], values.Value(_header))
+        "columns": dict.fromkeys(["input", "pair", "label", "target"], values.Value(_header))
         | dict.fromkeys(["features", "ignore"], values.Value(_headers)),
     }.items():
         if key in spec:
@@ -179,6 +187,10 @@ def _data(given: Any, folder: Path, *, may_write: bool) -> Spec:
     defaults: Spec = {"batch_size": 128, "validation": 0.1}
     if source in ("train", "own_text"):
         defaults |= {"batch_size": 4 if is_plain_text(spec) else 32, "test": 0.1}
+        if source == "train" and not is_plain_text(spec) and "labels" not in spec:
+            defaults |= {"labels": False} if lacks_labels(spec) else {}
+        if not has_labels(defaults | spec) and is_sound(Path(spec["train"])):
+            defaults["batch_size"] = 2
     elif source == "name":
         defaults["shift"] = 0
         if spec["name"] != "digits":

@@ -26,6 +26,7 @@ RECORD, FORMAT, VERSION = ".nni_compress.json", "nni_compress.export", 1
 _WEIGHTS = re.compile(
     r"(model(-\d+-of-\d+)?\.safetensors|pytorch_model(-\d+-of-\d+)?\.bin)(\.index\.json)?"
 )
+ONNX_FILE = "onnx/model.onnx"
 _ADAPTER = "adapter_config.json"
 _TOKENIZER = ("tokenizer.json", "tokenizer_config.json", "vocab.json", "vocab.txt")
 _REMEDY = "export to another folder"
@@ -119,4 +120,5 @@ class Destination:
 
 
 def _is_weights(name: str) -> bool:
-    return bool(_WEIGHTS.fullmatch(Path(name).name))
+    is_onnx = name.removesuffix(".data").endswith(ONNX_FILE)
+    return is_onnx or bool(_WEIGHTS.fullmatch(Path(name).name))

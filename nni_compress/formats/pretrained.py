@@ -17,6 +17,7 @@ from nni_compress.execution.offloading import is_offloaded
 from nni_compress.execution.sharding import refuse_sharded
 from nni_compress.formats.compressed_tensors import Layout, lay_out
 from nni_compress.formats.destination import Destination
+from nni_compress.formats.onnx.folder import write_onnx_folder
 from nni_compress.formats.quantized import placeholder
 from nni_compress.kernels.sparse.layers import as_dense
 from nni_compress.layers.config_sizes import ConfigSizes, shapes_of
@@ -75,7 +76,12 @@ class PretrainedReport:
 
 @entry_point("exporting")
 def export_pretrained(
-    model: nn.Module, folder: PathLike, *, tokenizer: Any = None, dummy_input: Any = None
+    model: nn.Module,
+    folder: PathLike,
+    *,
+    tokenizer: Any = None,
+    dummy_input: Any = None,
+    onnx: bool = False,
 ) -> PretrainedReport:
     """Write a folder that `from_pretrained` loads without this package, and return a report.
 
@@ -89,6 +95,8 @@ def export_pretrained(
             has its own `save_pretrained`. It isn't changed.
         tokenizer: A tokenizer, an image processor or a processor, to be saved with the model.
         dummy_input: The input to compare on. For text, images and speech, one is made up.
+        onnx: Write `onnx/model.onnx` in place of the weights, for optimum and the ONNX backend of
+            sentence-transformers. That takes any widths, folded norms and rounded activations.
 
     Examples:
         >>> from transformers import GPT2Config, GPT2Model
@@ -112,6 +120,8 @@ def export_pretrained(
     if tokenizer is not None and not hasattr(tokenizer, "save_pretrained"):
         raise ConfigError(f"tokenizer is {tokenizer!r:.60}, but must be a tokenizer or a processor")
 
+    if onnx:
+        return _export_for_onnx(model, Path(folder), tokenizer, dummy_input)
     weights = {places[0].name: weight for weight, places in places_of_weights(model).items()}
     if weights:
         check_quantized_export(model)
@@ -159,6 +169,19 @@ def export_pretrained(
     for line in str(report).splitlines()[1:]:
         warn(line)
     return report
+
+
+def _export_for_onnx(
+    model: nn.Module, folder: Path, tokenizer: Any, dummy_input: Any
+) -> PretrainedReport:
+    destination = Destination(folder, model, tokenizer)
+    with staging_folder(folder) as temporary:
+        notes = write_onnx_folder(model, temporary, dummy_input).notes
+        if tokenizer is not None:
+            tokenizer.save_pretrained(str(temporary))
+        destination.publish(temporary)
+    params = sum(each.numel() for each in (*model.parameters(), *places_of_weights(model)))
+    return PretrainedReport(folder, params, 0, True, notes)
 
 
 def check_quantized_export(model: nn.Module) -> None:

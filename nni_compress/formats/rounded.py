@@ -43,6 +43,9 @@ class Range(NamedTuple):
         return low * 1.0001 <= first and last <= high * 1.0001
 
 
+_GATE = Range(1 / LARGEST_BYTE, 0)
+
+
 class _Bytes(NamedTuple):
     """What rounding made of a tensor. `are_exact` says that the tensor has these very values."""
 
@@ -53,7 +56,11 @@ class _Bytes(NamedTuple):
 
 
 class RoundingMode(TorchFunctionMode):
-    """The mode to trace a model in. A subclass has one program's two operations."""
+    """The mode to trace a model in. A subclass has one program's two operations.
+
+    Attributes:
+        ranges: All in which it may be asked to round.
+    """
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
@@ -65,6 +72,9 @@ class RoundingMode(TorchFunctionMode):
             for module in model.modules()
             for side in points.rounded_sides(module)
         }
+        own = (each for weight in places_of_weights(model) for each in exported_ranges(weight))
+        self.ranges = set(filter(None, [*own, *self._points.values()]))
+        self.ranges |= set() if self.is_symmetric else {_GATE}
 
     def quantize(self, x: Tensor, range_: Range) -> Tensor:
         raise NotImplementedError
@@ -91,7 +101,7 @@ class RoundingMode(TorchFunctionMode):
         if version != version_of(x) or self.is_symmetric:
             return x
         first, second = (self.dequantize(source.integers, source.range) for _ in range(2))
-        return first * self.round(second.sigmoid(), Range(1 / LARGEST_BYTE, 0))
+        return first * self.round(second.sigmoid(), _GATE)
 
     def _bytes_of(self, x: Tensor) -> _Bytes | None:
         known: _Bytes | None = self._known.get(x)
@@ -122,7 +132,7 @@ class RoundingMode(TorchFunctionMode):
             return y
         # A sum takes a shortcut as the convolution beside it has rounded it.
         if operations.plain_name(name) in ("add", "mul", "cat", "mean"):
-            is_in_place = name.startswith("__i") or not name.startswith("_") and name.endswith("_")
+            is_in_place = name.startswith("__i") or name in ("add_", "mul_")
             args = (*args[:is_in_place], *map_tensors(self._afresh, args[is_in_place:]))
         return func(*args, **kwargs)
 

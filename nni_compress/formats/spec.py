@@ -64,6 +64,7 @@ class ExportSpec:
 
     def __post_init__(self) -> None:
         self.is_quantized = bool(places_of_weights(self.model))
+        self.is_symmetric = any(each.mode.is_symmetric for each in places_of_weights(self.model))
         self.is_rounded = self.is_quantized or any(map(rounded_sides, self.model.modules()))
 
     @torch.no_grad()

@@ -11,11 +11,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from nni_compress.calibration.data import Calibration
 from nni_compress.errors import ConfigError
 from nni_compress.execution.batches import Loss, call_model, device_of, split_labels, to_device
 from nni_compress.execution.modes import evaluating
 from nni_compress.execution.outputs import LOGITS, predictions
 from nni_compress.execution.padding import IGNORED
+from nni_compress.profiling.fidelity import distance_of, measure_fidelity
 
 Metric = Callable[[nn.Module, Iterable[Any]], float]
 
@@ -95,6 +97,17 @@ def perplexity(model: nn.Module, batches: Iterable[Any]) -> float:
 
 
 METRICS: dict[str, Metric] = {"accuracy": accuracy, "perplexity": perplexity}
+ERROR = "error"  # the name of the metric `error_from`
+
+
+def _run_unlabelled(model: nn.Module, batch: Any) -> Any:
+    return call_model(model, split_labels(batch)[0])
+
+
+def error_from(original: nn.Module, model: nn.Module, batches: Iterable[Any]) -> float:
+    """Return how far a model's outputs are from the original's. That needs no labels."""
+    data = Calibration(batches, _run_unlabelled)
+    return distance_of(measure_fidelity(model, original, data, "the data"))
 
 
 @dataclass(frozen=True)
@@ -122,6 +135,7 @@ class Task:
     metric: Metric
     higher_is_better: bool
     own_loss: Loss | None = None
+    has_labels: bool = True
 
     def forward(self, model: nn.Module, batch: Any) -> Any:
         """Run the model on a labelled batch, and return the first argument for `loss`.
@@ -131,15 +145,20 @@ class Task:
         """
         outputs = call_model(model, split_labels(batch)[0])
         is_passed_whole = self.own_loss is not None and not hasattr(outputs, LOGITS)
+        is_passed_whole |= not self.has_labels
         return outputs if is_passed_whole else _only_prediction(outputs)
 
-    def named_outputs(self, model: nn.Module, batch: Any) -> dict[str, Any]:
+    def named_outputs(self, model: nn.Module, batch: Any) -> Any:
         """Return the result of `forward` in a dict, as `logits` or, with `own_loss`, `outputs`."""
+        if not self.has_labels:
+            return self.forward(model, batch)
         return {LOGITS if self.own_loss is None else "outputs": self.forward(model, batch)}
 
     def loss(self, logits: Tensor, batch: Any, label_smoothing: float = 0.0) -> Tensor:
         if self.own_loss is not None:
             return self.own_loss(logits, batch)
+        if not self.has_labels:
+            raise ConfigError("this needs the gradient of a loss, and the data has no labels")
         pair = labelled(logits, split_labels(batch)[1])
         return F.cross_entropy(*pair, label_smoothing=label_smoothing)
 

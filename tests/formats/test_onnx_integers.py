@@ -3,13 +3,16 @@
 from collections import Counter
 
 import onnx
+import onnx_ir
 import onnxruntime
 import pytest
 import torch
 from torch import nn
 
 import nni_compress as nc
+from nni_compress.formats.onnx.tidying import constant
 from tests import zoo
+from tests.quantizers import mobile
 from tests.quantizers.support import error, quantized
 from tests.support import cnn
 
@@ -44,6 +47,8 @@ def test_a_residual_network_stays_in_bytes(tmp_path):
         ({"activations": "static"}, "QGemm", 1),
         ({"activations": "dynamic"}, "MatMulIntegerToFloat", 1),
         ({"activations": None, "bits": 4}, "MatMulNBits", 0.57),
+        ({"activations": None, "bits": 4, "group_size": None}, "MatMulNBits", 0.57),
+        ({"activations": None, "group_size": 64}, "MatMulNBits", 1.07),
     ],
 )
 def test_a_linear_layer_has_its_integer_form(options, operation, bytes_per_weight, tmp_path):
@@ -114,3 +119,45 @@ def test_a_close_call_is_judged_by_the_scale_of_other_outputs(tmp_path):
     small = nc.quantize(model, x, activations="dynamic").model
     small.offset += small(x)  # so the example's outputs are nothing but rounding
     assert nc.export_onnx(small, x, tmp_path / "m.onnx").fixed == {}
+
+
+@pytest.mark.parametrize("activation", [nn.ReLU6, nn.Hardswish, nn.SiLU])
+def test_a_mobile_network_stays_in_bytes(activation, monkeypatch, tmp_path):
+    model, batches = mobile.network(activation, is_gated=True)
+    del model[3]
+    small, x = mobile.on_bytes(monkeypatch, "onnxruntime", model, batches).model, batches[1]
+    counts, y = operations_and_output(small, batches[0][:2], x, tmp_path)
+    assert (counts["QLinearConv"], counts["QuantizeLinear"], counts["DequantizeLinear"]) == (
+        7,
+        1,
+        1,
+    )
+    assert error(y, small(x)) < (0.05 if activation is nn.SiLU else 0.03)  # its sigmoid is rounded
+
+
+def test_a_float_convolution_has_its_weights_expanded_only_once(tmp_path):
+    small = quantized(nn.Conv2d(64, 64, 3), (64, 5, 5), activations=None).model
+    counts, _ = operations_and_output(small, x := torch.randn(2, 64, 5, 5), x, tmp_path)
+    assert not counts.keys() & {"DequantizeLinear", "Cast", "Mul"}
+    assert (tmp_path / "model.onnx").stat().st_size < 1.2 * 64 * 64 * 9
+
+
+@pytest.mark.parametrize(("runtime", "group_size"), [("torch", 48), ("onnxruntime", 16)])
+def test_groups_of_any_usual_size_are_fused(runtime, group_size, tmp_path):
+    x = torch.randn(2, 3, 528)
+    small = nc.quantize(nn.Linear(528, 32), x, bits=4, runtime=runtime).model
+    counts, y = operations_and_output(small, x, x, tmp_path)
+    assert (small.weight.group_size, counts["MatMulNBits"]) == (group_size, 1)
+    assert error(y, small(x)) < 0.02
+
+
+def test_symmetric_ranges_give_signed_bytes_without_zero_points(monkeypatch, tmp_path):
+    model, batches = mobile.network(nn.SiLU)
+    model.append(nn.Linear(256, 8))
+    small = mobile.on_bytes(monkeypatch, "onnxruntime", model, batches, symmetric=True).model
+    nc.export_onnx(small, batches[0], tmp_path / "model.onnx", dynamic_axes=None)
+    graph = onnx_ir.load(tmp_path / "model.onnx").graph
+    points = [constant(n.inputs[2]) for n in graph if n.op_type == "QuantizeLinear"]
+    assert len(points) > 10
+    assert {(str(each.dtype), int(each)) for each in points} == {("int8", 0)}
+    assert onnx_ir.DataType.INT32 not in {each.dtype for each in graph.initializers.values()}

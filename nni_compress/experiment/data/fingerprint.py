@@ -19,7 +19,9 @@ from nni_compress.experiment.data.builtin import Images
 from nni_compress.experiment.data.images import ImageFiles
 from nni_compress.experiment.data.numbers import Numbers
 from nni_compress.experiment.data.splits import Batches, Data
+from nni_compress.experiment.data.table import Row
 from nni_compress.experiment.data.texts import Texts, Windows
+from nni_compress.experiment.data.unlabelled import Unlabelled
 from nni_compress.support.files import file_digest
 from nni_compress.support.hashing import bytes_of, sha256
 
@@ -69,6 +71,9 @@ def _contents(split: Any) -> Iterable[Any]:
         return ((_file_head(source.rows[i].input), int(source.labels[i])) for i in indices)
     if isinstance(source, Texts):
         return ((source.rows[i].input, int(source.labels[i])) for i in indices)
+    if isinstance(source, Unlabelled):
+        samples = (source.samples[i] for i in indices)
+        return (file_digest(each.input) if isinstance(each, Row) else each for each in samples)
     if isinstance(source, Images):  # read past the augmentation
         return ((source.images[part], source.labels[part]) for part in split.indices.split(1024))
     if isinstance(source, Windows | Numbers):

@@ -32,23 +32,29 @@ _BITS_PER_SAMPLE, _PHOTOMETRIC, _ORIENTATION, _SAMPLE_FORMAT = 258, 262, 274, 33
 
 
 def list_images(path: Path, columns: Mapping[str, str]) -> list[Row]:
-    """Return a row with the path and the label of each image in a folder or a table.
-
-    Each file is decoded once, so that a damaged one is found before any training.
-    """
+    """Return a row with the path and the label of each image in a folder or a table."""
     if path.is_dir():
         rows = _list_folder(path)
     else:
         rows = [
-            Row(str(_locate(path.parent, row.input)), row.label, row.place)
+            Row(str(locate(path.parent, row.input)), row.label, row.place)
             for row in read_table(path, PATH_HEADERS, columns)
         ]
+    return checked(rows)
+
+
+def checked(rows: list[Row]) -> list[Row]:
+    """Decode each file once, so that a damaged one is found before any training."""
     with ThreadPoolExecutor(torch.get_num_threads()) as pool:
         list(pool.map(_check, (rows[start : start + 64] for start in range(0, len(rows), 64))))
     return rows
 
 
-def _locate(folder: Path, name: str) -> Path:
+def is_image(file: Path) -> bool:
+    return file.suffix.lower() in _SUFFIXES
+
+
+def locate(folder: Path, name: str) -> Path:
     """Return the file that a table names, perhaps with Windows' slashes or macOS's accents."""
     name = name.replace("\\", "/")
     forms = (name, unicodedata.normalize("NFC", name), unicodedata.normalize("NFD", name))
@@ -64,7 +70,7 @@ def _check(rows: Sequence[Row]) -> None:
             image.load()
 
 
-def _entries(folder: Path) -> list[Path]:
+def entries_of(folder: Path) -> list[Path]:
     """Return what is in the folder, in sorted order, without hidden files and system folders."""
     try:
         paths = sorted(folder.iterdir())
@@ -78,7 +84,7 @@ def _entries(folder: Path) -> list[Path]:
     return paths
 
 
-def _files_below(top: Path) -> list[Path]:
+def files_below(top: Path) -> list[Path]:
     """Return the files in a class's folder and in its subfolders, linked or not, in sorted order.
 
     Each folder is read once, under its own name if possible. A link back up the tree is skipped,
@@ -91,7 +97,7 @@ def _files_below(top: Path) -> list[Path]:
         if (real := folder.resolve()) in seen:
             continue
         seen.add(real)
-        for path in _entries(folder):
+        for path in entries_of(folder):
             if not path.is_dir():
                 files.append(path)
             elif not path.is_symlink():
@@ -104,9 +110,9 @@ def _files_below(top: Path) -> list[Path]:
 def _list_folder(folder: Path) -> list[Row]:
     layout = "must have a subfolder for each class, with that class's images in it"
     rows = []
-    for child in _entries(folder):
-        for file in _files_below(child) if child.is_dir() else [child]:
-            if file.suffix.lower() in _SUFFIXES:
+    for child in entries_of(folder):
+        for file in files_below(child) if child.is_dir() else [child]:
+            if is_image(file):
                 if file == child:
                     raise ConfigError(f"{str(file)!r} is in no class: {folder} {layout}")
                 rows.append(Row(str(file), child.name, str(child), is_folder=True))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, default_colla
 
 from nni_compress.calibration.own_text import LENGTH
 from nni_compress.errors import ConfigError
-from nni_compress.experiment.data import builtin, images, texts
+from nni_compress.experiment.data import audio, builtin, images, texts, unlabelled
 from nni_compress.experiment.data.labels import Labels
 from nni_compress.experiment.data.numbers import Numbers, read_numbers
 from nni_compress.experiment.data.records import SUFFIXES
@@ -38,6 +39,7 @@ class Preprocessing:
         classes: For each of the model's outputs, the names of its class, if it has any.
         processor: For an `hf` model, the tokenizer or image processor that is exported with it.
         context: The most tokens that a language model takes.
+        listener: For a speech model, what makes its inputs.
     """
 
     transform: Callable[[Any], Tensor] | None = None
@@ -45,11 +47,17 @@ class Preprocessing:
     classes: Sequence[Sequence[str]] = ()
     processor: Any = None
     context: int | None = None
+    listener: audio.Listener | None = None
 
 
 def is_plain_text(spec: Section) -> bool:
     """Return whether the training data is text without labels, which is for a language model."""
     return "own_text" in spec or str(spec.get("train", "")).lower().endswith((".txt", *SUFFIXES))
+
+
+def has_labels(spec: Section) -> bool:
+    """A language model's text has them, as each token is the label of the one before."""
+    return is_plain_text(spec) or spec.get("labels", True)
 
 
 def load_data(spec: Section, given: Preprocessing | None = None, *, download: bool = True) -> Data:
@@ -135,6 +143,8 @@ def _from_files(spec: Section, given: Preprocessing) -> Data:
             "'size' is for a model without preprocessing, and this has its own", path=("size",)
         )
     columns = spec.get("columns", {})
+    if not has_labels(spec):
+        return _divide({n: _unlabelled(path, spec, given) for n, path in paths.items()}, spec)
     if _holds_numbers(spec, given):
         return _from_numbers(paths, spec)
     if given.tokenizer is None:
@@ -153,6 +163,21 @@ def _from_files(spec: Section, given: Preprocessing) -> Data:
             sources[name] = texts.Texts(rows[name], indices[name], given.tokenizer, length)
     count = 1 + max(int(each.max()) for each in indices.values())
     return replace(_divide(sources, spec), class_count=count, classes=labels.numbered)
+
+
+def _unlabelled(path: Path, spec: Section, given: Preprocessing) -> Any:
+    columns = spec.get("columns", {})
+    if given.listener is not None:
+        rows = unlabelled.list_files(path, columns, audio.is_audio)
+        for row in rows:  # so that a damaged file is found before the work
+            audio.read_clip(row, given.listener.rate)
+        return unlabelled.Unlabelled(rows, given.listener)
+    if given.tokenizer is not None:
+        prepare = partial(unlabelled.tokenize, given.tokenizer, spec.get("max_length", 128))
+        return unlabelled.Unlabelled(unlabelled.read_texts(path, columns), prepare)
+    rows = images.checked(unlabelled.list_files(path, columns, images.is_image))
+    transform = given.transform or images.plain_transform(spec.get("size", 224))
+    return images.ImageFiles(rows, torch.zeros(len(rows), dtype=torch.long), transform)
 
 
 def _length(spec: Section, given: Preprocessing) -> int:

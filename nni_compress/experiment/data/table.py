@@ -62,6 +62,7 @@ class Table:
     Args:
         wanted: Lists of normalised names. The header is the first row with one from each list.
         keys: What to set in `data.columns` if there is no such row, for the error message.
+        is_narrow: Whether a row with a single name may be the header, and not a title.
 
     Attributes:
         names: The columns' names as they are written.
@@ -69,11 +70,13 @@ class Table:
         place: The file and the line of the header, for error messages.
     """
 
-    def __init__(self, path: Path, wanted: Sequence[Sequence[str]], keys: str) -> None:
+    def __init__(
+        self, path: Path, wanted: Sequence[Sequence[str]], keys: str, *, is_narrow: bool = False
+    ) -> None:
         self._path, self._lines = path, list(io.StringIO(read_text(path)))
         if not any(map(str.strip, self._lines)):
             raise ConfigError(f"{path} is empty")
-        if (found := _find_header(self._lines, wanted)) is None:
+        if (found := _find_header(self._lines, [*wanted] * (1 + is_narrow))) is None:
             number, first = next((i, s.strip()) for i, s in enumerate(self._lines, 1) if s.strip())
             names = " and ".join(f"one of {listing(each, 8)}" for each in wanted)
             raise ConfigError(

@@ -32,6 +32,8 @@ def check_fit(model: nn.Module, task: Task, batch: Any, class_count: int | None)
     with evaluating(model), torch.no_grad(), hooked(tables, _check_rows):
         try:
             outputs = task.forward(model, batch)
+            if not task.has_labels:
+                return
             has_one_output = isinstance(outputs, Tensor) and outputs.numel() == len(labels)
             if task.own_loss is None and not has_one_output:
                 _check_labels(*labelled(outputs, labels), class_count)

@@ -1,7 +1,6 @@
 """Load models from torchvision, timm and transformers, with their preprocessing and class names.
 
-Each loader in `LIBRARIES` takes the experiment's `model:` section and `is_language_model`, which is
-true if the data is plain text.
+Each loader in `LIBRARIES` takes the experiment's `model:` and `data:` sections.
 """
 
 from __future__ import annotations
@@ -20,7 +19,8 @@ import torch
 from torch import nn
 
 from nni_compress.errors import ConfigError, suggest
-from nni_compress.experiment.data.loading import Preprocessing
+from nni_compress.experiment.data.audio import Listener
+from nni_compress.experiment.data.loading import Preprocessing, has_labels, is_plain_text
 from nni_compress.experiment.models.weights import stored_names
 from nni_compress.layers.pretrained import context_of, quietly
 from nni_compress.support.extras import require
@@ -60,7 +60,7 @@ def torchvision_arguments(spec: Section) -> tuple[Any, dict[str, Any]]:
     return weights, arguments
 
 
-def _torchvision(spec: Section, is_language_model: bool) -> Loaded:
+def _torchvision(spec: Section, data: Section) -> Loaded:
     models, name = _torchvision_models(), spec["torchvision"]
     weights, arguments = torchvision_arguments(spec)
     with _loading(name):
@@ -70,7 +70,7 @@ def _torchvision(spec: Section, is_language_model: bool) -> Loaded:
     return model, Preprocessing(weights.transforms(), classes=classes)
 
 
-def _timm(spec: Section, is_language_model: bool) -> Loaded:
+def _timm(spec: Section, data: Section) -> Loaded:
     timm, name = require("timm", extra="vision", purpose="a timm model"), spec["timm"]
     if ":" not in name and not timm.is_model(name):
         raise ConfigError(f"timm has no model {name!r}; {suggest(name, timm.list_models())}")
@@ -86,22 +86,31 @@ def _timm(spec: Section, is_language_model: bool) -> Loaded:
     return model, Preprocessing(transform, classes=classes)
 
 
-def _hf(spec: Section, is_language_model: bool) -> Loaded:
-    """Load a Hugging Face image classifier, text classifier or causal language model."""
+def _hf(spec: Section, data: Section) -> Loaded:
+    """Load a classifier or a language model; or without labels, the model as it was saved."""
+    is_language_model = is_plain_text(data)
     library, name = require("transformers", extra="transformers", purpose="an hf model"), spec["hf"]
     if Path(name).is_absolute() and not Path(name).is_dir():
         raise ConfigError(f"there is no folder {name!r}")
     library.logging.disable_progress_bar()
     access = {key: value for key, value in spec.get("args", {}).items() if key in _HUB_ARGUMENTS}
     with _loading(name):
-        sees_images = type(library.AutoConfig.from_pretrained(name, **access)) in (
-            library.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING
-        )
+        config = library.AutoConfig.from_pretrained(name, **access)
+        sees_images = type(config) in library.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING
         task = "ImageClassification" if sees_images else "SequenceClassification"
         kind = getattr(library, f"AutoModelFor{'CausalLM' if is_language_model else task}")
+        if not has_labels(data):
+            kind = getattr(library, (config.architectures or [""])[0], library.AutoModel)
         defaults = {"dtype": torch.float32} | (_offloading() if spec.get("offload") else {})
         options = defaults | spec.get("args", {}) | {"output_loading_info": True}
         model, loading = kind.from_pretrained(name, **options)
+        if not has_labels(data) and model.main_input_name in ("input_features", "input_values"):
+            writes = model.can_generate() or type(model).__name__.endswith("ForCTC")
+            reader = library.AutoProcessor if writes else library.AutoFeatureExtractor
+            front = reader.from_pretrained(name, **access)
+            listener = Listener(model, getattr(front, "feature_extractor", front))
+            return model, Preprocessing(processor=front, listener=listener)
+        sees_images |= model.main_input_name == "pixel_values"
         reader = library.AutoImageProcessor if sees_images else library.AutoTokenizer
         front = reader.from_pretrained(name, **access)
     if is_language_model:
@@ -183,7 +192,7 @@ def _loading(name: str) -> Iterator[None]:
         raise ConfigError(f"can't load {name!r}: {type(error).__name__}: {reason:.400}") from error
 
 
-LIBRARIES: dict[str, Callable[[Section, bool], Loaded]] = {
+LIBRARIES: dict[str, Callable[[Section, Section], Loaded]] = {
     "torchvision": _torchvision,
     "timm": _timm,
     "hf": _hf,

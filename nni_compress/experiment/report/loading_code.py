@@ -17,12 +17,14 @@ from nni_compress.experiment.models.pretrained import torchvision_arguments
 from nni_compress.experiment.reading import user_code
 from nni_compress.experiment.reading.secrets import without_secrets
 from nni_compress.experiment.reading.sections import Spec
+from nni_compress.formats.destination import ONNX_FILE
 
 
 def loading_code(job: Job, spec: Spec, formats: Mapping[str, Path]) -> dict[str, str]:
     """Return a script for each format, given its path.
 
-    It sets `model`, or for ONNX `session`. That for GGUF is a line for the shell.
+    It sets `model`, for ONNX `session`, or for ExecuTorch `method`. That for GGUF is a line for
+    the shell.
     """
     paths, scripts = {name: repr(str(path.resolve())) for name, path in formats.items()}, {}
     if "safetensors" in formats:
@@ -40,6 +42,16 @@ def loading_code(job: Job, spec: Spec, formats: Mapping[str, Path]) -> dict[str,
             "import onnxruntime",
             f"session = onnxruntime.InferenceSession({paths['onnx']})",
         ]
+    if "executorch" in formats:
+        scripts["executorch"] = [
+            "from executorch.runtime import Runtime",
+            f"program = Runtime.get().load_program({paths['executorch']})",
+            'method = program.load_method("forward")',
+        ]
+    if "pretrained_onnx" in formats:
+        file = str(formats["pretrained_onnx"].resolve() / ONNX_FILE)
+        session = f"session = onnxruntime.InferenceSession({file!r})"
+        scripts["pretrained_onnx"] = ["import onnxruntime", session]
     if "pretrained" in formats:
         scripts["pretrained"] = _from_pretrained(job, paths["pretrained"])
     return {name: "\n".join(dict.fromkeys(lines)) for name, lines in scripts.items()}
@@ -92,9 +104,8 @@ def _from_pretrained(job: Job, path: str) -> list[str]:
     lines.append(f"model = {build}({path})")
     if job.processor is not None:
         is_tokenizer = hasattr(job.processor, "tokenize")
-        variable, reader = (
-            ("tokenizer", "Tokenizer") if is_tokenizer else ("processor", "ImageProcessor")
-        )
+        other = "Processor" if hasattr(job.processor, "feature_extractor") else "ImageProcessor"
+        variable, reader = ("tokenizer", "Tokenizer") if is_tokenizer else ("processor", other)
         lines.append(f"{variable} = transformers.Auto{reader}.from_pretrained({path})")
     return lines
 

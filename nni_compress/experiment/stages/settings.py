@@ -82,9 +82,19 @@ def check_gguf_stages(stages: Sequence[Spec], formats: Sequence[str]) -> None:
                 "runtime: llama.cpp",
                 path=("stages", index),
             )
-        if is_for_text(stage) and (other := {"onnx", "pretrained"}.intersection(formats)):
+        if is_for_text(stage) and (other := set(formats) - {"gguf", "safetensors"}):
             raise ConfigError(
                 f"export: {min(other)} can't hold llama.cpp's formats; use gguf", path=("export",)
+            )
+
+
+def check_unlabelled_stages(stages: Sequence[Spec]) -> None:
+    for index, (kind, settings) in enumerate(next(iter(each.items())) for each in stages):
+        if kind == "train" or settings.keys() & {"train", "pretrain"}:
+            raise ConfigError(
+                f"stages.{index}: training needs labels, and the data has none; put images in a "
+                "subfolder for each class, or use recover, which distils",
+                path=("stages", index),
             )
 
 
@@ -182,6 +192,7 @@ def _quantize(given: Any, path: KeyPath, folder: Path) -> Spec:
     keys = {"bits": BITS, "group_size": GROUP_SIZE, "algorithm": values.TEXT}
     keys |= {"config_list": _ENTRIES, "calibration": values.integer(1)}
     keys |= {"format": FORMAT, "runtime": values.one_of(RUNTIMES), "own_text": values.integer(0)}
+    keys["symmetric"] = values.FLAG
     spec = section(given, keys | {"activations": values.one_of([*ACTIVATIONS, "float"])}, path)
     with inside(*path):
         RUNTIMES[spec.get("runtime", "torch")].find_formats(spec.get("bits", 8), spec.get("format"))

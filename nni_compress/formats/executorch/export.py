@@ -147,7 +147,7 @@ def spec_of(model: nn.Module, dummy_input: Any, forward: Forward | None = None) 
 
 
 class Program(NamedTuple):
-    """A file's contents, the number of operations that XNNPACK took, and the counts of the others."""
+    """A file's contents, how many operations XNNPACK took, and the counts of the others."""
 
     contents: bytes
     taken: int
@@ -186,7 +186,7 @@ def _operations(graph: Any) -> Iterator[str]:
 def run_programs(
     programs: Sequence[bytes], inputs: Tensors, seconds: float = 0
 ) -> tuple[list[list[Tensor]], list[float]]:
-    """Return each one's outputs, and with `seconds` its median time, on as many threads as torch."""
+    """Return each one's outputs, and with `seconds` its median time."""
     with TemporaryDirectory() as folder:
         given, result = Path(folder, "inputs"), Path(folder, "result")
         torch.save([tensor.clone() for tensor in inputs.values()], given)

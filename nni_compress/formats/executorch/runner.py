@@ -18,7 +18,7 @@ def main(given: str, result: str, threads: str, seconds: str, *files: str) -> No
     from executorch.extension.pybindings import portable_lib
     from executorch.runtime import Runtime
 
-    portable_lib._unsafe_reset_threadpool(int(threads))  # safe, as nothing is loaded yet
+    portable_lib._unsafe_reset_threadpool(int(threads))  # noqa: SLF001, nothing is loaded yet
     programs = [Runtime.get().load_program(Path(file)) for file in files]
     methods, inputs = [each.load_method("forward") for each in programs], torch.load(given)
     outputs = [[y.clone() for y in each.execute(inputs)] for each in methods]

@@ -8,7 +8,9 @@ length.
 from __future__ import annotations
 
 from collections.abc import Callable, Container
+from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -16,10 +18,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from nni_compress.execution.torch_private import without_onnx_log
+from nni_compress.execution.torch_private import guards_hold, without_onnx_log
 from nni_compress.formats.branches import watching_values
 from nni_compress.formats.onnx.integers import BLOCKS_OPSET
-from nni_compress.formats.spec import ExportSpec, Flat, Tensors
+from nni_compress.formats.spec import ExportSpec, Flat, Sizes, Tensors
 from nni_compress.formats.tracing import quiet
 
 _MAX_LIMIT = 1 << 13  # a higher limit on a size comes from the range of an index, not from a branch
@@ -33,11 +35,13 @@ class Draft:
         program: A `torch.onnx.ONNXProgram`.
         doubts: For each axis, the sizes just outside those at which the graph is known to hold.
         branches: The lines of code that read a value, of which the graph has only one outcome.
+        holds_at: Tells whether the exporter has proved that the code does the same at these sizes.
     """
 
     program: Any
     doubts: dict[str, list[int]] = field(default_factory=dict)
     branches: list[str] = field(default_factory=list)
+    holds_at: Callable[[Sizes], bool] = lambda _: False
 
 
 # Takes the spec, the inputs to export on, the names of the outputs, and the axes to leave free.
@@ -80,12 +84,18 @@ def _capture(spec: ExportSpec, inputs: Tensors, outputs: list[str], free: Contai
             value.shape = type(value.shape)([axes.get(str(size), size) for size in value.shape])
     for node in graph.all_nodes():
         node.metadata_props.clear()  # they hold stack traces, with the paths of the user's machine
-    draft = Draft(program)
+    draft = Draft(program, holds_at=partial(_holds_at, program.exported_program, spec))
     for symbol, limits in program.exported_program.range_constraints.items():
         beyond = [limits.lower - 1, limits.upper + 1]
         if str(symbol) in axes:
             draft.doubts[axes[str(symbol)]] = [int(n) for n in beyond if 0 < n <= _MAX_LIMIT]
     return draft
+
+
+def _holds_at(program: torch.export.ExportedProgram, spec: ExportSpec, sizes: Sizes) -> bool:
+    with suppress(Exception):  # the model's own code makes these inputs, and may refuse the sizes
+        return guards_hold(program, [each.shape for each in spec.inputs_at(sizes).values()])
+    return False
 
 
 def _trace(spec: ExportSpec, inputs: Tensors, outputs: list[str], free: Container[str]) -> Draft:

@@ -2,6 +2,7 @@
 
 A weight is its integers behind a `DequantizeLinear`, in blocks if it has groups. An activation that
 is rounded passes a `QuantizeLinear` and a `DequantizeLinear`. An embedding gathers its integers.
+Each traced operation takes the exporter long, so `tidying.py` adds the rounding of dynamic layers.
 """
 
 from __future__ import annotations
@@ -14,7 +15,7 @@ from functools import partial
 from typing import Any, cast
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional as F
 
 from nni_compress.execution.modes import is_tracing
@@ -29,13 +30,13 @@ from nni_compress.formats.rounded import (
 from nni_compress.formats.spec import ExportSpec
 from nni_compress.layers.calls import LayerCall
 from nni_compress.layers.layout import Axis
+from nni_compress.quantized.activations import MIDDLE
 from nni_compress.quantized.matrix import QuantizedMatrix
 from nni_compress.quantized.proxy import Run
 from nni_compress.quantized.weight import QuantizedWeight
 
 BLOCKS_OPSET = 21  # the first that has blocks and 4-bit integers
 _BLOCKS = 16, 128  # onnxruntime multiplies by blocks whose size is a power of two between these
-_UNIT = Range(1 / 127, 128)  # that of a token which has been divided by its peak
 
 
 class _Traced(torch.autograd.Function):
@@ -49,33 +50,40 @@ class _Traced(torch.autograd.Function):
 
 
 def _node(
-    name: str, inputs: list[Tensor], compute: Callable[[], Tensor], **attributes: Any
+    name: str,
+    inputs: list[Tensor],
+    compute: Callable[[], Tensor],
+    dtype: torch.dtype = torch.float32,
+    **attributes: Any,
 ) -> Tensor:
-    """Add an ONNX operation to the graph. `compute` does the same in torch."""
+    """Add an operation that keeps its first input's shape. The tracer needs its values too."""
     if is_tracing():
         return cast(Tensor, _Traced.apply(name, attributes, compute, *inputs))
-    like = compute()
-    return torch.onnx.ops.symbolic(name, inputs, attributes, dtype=like.dtype, shape=like.shape)
+    return torch.onnx.ops.symbolic(name, inputs, attributes, dtype=dtype, shape=inputs[0].shape)
 
 
 class _OnnxRounding(RoundingMode):
     """Bytes are unsigned, as x86 multiplies them, unless the model's ranges are symmetric."""
 
-    def _constants(self, range_: Range) -> list[Tensor]:
-        offset, dtype = (128, torch.int8) if self.is_symmetric else (0, torch.uint8)
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__(model)
+        self._constants = {each: self._as_tensors(each) for each in self.ranges}
+
+    def _as_tensors(self, range_: Range) -> list[Tensor]:
+        offset, dtype = (MIDDLE, torch.int8) if self.is_symmetric else (0, torch.uint8)
         return [torch.tensor(range_.scale), torch.tensor(range_.zero_point - offset, dtype=dtype)]
 
     def quantize(self, x: Tensor, range_: Range) -> Tensor:
-        scale, zero = self._constants(range_)
+        scale, zero = self._constants[range_]
         ends = torch.iinfo(zero.dtype)
 
         def compute() -> Tensor:
             return ((x / scale).round() + zero).clamp(ends.min, ends.max).to(zero.dtype)
 
-        return _node("QuantizeLinear", [x, scale, zero], compute)
+        return _node("QuantizeLinear", [x, scale, zero], compute, zero.dtype)
 
     def dequantize(self, integers: Tensor, range_: Range) -> Tensor:
-        scale, zero = self._constants(range_)
+        scale, zero = self._constants[range_]
         return _node(
             "DequantizeLinear", [integers, scale, zero], lambda: (integers.float() - zero) * scale
         )
@@ -109,8 +117,8 @@ class _OnnxMatrix(QuantizedMatrix):
         return self.ndim == 2 and self.mode.activations is not None and self.group_size is None
 
     def rounded_input(self, x: Tensor, dims: int) -> Tensor:
-        x, range_ = self.smoothed(x), self.ranges[0] or (self._is_integer_matmul and _UNIT)
-        return self.rounding.round(x, range_) if range_ else x
+        x, static = self.smoothed(x), self.ranges[0]
+        return x if static is None else self.rounding.round(x, static)
 
     def decoded(self) -> Tensor:
         if "columns" not in self.constants or is_tracing():
@@ -148,14 +156,7 @@ class _OnnxMatrix(QuantizedMatrix):
             y = self.reference(call, F.linear)(x.reshape(-1, self.inputs))
             y = y.view(*x.shape[:-1], len(self.codes))
         else:
-            multiply = self.reference(call, lambda x, weight, _: x @ weight)
-            if self._is_integer_matmul and self.ranges[0] is None:
-                # ONNX takes one range for all tokens, so each is first divided by its own peak.
-                taken = self.smoothed(x)
-                peak = taken.amax(-1, True).maximum(-taken.amin(-1, True)).clamp(min=1e-30)
-                y = multiply(x / peak) * peak
-            else:
-                y = multiply(x)
+            y = self.reference(call, lambda x, weight, _: x @ weight)(x)
             y = y if call.bias is None else y + call.bias
         return y if self.ranges[1] is None else self.rounding.round(y, self.ranges[1])
 
@@ -207,7 +208,7 @@ def _filters(
 
 @contextmanager
 def in_onnx_forms(spec: ExportSpec) -> Iterator[ExportSpec]:
-    """Yield a spec that can be traced inside the block, with quantised layers in their ONNX forms."""
+    """Yield a spec that can be traced inside the block, with its layers in their ONNX forms."""
     rounding = _OnnxRounding(spec.model)
     traced = replace(spec, function=rounding.around(spec.function)) if spec.is_rounded else spec
     with standing_in(spec.model, partial(_OnnxWeight, rounding)):

@@ -2,24 +2,30 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
 
+from nni_compress.quantized.activations import MIDDLE
+
 _Q, _DQ = "QuantizeLinear", "DequantizeLinear"
+_MIDDLE = np.array(MIDDLE, np.uint8)
 
 
-def tidy_integers(model: Any) -> None:
+def tidy_integers(model: Any, *, is_symmetric: bool) -> None:
     """Change an `onnx_ir.Model` in place."""
     import onnx_ir as ir
 
     ir.passes.common.RemoveUnusedNodesPass()(model)
-    rewrites = {
+    rewrites: dict[str, Callable[[_Editor, Any], None]] = {
         _DQ: _store_weight,
+        "MatMul": partial(_round_tokens, {}, np.array(0, "i1") if is_symmetric else _MIDDLE),
         "ReduceMean": _pool,
         "HardSwish": _hard_swish_on_bytes,
     }
-    for node in list(model.graph):
+    for node in list(model.graph.all_nodes()):
         if rewrite := rewrites.get(node.op_type):
             rewrite(_Editor(node), node)
     ir.passes.common.RemoveUnusedNodesPass()(model)
@@ -93,6 +99,24 @@ def _store_weight(edit: _Editor, node: Any) -> None:
         nibbles = values.astype(ir.DataType.INT4.numpy())
         codes.const_value = ir.Tensor(nibbles, dtype=ir.DataType.INT4, name=codes.name)
         codes.dtype = ir.DataType.INT4
+
+
+def _round_tokens(done: dict[Any, Any], zero_point: Any, edit: _Editor, node: Any) -> None:
+    """Give a dynamic layer bytes. ONNX has one range for all tokens, so each is scaled first.
+
+    Args:
+        done: The rounded form and the peaks of each input that another layer has read.
+    """
+    x, weight = node.inputs
+    source = made_by(weight, _DQ)
+    if source is None or source.attributes.get_int("axis") != 1 or made_by(x, _DQ):
+        return
+    if x not in done:
+        high, low = (edit.add(each, x, np.array([-1])) for each in ("ReduceMax", "ReduceMin"))
+        peak = edit.add("Max", high, edit.add("Neg", low), np.array(1e-30, np.float32))
+        unit = np.array(1 / 127, np.float32), zero_point
+        done[x] = edit.add(_DQ, edit.add(_Q, edit.add("Div", x, peak), *unit), *unit), peak
+    edit.replace("Mul", edit.add("MatMul", done[x][0], weight), done[x][1])
 
 
 def _pool(edit: _Editor, node: Any) -> None:

@@ -86,7 +86,7 @@ class _Writer:
                 f"{listing(empty)} can't be checked, being empty for dummy_input; for a detector, "
                 "pass an image that has detections, and otherwise leave it out with forward="
             )
-        self._runs: dict[tuple[int, ...], bool] = {}
+        self._cases: dict[tuple[int, ...], tuple[Tensors, Tensors] | None] = {}  # the small ones
 
     def write(self, exporter: Exporter, free: list[str]) -> Written:
         """Write the file and check it. It must be right at the example's sizes."""
@@ -111,7 +111,7 @@ class _Writer:
         for axis in draft.doubts.keys() & free:
             spec.trials[axis] = sorted({*spec.trials[axis], *draft.doubts[axis]})
         with Progress("checking in onnxruntime"):
-            faults = self._faults(session, free)
+            faults = self._faults(session, draft, free)
 
         inputs = {
             value.name: tuple(size if isinstance(size, int) else str(size) for size in value.shape)
@@ -138,7 +138,7 @@ class _Writer:
             raise ExportError(reason_of(error, "ONNX")) from None
         if spec.is_quantized:
             tidy_transformer(draft.program.model.graph)
-            tidy_integers(draft.program.model)
+            tidy_integers(draft.program.model, is_symmetric=spec.is_symmetric)
         draft.program.save(self._file, external_data=False)
         operations = {node.op_type for node in draft.program.model.graph.all_nodes()}
         try:
@@ -153,9 +153,9 @@ class _Writer:
 
     def _takes(self, changes: Sizes) -> bool:
         sizes = self._spec.sizes | changes
-        if (key := tuple(sizes.values())) not in self._runs:
-            self._runs[key] = self._case(sizes) is not None
-        return self._runs[key]
+        if (key := tuple(sizes.values())) not in self._cases:
+            self._cases[key] = self._case(sizes)
+        return self._cases[key] is not None
 
     def _case(self, sizes: Sizes) -> tuple[Tensors, Tensors] | None:
         """Return inputs of these sizes and torch's outputs, or None if the model refuses them."""
@@ -164,10 +164,16 @@ class _Writer:
             return inputs, self._spec.run(inputs)
         return None
 
-    def _faults(self, session: Session, free: list[str]) -> dict[str, str]:
+    def _faults(self, session: Session, draft: Draft, free: list[str]) -> dict[str, str]:
         faults: dict[str, str] = {}
         for axis, sizes in self._trials(free, faults):
-            if (case := self._case(sizes)) and (fault := session.fault(*case)):
+            # Two sizes show a mistranslation, and the others are only to find branches.
+            is_needed = sizes[axis] in (1, self._other_than(axis, self._spec.sizes[axis]))
+            if not is_needed and draft.holds_at(self._spec.sizes | sizes):
+                continue
+            key = tuple((self._spec.sizes | sizes).values())
+            case = self._cases[key] if key in self._cases else self._case(sizes)
+            if case and (fault := session.fault(*case)):
                 faults[axis] = f"at size {sizes[axis]} {fault}"
         return faults
 

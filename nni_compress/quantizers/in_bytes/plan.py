@@ -38,7 +38,7 @@ class Plan:
     points: list[nn.Module] = field(default_factory=list)
 
     def round_at_source(self, activation: Activation, on_bytes: set[Step], range_: Tensor) -> None:
-        """Round it for all its readers, unless only convolutions want it, which do it themselves."""
+        """Round it for all its readers, unless only convolutions want that: they do it anyway."""
         takers, maker = on_bytes.intersection(activation.steps), activation.maker
         if activation.module is None or all(s.target and s is not maker for s in takers):
             return
