@@ -2,8 +2,8 @@
 
 python benchmarks/operation_costs.py [onnxruntime | executorch]
 
-Each operation stands between two narrow convolutions, whose own time is subtracted. Times are for
-one element of its output, in units of a dense float convolution's multiply-add.
+Each operation stands between depthwise convolutions, whose own time is subtracted. Times are for
+one element of its output, in units of a pointwise float convolution's multiply-add.
 """
 
 import sys
@@ -72,7 +72,7 @@ def main(runtime):
                 calls[name, model is dense] = partial(run, x)
         times = interleaved(calls, 100, 3)
     own = {key: (each - times["nothing", key[1]]) for key, each in times.items()}
-    unit = (own["convolution of 864", True] - own["convolution of 96 multiply-adds", True]) / 768
+    unit = own["convolution of 96 multiply-adds", True] / WIDTH
     print(f"one multiply-add: {1e9 * unit / REPEATS / x.numel():.4f} ns")
     for name in list(OPERATIONS)[1:]:
         print(f"| {name} | {own[name, True] / unit:.0f} | {own[name, False] / unit:.0f} |")

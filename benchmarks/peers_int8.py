@@ -1,11 +1,18 @@
 """Other programs' own int8, each as its manual advises, and running their files."""
 
 import copy
+from pathlib import Path
 from types import SimpleNamespace
 
 import onnxruntime
 import torch
 from onnxruntime import quantization
+
+
+class Named(dict):
+    """Outputs by their names, as keys or as attributes."""
+
+    __getattr__ = dict.get
 
 
 class InOnnx:
@@ -21,7 +28,7 @@ class InOnnx:
         feed = {i.name: inputs.get(i.name, x).numpy() for i in self.session.get_inputs()}
         outputs = zip(self.session.get_outputs(), self.session.run(None, feed), strict=True)
         named = {each.name: torch.from_numpy(array) for each, array in outputs}
-        return next(iter(named.values())) if len(named) == 1 else named
+        return next(iter(named.values())) if len(named) == 1 else Named(named)
 
 
 class InExecuTorch:
@@ -36,12 +43,30 @@ class InExecuTorch:
         if InExecuTorch._runtime is None:
             portable_lib._unsafe_reset_threadpool(1)  # noqa: SLF001
             InExecuTorch._runtime = Runtime.get()
-        self.program = self._runtime.load_program(path)
+        self.program = self._runtime.load_program(Path(path))
         self.method = self.program.load_method("forward")
 
     def __call__(self, *args, **kwargs):
         inputs = [each.contiguous() for each in (*args, *kwargs.values())]
         return self.method.execute(inputs)[0].clone()
+
+
+class InOpenVino:
+    """An ONNX file in OpenVINO, on one thread and in float32 where it isn't integers."""
+
+    def __init__(self, path):
+        import openvino
+
+        core = openvino.Core()
+        options = {"INFERENCE_NUM_THREADS": 1, "INFERENCE_PRECISION_HINT": "f32"}
+        self.model = core.compile_model(core.read_model(Path(path).read_bytes()), "CPU", options)
+
+    def __call__(self, x=None, **inputs):
+        feed = {name: each.numpy() for name, each in inputs.items()} if inputs else x.numpy()
+        return torch.from_numpy(self.model(feed)[0])
+
+
+RUNNERS = {"onnxruntime": InOnnx, "executorch": InExecuTorch, "openvino": InOpenVino}
 
 
 def onnxruntime_int8(dense, target, batches=None):

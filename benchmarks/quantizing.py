@@ -13,32 +13,14 @@ import tempfile
 import warnings
 from functools import partial
 from pathlib import Path
-from types import SimpleNamespace
 
-import onnxruntime
 import torch
 from measure import describe_machine, interleaved, time_and_memory
-from onnxruntime import quantization
+from peers_int8 import InOnnx, onnxruntime_int8
 from tasks import TASKS, Accuracy
 from torch.ao.quantization import get_default_qconfig_mapping, quantize_dynamic, quantize_fx
 
 import nni_compress as nc
-
-
-class InOnnx:
-    """An ONNX file that is called as its model is."""
-
-    def __init__(self, path, threads=1):
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = threads
-        options.add_session_config_entry("session.force_spinning_stop", "1")
-        self.session = onnxruntime.InferenceSession(path, options)
-
-    def __call__(self, *args, **kwargs):
-        specs = self.session.get_inputs()
-        values = args or [kwargs[spec.name] for spec in specs]
-        feed = {spec.name: x.numpy() for spec, x in zip(specs, values, strict=True)}
-        return torch.from_numpy(self.session.run(None, feed)[0])
 
 
 def call(model, batch):
@@ -50,17 +32,6 @@ def one_sample(batch):
         ids = batch["input_ids"][batch["attention_mask"].bool()][None, :128]
         return {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
     return batch[:1] if batch.is_floating_point() else batch[:1, :128]
-
-
-def onnxruntime_int8(task, dense, target, is_static):
-    prepared = target.with_suffix(".prepared.onnx")
-    quantization.quant_pre_process(dense, prepared, skip_symbolic_shape=True)
-    if not is_static:
-        return quantization.quantize_dynamic(prepared, target)
-    feeds = iter({"input": batch.numpy()} for batch in task.calibration)
-    reader = SimpleNamespace(get_next=lambda: next(feeds, None))
-    options = {"per_channel": True, "activation_type": quantization.QuantType.QUInt8}
-    return quantization.quantize_static(prepared, target, reader, **options)
 
 
 @torch.no_grad()
@@ -95,7 +66,8 @@ def run(name, task, folder, scores):
         if name in ("resnet18", "distilbert"):
             nc.export_onnx(ours, example, files.setdefault("ours in ONNX", folder / "ours.onnx"))
         nc.export_onnx(task.model, example, dense := folder / "dense.onnx")
-        timed("onnxruntime", lambda: onnxruntime_int8(task, dense, files["onnxruntime"], is_static))
+        images = task.calibration if is_static else None
+        timed("onnxruntime", lambda: onnxruntime_int8(dense, files["onnxruntime"], images))
     for label in ("dense", "ours"):
         nc.save(models[label], folder / label)
     sizes = {"dense": folder / "dense", "ours": folder / "ours", **files}

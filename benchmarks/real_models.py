@@ -27,17 +27,26 @@ from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
 
-import onnxruntime
 import torch
 import transformers
 import zoo
 from measure import describe_machine, time_and_memory
+from peers_int8 import InExecuTorch, InOnnx
+from torch.nn import functional as F
 
 import nni_compress as nc
 
-JOBS = ("int8", "int4", "prune", "save", "onnx", "pretrained")
+JOBS = ("int8", "int4", "prune", "save", "onnx", "executorch", "pretrained")
 AMOUNTS = ("little", "usual")
 THOROUGH_WHEN_QUICK = ("ms-marco-reranker", "pythia-70m", "mobilenetv3-small", "deit-tiny")
+NO_ENCODERS = (
+    "whisper-tiny",
+    "t5-small",
+    "flan-t5-small",
+    "distilgpt2",
+    "pythia-70m",
+    "granite-moe",
+)
 MILD_BUDGET = {"macs": 0.9}
 MOST_RATIO, MOST_ERROR_AT_8_BITS, MOST_WORD_ERRORS = 1.1, 0.1, 2
 MOST_MEMORY = (2e9, 6)  # with little data: so many bytes, and so many times the model's
@@ -65,6 +74,8 @@ class Trial:
         for bits in (bits for bits in (8, 4) if f"int{bits}" in jobs):
             small = self.attempt(amount, f"int{bits}", partial(self.quantize, batches, bits))
             for job in (job for job in jobs if job in JOBS[3:] and bits == 8 and small):
+                if job == "executorch" and self.name in NO_ENCODERS:
+                    continue
                 with tempfile.TemporaryDirectory() as folder:
                     export = partial(getattr(self, job), small, batches[0], Path(folder))
                     self.attempt(amount, job, export)
@@ -75,9 +86,10 @@ class Trial:
         """Print a job's row. It returns its model, the plain method's error, and its costs."""
         gc.collect()
         ctypes.CDLL(None).malloc_trim(0)  # or it would reuse memory that an earlier job freed
+        self.note = None
         try:
             model, plain, (seconds, memory) = function()
-            error, notes = self.error(model), []
+            error, notes = self.error(model), [self.note] * bool(self.note)
         except Exception as failure:
             if not isinstance(failure, nc.ConfigError):
                 self.misses.append(f"{self.name}, {amount}, {job}: it fails")
@@ -125,25 +137,36 @@ class Trial:
         _, *costs = time_and_memory(partial(nc.export_onnx, small, example, folder / "model.onnx"))
         return InOnnx(folder / "model.onnx"), None, costs
 
+    def executorch(self, small, example, folder):
+        """Its sizes are fixed, so each sample is run alone, and a text is padded to the longest."""
+        is_text = isinstance(example, dict) and "input_ids" in example
+        length = max(batch["input_ids"].shape[1] for batch in self.scored) if is_text else 0
+
+        def inputs(batch, index):
+            if not isinstance(batch, dict):
+                return {"x": batch[index, None]}
+            room = length - batch["input_ids"].shape[1] if is_text else 0
+            return {name: F.pad(each[index, None], (0, room)) for name, each in batch.items()}
+
+        def forward(model, given):
+            return model(given["x"]) if "x" in given else model(**given)[self.case.output]
+
+        file, first = folder / "model.pte", inputs(self.scored[0], 0)
+        call = partial(nc.export_executorch, small, first, file, forward=forward)
+        report, *costs = time_and_memory(call)
+        self.note, method = f"XNNPACK has {report.delegated:.0%}", InExecuTorch(file)
+
+        def model(x=None, **batch):
+            count = len(x if x is not None else next(iter(batch.values())))
+            y = torch.cat([method(**inputs(batch or x, index)) for index in range(count)])
+            return y[:, : batch["input_ids"].shape[1]] if is_text and y.ndim == 3 else y
+
+        return model, None, costs
+
     def pretrained(self, small, example, folder):
         call = partial(nc.export_pretrained, small, folder, dummy_input=example)
         _, *costs = time_and_memory(call)
         return type(small).from_pretrained(folder), None, costs
-
-
-class InOnnx:
-    """An ONNX file that is called as its model is."""
-
-    def __init__(self, path):
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = 1
-        self.session = onnxruntime.InferenceSession(path, options)
-
-    def __call__(self, x=None, **inputs):
-        feed = {i.name: inputs.get(i.name, x).numpy() for i in self.session.get_inputs()}
-        outputs = zip(self.session.get_outputs(), self.session.run(None, feed), strict=True)
-        named = {each.name: torch.from_numpy(array) for each, array in outputs}
-        return named.get("output", named)
 
 
 @torch.no_grad()

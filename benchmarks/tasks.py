@@ -9,6 +9,7 @@ import math
 import random
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import timm
 import torch
@@ -155,11 +156,14 @@ def photos(data, tuning, mean, std, draw=None):
     return batched(own), batched(scored)
 
 
-def resnet18(data, tuning, draw=None):
-    model = timm.create_model("resnet18.a1_in1k", pretrained=True).eval()
+def from_timm(name, data, tuning, draw=None):
+    model = timm.create_model(name, pretrained=True).eval()
     settings = model.pretrained_cfg
     calibration, scored = photos(data, tuning, settings["mean"], settings["std"], draw)
     return Task(model, *calibration, {"op_names": ["layer*.conv1"]}, Accuracy(*scored))
+
+
+resnet18 = partial(from_timm, "resnet18.a1_in1k")
 
 
 def vit(data, tuning, batches=12, draw=None):

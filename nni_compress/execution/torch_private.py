@@ -135,7 +135,7 @@ def guards_hold(program: Any, shapes: Sequence[Sequence[int]]) -> bool:
     nodes = {node.name: node for node in program.graph.nodes}
     traced = (nodes[name].meta["val"].shape for name in program.graph_signature.user_inputs)
     pairs = [pair for two in zip(traced, shapes, strict=True) for pair in zip(*two, strict=True)]
-    free = [(old.node, new) for old, new in pairs if isinstance(old, torch.SymInt)]
+    free: list[Any] = [(old.node, new) for old, new in pairs if isinstance(old, torch.SymInt)]
     if not free or any(isinstance(old, int) and old != new for old, new in pairs):
         return False
     values, known = {old._expr: new for old, new in free}, free[0][0].shape_env

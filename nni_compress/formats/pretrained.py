@@ -180,7 +180,7 @@ def _export_for_onnx(
         if tokenizer is not None:
             tokenizer.save_pretrained(str(temporary))
         destination.publish(temporary)
-    params = sum(each.numel() for each in (*model.parameters(), *places_of_weights(model)))
+    params = sum(each.numel() for each in with_floats(model, placeholder).parameters())
     return PretrainedReport(folder, params, 0, True, notes)
 
 

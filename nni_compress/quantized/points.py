@@ -30,7 +30,7 @@ def round_output(module: nn.Module, args: tuple[Any, ...], output: Tensor) -> Te
 def rounded_at(module: nn.Module, side: str, x: Tensor) -> Tensor:
     """It is a torch function, so that an export can put its own operations in its place."""
     if has_torch_function_unary(x):
-        return handle_torch_function(rounded_at, (x,), module, side, x)  # type: ignore[no-any-return]
+        return handle_torch_function(rounded_at, (x,), module, side, x)
     return rounded(x, range_at(module, side)).to(x.dtype)
 
 

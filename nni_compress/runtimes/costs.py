@@ -27,11 +27,13 @@ class Costs:
         steps: For each kind of operation that it has on bytes, the cost in float and in bytes.
         conversion: Of turning one element into a byte or back, with any change of layout.
         call: What any one conversion costs besides.
+        float_weight: A price for each weight of a float layer, where that makes the file larger.
     """
 
     steps: Mapping[str, tuple[Cost, Cost]]
     conversion: float
     call: float
+    float_weight: float = 0
 
 
 # With AVX2 and no VNNI, where bytes gain least. A float convolution takes in the sum after it.
@@ -65,4 +67,5 @@ XNNPACK = Costs(
     },
     conversion=6,
     call=20_000,
+    float_weight=30,
 )

@@ -137,8 +137,8 @@ def _hard_swish_on_bytes(edit: _Editor, node: Any) -> None:
     steps, ends = round(3 / float(scale)), np.iinfo(zero_point.dtype)
     if abs(steps * scale - 3) > 1e-4 or int(zero_point) - steps < ends.min:
         return
-    low, high = (min(int(zero_point) + each, ends.max) for each in (-steps, steps))
-    low, high = (np.array(each, zero_point.dtype) for each in (low, high))
+    limits = (min(int(zero_point) + each, ends.max) for each in (-steps, steps))
+    low, high = (np.array(each, zero_point.dtype) for each in limits)
     clipped = edit.add("Clip", integers, low, high)
     gate = edit.add(_DQ, clipped, np.array(1 / (2 * steps), np.float32), low)
     edit.replace("Mul", node.inputs[0], gate)

@@ -161,9 +161,10 @@ def integer_launch(
 
     packed = derived([codes], (INSTRUCTIONS, inputs, kernel, is_joined, groups), pack)
     sizes = FUSED.index(activation), is_rounded, images, height, width, channels, outputs, groups
-    sizes += geometry
     shares, tensors = y.numel() * inputs // _WORK_FOR_A_THREAD, [*packed, *floats, *ranges]
-    return Launch(KERNEL.convolve, INSTRUCTIONS, shares, (y.shape, y.dtype), tensors, sizes)
+    return Launch(
+        KERNEL.convolve, INSTRUCTIONS, shares, (y.shape, y.dtype), tensors, (*sizes, *geometry)
+    )
 
 
 def has_sparse_kernel(window: Sequence[int], input_range: Tensor | None) -> bool:

@@ -37,7 +37,7 @@ def to_panels(runs: Tensor, lanes: int, panel: int) -> Tensor:
 def to_lanes(filters: Tensor, lanes: int) -> Tensor:
     """Return what depthwise.h describes, for int8 of `[channels, taps]`."""
     padded = F.pad(filters.int(), (0, 0, 0, -len(filters) % lanes))
-    return padded.unflatten(0, (-1, lanes)).mT.contiguous()
+    return padded.reshape(-1, lanes, filters.shape[1]).mT.contiguous()
 
 
 def as_words(codes: Tensor, inputs: int) -> Tensor:

@@ -72,6 +72,8 @@ def place(
     return cut(high)
 
 
-def _times(step: Step, costs: Costs) -> list[float]:
+def _times(step: Step, costs: Costs) -> tuple[float, float]:
     size = max(each.size for each in (step.outputs if step.target else step.activations))
-    return [cost.of(size, step.macs) for cost in costs.steps[step.kind]]
+    in_float, on_bytes = (cost.of(size, step.macs) for cost in costs.steps[step.kind])
+    weights = step.target.layer.shape.numel() if step.target else 0
+    return in_float + costs.float_weight * weights, on_bytes

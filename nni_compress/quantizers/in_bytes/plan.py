@@ -26,7 +26,7 @@ from nni_compress.runtimes.costs import Costs
 from nni_compress.surgery.edits import Surgery
 from nni_compress.surgery.probes import Probe
 
-MOST_ERROR = 0.1  # the relative error of the outputs that rounding these activations may cause
+MOST_ERROR = 0.12  # the relative error of the outputs that rounding these activations may cause
 _SAMPLES = 128  # of which half give the ranges, and half judge them
 
 
