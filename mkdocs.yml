@@ -25,6 +25,7 @@ nav:
       - quantizing.md
       - language-models.md
       - gguf.md
+      - phones.md
       - quickstart.md
       - shrinking.md
       - deploying.md
