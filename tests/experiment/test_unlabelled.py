@@ -127,3 +127,8 @@ def test_a_speech_model_takes_a_folder_of_sound(cli, tmp_path):
         soundfile.write(folder / f"{index}.wav", tone(22050, 0.3 + index / 50, 200 + index), 22050)
     assert run(cli, tmp_path, data={"train": "clips"})[0] == 0
     assert_close_to_dense(tmp_path)
+
+
+def test_a_table_of_one_column_keeps_its_quoted_lines(tmp_path):
+    (file := tmp_path / "t.csv").write_text('text\n"Two\nlines, quoted"\nA\ttab\n')
+    assert read_texts(file, {}) == [("Two\nlines, quoted",), ("A\ttab",)]

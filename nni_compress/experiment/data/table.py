@@ -84,6 +84,8 @@ class Table:
                 f"or set data.columns: {keys}"
             )
         start, self._end, self.delimiter, self.names = found
+        if len(self.names) == 1 and path.suffix.lower() != ".tsv":  # the header shows no delimiter
+            self.delimiter = ","
         self.header, self.place = list(map(plain, self.names)), f"{path}, line {start + 1}"
 
     def column(self, names: Sequence[str]) -> int:
