@@ -19,7 +19,7 @@ from nni_compress.execution.watching import Intercepting
 
 _READS_VALUE = {"__bool__", "__int__", "__index__", "__float__", "item", "tolist", "numpy"}
 _READS_SHAPE = re.compile(r"^(size|numel|__len__|_shape_as_tensor|new_.*|.*_like)$")
-_OURS = tuple(f"{each}/" for each in (Path(torch.__file__).parent, Path(__file__).parents[2]))
+_OURS = tuple(f"{each}/" for each in (Path(torch.__file__).parent, Path(__file__).parents[1]))
 
 
 def users_frame(frames: traceback.StackSummary) -> traceback.FrameSummary | None:

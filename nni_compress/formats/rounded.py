@@ -9,7 +9,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from dataclasses import replace
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -18,6 +19,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from nni_compress.execution.batches import map_tensors, tensors_in
 from nni_compress.execution.torch_private import version_of
+from nni_compress.formats.spec import ExportSpec
 from nni_compress.layers.layout import StackedAxis
 from nni_compress.quantized import operations, points
 from nni_compress.quantized.activations import LARGEST_BYTE
@@ -25,6 +27,7 @@ from nni_compress.quantized.proxy import WeightProxy
 from nni_compress.quantized.swapping import places_of_weights
 from nni_compress.quantized.weight import QuantizedWeight
 
+_Mode = TypeVar("_Mode", bound="RoundingMode")
 _LARGEST_BIAS = 1 << 30  # in units of the input's scale times the weight's
 
 
@@ -180,18 +183,21 @@ class StandIn(WeightProxy, nn.Module):
 
 
 @contextmanager
-def standing_in(
-    model: nn.Module, make: Callable[[QuantizedWeight, Tensor | None], nn.Module]
-) -> Iterator[None]:
-    """Inside the block, each quantised weight is what `make` returns for it and its bias."""
-    found = places_of_weights(model)
+def in_forms(
+    spec: ExportSpec,
+    rounding: _Mode,
+    make: Callable[[_Mode, QuantizedWeight, Tensor | None], StandIn],
+) -> Iterator[ExportSpec]:
+    """Yield a spec to trace inside the block, where `make` replaces each weight, given its bias."""
+    traced = replace(spec, function=rounding.around(spec.function)) if spec.is_rounded else spec
+    found = places_of_weights(spec.model)
     try:
         for weight, places in found.items():
             bias = getattr(places[0].module, "bias", None) if len(places) == 1 else None
-            stand_in = make(weight, bias.detach() if isinstance(bias, Tensor) else None)
+            stand_in = make(rounding, weight, bias.detach() if isinstance(bias, Tensor) else None)
             for place in places:
                 setattr(place.module, place.attribute, stand_in)
-        yield
+        yield traced
     finally:
         for weight, places in found.items():
             for place in places:

@@ -145,7 +145,7 @@ def test_a_table_of_images_and_what_cannot_be_read(photos, tmp_path):
     with pytest.raises(ConfigError, match="can't read the image .*3.JPG"):
         job_of(tmp_path, "lenet300", "{train: photos}")
     with pytest.raises(ConfigError, match="subfolder for each class"):
-        job_of(tmp_path, "lenet300", "{train: photos/tench}")
+        job_of(tmp_path, "lenet300", "{train: photos/tench, labels: true}")
 
 
 @pytest.mark.parametrize(

@@ -19,7 +19,7 @@ WORDS = ["<p>", "<s>", "</s>", "<u>", "a", "b", "c"]
 
 def from_torchvision(folder, **section):
     spec = check_spec({"model": section, "data": "digits", "stages": []}, folder)["model"]
-    model, _ = LIBRARIES["torchvision"](spec, False)
+    model, _ = LIBRARIES["torchvision"](spec, {})
     if "checkpoint" in spec:
         load_weights(model, spec["checkpoint"])
     return model.eval()
@@ -82,7 +82,7 @@ def test_a_text_gives_the_same_in_a_batch_as_alone(kind, pad_id, tokens, tmp_pat
     original = transformers.AutoModelForSequenceClassification.from_config(config).eval()
     original.save_pretrained(tmp_path)
     tokenizer(**tokens).save_pretrained(tmp_path)
-    model, front = LIBRARIES["hf"]({"hf": str(tmp_path)}, False)
+    model, front = LIBRARIES["hf"]({"hf": str(tmp_path)}, {})
     rows = [Row("a b", "0", ""), Row("c a b c a b", "1", "")]
     batch = Texts(rows, torch.tensor([0, 1]), front.tokenizer, 32)(torch.arange(2))
     expected = original(torch.tensor([[1, 4, 5]])).logits[0]

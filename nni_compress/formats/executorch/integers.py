@@ -6,10 +6,7 @@ each by itself. Any other layer it takes only with its weights as floats.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import replace
-from functools import partial
+from contextlib import AbstractContextManager
 
 import torch
 from torch import Tensor, nn
@@ -21,7 +18,7 @@ from nni_compress.formats.rounded import (
     StandIn,
     exported_ranges,
     fitted_to_bias,
-    standing_in,
+    in_forms,
 )
 from nni_compress.formats.spec import ExportSpec
 from nni_compress.layers.adapter import kind_of
@@ -136,10 +133,5 @@ def _rounded_tokens(x: Tensor) -> Tensor:
     return y
 
 
-@contextmanager
-def in_xnnpack_forms(spec: ExportSpec) -> Iterator[ExportSpec]:
-    """Yield a spec that can be traced inside the block."""
-    rounding = _Rounding(spec.model)
-    traced = replace(spec, function=rounding.around(spec.function)) if spec.is_rounded else spec
-    with standing_in(spec.model, partial(_Weight, rounding)):
-        yield traced
+def in_xnnpack_forms(spec: ExportSpec) -> AbstractContextManager[ExportSpec]:
+    return in_forms(spec, _Rounding(spec.model), _Weight)

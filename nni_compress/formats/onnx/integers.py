@@ -8,10 +8,9 @@ Each traced operation takes the exporter long, so `tidying.py` adds the rounding
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import replace
-from functools import partial
 from typing import Any, cast
 
 import torch
@@ -25,7 +24,7 @@ from nni_compress.formats.rounded import (
     StandIn,
     exported_ranges,
     fitted_to_bias,
-    standing_in,
+    in_forms,
 )
 from nni_compress.formats.spec import ExportSpec
 from nni_compress.layers.calls import LayerCall
@@ -206,10 +205,5 @@ def _filters(
     return tensors
 
 
-@contextmanager
-def in_onnx_forms(spec: ExportSpec) -> Iterator[ExportSpec]:
-    """Yield a spec that can be traced inside the block, with its layers in their ONNX forms."""
-    rounding = _OnnxRounding(spec.model)
-    traced = replace(spec, function=rounding.around(spec.function)) if spec.is_rounded else spec
-    with standing_in(spec.model, partial(_OnnxWeight, rounding)):
-        yield traced
+def in_onnx_forms(spec: ExportSpec) -> AbstractContextManager[ExportSpec]:
+    return in_forms(spec, _OnnxRounding(spec.model), _OnnxWeight)
