@@ -116,3 +116,11 @@ def test_in_torch_a_depthwise_layer_takes_the_bytes_of_its_activation(activation
     through_floats = small(x.clone().requires_grad_()).detach()
     assert error(small(x), through_floats) < 0.01
     assert error(small(x), model(x)) < 0.1
+
+
+def test_a_relu_that_never_fired_gets_a_usable_range(monkeypatch):
+    model, batches = mobile.network(nn.ReLU, is_gated=True)
+    model[2][6].weights[0].bias.fill_(-99)
+    result = mobile.on_bytes(monkeypatch, "executorch", model, batches, activations="static")
+    weight = result.model[2][6].weights[0].weight
+    assert (weight.scales * weight.input_range[0] / weight.output_range[0]).max() < 256

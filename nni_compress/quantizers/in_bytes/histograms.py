@@ -29,6 +29,7 @@ _ENDS = 2 ** torch.arange(1, -4, -1 / 8)  # that are tried, as multiples of the 
 # Clipping is judged as if values were so much larger, since new samples bring new extremes, and
 # since its errors all have one sign and so add up.
 _MARGIN = 1.25
+_DEAD = 64  # the highest value is taken to be at least the lowest one's size over this
 _NEGLIGIBLE = 5e-6  # so much more noise is worth a wider range
 
 
@@ -75,7 +76,9 @@ class Histogram:
 
     def best(self, limits: Limits, spread: float, *, is_symmetric: bool) -> Rounding:
         """Return the widest range of those with the least noise."""
-        lows, highs = _ends(self._low, limits[0]), _ends(self._high, limits[1])
+        # A ReLU that never fired may yet, and XNNPACK refuses a step far below its layer's own.
+        high = max(self._high, -self._low / _DEAD) or 1
+        lows, highs = _ends(self._low, limits[0]), _ends(high, limits[1])
         lows, highs = torch.cartesian_prod(lows, highs).T[..., None]
         if is_symmetric:
             lows, highs = lows.minimum(-highs), highs.maximum(-lows)
