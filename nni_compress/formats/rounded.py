@@ -8,7 +8,7 @@ while it is traced, we remember which tensors are bytes already, and leave out w
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any, NamedTuple, TypeVar
 
@@ -20,6 +20,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from nni_compress.execution.batches import map_tensors, tensors_in
 from nni_compress.execution.torch_private import version_of
 from nni_compress.formats.spec import ExportSpec
+from nni_compress.layers.experts import ExpertsAdapter
 from nni_compress.layers.layout import StackedAxis
 from nni_compress.quantized import operations, points
 from nni_compress.quantized.activations import LARGEST_BYTE
@@ -190,15 +191,15 @@ def in_forms(
 ) -> Iterator[ExportSpec]:
     """Yield a spec to trace inside the block, where `make` replaces each weight, given its bias."""
     traced = replace(spec, function=rounding.around(spec.function)) if spec.is_rounded else spec
-    found = places_of_weights(spec.model)
-    try:
-        for weight, places in found.items():
+    with ExitStack() as stack:
+        for experts in map(ExpertsAdapter, spec.model.modules()):
+            if experts.has_stacks():
+                vars(experts.module)["forward"] = experts.traceable_forward
+                stack.callback(vars(experts.module).pop, "forward")
+        for weight, places in places_of_weights(spec.model).items():
             bias = getattr(places[0].module, "bias", None) if len(places) == 1 else None
             stand_in = make(rounding, weight, bias.detach() if isinstance(bias, Tensor) else None)
             for place in places:
                 setattr(place.module, place.attribute, stand_in)
+                stack.callback(setattr, place.module, place.attribute, weight)
         yield traced
-    finally:
-        for weight, places in found.items():
-            for place in places:
-                setattr(place.module, place.attribute, weight)

@@ -8,6 +8,8 @@ one group for each expert.
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -33,10 +35,15 @@ class ExpertsAdapter(LayerAdapter):
     @property
     def up(self) -> str:
         """The name of the tensor that makes the experts' neurons."""
-        return "gate_up_proj" if "gate_up_proj" in parameter_slots(self.module) else "up_proj"
+        return "gate_up_proj" if hasattr(self.module, "gate_up_proj") else "up_proj"
+
+    def has_stacks(self) -> bool:
+        """Tell whether the module holds experts, as floats or quantised."""
+        # transformers gives the first attribute to all its experts.
+        return hasattr(self.module, "is_transposed") and hasattr(self.module, DOWN)
 
     def fits(self) -> bool:
-        if not hasattr(self.module, "is_transposed"):  # transformers gives that to all its experts
+        if not self.has_stacks():
             return False
         tensors = [parameter_slots(self.module).get(name) for name in (self.up, DOWN)]
         return all(tensor is not None and tensor.ndim == 3 for tensor in tensors)
@@ -68,6 +75,28 @@ class ExpertsAdapter(LayerAdapter):
     def output_of(self, attribute: str, call: ModuleCall) -> Tensor:
         return _side_by_side(self._outputs(attribute, self._inputs(attribute, call)))
 
+    def traceable_forward(self, *args: Any, **kwargs: Any) -> Tensor:
+        """Compute what the module does, but visit every expert, so that no branch needs values."""
+        tokens, chosen, weights = _arguments(ModuleCall(args, kwargs, None))
+        total = torch.zeros_like(tokens)
+        for index in range(len(self.module.down_proj)):
+            is_chosen = chosen == index
+            rows = is_chosen.any(1).nonzero()[:, 0]
+            neurons = self._activate(self._product(self.up, index, tokens.index_select(0, rows)))
+            shares = (weights * is_chosen).sum(1, keepdim=True).index_select(0, rows)
+            total = total.index_add(0, rows, self._product(DOWN, index, neurons) * shares)
+        return total.view_as((*args, *kwargs.values())[0])
+
+    def _product(self, attribute: str, index: int, x: Tensor) -> Tensor:
+        weight, bias = getattr(self.module, attribute)[index], self.bias(attribute)
+        y = x @ weight if self.module.is_transposed else F.linear(x, weight)
+        return y if bias is None else y + bias[index]
+
+    def _activate(self, outputs: Tensor) -> Tensor:
+        """A class overrides `_apply_gate` to say how it combines the two halves."""
+        name = "act_fn" if self.up == "up_proj" else "_apply_gate"
+        return getattr(self.module, name)(outputs)  # type: ignore[no-any-return]
+
     def _matrices(self, attribute: str) -> Tensor:
         """Return one of the two tensors as `[experts, outputs, inputs]`."""
         tensor: Tensor = getattr(self.module, attribute)
@@ -85,9 +114,7 @@ class ExpertsAdapter(LayerAdapter):
         inputs = [tokens[rows] for rows, _ in places]
         if attribute != DOWN:
             return inputs
-        # A class overrides `_apply_gate` to say how it combines the two halves.
-        activate = getattr(self.module, "act_fn" if self.up == "up_proj" else "_apply_gate")
-        neurons = map(activate, self._outputs(self.up, inputs))
+        neurons = map(self._activate, self._outputs(self.up, inputs))
         return [x * weights[place][:, None].to(x) for x, place in zip(neurons, places, strict=True)]
 
     def _outputs(self, attribute: str, inputs: list[Tensor]) -> list[Tensor]:

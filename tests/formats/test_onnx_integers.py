@@ -161,3 +161,12 @@ def test_symmetric_ranges_give_signed_bytes_without_zero_points(monkeypatch, tmp
     assert len(points) > 10
     assert {(str(each.dtype), int(each)) for each in points} == {("int8", 0)}
     assert onnx_ir.DataType.INT32 not in {each.dtype for each in graph.initializers.values()}
+
+
+def test_a_mixture_of_experts_routes_in_the_file_too(tmp_path):
+    sizes = {"num_hidden_layers": 1, "num_local_experts": 3, "initializer_range": 0.2}
+    model = zoo.from_transformers("GraniteMoeForCausalLM", zoo.SMALL | sizes).eval()
+    small = nc.quantize(model, x := torch.randint(50, (2, 9))).model
+    counts, y = operations_and_output(small, x, token := torch.tensor([[7]]), tmp_path)
+    assert counts["MatMulIntegerToFloat"] >= 2 * 3
+    assert error(y, small(token).logits) < 0.05
