@@ -36,10 +36,11 @@ class Costs:
     float_weight: float = 0
 
 
-# With AVX2 and no VNNI, where bytes gain least. A float convolution takes in the sum after it.
+# A product on bytes takes 0.5 with AVX2 alone, and 0.28 with VNNI, which most servers have. The
+# rest is with AVX2. A float convolution takes in the sum after it.
 ONNXRUNTIME = Costs(
     {
-        "convolution": (Cost(4, 1), Cost(7, 0.5)),
+        "convolution": (Cost(4, 1), Cost(7, 0.33)),
         "depthwise": (Cost(0, 2.7), Cost(10, 2)),
         "add": (Cost(0), Cost(9)),
         "mul": (Cost(9), Cost(14)),

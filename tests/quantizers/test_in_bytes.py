@@ -84,6 +84,13 @@ def test_channels_are_equalised_across_a_relu(monkeypatch):
     assert result.report.fidelity.error < 0.15
 
 
+def test_a_channel_that_never_fires_does_not_stop_the_equalising(monkeypatch):
+    model, batches = with_one_loud_channel(nn.ReLU)
+    model[2][1].bias.data[-1] = -1e4
+    result = mobile.on_bytes(monkeypatch, "onnxruntime", model, batches, activations="static")
+    assert result.report.fidelity.error < 0.15
+
+
 def test_the_cut_is_the_cheapest_of_all_choices():
     layers = [nn.Conv2d(width, 2 * width, 3, padding=1) for width in (2, 4, 8, 16, 32, 64)]
     model, x = nn.Sequential(*layers), torch.randn(1, 2, 24, 24)

@@ -53,8 +53,8 @@ def equalise(model: nn.Module, graph: Graph, data: Calibration, probe: Probe) ->
         for batch in data.batches if streams else ():
             data.run(model, batch)
     original, before = structural_copy(model), {each: each.data for each in model.parameters()}
-    for index, peak in peaks.items():
-        _rescale(streams[index], (peak.max() / peak).nan_to_num(1).clamp(max=_MOST_RATIO))
+    for index, peak in peaks.items():  # a channel that never passed its ReLU has a peak of -0.0
+        _rescale(streams[index], (peak.max() / peak.abs()).nan_to_num(1).clamp(max=_MOST_RATIO))
     if peaks and not check.agrees(model, original, probe):
         for parameter, values in before.items():
             parameter.data = values
