@@ -1,7 +1,7 @@
 """Checking that a saved model fits the freshly built model that it is to be loaded into.
 
-A file supplies only numbers, for tensors and integer attributes that the model already has, and
-none of them can be larger than it is in the model. So a crafted file can neither run code nor
+A file supplies only numbers, for tensors, sizes and epsilons that the model already has, and
+no size can be larger than it is in the model. So a crafted file can neither run code nor
 exhaust memory.
 """
 
@@ -17,6 +17,7 @@ from nni_compress.execution.tensors import index_tensors
 from nni_compress.execution.torch_private import parameter_slots
 from nni_compress.formats.manifest import Manifest, dense_shapes, edits_of
 from nni_compress.layers.adapter import type_names, weights_of
+from nni_compress.layers.norms import EPSILONS
 from nni_compress.layers.pretrained import config_of, is_size_key
 
 _Modules = Mapping[str, nn.Module]
@@ -90,8 +91,10 @@ def _check_attributes(modules: _Modules, manifest: Manifest) -> None:
         own = vars(modules[path]).get(attribute) if path in modules else None
         own = list(own) if type(own) is tuple else own
         is_size = type(own) is type(dense) and own in (dense, value)
-        if not is_size or not _is_within(value, own, minimum=1):
-            found = own if isinstance(own, int | list) else "missing"
+        if type(value) is float:
+            is_size = attribute in EPSILONS and type(own) is float and 0 < value < 1
+        if not is_size or not (type(value) is float or _is_within(value, own, minimum=1)):
+            found = own if isinstance(own, int | float | list) else "missing"
             raise MisfitError(f"its {name!r} was {dense}, and the model's is {found}")
 
 

@@ -19,6 +19,7 @@ from nni_compress.formats.model_file import ModelFile, read_model_file
 from nni_compress.kernels.sparse import layers as sparse
 from nni_compress.layers.obstacles import refuse_quantized
 from nni_compress.layers.per_channel import running_affine
+from nni_compress.layers.routers import skip_masked_experts
 from nni_compress.quantized.points import RoundActivation
 from nni_compress.quantized.swapping import make_quantized
 from nni_compress.quantized.weight import QuantizedWeight
@@ -95,6 +96,7 @@ def load_file(model: nn.Module, file: ModelFile, path: PathLike) -> None:
     Surgery(edits).in_place(model)
     _note_history(model, file.manifest, tensors)
     _set_flags(model, file.manifest)
+    skip_masked_experts(model)
     if integers:
         index = index_tensors(model)
         for name, weight in integers.items():

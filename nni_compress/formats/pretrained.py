@@ -23,6 +23,7 @@ from nni_compress.kernels.sparse.layers import as_dense
 from nni_compress.layers.config_sizes import ConfigSizes, shapes_of
 from nni_compress.layers.obstacles import has_unmerged_lora
 from nni_compress.layers.pretrained import is_pretrained, own_config, pretrained_parts
+from nni_compress.layers.routers import refuse_masked_experts
 from nni_compress.quantized.swapping import places_of_weights, with_floats
 from nni_compress.quantized.weight import QuantizedWeight
 from nni_compress.support.extras import require
@@ -122,6 +123,7 @@ def export_pretrained(
 
     if onnx:
         return _export_for_onnx(model, Path(folder), tokenizer, dummy_input)
+    refuse_masked_experts(model)
     weights = {places[0].name: weight for weight, places in places_of_weights(model).items()}
     if weights:
         check_quantized_export(model)

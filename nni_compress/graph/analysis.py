@@ -53,6 +53,9 @@ def analyse(model: nn.Module, dummy_input: Any, tensors: Mapping[str, TensorRef]
     for key, reason in record.fixed_axes.items():
         if key in record.axes:
             ids.pin(record.axes[key].ids, reason)
+    for name, experts in record.routed.items():
+        if model.get_submodule(name) not in record.routers:
+            ids.pin(experts, f"the router of {name!r} isn't one matrix with a row for each expert")
     producers = [axis.ids for axis in record.axes.values() if Role.PRODUCES in axis.roles]
 
     _flatten_grids(ids)
@@ -90,6 +93,7 @@ def analyse(model: nn.Module, dummy_input: Any, tensors: Mapping[str, TensorRef]
     graph = Graph(groups, record, group_of, unit_of, unreached(model, record))
     _add_members(graph)
     _add_pins(graph)
+    _add_spans(graph)
     return graph
 
 
@@ -166,6 +170,8 @@ def _add_members(graph: Graph) -> None:
             graph.groups[index].unit = unit
     for ids, multiple in graph.record.ids.multiples:
         graph.groups[graph.group_of[ids.flat[0]]].multiple = multiple
+    for ids, least in graph.record.ids.minimums:
+        graph.groups[graph.group_of[ids.flat[0]]].least = least
 
 
 def _add_pins(graph: Graph) -> None:
@@ -181,3 +187,16 @@ def _add_pins(graph: Graph) -> None:
             if member.role is Role.CONSUMES:
                 unread[member.units] = False
         group.pin(unread[:-1].nonzero().flatten(), "no layer was seen to read them")
+
+
+def _add_spans(graph: Graph) -> None:
+    """Pin the hidden widths. That comes last, so that `Group.release` lifts no other pin."""
+    for span in graph.record.spans:
+        owners = graph.group_of[span.inputs]
+        for index in np.unique(owners[owners >= 0]):
+            group = graph.groups[index]
+            units = torch.from_numpy(np.where(owners == index, graph.unit_of[span.inputs], -1))
+            group.spans.append((span, units))
+            if not span.norm.is_response_norm:
+                group.pin(units[units >= 0], span.reason)
+                group.norm_pins.append(span.reason)

@@ -245,6 +245,7 @@ class Call:
         varies = everywhere if received is None else self.ids.state(received) == State.VARYING
         value = torch.zeros(len(ids), dtype=torch.float64, device="cpu")
         reading = Reading(weight, inputs, outputs or Axis(0), ids, varies, value, everywhere)
+        reading.received = received
         self.record.readings.append(reading)
         return reading
 

@@ -14,12 +14,16 @@ from __future__ import annotations
 
 import enum
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
 from nni_compress.execution.tensors import TensorRef
 from nni_compress.layers.layout import Axis
+
+if TYPE_CHECKING:
+    from nni_compress.graph.record import Span
 
 
 class Role(enum.Enum):
@@ -31,6 +35,7 @@ class Role(enum.Enum):
     CONSUMES = enum.auto()  # a layer's inputs
 
 
+EXPERTS, HIDDEN = "experts", "hidden"  # the units that are cut only on request
 OWN_OUTPUTS = (Role.PRODUCES, Role.FOLLOWS)  # the roles in which channels are a layer's outputs
 
 
@@ -65,6 +70,9 @@ class Group:
         pins: For each reason why units can't be cut, a flag for each unit that says if it applies.
         unit: What reports call the units, such as "filters" or "heads".
         multiple: The number of units that each part keeps must be a multiple of this.
+        least: Each part must keep so many units.
+        spans: The norms that span its channels, each with the unit of every channel that it has.
+        norm_pins: The reasons in `pins` that `release` takes back.
     """
 
     size: int
@@ -73,6 +81,9 @@ class Group:
     pins: dict[str, Tensor] = field(default_factory=dict)
     unit: str = "filters"
     multiple: int = 1
+    least: int = 0
+    spans: list[tuple[Span, Tensor]] = field(default_factory=list)
+    norm_pins: list[str] = field(default_factory=list)
 
     @property
     def pinned(self) -> Tensor:
@@ -84,6 +95,15 @@ class Group:
         """The names of the layers that produce its channels."""
         places = (m.ref.places[0] for m in self.members if m.role is Role.PRODUCES)
         return list(dict.fromkeys(place.module_name or place.name for place in places))
+
+    @property
+    def is_hidden(self) -> bool:
+        """Whether it is a hidden width: one that a LayerNorm or an RMSNorm spans."""
+        return any(not span.norm.is_response_norm for span, _ in self.spans)
+
+    def release(self) -> None:
+        """Let the units be cut that only norms had pinned."""
+        self.pins = {why: flags for why, flags in self.pins.items() if why not in self.norm_pins}
 
     def pin(self, units: Tensor, reason: str) -> None:
         """Pin the units with these indices. One that is already pinned keeps its first reason."""

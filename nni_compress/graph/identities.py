@@ -81,6 +81,7 @@ class Identities:
         grids: Labels with several labelled axes. A tensor must stay rectangular, so the analysis
             lets only one of those axes shrink, unless the rows are already balanced.
         multiples: Identities of which each balanced part must keep a multiple of some number.
+        minimums: Identities of which each balanced part must keep at least some number.
         named: Identities that reports call something other than "filters", with that word, such as
             "heads".
     """
@@ -91,6 +92,7 @@ class Identities:
         self.balances: list[Labels] = []
         self.grids: list[Labels] = []
         self.multiples: list[tuple[Labels, int]] = []
+        self.minimums: list[tuple[Labels, int]] = []
         self.named: list[tuple[Labels, str]] = []
         self._states = np.empty(1024, dtype=np.int8)
         self._pairs: list[tuple[Labels, Labels]] = []

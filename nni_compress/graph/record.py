@@ -13,13 +13,14 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from nni_compress.execution.tensors import TensorRef
 from nni_compress.graph.groups import Role
 from nni_compress.graph.identities import Identities, Labels
 from nni_compress.layers.layout import Axis
+from nni_compress.layers.norms import Behaviour, SpanningNormAdapter
 
 COUNTS_HEADS = re.compile(r"(^|_|n|num)heads?($|_(q|k|v|kv)$)")
 IN_CONFIG = "config."  # how the name of a head count begins if it is in a module's config
@@ -103,6 +104,7 @@ class Reading:
         inputs: The weight's axis of input channels.
         outputs: The weight's axis of output channels.
         ids: The identities of the input channels.
+        received: Their identities in the tensor that the layer was given, if that had any.
         varies: For each channel, whether it depends on the model's input.
         value: For each channel that doesn't, its mean.
         is_uniform: For each such channel, whether it has that value at every position, so that a
@@ -124,12 +126,35 @@ class Reading:
     varies: NDArray[np.bool_]
     value: Tensor
     is_uniform: NDArray[np.bool_]
+    received: Labels | None = None
     can_fold: bool = False
     bias: TensorRef | None = None
     is_padded: bool = False
     spread: int = 1
     readers: int = 0
     next_mean: TensorRef | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Span:
+    """One call of a norm whose statistics run over some channels.
+
+    Attributes:
+        name: The norm's.
+        dim: That of the channels in its input, counted from the end.
+        inputs, outputs: The channels' identities before the norm and after it.
+        is_zero: For each channel, whether the norm received only zeros in it.
+        reason: Why the channels stay, if they do.
+    """
+
+    name: str
+    norm: SpanningNormAdapter
+    behaviour: Behaviour
+    dim: int
+    inputs: Labels
+    outputs: Labels
+    is_zero: NDArray[np.bool_]
+    reason: str
 
 
 @dataclass(eq=False)
@@ -162,6 +187,8 @@ class Record:
         filled: The tensors that were created with one value, and haven't been written to since.
         reshapes: For each module, the labels of the tensors that its own `forward` reshaped or
             split.
+        routed: The identities of each mixture's experts, by the name of their module.
+        routers: The modules of experts whose router can do without some of them.
     """
 
     def __init__(self, tensors: Mapping[str, TensorRef]) -> None:
@@ -179,6 +206,9 @@ class Record:
         self.sizes: dict[tuple[str, str], list[tuple[Size, Extent | None]]] = {}
         self.reshapes: dict[str, list[Labels]] = {}
         self.config_sizes: dict[str, set[str]] = {}
+        self.spans: list[Span] = []
+        self.routed: dict[str, Labels] = {}
+        self.routers: set[nn.Module] = set()
         self.filled = WeakIdKeyDictionary()
         self._nonzero: dict[tuple[TensorRef, Axis], NDArray[np.bool_]] = {}
 

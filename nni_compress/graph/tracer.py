@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -21,11 +22,13 @@ from nni_compress.execution.tensors import TensorRef
 from nni_compress.execution.torch_private import parameter_slots
 from nni_compress.graph.call import Call
 from nni_compress.graph.record import COUNTS_HEADS, IN_CONFIG, Marked, Record, Size
+from nni_compress.graph.rules.experts import route
 from nni_compress.graph.rules.layers import weighted_sum
 from nni_compress.graph.rules.registry import Rule, name_of, rule_for_function, rule_for_layer
 from nni_compress.layers.adapter import applies_weight, weights_of
 from nni_compress.layers.layout import Kind
 from nni_compress.layers.pretrained import config_of
+from nni_compress.layers.routers import find_mixtures
 
 # Operations that return no tensor are normally ignored. These can't be, because they pass a
 # tensor's values on to where labels can't follow.
@@ -39,6 +42,7 @@ class _Tracer(TorchFunctionMode):
         super().__init__()
         self._record = record
         self._scopes = [("", model)]
+        self._routers = {each.router: partial(route, each) for each in find_mixtures(model)}
         self._paused = 0  # how many of the enclosing modules have a rule of their own
 
     def __torch_function__(
@@ -61,7 +65,7 @@ class _Tracer(TorchFunctionMode):
         If the module's class has a rule, that rule is applied to the whole call, and the operations
         inside aren't traced.
         """
-        rule = rule_for_layer(module)
+        rule = self._routers.get(module) or rule_for_layer(module)
 
         def enter(*_: Any) -> None:
             self._scopes.append((name, module))
@@ -92,7 +96,7 @@ def _apply(rule: Rule | None, call: Call) -> None:
     try:
         rule(call)
     except (AttributeError, LookupError, TypeError, ValueError) as error:
-        if not rule.__module__.startswith("nni_compress."):
+        if not getattr(rule, "func", rule).__module__.startswith("nni_compress."):
             raise ConfigError(f"the rule for {call.place} failed: {error!r}") from error
         call.forget()  # a built-in rule met arguments that it doesn't support, so pin them
     call.finish(f"{call.place} needs them all")

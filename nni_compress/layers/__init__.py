@@ -7,6 +7,7 @@ from nni_compress.layers import (  # noqa: F401
     deformable,
     experts,
     linear,
+    norms,
     per_channel,
     recurrent,
 )

@@ -19,15 +19,19 @@ import torch
 from torch import nn
 
 from nni_compress.execution.tensors import index_tensors, join
+from nni_compress.layers.norms import EPSILONS, SpanningNormAdapter
 from nni_compress.layers.pretrained import (
+    COUNTS_EXPERTS,
     COUNTS_HEADS,
+    EPSILON,
     FEED_FORWARD,
     HEAD_DIM,
+    HIDDEN_WIDTH,
     is_config,
-    locate_key,
+    set_key,
 )
 
-Changes = dict[str, int]  # new values of a config's keys
+Changes = dict[str, float]  # new values of a config's keys
 Shapes = dict[str, tuple[int, ...]]
 
 _KEY_HEADS = re.compile(r"(key_value|kv)_heads?$")
@@ -55,7 +59,7 @@ class ConfigSize:
         """Return the changes to the config that set it to `count`."""
         if count == self.count:
             return {}
-        return {key: count * factor for key, factor in self.factors.items()} | dict(self.constants)
+        return {**{key: count * factor for key, factor in self.factors.items()}, **self.constants}
 
 
 def shapes_of(model: nn.Module) -> Shapes:
@@ -66,8 +70,7 @@ def changed_config(config: Any, changes: Mapping[str, Any]) -> Any:
     """Return a config with these changes, as it would be read back from its file."""
     edited = copy.deepcopy(config)
     for path, value in changes.items():
-        owner, key = locate_key(edited, path)
-        vars(owner)[key] = value
+        set_key(edited, path, value)
     return type(config).from_dict(edited.to_dict())
 
 
@@ -107,17 +110,33 @@ class ConfigSizes:
 
     def smallest_holding(self, shapes: Shapes) -> Changes:
         """Return the changes that give the smallest tensors into which these shapes fit."""
-        changes: Changes = {}
+        fewest = []
         for size in self.sizes:
             spare = [
                 (self.shapes[name][dim] - shapes[name][dim]) / slope
                 for (name, dim), slope in size.slopes.items()
                 if name in shapes
             ]
-            options = map(
-                size.changes, range(size.count - math.floor(min(spare, default=0)), size.count)
-            )
-            changes |= next((each for each in options if self.shapes_with(changes | each)), {})
+            fewest.append(size.count - math.floor(min(spare, default=0)))
+        wanted = list(zip(self.sizes, fewest, strict=True))
+        # A config may check one size against another, so all are first tried at once.
+        changes = {key: n for size, count in wanted for key, n in size.changes(count).items()}
+        if not self.shapes_with(changes):
+            changes = {}
+            for size, count in wanted:
+                options = map(size.changes, range(count, size.count))
+                changes |= next((each for each in options if self.shapes_with(changes | each)), {})
+        return changes | self._epsilons()
+
+    def _epsilons(self) -> Changes:
+        """Return the keys for the epsilons of the norms that have lost channels."""
+        changes: Changes = {}
+        built = dict(self._base.named_modules()) if self._base else {}
+        for name, module in self._model.named_modules():
+            for attribute, new in SpanningNormAdapter(module).epsilons().items():
+                old = getattr(built.get(name), attribute, new)
+                if old != new and shapes_of(built[name]) != shapes_of(module):
+                    changes |= dict.fromkeys(_keys_of_epsilon(self._model.config, old), new)
         return changes
 
     def _measure(self, size: ConfigSize) -> ConfigSize | None:
@@ -152,6 +171,10 @@ def _candidates(config: Any, prefix: str = "") -> Iterator[list[ConfigSize]]:
     for key, value in keys.items():
         if is_config(value):
             yield from _candidates(value, join(prefix, key))
+        elif HIDDEN_WIDTH.search(key):
+            yield from _hidden_widths(config, key, prefix)
+        elif key in numbers and COUNTS_EXPERTS.search(key):
+            yield [ConfigSize(value, {join(prefix, key): 1}, {}, {})]
         elif FEED_FORWARD.search(key) and (value is None or key in numbers):
             yield [ConfigSize(value or 0, {join(prefix, key): 1}, {}, {})]
         elif key in numbers and COUNTS_HEADS.search(key) and not _KEY_HEADS.search(key):
@@ -163,6 +186,33 @@ def _candidates(config: Any, prefix: str = "") -> Iterator[list[ConfigSize]]:
                     ConfigSize(count, factors, {join(prefix, HEAD_DIM): width // value}, {})
                 )
             yield forms
+
+
+def _keys_of_epsilon(config: Any, epsilon: float, prefix: str = "") -> Iterator[str]:
+    for key, value in vars(config).items():
+        if is_config(value):
+            yield from _keys_of_epsilon(value, epsilon, join(prefix, key))
+        elif EPSILON.search(key) and value == epsilon:
+            yield join(prefix, key)
+
+
+def _hidden_widths(config: Any, key: str, prefix: str) -> Iterator[list[ConfigSize]]:
+    """A width changes alone if the heads' width has a key of its own, and else with the heads."""
+    keys, path = vars(config), join(prefix, key)
+    if isinstance(width := keys[key], list | tuple):
+        yield from ([ConfigSize(n, {f"{path}.{i}": 1}, {}, {})] for i, n in enumerate(width))
+    elif type(width) is int:
+        heads = {
+            k: n for k, n in keys.items() if COUNTS_HEADS.search(k) and type(n) is int and n > 0
+        }
+        count = max(heads.values(), default=1)
+        own = {join(prefix, HEAD_DIM): width // count} if keys.get(HEAD_DIM) is None else {}
+        together = {join(prefix, k): 1 for k, n in heads.items() if n == count}
+        yield [
+            ConfigSize(width, {path: 1}, {}, {}),
+            ConfigSize(width, {path: 1}, own, {}),
+            ConfigSize(count, {path: width // count, **together}, {}, {}),
+        ]
 
 
 def skeleton(model: nn.Module, changes: Mapping[str, Any]) -> nn.Module | None:
@@ -180,7 +230,8 @@ def _constants(model: nn.Module) -> dict[str, Any]:
         join(name, key): value
         for name, module in model.named_modules()
         for key, value in vars(module).items()
-        if type(value) is float or (type(value) is int and _HEAD_WIDTH.search(key))
+        if (type(value) is float and key not in EPSILONS)
+        or (type(value) is int and _HEAD_WIDTH.search(key))
     }
     stored = model.state_dict().keys()
     tensors = index_tensors(model).items()

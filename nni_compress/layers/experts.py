@@ -8,7 +8,7 @@ one group for each expert.
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -23,6 +23,24 @@ from nni_compress.layers.pretrained import own_config, use_eager_experts
 
 DOWN = "down_proj"
 _WIDTHS = ("intermediate_dim", "intermediate_size", "expert_dim", "moe_intermediate_size")
+
+
+class Routes(NamedTuple):
+    """Where one call sent its tokens. The lists have an item for each expert.
+
+    Attributes:
+        real: The indices of the tokens that aren't padding, among which `rows` count.
+        gates: The router's weights, as a column.
+        inputs: Neurons are multiplied by the gate, as their effect on the output is.
+    """
+
+    real: Tensor | None
+    rows: list[Tensor]
+    gates: list[Tensor]
+    inputs: list[Tensor]
+
+    def side_by_side(self) -> LayerInput:
+        return LayerInput(_side_by_side(self.inputs))
 
 
 class ExpertsAdapter(LayerAdapter):
@@ -58,7 +76,8 @@ class ExpertsAdapter(LayerAdapter):
         return parameter_slots(self.module).get(f"{attribute}_bias")
 
     def sizes(self) -> dict[str, int]:
-        return dict.fromkeys(_WIDTHS, self._matrices(DOWN).shape[2])
+        _, hidden, width = self._matrices(DOWN).shape
+        return dict.fromkeys(_WIDTHS, width) | dict.fromkeys(("hidden_dim", "hidden_size"), hidden)
 
     def expose_products(self, model: nn.Module) -> None:
         """Use transformers' loop over the experts, instead of one grouped product."""
@@ -70,10 +89,10 @@ class ExpertsAdapter(LayerAdapter):
         return _arguments(call)[1].numel() * one_expert
 
     def input_of(self, attribute: str, call: ModuleCall) -> LayerInput:
-        return LayerInput(_side_by_side(self._inputs(attribute, call)))
+        return self.routes(attribute, call).side_by_side()
 
     def output_of(self, attribute: str, call: ModuleCall) -> Tensor:
-        return _side_by_side(self._outputs(attribute, self._inputs(attribute, call)))
+        return _side_by_side(self._outputs(attribute, self.routes(attribute, call).inputs))
 
     def traceable_forward(self, *args: Any, **kwargs: Any) -> Tensor:
         """Compute what the module does, but visit every expert, so that no branch needs values."""
@@ -102,20 +121,18 @@ class ExpertsAdapter(LayerAdapter):
         tensor: Tensor = getattr(self.module, attribute)
         return tensor.mT if self.module.is_transposed else tensor
 
-    def _inputs(self, attribute: str, call: ModuleCall) -> list[Tensor]:
-        """Return the rows that each expert's matrix is applied to.
-
-        The neurons are multiplied by the router's weight, as their effect on the output is.
-        """
+    def routes(self, attribute: str, call: ModuleCall) -> Routes:
+        """Return what each expert's matrix is applied to."""
         tokens, chosen, weights = _arguments(call)
         if (real := call.real_tokens(tokens.shape[:1])) is not None:
             tokens, chosen, weights = tokens[real], chosen[real], weights[real]
         places = [torch.where(chosen == index) for index in range(len(self._matrices(DOWN)))]
         inputs = [tokens[rows] for rows, _ in places]
-        if attribute != DOWN:
-            return inputs
-        neurons = map(self._activate, self._outputs(self.up, inputs))
-        return [x * weights[place][:, None].to(x) for x, place in zip(neurons, places, strict=True)]
+        gates = [weights[place][:, None].to(tokens) for place in places]
+        if attribute == DOWN:
+            neurons = map(self._activate, self._outputs(self.up, inputs))
+            inputs = [x * gate for x, gate in zip(neurons, gates, strict=True)]
+        return Routes(real, [rows for rows, _ in places], gates, inputs)
 
     def _outputs(self, attribute: str, inputs: list[Tensor]) -> list[Tensor]:
         matrices, bias = self._matrices(attribute), self.bias(attribute)
@@ -123,6 +140,10 @@ class ExpertsAdapter(LayerAdapter):
             F.linear(x, matrices[index], None if bias is None else bias[index])
             for index, x in enumerate(inputs)
         ]
+
+
+def is_output_of_experts(module: nn.Module, attribute: str) -> bool:
+    return attribute == DOWN and ExpertsAdapter(module).fits()
 
 
 def _arguments(call: ModuleCall) -> tuple[Tensor, Tensor, Tensor]:

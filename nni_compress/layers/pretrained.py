@@ -17,6 +17,9 @@ COUNTS_HEADS = re.compile(r"heads?$")
 FEED_FORWARD = re.compile(
     r"intermediate_size$|ffn_dim$|ffn_hidden_size$|^(d_ff|n_inner|hidden_dim|mlp_dim|mlp_ratio)$"
 )
+COUNTS_EXPERTS = re.compile(r"(^|_)(n|num)_(local_|routed_)?experts$")
+HIDDEN_WIDTH = re.compile(r"(^|\.)(hidden_sizes?|d_model|n_embd|dim)$")
+EPSILON = re.compile(r"norm_eps(ilon)?$")
 _HOLDS_TOKENS = re.compile(
     r"(token_(id|ids|index)|suppress_tokens|words_ids|_to_id|forced_decoder_ids|sequence_bias)$"
 )
@@ -54,23 +57,35 @@ def own_config(module: nn.Module) -> Any:
     return config
 
 
-def locate_key(config: Any, path: str) -> tuple[Any, str]:
-    """Split a key such as `text_config.intermediate_size` into its sub-config and its last part.
+def get_key(config: Any, path: str) -> Any:
+    """Return a value such as `text_config.hidden_size` or `hidden_sizes.0`, or else None."""
+    value = config
+    for key in path.split("."):
+        if isinstance(value, list | tuple):
+            value = dict(enumerate(value)).get(int(key) if key.isdigit() else -1)
+        else:
+            value = vars(value).get(key) if is_config(value) else None
+    return value
 
-    The sub-config is None if there is no such one.
-    """
-    *parents, key = path.split(".")
-    for parent in parents:
-        config = vars(config).get(parent) if is_config(config) else None
-    return config if is_config(config) else None, key
+
+def set_key(config: Any, path: str, value: Any) -> None:
+    parent, _, key = path.rpartition(".")
+    owner = get_key(config, parent) if parent else config
+    if is_config(owner):
+        vars(owner)[key] = value
+    else:
+        items = (value if index == int(key) else item for index, item in enumerate(owner))
+        set_key(config, parent, type(owner)(items))
 
 
 def is_size_key(config: Any, path: str) -> bool:
-    """Tell whether a key of the config is a size of attention or of a feed-forward layer."""
-    config, key = locate_key(config, path)
-    if config is None or key == HEAD_DIM:
-        return config is not None
-    return key in vars(config) and bool(COUNTS_HEADS.search(key) or FEED_FORWARD.search(key))
+    """Tell whether a key of the config is one that shrinking may change."""
+    parent, _, key = path.rpartition(".")
+    owner = get_key(config, parent) if parent else config
+    if not is_config(owner):
+        return type(get_key(config, path)) is int and bool(HIDDEN_WIDTH.search(parent))
+    patterns = COUNTS_HEADS, FEED_FORWARD, COUNTS_EXPERTS, HIDDEN_WIDTH, EPSILON
+    return key == HEAD_DIM or (key in vars(owner) and any(each.search(key) for each in patterns))
 
 
 def pretrained_parts(model: nn.Module, prefix: str = "") -> dict[str, nn.Module]:

@@ -73,6 +73,11 @@ class LayerWeight:
         return self.module.__class__.__name__
 
     @property
+    def unit(self) -> str | None:
+        """What its entry asks to cut in place of filters: "experts" or "hidden"."""
+        return self.config.get("unit")
+
+    @property
     def weight(self) -> Tensor:
         """The tensor, detached, and with the outputs first whatever the layer's own layout."""
         return self.outputs_first(self.stored)

@@ -3,19 +3,35 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from nni_compress.execution.tensors import TensorRef, index_tensors
+from nni_compress.execution.tensors import TensorRef, index_tensors, join
 from nni_compress.graph.analysis import Graph
 from nni_compress.graph.groups import Role
+from nni_compress.graph.record import Span
 from nni_compress.layers.layout import Axis
+from nni_compress.layers.norms import as_if_narrow
 from nni_compress.surgery.dead_units import Cut, Fold
-from nni_compress.surgery.edits import ResizeTensor, SetAttribute, Surgery
+from nni_compress.surgery.edits import Edit, ResizeTensor, SetAttribute, Surgery, Workpiece
 from nni_compress.surgery.sizes import guessed_configs, guessed_sizes, used_sizes
+
+
+@dataclass(frozen=True)
+class _HideChannels:
+    """An edit for checks only, which makes a LayerNorm act as if it had just some channels."""
+
+    name: str
+    keep: Tensor
+    dim: int
+
+    def apply(self, work: Workpiece) -> None:
+        norm = work.model.get_submodule(self.name)
+        norm.register_forward_pre_hook(lambda _, args: as_if_narrow(args[0], self.keep, self.dim))
 
 
 class Blueprint:
@@ -49,14 +65,32 @@ class Blueprint:
         A guessed size may turn out to be part of the maths, as in a scale of `dim ** -0.5`.
         """
         facts = self._model, self._record, self._kept
-        resizes, proven = self._resizes(), used_sizes(*facts)
+        resizes, proven = [*self._resizes(), *self._epsilons()], used_sizes(*facts)
         guessed = guessed_sizes(*facts) | proven
         for sizes in (guessed, proven) if guessed != proven else (proven,):
             attributes = [SetAttribute(*item) for item in sizes.items()]
             yield Surgery([*resizes, *attributes, *guessed_configs(*facts)])
 
-    def _resizes(self) -> list[ResizeTensor]:
+    def _narrowed(self) -> list[tuple[Span, Tensor]]:
+        """Return each norm that loses channels, once, with a flag for those that it keeps."""
+        spans = {span.norm.module: span for span in self._record.spans}.values()
+        flagged = ((span, torch.from_numpy(self._kept[span.inputs])) for span in spans)
+        return [(span, keep) for span, keep in flagged if not keep.all()]
+
+    def _epsilons(self) -> list[Edit]:
+        """A mean over fewer channels is larger, and what is added to it must grow alike."""
+        return [
+            SetAttribute(join(span.name, attribute), value * len(keep) / int(keep.sum()))
+            for span, keep in self._narrowed()
+            if not span.behaviour.is_centred
+            for attribute, value in span.norm.epsilons().items()
+        ]
+
+    def _resizes(self) -> list[Edit]:
         tensors = self._folded()
+        for span, keep in self._narrowed():
+            ref, share = self._record.refs[id(span.norm.weight)], int(keep.sum()) / len(keep)
+            tensors[ref.name] = span.norm.rescaled(ref.tensor.detach(), share, span.behaviour)
         for name, fold in ((f.target, f) for f in self._folds.values() if f.target in tensors):
             if (
                 fold.reading.bias is None and fold.sign > 0
@@ -78,7 +112,8 @@ class Blueprint:
     def at_full_size(self) -> Surgery:
         """Return edits that give the shrunk model's function without changing any shape.
 
-        They fold the removed constants into biases, and zero the weights that read those.
+        They fold the removed constants into biases, and zero the weights that read those. A
+        LayerNorm is given inputs that hide the removed channels from its statistics.
         """
         tensors = self._folded()
         for (ref, _), axis in self._record.axes.items():
@@ -86,7 +121,11 @@ class Blueprint:
                 tensor = tensors.get(ref.name, ref.tensor.detach())
                 mask = axis.axis.spread(torch.from_numpy(keep), tensor.shape)
                 tensors[ref.name] = tensor * mask.to(tensor.device)
-        return Surgery([ResizeTensor(*item) for item in tensors.items()])
+        edits: list[Edit] = [ResizeTensor(*item) for item in tensors.items()]
+        edits += [
+            _HideChannels(s.name, k, s.dim) for s, k in self._narrowed() if s.behaviour.is_centred
+        ]
+        return Surgery(edits)
 
     def kept_along(self, ref: TensorRef, axis: Axis) -> Tensor:
         """Return which channels along one axis of a tensor stay."""

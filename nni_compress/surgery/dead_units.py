@@ -31,8 +31,8 @@ class Cut:
     Attributes:
         keep: For each unit, whether it stays.
         notes: The reasons why units stay that can never be cut, or that look pruned.
-        is_exact: False if a constant is folded into a padded convolution. The padding is zero
-            rather than that constant, so the result changes near the borders.
+        is_exact: False if a constant is folded into a padded convolution, which changes
+            the result near the borders; or if a LayerNorm's mean is taken over fewer channels.
     """
 
     keep: Tensor
@@ -103,6 +103,19 @@ def find_cuts(graph: Graph, folds: dict[TensorRef, Fold], *, exact: bool) -> lis
             units[graph.unit_of[ids[owners == index]]] = True
             yield index, units
 
+    for group, needed, inexact in zip(graph.groups, needs, approximate, strict=True):
+        group.release()
+        for span, units in group.spans:
+            flags = torch.zeros(group.size + 1, dtype=torch.bool)
+            if not span.behaviour.is_centred:
+                flags[units[torch.from_numpy(~span.is_zero)]] = True
+                needed[span.reason] = flags[:-1] | needed.get(span.reason, False)
+                continue
+            flags[units] = True
+            inexact |= flags[:-1]
+            if exact:
+                needed[f"{span.reason}, so that only exact=False removes any"] = flags[:-1]
+
     for reading in graph.record.readings:
         name = reading.weight.places[0].module_name
         is_read = graph.record.nonzero(reading.weight, reading.inputs)
@@ -137,15 +150,18 @@ def _cut(graph: Graph, group: Group, needs: dict[str, Tensor]) -> Cut:
             cut.notes.append(reason)
         cut.keep |= units
 
+    if cut.keep.all() and not cut.notes:
+        cut.notes += group.norm_pins[:1]
     for member in group.members:
         if member.role is Role.PRODUCES and not cut.keep[member.units].any():
             cut.keep[member.units[0]] = True
-    most = math.ceil(int(cut.keep[group.parts].sum(1).max()) / group.multiple) * group.multiple
+    most = max(group.least, int(cut.keep[group.parts].sum(1).max()))
+    most = math.ceil(most / group.multiple) * group.multiple
     before = int(cut.keep.sum())
     for part in group.parts:
         dead = part[~cut.keep[part]]
         cut.keep[dead[: most - (len(part) - len(dead))]] = True
-    if cut.keep.sum() > before:
+    if cut.keep.sum() > before and len(group.parts) > 1:
         cut.notes.append(f"{len(group.parts)} parts must stay equal; {_REMEDY}")
     return cut
 

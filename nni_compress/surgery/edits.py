@@ -23,17 +23,19 @@ from nni_compress.layers.dropped import DroppedBranch
 from nni_compress.layers.per_channel import without_norm
 from nni_compress.layers.pretrained import (
     config_of,
-    locate_key,
+    get_key,
     map_ids,
     own_config,
+    set_key,
     token_settings,
 )
+from nni_compress.layers.routers import skip_masked_experts
 from nni_compress.surgery import history
 from nni_compress.surgery.renumbering import close_gap
 from nni_compress.surgery.retired import retire
 from nni_compress.surgery.stock_methods import update_stock_methods
 
-Sizes = int | list[int]
+Sizes = float | list[int]
 _Model = TypeVar("_Model", bound=nn.Module)
 
 
@@ -79,7 +81,7 @@ class ResizeTensor:
 
 @dataclass(frozen=True)
 class SetAttribute:
-    """Set a size that a module keeps as a plain attribute, such as `num_heads`."""
+    """Set a size that a module keeps as a plain attribute, such as `num_heads`, or an epsilon."""
 
     name: str
     value: Sizes
@@ -96,18 +98,18 @@ class SetConfig:
 
     Attributes:
         name: The module that holds the config. It is empty for the whole model.
-        key: One in a sub-config is written as `text_config.intermediate_size`.
+        key: One in a sub-config is written as `text_config.intermediate_size`, and an item of a
+            list as `hidden_sizes.0`.
     """
 
     name: str
     key: str
-    value: int
+    value: float
 
     def apply(self, work: Workpiece) -> None:
         module = work.model.get_submodule(self.name)
-        config, key = locate_key(config_of(module), self.key)
-        if vars(config).get(key) != self.value:
-            vars(locate_key(own_config(module), self.key)[0])[key] = self.value
+        if get_key(config_of(module), self.key) != self.value:
+            set_key(own_config(module), self.key, self.value)
             history.note_config(module, self.key, self.value)
 
 
@@ -313,6 +315,8 @@ class Workpiece:
         for module in self.model.modules():
             is_resized = not self.resized.isdisjoint(module.modules())
             adapter_for(module).after_edit(self.model, is_resized=is_resized)
+        if self.resized:
+            skip_masked_experts(self.model)
 
     @cached_property
     def _tensors(self) -> dict[str, TensorRef]:

@@ -31,7 +31,7 @@ class Note(Generic[_Value]):
 
 # What each changed attribute was in the dense model. For a tensor that is its shape, or None.
 DENSE = Note[dict[str, Any]]("_shrunk_from", {})
-CONFIG = Note[dict[str, int]]("_shrunk_config", {})  # the new values of the changed keys
+CONFIG = Note[dict[str, float]]("_shrunk_config", {})  # the new values of the changed keys
 # The name of each dropped child in order, and how many children there were then.
 DROPS = Note[list[tuple[str, int]]]("_dropped_children", [])
 ALIGNMENT_HEADS = Note[list[list[int]]]("_shrunk_alignment_heads", [])  # Whisper's, renumbered
@@ -46,7 +46,7 @@ def note_dense(module: nn.Module, attribute: str, value: Any) -> None:
     DENSE.write(module, {attribute: value} | DENSE.of(module))
 
 
-def note_config(module: nn.Module, key: str, value: int) -> None:
+def note_config(module: nn.Module, key: str, value: float) -> None:
     CONFIG.write(module, CONFIG.of(module) | {key: value})
 
 

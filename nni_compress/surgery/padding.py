@@ -21,7 +21,7 @@ from nni_compress.execution.tensors import TensorRef, index_tensors, join
 from nni_compress.graph.analysis import analyse
 from nni_compress.graph.groups import Group
 from nni_compress.layers.blocks import is_inside
-from nni_compress.layers.config_sizes import changed_config, shapes_of, skeleton
+from nni_compress.layers.config_sizes import Changes, changed_config, shapes_of, skeleton
 from nni_compress.layers.dropped import DroppedBranch
 from nni_compress.layers.pretrained import config_of
 from nni_compress.surgery import history
@@ -30,7 +30,7 @@ from nni_compress.surgery.edits import Edit, ResizeTensor, SetAttribute, SetConf
 REMEDY = "compress it with uniform=True, or use save and load"
 
 
-def padded(model: nn.Module, changes: dict[str, int], example: Any) -> nn.Module:
+def padded(model: nn.Module, changes: Changes, example: Any) -> nn.Module:
     """Return a model of the changed config, on the CPU, that holds this one's weights and zeros."""
     with keeping_random_state():
         target = type(model)(changed_config(model.config, changes)).eval()
@@ -47,6 +47,11 @@ def padded(model: nn.Module, changes: dict[str, int], example: Any) -> nn.Module
     masks: dict[TensorRef, Tensor] = {}
     for group in analyse(target, example, tensors).groups:
         keep = _first_units(group, ours)
+        if group.spans and not keep.all():
+            raise ConfigError(
+                f"the config can't express the width of {group.spans[0][0].name!r}, and zeros "
+                f"would change that norm's statistics; {REMEDY}"
+            )
         for member in group.members if not keep.all() else ():
             flags = member.per_channel(keep, elsewhere=True)
             mask = member.axis.spread(flags, member.ref.tensor.shape)
@@ -66,7 +71,7 @@ def padded(model: nn.Module, changes: dict[str, int], example: Any) -> nn.Module
     return target
 
 
-def padding_edits(model: nn.Module, changes: dict[str, int], example: Any) -> list[Edit]:
+def padding_edits(model: nn.Module, changes: Changes, example: Any) -> list[Edit]:
     """Return edits that pad the model itself, and that `save` records. Dropped branches stay."""
     edits: list[Edit] = [SetConfig("", *change) for change in changes.items()]
     shapes, built = shapes_of(model), skeleton(model, changes)

@@ -15,10 +15,11 @@ from nni_compress.layers.blocks import kind_of_block
 from nni_compress.layers.config_sizes import skeleton
 from nni_compress.layers.pretrained import (
     config_of,
+    get_key,
     is_config,
-    locate_key,
     own_config,
     pretrained_parts,
+    set_key,
 )
 
 _COUNTS_BLOCKS = re.compile(r"(layers?|blocks|depth)$")
@@ -59,8 +60,7 @@ def _shorten_config(model: nn.Module, stack: str, index: int, count: int) -> Non
             changes |= _following_indices(model, stack, index, count, changes, built)
             config = own_config(model)
             for path, value in changes.items():
-                holder, key = locate_key(config, path)
-                vars(holder)[key] = value
+                set_key(config, path, value)
             # A part may have a private copy of the config, as T5's decoder has.
             own = config_of(model.get_submodule(stack.rpartition(".")[0]))
             theirs = config_of(built.get_submodule(stack.rpartition(".")[0]))
@@ -90,7 +90,7 @@ def _following_indices(
         return sum(map(operator.ne, found, wanted)) if len(found) == len(wanted) else count
 
     prefix = next(iter(changes)).rpartition(".")[0]
-    config, _ = locate_key(model.config, join(prefix, "key"))
+    config = get_key(model.config, prefix) if prefix else model.config
     least, further = misfits(built), dict[str, Any]()
     for key, value in vars(config).items():
         if not least or not _GOES_BY_INDEX.search(key) or join(prefix, key) in changes:

@@ -15,7 +15,7 @@ from nni_compress.calibration.data import Calibration
 from nni_compress.errors import ConfigError, listing, warn
 from nni_compress.execution.batches import device_of
 from nni_compress.execution.closeness import difference
-from nni_compress.execution.models import unwrap
+from nni_compress.execution.models import structural_copy, unwrap
 from nni_compress.execution.modes import entry_point
 from nni_compress.execution.tensors import index_tensors, join
 from nni_compress.execution.torch_private import buffer_slots, parameter_slots
@@ -24,6 +24,7 @@ from nni_compress.graph.groups import Group, Role
 from nni_compress.layers.adapter import weights_of
 from nni_compress.layers.obstacles import obstacle, refuse_quantized
 from nni_compress.layers.pretrained import pretrained_parts
+from nni_compress.layers.routers import find_mixtures, is_skipping, skip_masked_experts
 from nni_compress.surgery import check, probes
 from nni_compress.surgery.blueprint import Blueprint
 from nni_compress.surgery.dead_units import find_cuts, folds_of
@@ -38,6 +39,11 @@ _REMEDY = (
     "let that code infer the size, as x.flatten(1) or view(batch, length, heads, -1) do, or "
     "leave these layers unpruned"
 )
+_BY_PADDING = "Fine-tune the model, or prune with dummy_input=... for an exact one."
+_UNDER_LAYER_NORM = (
+    "A LayerNorm's mean is now over fewer channels. refit_filter has allowed for that; after any "
+    "other masker, fine-tune the model."
+)
 
 
 @entry_point("shrinking")
@@ -49,8 +55,8 @@ def shrink(model: _Model, dummy_input: Any, *, exact: bool = True) -> Result[_Mo
 
     Args:
         dummy_input: A tensor, a tuple of positional arguments, or a mapping of keyword arguments.
-        exact: False also removes channels that emit a constant into a padded convolution. That
-            changes the result near the borders, and warns by how much.
+        exact: False also removes channels that emit a constant into a padded convolution, and
+            those that a LayerNorm spans. That changes the result, and warns by how much.
 
     Examples:
         >>> model = nn.Sequential(nn.Linear(8, 64), nn.ReLU(), nn.Linear(64, 2))
@@ -93,6 +99,11 @@ class Shrinker(Generic[_Model]):
         refuse_quantized(original, "shrinking")
         weight_edits = weight_folds(original)
         self._model = Surgery(weight_edits).on_copy(original) if weight_edits else original
+        if any(
+            m.has_masked_experts() and not is_skipping(m.router) for m in find_mixtures(original)
+        ):
+            skip_masked_experts(twin := structural_copy(self._model))  # it came from a state_dict
+            self._model = twin
         self._tensors = index_tensors(self._model)
         example = probes.with_noise(dummy_input)
         self._graph = analyse(self._model, example, self._tensors)
@@ -230,10 +241,11 @@ class Shrinker(Generic[_Model]):
         outputs, run = self._expected[0].outputs.items(), self._best.runs[0]
         changes = (difference(run.outputs[path], full) for path, full in outputs)
         largest = max(changes, default=0.0)
-        if not all(self._cuts[index].is_exact for index in self._best.groups):
+        if inexact := [index for index in self._best.groups if not self._cuts[index].is_exact]:
+            is_hidden = any(self._graph.groups[index].is_hidden for index in inexact)
             notes.append(
                 f"The cut isn't exact: outputs differ by up to {largest:.1%} of their scale. "
-                "Fine-tune the model, or prune with dummy_input=... for an exact one."
+                + (_UNDER_LAYER_NORM if is_hidden else _BY_PADDING)
             )
             warn(notes[-1])
         dead = [index for index, cut in enumerate(self._cuts) if not cut.keep.all()]

@@ -17,7 +17,8 @@ from nni_compress.execution.tensors import join
 from nni_compress.graph.identities import Labels, labelled_axes
 from nni_compress.graph.record import COUNTS_HEADS, Extent, Record
 from nni_compress.layers.adapter import size_attributes
-from nni_compress.layers.pretrained import config_of
+from nni_compress.layers.blocks import is_inside
+from nni_compress.layers.pretrained import COUNTS_EXPERTS, config_of
 from nni_compress.surgery.edits import SetConfig, Sizes
 
 _IS_WIDTH = re.compile(r"dim|size|channels|chs|features|width|planes|hidden|inner|^c[h_\d]?$")
@@ -53,7 +54,12 @@ def guessed_sizes(model: nn.Module, record: Record, kept: NDArray[np.bool_]) -> 
         for attribute, value in vars(module).items():
             if type(value) is not int or (name, attribute) in record.sizes:
                 continue
-            if COUNTS_HEADS.search(attribute):
+            if COUNTS_EXPERTS.search(attribute):
+                inner = (
+                    ids for n, ids in record.routed.items() if not name or is_inside(n, [name])
+                )
+                options = {int(kept[ids].sum()) for ids in inner if len(ids) == value}
+            elif COUNTS_HEADS.search(attribute):
                 options = heads.get(value, set()) - {value}
             elif _IS_WIDTH.search(attribute) and not attribute.startswith("_"):
                 options = widths.get(value, set()) - (

@@ -25,6 +25,7 @@ from nni_compress.formats.gguf.vocabulary import Vocabulary, vocabulary
 from nni_compress.formats.gguf.widths import with_even_widths
 from nni_compress.kernels.sparse.layers import as_dense
 from nni_compress.layers.obstacles import has_unmerged_lora, is_quantized
+from nni_compress.layers.routers import refuse_masked_experts
 from nni_compress.support.extras import require
 from nni_compress.support.files import PathLike, atomic_write
 from nni_compress.support.progress import progress
@@ -101,6 +102,7 @@ def check_gguf(model: nn.Module, tokenizer: Any) -> Architecture:
             "the model has an unmerged LoRA adapter, for which the file has no place; merge it "
             "first (in peft, with merge_and_unload)"
         )
+    refuse_masked_experts(model)
     check_names(model, architecture := find_architecture(model))
     hyperparameters(architecture, model.config.get_text_config())  # type: ignore[operator, union-attr]
     if tokenizer is not None:

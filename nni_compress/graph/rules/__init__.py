@@ -7,8 +7,10 @@ simply return. See `graph.identities` for the terms. Importing a module register
 
 from nni_compress.graph.rules import (  # noqa: F401
     attention,
+    experts,
     indexing,
     layers,
+    norms,
     pointwise,
     products,
     recurrent,

@@ -1,4 +1,4 @@
-"""Rules for operations with weights: linear layers, convolutions, embeddings and norms."""
+"""Rules for operations with weights: linear layers, convolutions, embeddings, BatchNorms."""
 
 from __future__ import annotations
 
@@ -14,10 +14,9 @@ from nni_compress.graph.call import Call
 from nni_compress.graph.groups import Role
 from nni_compress.graph.identities import Labels, State, along
 from nni_compress.graph.record import Extent, Reading
-from nni_compress.graph.rules.registry import adapter_rule, rule
+from nni_compress.graph.rules.registry import rule
 from nni_compress.layers.adapter import parse_call
-from nni_compress.layers.experts import ExpertsAdapter
-from nni_compress.layers.layout import Axis, StackedAxis
+from nni_compress.layers.layout import Axis
 
 
 def describe_layer(
@@ -59,34 +58,6 @@ def weighted_sum(call: Call) -> None:
         call.record.note_size(groups, None)
         made = call.own_ids(weight, applied.outputs, Role.PRODUCES)
         call.ids.balances += [ids.reshape(groups, -1) for ids in (reading.ids, made)]
-
-
-@adapter_rule(ExpertsAdapter)
-def _experts(call: Call) -> None:
-    """Let each expert lose its own neurons, as long as all lose equally many."""
-    adapter = ExpertsAdapter(call.module)
-    up, down = adapter.weights()
-    count, down_ref = up.outputs.groups, call.parameter(adapter.module.down_proj)
-    made = call.own_ids(
-        call.parameter(getattr(call.module, up.attribute)), up.outputs, Role.PRODUCES
-    )
-    if (bias := adapter.bias(up.attribute)) is not None:
-        call.ids.merge(
-            made, call.own_ids(call.parameter(bias), StackedAxis(1, count), Role.FOLLOWS)
-        )
-
-    # A neuron's gate is a whole half of the matrix away from it, or else right next to it.
-    width = down.inputs.size(down_ref.tensor.shape) // count
-    if getattr(call.module, "is_concatenated", True):
-        neurons = call.ids.tie(made.reshape(count, -1, width), 1).reshape(count, width)
-    else:
-        neurons = call.ids.tie(made.reshape(count, width, -1), 2).reshape(count, width)
-    call.read_ids(neurons.ravel(), down_ref, down.inputs, down.outputs)
-    call.ids.balances.append(neurons)
-    # Torch's grouped product needs rows that are a multiple of 16 bytes, even in half precision.
-    call.ids.multiples.append((neurons, math.gcd(width, 8)))
-    outputs = call.own_ids(down_ref, down.outputs, Role.PRODUCES)
-    call.ids.pin(outputs, "the experts' outputs are added up")
 
 
 @rule("bilinear")
@@ -159,30 +130,12 @@ def _group_norm(call: Call) -> None:
     """Let only whole normalisation groups be cut, since their channels share statistics."""
     ids, groups = call.channels(call.input, 1), call.arg(1, "num_groups")
     if ids is not None and groups == 1:
-        call.ids.pin(ids, _spans(call))
+        call.ids.pin(ids, f"the GroupNorm {call.scope or 'in forward'!r} spans them")
     elif ids is not None:
         tied = call.ids.tie(ids.reshape(groups, -1), 1)
         call.record.note_size(groups, Extent(tied))
         ids = tied.repeat(len(ids) // groups)
         _scale_and_shift(call, ids, call.arg(2, "weight"), call.arg(3, "bias"))
-
-
-@rule("layer_norm rms_norm")
-def _layer_norm(call: Call) -> None:
-    """Hold the normalised axes, since removing a channel would change the others' statistics."""
-    shape = call.arg(1, "normalized_shape")
-    spanned = 1 if isinstance(shape, int) else len(shape)
-    labels = call.labels(call.input)
-    held = call.hold(labels, range(-spanned, 0), _spans(call))
-    # The output gets the labels even if they were pinned, so that channels that are added to it
-    # later are reported as pinned for the same reason.
-    call.label_output(call.varying(labels if held is None else held))
-
-
-def _spans(call: Call) -> str:
-    """Return the reason that is reported for channels that a norm pins."""
-    kind = {"layer_norm": "LayerNorm", "rms_norm": "RMSNorm", "group_norm": "GroupNorm"}[call.name]
-    return f"the {kind} {call.scope or 'in forward'!r} spans them"
 
 
 @rule("prelu")
