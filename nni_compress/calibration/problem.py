@@ -165,7 +165,7 @@ def build_problem(layer: LayerWeight, *, warns: bool = True) -> LayerProblem:
     spread = hessian.diagonal(dim1=1, dim2=2) + 1e-3 * mean_squares + 1e-8 * mean_squares.mean()
     scale = torch.where(spread > 1e-30, spread, 1).sqrt()
     gain = torch.ones_like(variance) if sums.site.gain is None else sums.site.gain
-    gain = gain.to(hessian).view(variance.shape)
+    gain = gain.to(hessian).flatten().expand(variance.numel()).reshape(variance.shape)
     fold = None
     if isinstance(sums, CarefulRegression) and sums.fold:
         gram, product = _about(sums.fold, *centres)

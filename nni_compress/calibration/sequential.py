@@ -28,6 +28,7 @@ from nni_compress.calibration.fast_layout import in_fast_layout
 from nni_compress.calibration.hook_stream import calibrate
 from nni_compress.calibration.lockstep import Pass, Substitutes, current_pass
 from nni_compress.calibration.merging import MAX_BATCHES, at_most
+from nni_compress.calibration.mixtures import OUTPUT, ROUTES, ExpertUse, mixture_samples
 from nni_compress.calibration.regression import CarefulRegression, Regression
 from nni_compress.calibration.statistic import StatisticKinds
 from nni_compress.calibration.survey import Site, survey
@@ -40,7 +41,8 @@ from nni_compress.execution.sharding import is_sharded
 from nni_compress.execution.tensors import TensorRef
 from nni_compress.execution.watching import hooked
 from nni_compress.layers.adapter import adapter_for
-from nni_compress.layers.calls import LayerCall, ModuleCall
+from nni_compress.layers.calls import LayerCall, LayerInput, ModuleCall
+from nni_compress.layers.experts import ExpertsAdapter, is_output_of_experts
 from nni_compress.layers.weight import LayerWeight
 from nni_compress.support.progress import Progress
 
@@ -95,7 +97,7 @@ def calibrate_in_order(
             bar.advance()
 
         examples = [kind(each) for kind in kinds.values() for each in layers[:1]]
-        needs_targets = any(map(takes_targets, examples))
+        needs_targets = any(takes_targets(each) or isinstance(each, ExpertUse) for each in examples)
         changed = [Pass(run, waiting, {} if substitutes is None else substitutes) for run in runs]
         is_careful = any(isinstance(each, CarefulRegression) for each in examples)
         pooled = {key for key in waiting if sites[key].is_pooled and not sites[key].is_routed}
@@ -114,7 +116,7 @@ def calibrate_in_order(
         shortcuts = [module for key in waiting if (module := sites[key].shortcut) is not None]
         stack.enter_context(hooked(shortcuts, _note_input))
         hiding = (each.module for each in waiting.values() if adapter_for(each.module).hides_calls)
-        stack.enter_context(hooked(hiding, partial(_announce, waiting)))
+        stack.enter_context(hooked(hiding, partial(_announce, waiting), partial(_pass_by, waiting)))
         for each, batch in zip(changed, batches, strict=True):
             each.notes[_ARGUMENTS] = dict(batch) if isinstance(batch, Mapping) else {}
         for each in passes:
@@ -159,12 +161,31 @@ def _note_input(shortcut: nn.Module, args: Any, kwargs: Any) -> None:
 
 def _announce(layers: Mapping[int, LayerWeight], module: nn.Module, args: Any, kwargs: Any) -> None:
     """Make a pass pause before weights that no torch function is seen to apply."""
-    if (running := current_pass()) is not None:
-        adapter, arguments = adapter_for(module), running.notes.get(_ARGUMENTS, {})
-        for layout in adapter.weights():
-            if layer := layers.get(id(weight := getattr(module, layout.attribute))):
-                call = ModuleCall(args, kwargs, None, partial(real_indices, arguments, layer.name))
-                running.on_fused(LayerCall(adapter.input_of(layout.attribute, call), weight))
+    if (running := current_pass()) is None or running.is_dense:
+        return
+    adapter, arguments = adapter_for(module), running.notes.get(_ARGUMENTS, {})
+    for layout in adapter.weights():
+        if layer := layers.get(id(weight := getattr(module, layout.attribute))):
+            call = ModuleCall(args, kwargs, None, partial(real_indices, arguments, layer.name))
+            if is_output_of_experts(module, layout.attribute):
+                running.notes[ROUTES] = ExpertsAdapter(module).routes(layout.attribute, call)
+                received = running.notes[ROUTES].side_by_side()
+            else:
+                received = adapter.input_of(layout.attribute, call)
+            running.on_fused(LayerCall(received, weight))
+            running.notes.pop(ROUTES, None)
+
+
+def _pass_by(
+    layers: Mapping[int, LayerWeight], module: nn.Module, args: Any, kwargs: Any, output: Any
+) -> None:
+    """A dense pass pauses for those weights only afterwards, when it knows the module's output."""
+    if (running := current_pass()) is not None and running.is_dense:
+        running.notes[OUTPUT] = output
+        for layout in adapter_for(module).weights():
+            if id(weight := getattr(module, layout.attribute)) in layers:
+                running.on_fused(LayerCall(LayerInput(output), weight))
+        running.notes.pop(OUTPUT, None)
 
 
 @torch.no_grad()
@@ -208,6 +229,9 @@ def _collect(
     layer.statistics = collector.statistics
     if not has_data(layer.statistics, kinds):
         raise unreached_error([layer.label])
+    if is_output_of_experts(layer.module, layer.place.attribute):
+        found = (mixture_samples(site, changed, dense) for changed, dense in pairs if dense)
+        layer.statistics[ROUTES] = list(filter(None, found))
 
 
 def _extras(site: Site, changed: Pass, dense: Pass | None, rows: Tensor) -> Extras:

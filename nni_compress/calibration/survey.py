@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from nni_compress.calibration.flow import Flow, Operation, Value
 from nni_compress.execution.tensors import TensorRef, index_tensors
+from nni_compress.layers.experts import ExpertsAdapter
 
 _KEEP_ORDER = {"view", "reshape", "contiguous", "clone", "dropout", "to"}
 _ADDITIONS = {"add", "add_", "__add__", "__iadd__"}
+_PRODUCTS = {"mul", "__mul__", "__rmul__"}
 _ROUTING = {"topk", "sort", "argsort"}
 
 
@@ -28,7 +31,7 @@ class Site:
         is_pooled: Whether it is a linear layer on tokens, in a model that returns one vector for
             all the tokens of a sample, as a classifier does.
         running_mean: The running mean of the BatchNorm that follows, if it can act as a bias.
-        gain: The factor by which that BatchNorm multiplies each output.
+        gain: The factor by which that BatchNorm, or a constant, multiplies each output.
         shift: The offset that the BatchNorm then adds.
         shortcut: The module whose input is added to the layer's output by a residual connection.
         projection: The module that this input goes through on the way, if any.
@@ -58,6 +61,9 @@ def survey(model: nn.Module, run: Callable[[nn.Module], Any]) -> defaultdict[int
     for operation in flow.operations:
         if operation.name in _ROUTING:
             is_routed |= operation.operand.dtype.is_floating_point
+        for output, module in _outputs_of_experts(operation):
+            is_routed = False  # every token is back in its place
+            _follow_experts(output, sites[id(module.down_proj)], operation.time)
         if (call := operation.call) is not None:
             site = sites[id(call.weight)]
             site.calls += 1
@@ -73,6 +79,31 @@ def survey(model: nn.Module, run: Callable[[nn.Module], Any]) -> defaultdict[int
     return sites
 
 
+def _outputs_of_experts(operation: Operation) -> Iterator[tuple[Value, Any]]:
+    for result in operation.results:
+        yield from ((result, m) for m in result.returned_by if ExpertsAdapter(m).has_stacks())
+
+
+def _follow_experts(value: Value, site: Site, time: int, factor: float = 1) -> None:
+    """Find the residual connection, beyond any shared experts that are added on the way."""
+    for reader in value.readers:
+        others = [operand for operand in reader.operands if operand is not value]
+        if reader.name in _ADDITIONS and len(others) == 1:
+            source = others[0].received
+            if source is not None and source.time < time and others[0].shape == value.shape:
+                site.shortcut, site.gain = source.module, torch.tensor(factor)
+                return
+        elif not (reader.name in _KEEP_ORDER and reader.operand is value) and not _factor(reader):
+            continue
+        _follow_experts(reader.results[0], site, time, factor * (_factor(reader) or 1))
+
+
+def _factor(operation: Operation) -> float | None:
+    """Return the number by which the operation multiplies a tensor, if that is what it does."""
+    is_scaling = operation.name in _PRODUCTS and len(operation.args) == 2
+    return operation.args[1] if is_scaling and type(operation.args[1]) is float else None
+
+
 def _follow(value: Value, site: Site, layer: Operation, refs: Mapping[int, TensorRef]) -> None:
     """Fill in a site from the readers of a layer's output, or of a later form of that."""
     is_private = site.calls == 1 and layer.only_reader is not None
@@ -85,10 +116,16 @@ def _follow(value: Value, site: Site, layer: Operation, refs: Mapping[int, Tenso
         elif reader.name in _ADDITIONS and len(others) == 1 and not reader.kwargs:
             is_alike = isinstance(others[0], Value) and others[0].shape == value.shape
             goes_on = is_alike and _note_shortcut(site, others[0], layer.time)
+        elif (factor := _factor(reader)) and _is_only_added(reader) and site.gain is None:
+            site.gain, goes_on = torch.tensor(factor), True
         elif reader.name in ("relu", "relu_"):
             site.is_rectified = is_private
         if goes_on:
             _follow(reader.results[0], site, layer, refs)
+
+
+def _is_only_added(operation: Operation) -> bool:
+    return operation.only_reader is not None and operation.only_reader.name in _ADDITIONS
 
 
 def _note_norm(site: Site, norm: Operation) -> bool:

@@ -40,6 +40,8 @@ def _block_shape(value: Any) -> list[int]:
 
 
 SELECTORS = dict.fromkeys(["op_types", "op_names", "op_partial_names", "tensor_fqn"], values.NAMES)
+# It selects too: of the layers that the rest of its entry matches, those that make such units.
+UNIT_KEYS = {"unit": values.one_of(["experts", "hidden"])}
 PATTERN_KEYS = {
     "pattern": values.Value(_pattern),
     "block_shape": values.Value(_block_shape),
@@ -75,7 +77,7 @@ def check_entries(
         complete: A function that checks an entry as a whole, and returns it with its defaults
             filled in. It isn't called for exclusions.
     """
-    schemas = {**SELECTORS, "exclude": values.FLAG, **PATTERN_KEYS, **keys}
+    schemas = {**SELECTORS, "exclude": values.FLAG, **UNIT_KEYS, **PATTERN_KEYS, **keys}
     entries = []
     for index, given in enumerate(check_list(config_list)):
         path = ("config_list", index)
@@ -117,7 +119,8 @@ def _refuse_keys_of_other_pruners(entry: Mapping[str, Any], schemas: Mapping[str
 
 def _check_combination(entry: Entry) -> None:
     """Check that an entry has a selector, and that its pattern and block keys fit together."""
-    check_selector(entry)
+    if "unit" not in entry:
+        check_selector(entry)
     if "pattern" in entry and "block_shape" in entry:
         raise ConfigError("it has both 'pattern' and 'block_shape'; keep one", path=("pattern",))
     for key in ("zeros_per_block", "block_norm"):

@@ -13,8 +13,11 @@ from nni_compress.errors import ConfigError, inside, listing, suggest
 from nni_compress.execution.tensors import Place, TensorRef
 from nni_compress.execution.torch_private import parameter_slots
 from nni_compress.layers.adapter import adapter_for, kind_of, type_names, weights_of
+from nni_compress.layers.experts import is_output_of_experts
 from nni_compress.layers.layout import Kind, WeightLayout
 from nni_compress.layers.obstacles import obstacle
+
+_RANKS = {None: 0, "hidden": 1, "experts": 2}
 
 
 class SelectionError(ConfigError):
@@ -52,12 +55,14 @@ def resolve(
     entries: Sequence[Entry],
     default_kinds: Collection[Kind],
     base: Entry | None = None,
+    hidden: Collection[TensorRef] | None = None,
 ) -> Selection:
     """Match the entries against the model. For each tensor, the last entry that matches wins.
 
     Args:
         default_kinds: The kinds of layer that `op_types: [default]` stands for.
         base: An entry of ours that comes before the user's. It may match nothing.
+        hidden: The weights that write to a hidden width, if the model was traced.
     """
     modules = dict(model.named_modules(remove_duplicate=False))
     candidates = list(_candidates(modules))
@@ -68,6 +73,12 @@ def resolve(
             matched = _matches(entry, candidates, default_kinds)
             if not entry.get("exclude"):
                 _check_matched(entry, matched, modules)
+            if "unit" in entry:
+                matched = _makers(entry["unit"], matched, tensors, hidden)
+        if not entry.get("exclude"):
+            # A layer that stands for experts or a hidden width has no other filters to lose.
+            rank = _rank(entry)
+            matched = [c for c in matched if c not in winners or _rank(entries[winners[c]]) <= rank]
         winners.update(dict.fromkeys(matched, index))
     if base is not None:
         usable = (c for c in candidates if c.place.name in tensors)
@@ -93,6 +104,30 @@ def resolve(
         else:
             raise _tie_error(pruned[0], next(a for a in aliases if a not in pruned), winners)
     return selection
+
+
+def _rank(entry: Entry) -> int:
+    return 0 if entry.get("exclude") else _RANKS[entry.get("unit")]
+
+
+def _makers(
+    unit: str,
+    matched: Sequence[Candidate],
+    tensors: Mapping[str, TensorRef],
+    hidden: Collection[TensorRef] | None,
+) -> list[Candidate]:
+    """Return the candidates whose filters stand for whole experts, or for a hidden width."""
+    if unit == "experts":
+        found = [c for c in matched if is_output_of_experts(c.place.module, c.place.attribute)]
+        lacking = "no experts as transformers stores them, with all of a layer's in one tensor"
+    elif hidden is None:
+        raise ConfigError("'unit': 'hidden' needs a pruner, on the whole model", path=("unit",))
+    else:
+        found = [c for c in matched if tensors.get(c.place.name) in hidden]
+        lacking = "no layer whose outputs a LayerNorm or an RMSNorm spans"
+    if not found:
+        raise SelectionError(f"'unit' is {unit!r}, but the entry matches {lacking}", path=("unit",))
+    return found
 
 
 def _candidates(modules: Mapping[str, nn.Module]) -> Iterator[Candidate]:

@@ -2,6 +2,7 @@
 
 from nni_compress.maskers.activation import APoZMasker, MeanActivationMasker
 from nni_compress.maskers.base import StructuredWeightMasker, WeightMasker
+from nni_compress.maskers.calibrated.reap import ReapMasker
 from nni_compress.maskers.calibrated.refit import RefitMasker
 from nni_compress.maskers.calibrated.refit_filter import RefitFilterMasker
 from nni_compress.maskers.calibrated.sparsegpt import SparseGPTMasker
@@ -25,6 +26,7 @@ __all__ = [
     "NearlyDiagonalMasker",
     "RandomFilterMasker",
     "RandomMasker",
+    "ReapMasker",
     "RefitFilterMasker",
     "RefitMasker",
     "SlimMasker",

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from nni_compress.config.schedules import cut_count
 from nni_compress.execution.sharding import full_tensor
-from nni_compress.graph.groups import Group, Member, Role
+from nni_compress.graph.groups import EXPERTS, Group, Member, Role
 from nni_compress.maskers.plan import Outcome, Plan, Score, checked_scores
 from nni_compress.maskers.selection import Candidates, Source, select
 from nni_compress.maskers.wrapper import Wrapper
@@ -71,7 +71,8 @@ class SelectedGroup:
         """Return a flag for each unit: whether it may be cut now.
 
         Units that are pinned or already cut are excluded. So is a layer's best remaining unit, if
-        the layer could otherwise lose all its filters.
+        the layer could otherwise lose all its filters; and the best of the experts that a router
+        can't do without.
         """
         safe = self.group.pinned & alive
         for member in self.group.members:
@@ -80,6 +81,9 @@ class SelectedGroup:
                 own = own[alive[own]].flip(0)  # in a tie the last is kept, as in `select`
                 if len(own) and not safe[own].any():
                     safe[own[scores[own].argmax()]] = True
+        for part in self.group.parts if self.group.least else ():
+            own = part[alive[part]]
+            safe[own[scores[own].argsort(stable=True)[-self.group.least :]]] = True
         return alive & ~safe & self.units()
 
     def step(self, round_to: int) -> int:
@@ -91,6 +95,7 @@ class SelectedGroup:
         _, member = self.selected[0]
         units = member.units[member.units >= 0]
         channels_per_unit = int((units == units[0]).sum())
+        round_to = 1 if self.group.unit == EXPERTS else round_to
         per_part = len(self.group.parts) * self.group.multiple
         return math.lcm(round_to // math.gcd(round_to, channels_per_unit), per_part)
 
@@ -146,7 +151,10 @@ def plan_for(selected: SelectedGroup, keep: Tensor, notes: list[str]) -> Plan:
     for member in group.members:
         tensor = member.ref.tensor
         channels = member.per_channel(keep | group.pinned, elsewhere=True)
-        is_masked = isinstance(tensor, nn.Parameter) and member.role is not Role.CARRIES
+        # A norm would still see what is only carried, such as position embeddings.
+        is_masked = isinstance(tensor, nn.Parameter) and (
+            group.spans or member.role is not Role.CARRIES
+        )
         if is_masked and not channels.all():
             plan.cut(member.ref, member.axis.spread(channels, tensor.shape))
     for wrapper, member in selected.selected:
@@ -179,7 +187,7 @@ class _Ranking:
             notes.append("earlier cuts stay")
         possible = len(group.parts) * int((self.eligible | ~self.alive)[group.parts].sum(1).min())
         if count > possible:
-            notes += list(group.pins) or ["one filter always stays"]
+            notes += list(group.pins) or [_least_note(group)]
             count = possible
         step = self.selected.step(round_to)
         rounded = max(0, group.size - math.ceil((group.size - count) / step) * step)
@@ -197,6 +205,11 @@ class _Ranking:
             more = rounded // len(group.parts) - int((~self.alive[part]).sum())
             keep[part] &= next(select([self.source(part)], max(0, more)))
         return keep, notes
+
+
+def _least_note(group: Group) -> str:
+    needed = group.least * len(group.parts)
+    return f"the router needs {needed} experts" if needed else "one filter always stays"
 
 
 def _global_counts(rankings: list[_Ranking], sparsity: float) -> list[int]:

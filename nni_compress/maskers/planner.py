@@ -16,7 +16,15 @@ import torch
 from torch import Tensor
 
 from nni_compress.execution.tensors import TensorRef
-from nni_compress.graph.groups import OWN_OUTPUTS, Group, single_layer_group
+from nni_compress.graph.groups import (
+    EXPERTS,
+    HIDDEN,
+    OWN_OUTPUTS,
+    Group,
+    Member,
+    Role,
+    single_layer_group,
+)
 from nni_compress.graph.identities import components
 from nni_compress.layers.adapter import weights_of
 from nni_compress.layers.layout import Axis, Kind
@@ -26,6 +34,8 @@ from nni_compress.maskers.weight_scope import WeightScope
 from nni_compress.maskers.wrapper import Wrapper
 
 _Item = TypeVar("_Item")
+_UNSEEN = "the trace of dummy_input didn't see it used as a layer"
+_OF_OTHER_UNITS = "they go only with whole experts or the hidden width, by an entry's 'unit'"
 
 # A function that yields the given wrappers one by one, each while its statistics are available. For
 # a sequential masker they come from the model with the plan so far applied, or from the unchanged
@@ -165,7 +175,12 @@ class FilterPlanner(Planner):
         selected = []
         for group in groups or []:
             members = [member for member in group.members if member.role in OWN_OUTPUTS]
-            if found := [(traced[m.ref, m.axis], m) for m in members if (m.ref, m.axis) in traced]:
+            if group.unit == EXPERTS:
+                members = list(map(_by_filter, members))
+            found = [(traced[m.ref, m.axis], m) for m in members if (m.ref, m.axis) in traced]
+            is_asked = group.is_hidden and any(wrapper.unit == HIDDEN for wrapper, _ in found)
+            unit = HIDDEN if is_asked else EXPERTS if group.unit == EXPERTS else None
+            if found := [(wrapper, member) for wrapper, member in found if wrapper.unit == unit]:
                 selected.append(SelectedGroup(group, found))
 
         placed = {wrapper for group in selected for wrapper in group.wrappers}
@@ -173,7 +188,8 @@ class FilterPlanner(Planner):
             if wrapper not in placed:
                 selected.append(alone := self._group_alone(wrapper))
                 if wrapper in traced.values():
-                    reason = "the trace of dummy_input didn't see it used as a layer"
+                    is_seen = any(m.ref is wrapper.ref for g in groups or () for m in g.members)
+                    reason = _OF_OTHER_UNITS if is_seen else _UNSEEN
                     alone.group.pin(torch.arange(alone.group.size), reason)
         return selected
 
@@ -200,6 +216,15 @@ class FilterPlanner(Planner):
         else:
             group = single_layer_group(wrapper.ref, axis, None, "inputs")
         return SelectedGroup(group, [(wrapper, group.members[0])])
+
+
+def _by_filter(member: Member) -> Member:
+    """Return the filters of the experts' second matrix, each with its expert as its unit."""
+    if member.role is not Role.PRODUCES:
+        return member
+    axis = weights_of(member.ref.places[0].module)[-1].outputs
+    units = member.units.repeat_interleave(member.ref.tensor.shape[axis.dim])
+    return Member(member.ref, axis, member.role, units)
 
 
 def _pools(items: Sequence[_Item], keys: Callable[[_Item], Iterable[Any]]) -> list[list[_Item]]:

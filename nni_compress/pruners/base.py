@@ -31,6 +31,7 @@ from nni_compress.execution.precision import full_precision
 from nni_compress.execution.ranks import Ranks
 from nni_compress.execution.sharding import reshard
 from nni_compress.layers.obstacles import refuse_quantized
+from nni_compress.layers.routers import skip_masked_experts
 from nni_compress.maskers.base import WeightMasker
 from nni_compress.maskers.plan import scored
 from nni_compress.maskers.wrapper import Wrapper
@@ -242,6 +243,7 @@ class Pruner:
             self._updater.masks.apply()
         else:
             export.zero_in_copy(model, self.masks)
+            skip_masked_experts(model)
 
     def state_dict(self) -> dict[str, Any]:
         """Return the masks, progress and statistics, as tensors and plain data, but no weights."""

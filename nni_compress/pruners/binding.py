@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Collection, Mapping, Sequence
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 from torch import nn
@@ -14,7 +14,8 @@ from nni_compress.config.resolve import resolve
 from nni_compress.errors import ConfigError, listing, suggest
 from nni_compress.execution.tensors import TensorRef, index_tensors
 from nni_compress.graph.analysis import analyse
-from nni_compress.graph.groups import OWN_OUTPUTS, Group
+from nni_compress.graph.groups import EXPERTS, HIDDEN, OWN_OUTPUTS, Group, Role
+from nni_compress.layers.routers import find_mixtures
 from nni_compress.maskers.base import StructuredWeightMasker, WeightMasker, makes_own_masks
 from nni_compress.maskers.custom_scope import CustomScope
 from nni_compress.maskers.plan import Scope
@@ -41,6 +42,7 @@ class Binding:
         wrappers: One for each selected tensor, in the model's order.
         excluded: The tensors that an entry excludes.
         groups: The model's coupled channels. It is None unless a filter masker had an example.
+        routers: Those of the mixtures that lose whole experts.
         scopes: The sets of wrappers that are ranked together.
     """
 
@@ -53,7 +55,15 @@ class Binding:
         mask_of: MaskLookup,
     ) -> None:
         self.model, self.masker, self.tensors = model, masker, index_tensors(model)
-        selection = resolve(model, self.tensors, entries, masker.planner.default_kinds)
+        scores_filters = isinstance(masker, StructuredWeightMasker) and not makes_own_masks(masker)
+        is_traced = scores_filters and dummy_input is not None
+        trace = cache(lambda: analyse(model, dummy_input, self.tensors).groups)
+        hidden = None
+        if is_traced and any(entry.get("unit") == HIDDEN for entry in entries):
+            members = (member for group in trace() if group.is_hidden for member in group.members)
+            hidden = {member.ref for member in members if member.role is Role.PRODUCES}
+        kinds = masker.planner.default_kinds
+        selection = resolve(model, self.tensors, entries, kinds, hidden=hidden)
         checks.warn_of_adapters(model, selection)
         self.excluded = selection.excluded
         self.wrappers = [
@@ -61,11 +71,11 @@ class Binding:
             for candidate, entry in selection.pruned
         ]
         checks.check_layers(masker, self.wrappers)
-        self.groups: list[Group] | None = None
-        scores_filters = isinstance(masker, StructuredWeightMasker) and not makes_own_masks(masker)
-        if scores_filters and dummy_input is not None:
-            self.groups = analyse(model, dummy_input, self.tensors).groups
-            _pin_excluded(self.groups, self.excluded)
+        self.groups: list[Group] | None = trace() if is_traced else None
+        _release_hidden(self.groups or (), self.wrappers)
+        _pin_excluded(self.groups or (), self.excluded)
+        dropping = {wrapper.module for wrapper in self.wrappers if wrapper.unit == EXPERTS}
+        self.routers = [each.router for each in find_mixtures(model) if each.experts in dropping]
         self.scopes = self.scopes_of(self.wrappers)
 
     def scopes_of(self, wrappers: Sequence[Wrapper]) -> list[Scope]:
@@ -91,6 +101,13 @@ class Binding:
             raise ConfigError(f"{name!r} has several pruned tensors; ask for one of {names}")
         labels = [wrapper.label for wrapper in self.wrappers]
         raise ConfigError(f"this pruner doesn't prune {name!r}; {suggest(name, labels)}")
+
+
+def _release_hidden(groups: Sequence[Group], wrappers: Sequence[Wrapper]) -> None:
+    asked = {wrapper.ref for wrapper in wrappers if wrapper.unit == HIDDEN}
+    for group in groups:
+        if any(each.ref in asked and each.role is Role.PRODUCES for each in group.members):
+            group.release()
 
 
 def _pin_excluded(groups: Sequence[Group], excluded: Collection[TensorRef]) -> None:

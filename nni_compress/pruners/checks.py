@@ -41,7 +41,13 @@ def check_combination(
         if key in entry and not entry.get("exclude")
     ]
     pattern = patterned[0] if patterned else ""
+    unit = next((f"'unit': {entry['unit']!r}" for entry in entries if "unit" in entry), "")
     conflicts = [
+        (
+            unit and (own_masks or not is_structured),
+            f"doesn't score filters, so it can't follow {unit}; use 'refit_filter' or 'l1'",
+        ),
+        (unit and not has_example, f"must trace the model for {unit}; pass dummy_input"),
         (
             not own_masks and type(masker).score is WeightMasker.score,
             "implements neither score nor calc_mask; add one of them",

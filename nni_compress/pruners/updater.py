@@ -16,6 +16,7 @@ from nni_compress.errors import listing, warn
 from nni_compress.execution import steps
 from nni_compress.execution.ranks import Ranks
 from nni_compress.execution.sharding import reshard
+from nni_compress.layers.routers import set_skipping, skipping_masked_experts
 from nni_compress.maskers.plan import Outcome, Plan, Scope, scored
 from nni_compress.maskers.wrapper import Wrapper
 from nni_compress.pruners.binding import Binding
@@ -110,6 +111,8 @@ class MaskUpdater:
             self.is_started, self.early = True, None
             self.masks.take_over(wrapper.ref for wrapper in self.binding.wrappers)
             steps.listen(self.watcher)
+            for router in self.binding.routers:
+                set_skipping(router, True)
             self._on_start()
 
     def stop(self) -> None:
@@ -232,7 +235,10 @@ class MaskUpdater:
         self.masks.apply(only_enforced=True)  # so that the masker sees zeros where masks say so
         targets = {scope: update.sparsity for scope, update in updates.items()}
         is_stale = self.watcher.is_following
-        return agreed_plan(self.binding, targets, self.calibration, self.ranks, is_stale=is_stale)
+        with skipping_masked_experts(self.binding.routers):
+            return agreed_plan(
+                self.binding, targets, self.calibration, self.ranks, is_stale=is_stale
+            )
 
     def _write(self, plan: Plan) -> None:
         self.masks.write(plan)

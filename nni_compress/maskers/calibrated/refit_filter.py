@@ -5,17 +5,22 @@ A *reader* is a layer whose inputs are the channels in question.
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
-from nni_compress.calibration.problem import CAREFUL_STATISTICS, LayerProblem, build_problem
-from nni_compress.calibration.regression import has_room_for_hessian
+from nni_compress.calibration.mixtures import ExpertUse
+from nni_compress.calibration.problem import LayerProblem, build_problem
+from nni_compress.calibration.regression import CarefulRegression, has_room_for_hessian
+from nni_compress.calibration.statistic import Statistic, finite_statistic
 from nni_compress.execution.tensors import TensorRef
-from nni_compress.graph.groups import Group, Member, Role
+from nni_compress.graph.groups import EXPERTS, Group, Member, Role
+from nni_compress.layers.weight import LayerWeight
 from nni_compress.maskers.base import StructuredWeightMasker
+from nni_compress.maskers.calibrated.experts import refit_experts
+from nni_compress.maskers.calibrated.hidden import norms_as_if_narrow, writers_of
 from nni_compress.maskers.calibrated.readers import refit_reader
 from nni_compress.maskers.filter_scope import FilterScope, SelectedGroup
 from nni_compress.maskers.norm import filter_norms
@@ -37,7 +42,15 @@ class ReaderScope(FilterScope):
 
     @property
     def scored(self) -> list[Wrapper]:
-        return list(dict.fromkeys(reader for _, reader, _ in self.readers))
+        """Whole experts have no reader, and are judged by their own use."""
+        free = (each for each in self.groups if not each.group.pinned.all())
+        experts = [w for each in free for w in each.wrappers if w.unit == EXPERTS]
+        return list(dict.fromkeys([*experts, *(reader for _, reader, _ in self.readers)]))
+
+    @property
+    def is_decided_late(self) -> bool:
+        """Whether one reader's statistics are all that it needs, so that it is cut on the way."""
+        return len(self.readers) == len(self.scored) == 1
 
 
 class RefitFilterPlanner(FilterPlanner):
@@ -47,6 +60,7 @@ class RefitFilterPlanner(FilterPlanner):
         costs: For each selected layer, the error that removing each filter causes in the readers.
     """
 
+    masker: RefitFilterMasker
     needs_groups = True
 
     def __init__(self, masker: Scorer) -> None:
@@ -54,6 +68,7 @@ class RefitFilterPlanner(FilterPlanner):
         self.costs: dict[Wrapper, Tensor] = {}
         self._wrappers: dict[TensorRef, Wrapper] = {}
         self._tensors: Mapping[str, TensorRef] = {}
+        self._groups: Sequence[Group] = ()
 
     def scopes(
         self,
@@ -61,15 +76,15 @@ class RefitFilterPlanner(FilterPlanner):
         groups: Sequence[Group] | None,
         tensors: Mapping[str, TensorRef],
     ) -> list[Scope]:
-        self._wrappers |= {wrapper.ref: wrapper for wrapper in wrappers}
-        self._tensors = tensors
+        self._wrappers |= {each.ref: each for each in wrappers if each.unit != EXPERTS}
+        self._tensors, self._groups = tensors, groups or ()
         return super().scopes(wrappers, groups, tensors)
 
     def filter_scope(self, groups: list[SelectedGroup]) -> ReaderScope:
         readers = [
             (selected, reader, member)
             for selected in groups
-            if not selected.group.pinned.all()
+            if not selected.group.pinned.all() and selected.group.unit != EXPERTS
             for member in selected.group.members
             if member.role is Role.CONSUMES
             and (reader := self._reader(member.ref, selected.wrappers[0].mask_of))
@@ -96,28 +111,52 @@ class RefitFilterPlanner(FilterPlanner):
         # A group with several readers needs all their costs before it can be cut, which takes an
         # extra pass. A group with a single reader is cut during the refitting pass, using
         # statistics from the model as pruned so far.
-        early = [scope for scope in scopes if len(scope.readers) != 1]
+        early = [scope for scope in scopes if not scope.is_decided_late]
         by_reader: dict[Wrapper, list[ReaderScope]] = {}
         for scope in scopes:
             for reader in scope.scored:
                 by_reader.setdefault(reader, []).append(scope)
         for reader in stream(scored(early), None):
-            shared = [scope for scope in by_reader[reader] if len(scope.readers) != 1]
-            self.add_costs(build_problem(reader), shared)
+            if reader.unit == EXPERTS:
+                self.add_use(reader)
+            else:
+                shared = [scope for scope in by_reader[reader] if not scope.is_decided_late]
+                self.add_costs(build_problem(reader), shared)
         for scope in early:
             plan.include(scope.plan(scopes[scope]))
 
-        for reader in stream(scored(scopes), plan):
-            problem = build_problem(reader)
-            for scope in by_reader[reader]:
-                if len(scope.readers) == 1:
-                    self.add_costs(problem, [scope])
-                    plan.include(scope.plan(scopes[scope]))
-            refit_reader(reader, problem, plan)
+        with norms_as_if_narrow(self._groups, plan):
+            for layer in stream(self._refitted(scopes, plan), plan):
+                if layer.unit != EXPERTS and layer.statistics:
+                    problem = build_problem(layer)
+                    for scope in by_reader.get(layer, ()):
+                        if scope.is_decided_late:
+                            self.add_costs(problem, [scope])
+                            plan.include(scope.plan(scopes[scope]))
+                    refit_reader(layer, problem, plan)
+                refit_experts(layer, plan)
         for scope in scopes:
             if scope.wrappers[0] not in plan.outcomes:  # the data never reached its reader
                 plan.include(scope.plan(scopes[scope]))
         return plan
+
+    def _refitted(self, scopes: Collection[ReaderScope], plan: Plan) -> list[Wrapper]:
+        """Return the readers, and if the stream itself has changed, all that write to it."""
+        mask_of = next(iter(scopes)).wrappers[0].mask_of
+        changed = [
+            w.ref for scope in scopes for w in scope.wrappers if w.unit and w.ref in plan.masks
+        ]
+        writers = (self._reader(ref, mask_of) for ref in writers_of(self._groups, changed))
+        layers = {layer.ref: layer for layer in writers if layer is not None}
+        # Experts that lose neurons too are refitted once, as their readers.
+        for layer in sorted(scored(scopes), key=lambda each: each.unit != EXPERTS):
+            layers[layer.ref] = layer
+        return list(layers.values())
+
+    def add_use(self, experts: Wrapper) -> None:
+        """Give each filter of the experts' second matrix the score of its expert."""
+        scores = self.masker.score_experts(finite_statistic(experts, "regression"))
+        self.costs[experts] = scores.repeat_interleave(experts.shape[0] // experts.groups)
 
     def add_costs(self, problem: LayerProblem, scopes: list[ReaderScope]) -> None:
         """Add to `costs` the error that removing each filter causes in the problem's layer."""
@@ -128,6 +167,10 @@ class RefitFilterPlanner(FilterPlanner):
                     self.costs[wrapper] = self.costs.get(wrapper, 0) + per_unit[own.units]
 
 
+def _statistic_for(layer: LayerWeight) -> Statistic:
+    return ExpertUse(layer) if layer.unit == EXPERTS else CarefulRegression(layer)
+
+
 @register_masker("refit_filter")
 class RefitFilterMasker(StructuredWeightMasker):
     """Cuts the channels whose removal the layers that read them can best compensate for.
@@ -136,7 +179,7 @@ class RefitFilterMasker(StructuredWeightMasker):
     """
 
     sequential = True
-    statistics = CAREFUL_STATISTICS
+    statistics = {"regression": _statistic_for}
     planner_class = RefitFilterPlanner
     planner: RefitFilterPlanner
 
@@ -144,6 +187,10 @@ class RefitFilterMasker(StructuredWeightMasker):
         """Return each filter's cost to its readers, or its L1 norm if no reader is refitted."""
         costs = self.planner.costs
         return costs[wrapper] if wrapper in costs else filter_norms(wrapper.weight, 1)
+
+    def score_experts(self, use: Statistic) -> Tensor:
+        """Return what each expert adds to the calibration tokens, from an `ExpertUse`."""
+        return use["squares"]
 
 
 def unit_costs(problem: LayerProblem, selected: SelectedGroup, member: Member) -> Tensor:
