@@ -31,6 +31,7 @@ from nni_compress.pruners.oneshot import (
     OneshotPruner,
     TaylorFOWeightFilterPruner,
 )
+from nni_compress.pruners.rotation import rotate_hidden
 from nni_compress.pruners.slim import SlimPruner
 from nni_compress.pruners.speedup import ModelSpeedup
 from nni_compress.quantizers.qat import QAT_Quantizer, QATQuantizer
@@ -87,6 +88,7 @@ __all__ = [
     "register_masker",
     "register_rounder",
     "register_rule",
+    "rotate_hidden",
     "save",
     "sensitivity",
     "shrink",

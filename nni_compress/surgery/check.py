@@ -18,7 +18,7 @@ from torch import Tensor, nn
 
 from nni_compress.errors import ConfigError
 from nni_compress.execution.batches import device_of
-from nni_compress.execution.closeness import are_close, difference, relative_error, tolerance
+from nni_compress.execution.closeness import difference, relative_error, tolerance
 from nni_compress.execution.modes import (
     backend_disabled,
     evaluating,
@@ -110,12 +110,15 @@ def _random_state(model: nn.Module) -> list[bytes] | None:
     return [each.get_state().numpy().tobytes() for each in generators_of(model.parameters())]
 
 
-def mismatch(actual: Run, expected: Run, kept: Callable[[str], Tensor | None]) -> str | None:
+def mismatch(
+    actual: Run, expected: Run, kept: Callable[[str], Tensor | None], floor: float = 0
+) -> str | None:
     """Return a sentence that says where two runs first differ, or None if they agree.
 
     Args:
         kept: Returns which of a layer's outputs the shrunk model has, or None if the two models'
             outputs of that layer can't be compared.
+        floor: The difference that is allowed even in float32.
     """
     if [name for name, _ in actual.layers] != [name for name, _ in expected.layers]:
         return "other layers would run"
@@ -125,9 +128,13 @@ def mismatch(actual: Run, expected: Run, kept: Callable[[str], Tensor | None]) -
             part = (
                 full if keep.all() else full.index_select(1, keep.nonzero()[:, 0].to(full.device))
             )
-            if difference(small, part) > tolerance(full):
+            if difference(small, part) > max(floor, tolerance(full)):
                 return f"the output of {name!r} would change"
-    is_same = are_close(actual.outputs, expected.outputs)
+    is_same = all(
+        path in actual.outputs
+        and difference(actual.outputs[path], full) <= max(floor, tolerance(full))
+        for path, full in expected.outputs.items()
+    )
     return None if is_same else "the model's output would change"
 
 

@@ -19,7 +19,7 @@ from nni_compress.execution.batches import device_of
 from nni_compress.execution.modes import keeping_random_state
 from nni_compress.execution.tensors import TensorRef, index_tensors, join
 from nni_compress.graph.analysis import analyse
-from nni_compress.graph.groups import Group
+from nni_compress.graph.groups import EXPERTS, Group
 from nni_compress.layers.blocks import is_inside
 from nni_compress.layers.config_sizes import Changes, changed_config, shapes_of, skeleton
 from nni_compress.layers.dropped import DroppedBranch
@@ -47,6 +47,11 @@ def padded(model: nn.Module, changes: Changes, example: Any) -> nn.Module:
     masks: dict[TensorRef, Tensor] = {}
     for group in analyse(target, example, tensors).groups:
         keep = _first_units(group, ours)
+        if group.unit == EXPERTS and not keep.all():
+            raise ConfigError(
+                "the config has one number of experts for all layers, and the router would choose "
+                f"experts of zeros; {REMEDY}"
+            )
         if group.spans and not keep.all():
             raise ConfigError(
                 f"the config can't express the width of {group.spans[0][0].name!r}, and zeros "

@@ -39,6 +39,8 @@ _REMEDY = (
     "let that code infer the size, as x.flatten(1) or view(batch, length, heads, -1) do, or "
     "leave these layers unpruned"
 )
+# A narrower stream rounds every sum differently, which attention on large logits magnifies.
+_HIDDEN_ROUNDING = 0.02
 _BY_PADDING = "Fine-tune the model, or prune with dummy_input=... for an exact one."
 _UNDER_LAYER_NORM = (
     "A LayerNorm's mean is now over fewer channels. refit_filter has allowed for that; after any "
@@ -215,6 +217,7 @@ class Shrinker(Generic[_Model]):
         if not all(self._cuts[index].is_exact for index in groups):
             expected = self._observe(blueprint.at_full_size().on_copy(self._model))
         kept, failures = partial(self._kept, blueprint), []
+        floor = _HIDDEN_ROUNDING * any(self._graph.groups[index].is_hidden for index in groups)
         for surgery in blueprint.surgeries():
             twin = surgery.on_copy(self._model)
             try:
@@ -222,7 +225,8 @@ class Shrinker(Generic[_Model]):
             except ConfigError as error:
                 failures.append(check.blame(error, twin))
                 continue
-            mismatches = (check.mismatch(*pair, kept) for pair in zip(runs, expected, strict=True))
+            pairs = zip(runs, expected, strict=True)
+            mismatches = (check.mismatch(*pair, kept, floor) for pair in pairs)
             if (failure := next(filter(None, mismatches), None)) is None:
                 return _Attempt(groups, surgery, twin, runs)
             failures.append(failure)
