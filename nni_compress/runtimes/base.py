@@ -16,6 +16,7 @@ from nni_compress.layers.weight import LayerWeight
 from nni_compress.number_formats.base import FORMATS, Format
 from nni_compress.number_formats.int4 import Int4
 from nni_compress.number_formats.int8 import Int8
+from nni_compress.profiling.by_layer import LayerCosts, seconds_by_layer
 from nni_compress.rounders.grid import Constraint
 from nni_compress.runtimes.costs import ONNXRUNTIME, Costs
 
@@ -36,6 +37,7 @@ class Runtime:
         static_is_faster: Whether a range for each token costs a linear layer time.
         keeps_bytes: Whether a convolution computes with integers only if its output is rounded too.
         costs: Those by which we then choose what to round. Any other model is prepared for ONNX.
+        stores_as_saved: Whether `file_size` is that of `save`, which the search can count.
         skips_zeros: Whether it can run `compile_sparse`'s layers.
         runs_text: Whether it runs only language models, and from files that hold their tokenizer.
             It then rounds activations by itself, and we can't time it.
@@ -49,6 +51,7 @@ class Runtime:
     static_is_faster: ClassVar[bool] = False
     keeps_bytes: ClassVar[bool] = False
     costs: ClassVar[Costs] = ONNXRUNTIME
+    stores_as_saved: ClassVar[bool] = True
     skips_zeros: ClassVar[bool] = False
     runs_text: ClassVar[bool] = False
 
@@ -108,6 +111,12 @@ class Runtime:
     def gains_from_integers(self, device: torch.device) -> bool:
         """Tell whether a model on this device gets faster at eight bits."""
         return True
+
+    def layer_times(
+        self, model: nn.Module, dummy_input: Any, timer: Timer, seconds: float
+    ) -> LayerCosts:
+        """Return the time of each layer, in any unit. `timer` is the model's, from `timing`."""
+        return seconds_by_layer(model, dummy_input, seconds)
 
     def timing(
         self, dense: nn.Module, dummy_input: Any, seconds: float

@@ -13,7 +13,7 @@ class Cost(NamedTuple):
     per_output: float
     per_mac: float = 0
 
-    def of(self, outputs: int, macs: int) -> float:
+    def of(self, outputs: int, macs: float) -> float:
         return self.per_output * outputs + self.per_mac * macs
 
 

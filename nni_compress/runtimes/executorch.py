@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
@@ -10,10 +11,14 @@ from torch import Tensor, nn
 from nni_compress.errors import ConfigError
 from nni_compress.formats.executorch import export
 from nni_compress.formats.executorch.integers import GROUP_MULTIPLE, expanded_weights
+from nni_compress.formats.quantized import placeholder
 from nni_compress.formats.tracing import ExportError
+from nni_compress.layers.obstacles import is_quantized
 from nni_compress.layers.weight import LayerWeight
 from nni_compress.number_formats.base import Format
 from nni_compress.number_formats.int4 import Int4
+from nni_compress.profiling.by_layer import LayerCosts, layer_runs, macs_by_layer
+from nni_compress.quantized.swapping import with_floats
 from nni_compress.rounders.grid import Constraint
 from nni_compress.runtimes.base import Runtime, Timer
 from nni_compress.runtimes.costs import XNNPACK
@@ -35,6 +40,7 @@ class ExecuTorch(Runtime):
     name = "executorch"
     keeps_bytes = has_only_fast_groups = True
     costs = XNNPACK
+    stores_as_saved = False
     least_convolution_bits = 8
     check_installed = staticmethod(export.require_executorch)
 
@@ -51,6 +57,23 @@ class ExecuTorch(Runtime):
     def file_size(self, model: nn.Module, tokenizer: Any = None) -> int:
         floats = expanded_weights(model).values()
         return super().file_size(model) + sum(4 * each.numel() - each.nbytes for each in floats)
+
+    def layer_times(
+        self, model: nn.Module, dummy_input: Any, timer: Timer, seconds: float
+    ) -> LayerCosts:
+        """Its wheels have no profiler, so these come from what XNNPACK's operations cost."""
+        floats, times = with_floats(model, placeholder), LayerCosts()
+        macs, runs = macs_by_layer(floats, dummy_input), layer_runs(floats, dummy_input)
+        calls = Counter(run.name for run in runs)
+        for name, inputs, outputs in runs:
+            layer = model.get_submodule(name)
+            kind = "depthwise" if getattr(layer, "groups", 1) > 1 else "convolution"
+            own = self.costs.steps[kind][is_quantized(layer)].of(
+                outputs, macs.own[name] / calls[name]
+            )
+            times.add(macs.before[name] / calls[name] + self.costs.conversion * inputs)
+            times.add(own, name)
+        return times
 
     def timing(
         self, dense: nn.Module, dummy_input: Any, seconds: float

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import warnings
+import weakref
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -17,8 +19,10 @@ from nni_compress.execution.batches import to_device
 from nni_compress.formats.onnx.export import write_onnx
 from nni_compress.formats.onnx.verify import Session, require_onnx
 from nni_compress.formats.spec import named_inputs
+from nni_compress.profiling.by_layer import LayerCosts, layer_runs
 from nni_compress.profiling.timing import median_seconds
 from nni_compress.runtimes.base import Runtime, Timer
+from nni_compress.runtimes.onnx_profile import profiled_layers
 from nni_compress.runtimes.pair_limit import pair_limit
 
 _CPU = torch.device("cpu")
@@ -38,24 +42,46 @@ class OnnxRuntime(Runtime):
     def timing(
         self, dense: nn.Module, dummy_input: Any, seconds: float
     ) -> Callable[[nn.Module], Timer]:
-        run_dense = _exported(dense, dummy_input, is_compared=True)
+        exported_dense = _Exported(dense, dummy_input, is_compared=True)
 
         def timer(model: nn.Module) -> Timer:
             # A draft's outputs may be little but noise, on which no two runtimes agree.
-            run = _exported(model, dummy_input, is_compared=False)
-            return partial(median_seconds, [run_dense, run], seconds, _CPU)
+            exported = _Exported(model, dummy_input, is_compared=False)
+            return _OnnxTimer(exported_dense, exported, seconds)
 
         return timer
 
+    def layer_times(
+        self, model: nn.Module, dummy_input: Any, timer: Timer, seconds: float
+    ) -> LayerCosts:
+        assert isinstance(timer, _OnnxTimer)
+        runs = layer_runs(model, dummy_input)
+        return profiled_layers(timer.exported.file, timer.exported.inputs, runs, seconds)
 
-def _exported(model: nn.Module, dummy_input: Any, *, is_compared: bool) -> Callable[[], object]:
-    with TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"):
+
+class _Exported:
+    """A model's file, with free axes as `export_onnx` gives it. Fixed ones would be faster."""
+
+    def __init__(self, model: nn.Module, dummy_input: Any, *, is_compared: bool) -> None:
+        self._folder = TemporaryDirectory()
+        weakref.finalize(self, self._folder.cleanup)
+        self.file = Path(self._folder.name, "model.onnx")
         try:
-            write_onnx(
-                model, dummy_input, file := Path(folder, "model.onnx"), is_compared=is_compared
-            )
+            with warnings.catch_warnings(action="ignore"):
+                write_onnx(model, dummy_input, self.file, "auto", is_compared=is_compared)
         except RuntimeError as error:
             raise ConfigError(
                 f'runtime="onnxruntime" needs the model as ONNX, but {error}'
             ) from error
-        return partial(Session(file, set()).run, named_inputs(to_device(dummy_input, _CPU)))
+        self.inputs = named_inputs(to_device(dummy_input, _CPU))
+        self.run = partial(Session(self.file, set()).run, self.inputs)
+
+
+@dataclass(frozen=True)
+class _OnnxTimer:
+    dense: _Exported
+    exported: _Exported
+    seconds: float
+
+    def __call__(self) -> list[float]:
+        return median_seconds([self.dense.run, self.exported.run], self.seconds, _CPU)

@@ -111,7 +111,7 @@ class _Writer:
         for axis in draft.doubts.keys() & free:
             spec.trials[axis] = sorted({*spec.trials[axis], *draft.doubts[axis]})
         with Progress("checking in onnxruntime"):
-            faults = self._faults(session, draft, free)
+            faults = self._faults(session, draft, free) if spec.is_compared else {}
 
         inputs = {
             value.name: tuple(size if isinstance(size, int) else str(size) for size in value.shape)
