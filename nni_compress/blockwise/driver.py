@@ -56,6 +56,10 @@ class BlockByBlock:
             self._check_replay()
         self.hollow = self._changed.model
 
+    def paged(self) -> nn.Module:
+        """Return a copy that runs as the model does, and holds a block's weights only then."""
+        return Shell(self._original, self.names, self._device).paged()
+
     def _observe(self) -> None:
         """Run the real model, for its blocks in order, the modules after them, and its outputs."""
         model, run = self._original, probe_of(self._example)

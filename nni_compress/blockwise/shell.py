@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
@@ -11,8 +11,9 @@ from torch import Tensor, nn
 
 from nni_compress.blockwise.replay import stand_in
 from nni_compress.execution.models import clean_copy, unshare
-from nni_compress.execution.offloading import offloaded_tensors, unhook
+from nni_compress.execution.offloading import hollow_like, offloaded_tensors, unhook
 from nni_compress.execution.tensors import TensorRef, index_tensors
+from nni_compress.execution.torch_private import without_modes
 from nni_compress.layers.blocks import is_inside
 from nni_compress.layers.pretrained import is_config
 from nni_compress.surgery.edits import ReplaceModule, Surgery
@@ -35,10 +36,8 @@ class Shell:
         self._readers |= offloaded_tensors(original)
         values = {}
         for ref in dict.fromkeys(tensors.values()):
-            if is_inside(ref.name, blocks):  # zeros that take no memory
-                value = torch.zeros((), dtype=ref.tensor.dtype, device=device).expand(
-                    ref.tensor.shape
-                )
+            if is_inside(ref.name, blocks):
+                value = hollow_like(ref.tensor, device)
             else:
                 value = self._readers[ref.name]().to(device)
             values[id(ref.tensor)] = _like(ref.tensor, value)
@@ -68,11 +67,44 @@ class Shell:
         del block.forward
         return block
 
+    def paged(self) -> nn.Module:
+        """Return the copy with blocks that hold their weights while they run. That uses it up."""
+        for name in self.blocks:
+            block = self.model.get_submodule(name)
+            refs = index_tensors(block).items()
+            readers = {ref.tensor: self._readers[f"{name}.{key}"] for key, ref in refs}
+            vars(block)["forward"] = _Paging(block, readers, self._device)
+        return self.model
+
     def filled(self, blocks: Mapping[str, nn.Module]) -> nn.Module:
         """Return the copy on the CPU, with these blocks in it. That uses the shell up."""
         Surgery([ReplaceModule(name, block) for name, block in blocks.items()]).apply(self.model)
         unshare(self.model, except_in=self.blocks)
         return self.model.cpu()
+
+
+class _Paging:
+    """A block's `forward`. Passes in lockstep may be inside it at once, so they are counted."""
+
+    def __init__(
+        self, block: nn.Module, readers: Mapping[Tensor, Callable[[], Tensor]], device: torch.device
+    ) -> None:
+        self._block, self._readers, self._device = block, readers, device
+        self._running = 0
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        self._running += 1
+        try:
+            if self._running == 1:
+                with without_modes():
+                    for tensor, read in self._readers.items():
+                        tensor.data = read().to(self._device)
+            return type(self._block).forward(self._block, *args, **kwargs)
+        finally:
+            self._running -= 1
+            with without_modes():
+                for tensor in self._readers if not self._running else ():
+                    tensor.data = hollow_like(tensor, self._device)
 
 
 def _like(old: Tensor, value: Tensor) -> Tensor:

@@ -36,6 +36,7 @@ from nni_compress.calibration.targets import find_targets
 from nni_compress.calibration.token_weights import token_weights
 from nni_compress.execution.batches import device_of, first_tensor
 from nni_compress.execution.modes import evaluating, unfused_attention
+from nni_compress.execution.offloading import is_hollow
 from nni_compress.execution.padding import named_arguments, real_indices
 from nni_compress.execution.sharding import is_sharded
 from nni_compress.execution.tensors import TensorRef
@@ -101,7 +102,9 @@ def calibrate_in_order(
         changed = [Pass(run, waiting, {} if substitutes is None else substitutes) for run in runs]
         is_careful = any(isinstance(each, CarefulRegression) for each in examples)
         pooled = {key for key in waiting if sites[key].is_pooled and not sites[key].is_routed}
-        if is_careful and pooled and not any(map(is_sharded, model.parameters())):
+        # A backward pass would hold all the weights at once.
+        is_whole = not any(is_sharded(each) or is_hollow(each) for each in model.parameters())
+        if is_careful and pooled and is_whole:
             for seed, (each, run) in enumerate(zip(changed, runs, strict=True)):
                 each.notes[_WEIGHTS] = token_weights(run, pooled, seed)
         dense: Sequence[Pass | None] = [None] * len(runs)
@@ -114,7 +117,7 @@ def calibrate_in_order(
         passes = list(dict.fromkeys(filter(None, [*changed, *dense])))
         stack.enter_context(hooked([model], _note_arguments))
         shortcuts = [module for key in waiting if (module := sites[key].shortcut) is not None]
-        stack.enter_context(hooked(shortcuts, _note_input))
+        stack.enter_context(hooked(shortcuts, _note_input, goes_first=True))
         hiding = (each.module for each in waiting.values() if adapter_for(each.module).hides_calls)
         stack.enter_context(hooked(hiding, partial(_announce, waiting), partial(_pass_by, waiting)))
         for each, batch in zip(changed, batches, strict=True):

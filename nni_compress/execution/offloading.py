@@ -10,6 +10,7 @@ from functools import partial
 from itertools import chain
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from nni_compress.execution.tensors import join
@@ -29,6 +30,15 @@ def _offloading_hooks(model: nn.Module) -> Iterator[tuple[str, nn.Module, Any]]:
 
 def is_offloaded(model: nn.Module) -> bool:
     return next(_offloading_hooks(model), None) is not None
+
+
+def hollow_like(tensor: Tensor, device: torch.device) -> Tensor:
+    """Return zeros that take no memory."""
+    return torch.zeros((), dtype=tensor.dtype, device=device).expand(tensor.shape)
+
+
+def is_hollow(tensor: Tensor) -> bool:
+    return tensor.numel() > 1 and not any(tensor.stride())
 
 
 def stores_of(model: nn.Module) -> list[Any]:

@@ -146,3 +146,8 @@ def guards_hold(program: Any, shapes: Sequence[Sequence[int]]) -> bool:
         and all(new in known.var_to_range[old._expr] for old, new in free)
         and all(each.expr.xreplace(values) == sympy.true for each in (*known.guards, *asserted))
     )
+
+
+def without_modes() -> Any:
+    """Return a context in which no `TorchFunctionMode` sees what is done."""
+    return torch._C.DisableTorchFunction()

@@ -164,7 +164,7 @@ def apply_recipe(
     example, notes, is_our_choice = data.fitted.dummy_input, [], algorithm == "auto"
     name = ("refit" if recipe.has_data else "nearest") if is_our_choice else algorithm
     if folder is not None or is_offloaded(dense):
-        twin, rows, fidelity = _by_block(dense, entries, example, data, recipe, folder)
+        twin, rows, fidelity = quantize_by_block(dense, entries, example, data, recipe, folder)
         dummy_input = None  # a time that includes reading the disk would say nothing
     else:
         dense = after_own_edits(dense, probes.probe_of(example))
@@ -233,7 +233,7 @@ def _advice(rows: list[WeightChoice], algorithm: str, recipe: Recipe) -> str:
     )
 
 
-def _by_block(
+def quantize_by_block(
     dense: nn.Module,
     entries: list[Entry],
     example: Any,

@@ -119,6 +119,11 @@ class Target:
         """A refit gains less in rounding than in pruning, so it is allowed less memory."""
         return has_room_for_hessian(self.layer, _SMALL_HESSIAN)
 
+    def format_for(self, inputs: int, bits: int) -> Format:
+        """Return the format that it would get by default, if its rows had this length."""
+        kind = next(each for each in self.runtime.find_formats(bits) if each.fits(inputs))
+        return kind(_fitting_group(inputs, kind.default_group_size, self.runtime))
+
     def nearest_values(self) -> Tensor:
         """Return the parameter as it would be with each weight rounded by itself."""
         grid, matrix = self.grid(), self.matrix()

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from nni_compress.calibration.lockstep import current_pass
+from nni_compress.calibration.lockstep import current_pass, in_dense_pass
 from nni_compress.execution.tensors import TensorRef
 from nni_compress.execution.watching import hooked
 from nni_compress.graph.groups import Group, Role
@@ -24,8 +24,10 @@ def writers_of(groups: Sequence[Group], changed: Collection[TensorRef]) -> Itera
             yield from writers
 
 
-def norms_as_if_narrow(groups: Sequence[Group], plan: Plan) -> AbstractContextManager[None]:
-    """Inside the block, the passes that are refitted on have the shrunk model's LayerNorms."""
+def norms_as_if_narrow(
+    groups: Sequence[Group], plan: Plan, *, only_in_passes: bool = False
+) -> AbstractContextManager[None]:
+    """Inside the block, the model has the shrunk one's LayerNorms, except in dense passes."""
     narrowed: dict[nn.Module, tuple[Tensor, int]] = {}
     for span, _ in (each for group in groups for each in group.spans):
         masks = (mask for ref, mask in plan.masks.items() if ref.tensor is span.norm.weight)
@@ -33,7 +35,7 @@ def norms_as_if_narrow(groups: Sequence[Group], plan: Plan) -> AbstractContextMa
             narrowed[span.norm.module] = keep.flatten(), span.dim
 
     def narrow(norm: nn.Module, args: Any, kwargs: Any) -> Any:
-        if (running := current_pass()) is None or running.is_dense:
+        if in_dense_pass() or (only_in_passes and current_pass() is None):
             return None
         return (as_if_narrow(args[0], *narrowed[norm]),), kwargs
 

@@ -17,6 +17,7 @@ from nni_compress.calibration.regression import CarefulRegression, has_room_for_
 from nni_compress.calibration.statistic import Statistic, finite_statistic
 from nni_compress.execution.tensors import TensorRef
 from nni_compress.graph.groups import EXPERTS, Group, Member, Role
+from nni_compress.layers.layout import WeightLayout
 from nni_compress.layers.weight import LayerWeight
 from nni_compress.maskers.base import StructuredWeightMasker
 from nni_compress.maskers.calibrated.experts import refit_experts
@@ -91,6 +92,12 @@ class RefitFilterPlanner(FilterPlanner):
         ]
         return ReaderScope(**vars(super().filter_scope(groups)), readers=readers)
 
+    def layers_reading(self, group: Group) -> list[LayerWeight]:
+        """Return all that read a group's channels, also those that can't be refitted."""
+        refs = dict.fromkeys(each.ref for each in group.members if each.role is Role.CONSUMES)
+        unknown = (LayerWeight.of(r.places[0], WeightLayout(""), self._tensors, {}) for r in refs)
+        return [self._wrappers.get(layer.ref, layer) for layer in unknown]
+
     def _reader(self, ref: TensorRef, mask_of: MaskLookup) -> Wrapper | None:
         """Return a reader's wrapper, or None if the reader can't be refitted.
 
@@ -125,7 +132,7 @@ class RefitFilterPlanner(FilterPlanner):
         for scope in early:
             plan.include(scope.plan(scopes[scope]))
 
-        with norms_as_if_narrow(self._groups, plan):
+        with norms_as_if_narrow(self._groups, plan, only_in_passes=True):
             for layer in stream(self._refitted(scopes, plan), plan):
                 if layer.unit != EXPERTS and layer.statistics:
                     problem = build_problem(layer)

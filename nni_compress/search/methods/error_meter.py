@@ -1,29 +1,39 @@
-"""Measuring how much a pruning plan changes the model's outputs."""
+"""Measuring how much a change to the weights changes the model's outputs, or estimating it."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from nni_compress.blockwise.backward import backward_by_block
 from nni_compress.blockwise.replay import Recording
 from nni_compress.calibration.data import Calibration
 from nni_compress.calibration.fast_layout import in_fast_layout
 from nni_compress.errors import ConfigError
 from nni_compress.execution.batches import device_of
-from nni_compress.execution.modes import evaluating
+from nni_compress.execution.models import structural_copy
+from nni_compress.execution.modes import evaluating, unfused_attention
 from nni_compress.execution.outputs import LOGITS, predictions
 from nni_compress.execution.padding import without_padding
+from nni_compress.execution.tensors import index_tensors
+from nni_compress.layers.adapter import adapter_for
+from nni_compress.layers.routers import find_mixtures, skipping_masked_experts
 from nni_compress.maskers.plan import Plan
 from nni_compress.profiling.macs import counting_macs
+from nni_compress.search.methods.gradients import Gradients, Sample, Spotter, random_vectors
 
 _ENOUGH_MACS = 5e10  # enough work for one measurement: about 32 images for ResNet-18
 _REFITTED = 3  # for an expensive model, the batches to refit on for each that is measured
 _VOCABULARY = 1 << 13  # outputs that are wider than this are taken for a language model's logits
+_ENOUGH_DRAWS, _MOST_VECTORS = 64, 4  # a model with few rows of outputs gets several vectors
+
+# Takes a copy of the model and a batch. Its context gives the tensor by which to differentiate.
+Watch = Callable[[nn.Module, Sample], AbstractContextManager[Tensor]]
 
 
 class ErrorMeter:
@@ -32,16 +42,26 @@ class ErrorMeter:
     It takes at least one batch. Beyond that it takes at most a quarter of them, and fewer if the
     model is expensive to run.
 
+    Args:
+        model: Its tensors are swapped during a trial, but never written to.
+        on_disk: The user's model, if `model` only reads its blocks from that. No trials are made.
+
     Attributes:
         remaining: Other batches, to refit on; a single batch serves both purposes. A refit
             looks better than it is on the samples that it was fitted to, and more so in late
             layers, which would mislead the search.
     """
 
-    def __init__(self, model: nn.Module, calibration: Calibration) -> None:
-        self._model, self._calibration = model, calibration
+    def __init__(
+        self, model: nn.Module, calibration: Calibration, on_disk: nn.Module | None = None
+    ) -> None:
+        self.model, self._calibration, self._on_disk = model, calibration, on_disk
+        self._routers = [mixture.router for mixture in find_mixtures(model)]
         batches = calibration.batches_on(device_of(model))
+        self._batches: list[Any] = []
+        self._is_pooled = True  # whether each sample has one row of outputs, and not one a token
         self._recordings: list[Recording] = []
+        self._known: tuple[Collection[str], Gradients] = (), Gradients()
         # Order the batches by a golden-ratio sequence, so that the first few are spread over the
         # whole data set, however many are taken.
         spread = sorted(range(len(batches)), key=lambda index: (0.5 + index * 0.618) % 1)
@@ -51,10 +71,11 @@ class ErrorMeter:
                 while not self._recordings or (
                     macs() < _ENOUGH_MACS and len(spread) > 3 * len(self._recordings) + 3
                 ):
-                    run = partial(self._outputs, batch=batches[spread.pop(0)])
+                    self._batches.append(batches[spread.pop(0)])
+                    run = partial(self._outputs, batch=self._batches[-1])
                     self._recordings.append(Recording(model, run))
                 is_costly = macs() >= _ENOUGH_MACS
-            for recording in self._recordings:
+            for recording in self._recordings if self.makes_trials else ():
                 recording.check()
         remaining = sorted(spread[: _REFITTED * len(self._recordings)] if is_costly else spread)
         self.remaining = calibration.with_batches([batches[i] for i in remaining] or batches)
@@ -77,8 +98,12 @@ class ErrorMeter:
                 "to measure; let forward=... return its scores"
             )
 
+    @property
+    def makes_trials(self) -> bool:
+        return self._on_disk is None
+
     def error(self, plan: Plan, changed: Iterable[str] = ()) -> float:
-        """Return the squared error with the plan applied, relative to the dense outputs.
+        """Make a trial, and return the squared error with the plan, relative to the dense outputs.
 
         Each output's squared error is divided by its squared norm, and the ratios are averaged.
 
@@ -86,11 +111,12 @@ class ErrorMeter:
             changed: The names of the modules that the caller has changed in some other way.
         """
         modules = [place.module for ref in (*plan.masks, *plan.values) for place in ref.places]
-        modules += map(self._model.get_submodule, changed)
+        modules += map(self.model.get_submodule, changed)
         total = 0.0
-        with torch.no_grad(), evaluating(self._model), _planned(plan):
+        with torch.no_grad(), evaluating(self.model), _planned(plan):
             for recording, weights in zip(self._recordings, self._weights, strict=True):
-                outputs, wanted = recording.rerun(modules).values(), recording.outputs.values()
+                with skipping_masked_experts(self._routers):
+                    outputs, wanted = recording.rerun(modules).values(), recording.outputs.values()
                 if [each.shape for each in outputs] != [each.shape for each in wanted]:
                     raise ConfigError(
                         "the shapes of the model's outputs depend on its weights, so they can't "
@@ -103,11 +129,92 @@ class ErrorMeter:
         # This also turns NaN into 1e6, because `min` then returns its first argument.
         return min(1e6, total / len(self._squared_norms))
 
+    def gradients(self, names: Collection[str]) -> Gradients:
+        """Return the sightings of these weights. A model without gradients has none."""
+        if set(names) <= set(self._known[0]):
+            return self._known[1]
+        self._known = names, (gradients := Gradients())
+
+        @contextmanager
+        def watch(by_id: Mapping[int, str], sample: Sample) -> Iterator[Tensor]:
+            wanted = {key: name for key, name in by_id.items() if name in names}
+            with (spotter := Spotter(gradients, wanted, sample)):
+                yield spotter.zero
+
+        def watch_whole(twin: nn.Module, sample: Sample) -> AbstractContextManager[Tensor]:
+            return watch({id(r.tensor): r.name for r in index_tensors(twin).values()}, sample)
+
+        if self._on_disk is not None:
+            for index in range(len(self._batches)):
+                self._send_back_by_block(self._on_disk, index, watch)
+        elif not self.send_back(watch_whole):
+            self._known = names, Gradients()
+        return self._known[1]
+
+    def send_back(self, watch: Watch) -> bool:
+        """Send random vectors back through a copy, and tell whether the model has gradients."""
+        twin, generator = structural_copy(self.model), torch.Generator().manual_seed(0)
+        for module in list(twin.requires_grad_(False).modules()):
+            adapter_for(module).expose_products(twin)
+        rows = sum(_rows(each.outputs.values()) for each in self._recordings)
+        count = min(_MOST_VECTORS, -(-_ENOUGH_DRAWS // rows))
+        for index, batch in enumerate(self._batches):
+            try:
+                with evaluating(twin), unfused_attention(), torch.enable_grad():
+                    with watch(twin, self._sample(index)) as zero:
+                        outputs = list(self._outputs(twin, batch).values())
+                    for _ in range(count):
+                        (slope,) = torch.autograd.grad(
+                            self._along_vectors(outputs, index, generator), zero, retain_graph=True
+                        )
+            except (RuntimeError, ConfigError):  # not every model has gradients in eval mode
+                return False
+            if not slope.isfinite():
+                return False
+        return True
+
+    def _send_back_by_block(self, model: nn.Module, index: int, watch: Callable[..., Any]) -> None:
+        name, sample = next(iter(self._recordings[index].outputs)), self._sample(index)
+
+        @torch.enable_grad()
+        def gradient_at(output: Tensor, batch: Any) -> Tensor:
+            judged = _judged(name, output.requires_grad_(), batch)
+            total = self._along_vectors([judged], index, torch.Generator().manual_seed(index))
+            return torch.autograd.grad(total, output)[0]
+
+        data = self._calibration.with_batches([self._batches[index]])
+        for _ in backward_by_block(model, data, gradient_at, lambda names, _: watch(names, sample)):
+            pass
+
+    def _sample(self, index: int) -> Sample:
+        rows = _rows(self._recordings[index].outputs.values())
+        return Sample(index, rows if self._is_pooled else None)
+
+    def _along_vectors(
+        self, outputs: Sequence[Tensor], index: int, generator: torch.Generator
+    ) -> Tensor:
+        """Return a random mix of the outputs, whose mean square change is what `error` measures."""
+        triples = zip(outputs, self._weights[index], self._squared_norms, strict=False)
+        terms = [
+            (output * random_vectors(output, weights, generator)).sum() / norm**0.5
+            for output, weights, norm in triples
+            if norm
+        ]
+        return torch.stack(terms).sum() / len(self._squared_norms) ** 0.5  # type: ignore[no-any-return]
+
     def _outputs(self, model: nn.Module, batch: Any) -> dict[str, Tensor]:
         named = predictions(self._calibration.run(model, batch))
-        return {
-            name: without_padding(_centred(name, t.float()), batch) for name, t in named.items()
-        }
+        self._is_pooled &= all(each.ndim <= 2 for each in named.values())
+        return {name: _judged(name, output, batch) for name, output in named.items()}
+
+
+def _rows(outputs: Iterable[Tensor]) -> int:
+    first = torch.atleast_1d(next(iter(outputs)))
+    return max(1, first.shape[:-1].numel() if first.ndim > 1 else len(first))
+
+
+def _judged(name: str, output: Tensor, batch: Any) -> Tensor:
+    return without_padding(_centred(name, output.float()), batch)
 
 
 def _centred(name: str, output: Tensor) -> Tensor:
@@ -137,13 +244,13 @@ def _squared_norm(values: Tensor, weights: Tensor | None) -> float:
 
 @contextmanager
 def _planned(plan: Plan) -> Iterator[None]:
-    """Apply the plan in place inside the block. This is safe because the model is our own copy."""
+    """Give the tensors other memory inside the block, since theirs is the user's model's."""
     results = {ref.tensor: plan.result(ref) for ref in {*plan.masks, *plan.values}}
-    originals = {tensor: tensor.detach().clone() for tensor in results}
+    originals = {tensor: tensor.data for tensor in results}
     try:
         for tensor, result in results.items():
-            tensor.detach().copy_(result)
+            tensor.data = torch.empty_like(tensor).copy_(result)
         yield
     finally:
         for tensor, original in originals.items():
-            tensor.detach().copy_(original)
+            tensor.data = original
