@@ -5,8 +5,8 @@ python benchmarks/one_budget.py DATA_FOLDER ROW --set bytes=0.1
 
 Costs are measured again afterwards, on one image or 128 tokens. In onnxruntime the peer is its own
 int8 of the dense model. Its share of the dense time depends on the CPU, so it is timed first, and
-`latency` is that share over the row's `speedup`. With `--set validation=`, `resnet18-macs` also
-runs with the first release on PYTHONPATH.
+`latency` is that share over the row's `speedup`. A call's time is also given over that of
+building its result once, from the search's log.
 """
 
 import argparse
@@ -14,6 +14,7 @@ import copy
 import logging
 import statistics
 import tempfile
+import time
 import warnings
 from functools import partial
 from pathlib import Path
@@ -21,16 +22,19 @@ from pathlib import Path
 import torch
 import yaml
 from measure import describe_machine, interleaved, time_and_memory
-from quantizing import InOnnx, call, one_sample, onnxruntime_int8
+from peers_int8 import onnxruntime_int8
+from quantizing import InOnnx, call, one_sample
 from tasks import TASKS
 
 import nni_compress as nc
 
 ALL, ONNX = {"methods": "all"}, {"methods": "all", "runtime": "onnxruntime"}
+UNROUNDED = ["width", "experts", "hidden", "depth", "sparsity"]
 DISTILLED, SENTENCES = {"distill_steps": 200}, 4096
 ROWS = {
     "distilbert-onnx": ONNX | {"speedup": 1.9},
     "distilbert-fastest": ONNX | DISTILLED | {"speedup": 3.5},
+    "distilbert-batch": ONNX | {"speedup": 1.75},  # timed on 32 sentences
     "distilbert-bytes": ALL | {"bytes": 0.125},
     "distilbert-smallest": ALL | DISTILLED | {"bytes": 0.07},
     "resnet18-bytes": ALL | {"bytes": 0.15},
@@ -43,15 +47,36 @@ ROWS = {
     "minilm-latency": ALL | {"latency": 0.4},
     "smollm2-bytes": ALL | {"bytes": 0.17},
     "smollm2-smaller": ALL | {"bytes": 0.14},
+    "granite-experts": {"sparsity": 0.25, "unit": "experts"},
+    "granite-reap": {"sparsity": 0.25, "unit": "experts", "masker": "reap"},
+    "granite-only-experts": {"methods": "experts", "params": 0.75, "validation": 1},
+    "granite-params": {"methods": UNROUNDED, "params": 0.75, "validation": 1},
 }
+
+
+class Builds(logging.Handler):
+    """Reads from the search's log how long its last real model took to build."""
+
+    def __init__(self):
+        super().__init__()
+        self.start, self.began, self.seconds, self.lines = time.time(), None, None, []
+
+    def emit(self, record):
+        if record.name.startswith("nni_compress.search"):
+            self.lines.append(f"  {record.created - self.start:.0f} s: {record.getMessage()}")
+        if record.msg.startswith("building"):
+            self.began = record.created if "refitted" in record.getMessage() else None
+        elif record.msg == "finished building" and self.began:
+            self.seconds = record.created - self.began
 
 
 def compress(task, x, options):
     if "sparsity" not in options:
         return nc.auto_compress(task.model, x, task.calibration, **options)
-    model, config_list = copy.deepcopy(task.model), [task.layers | options]
-    pruner = nc.OneshotPruner(model, config_list, "refit_filter", dummy_input=x)
-    return nc.shrink(pruner.compress(task.calibration), x)
+    entry = task.layers | options
+    masker = entry.pop("masker", "refit_filter")
+    pruner = nc.OneshotPruner(copy.deepcopy(task.model), [entry], masker, dummy_input=x)
+    return nc.shrink(nc.finalize(pruner.compress(task.calibration)), x)
 
 
 def in_onnx(task, models, x, folder):
@@ -59,7 +84,8 @@ def in_onnx(task, models, x, folder):
     files = {name: folder / f"{name}.onnx" for name in (*models, "peer")}
     for name, each in models.items():
         nc.export_onnx(each, x, files[name])
-    onnxruntime_int8(task, files["dense"], files["peer"], is_static=not isinstance(x, dict))
+    images = None if isinstance(x, dict) else task.calibration
+    onnxruntime_int8(files["dense"], files["peer"], images)
     return {name: InOnnx(file) for name, file in files.items()}
 
 
@@ -70,12 +96,12 @@ def timed(models, x):
 @torch.no_grad()
 def costs(task, model, x, options, folder):
     models = {"dense": task.model, "ours": model}
-    for name, each in models.items():
-        nc.save(each, folder / name)
-    found = {
-        "bytes": (folder / "ours").stat().st_size / (folder / "dense").stat().st_size,
-        "macs": nc.profile(model, x).macs / nc.profile(task.model, x).macs,
-    }
+    ours, dense = nc.profile(model, x), nc.profile(task.model, x)
+    found = {"macs": ours.macs / dense.macs, "params": ours.params / dense.params}
+    if "bytes" in options:
+        for name, each in models.items():
+            nc.save(each, folder / name)
+        found["bytes"] = (folder / "ours").stat().st_size / (folder / "dense").stat().st_size
     if options.get("runtime") == "onnxruntime":
         models = in_onnx(task, models, x, folder)
     seconds = timed(models, x)
@@ -88,23 +114,33 @@ def costs(task, model, x, options, folder):
 def run(row, options, draw, args):
     name = row.partition("-")[0]
     sizes = {"count": SENTENCES} if options.get("distill_steps") else {}
-    task = TASKS[name](args.data, args.tune, **{} if name == "smollm2" else {"draw": draw} | sizes)
-    x = one_sample(task.calibration[-1])
+    task = TASKS[name](args.data, args.tune, draw=draw, **sizes)
+    x = (
+        task.calibration[len(task.calibration) // 2]
+        if "batch" in row
+        else one_sample(task.calibration[-1])
+    )
     if count := options.get("validation"):  # batches from the calibration side
-        options = options | {"validation": TASKS[name](args.data, True, draw).score.batches[:count]}
+        tuning = TASKS[name](args.data, True, draw).score
+        batches = tuning.batches if hasattr(tuning, "batches") else tuning.windows.split(4)
+        options = options | {"validation": list(batches[:count])}
     if speedup := options.get("speedup"):
         with tempfile.TemporaryDirectory() as folder:
             seconds = timed(in_onnx(task, {"dense": task.model}, x, Path(folder)), x)
         options = {key: value for key, value in options.items() if key != "speedup"}
         options["latency"] = round(seconds["peer"] / seconds["dense"] / speedup, 3)
         print(f"asking for latency={options['latency']}")
+    logging.getLogger("nni_compress").addHandler(builds := Builds())
     result, seconds, memory = time_and_memory(partial(compress, task, x, options))
-    print(result.report)
+    built = f", {seconds / builds.seconds:.2f} times its build" if builds.seconds else ""
+    print(f"the call took {seconds:.0f} s{built}", *builds.lines, sep="\n", flush=True)
+    if args.report:
+        print(result.report)
     with tempfile.TemporaryDirectory() as folder:
         found, deployed = costs(task, result.model, x, options, Path(folder))
     score = task.score(deployed)
     listed = ", ".join(f"{key} {value:.3f}" for key, value in found.items())
-    print(f"| {row} | {draw} | {score:.4g} | {listed} | {seconds:.0f} s, ", end="")
+    print(f"| {row} | {draw} | {score:.4g} | {listed} | {seconds:.0f} s{built}, ", end="")
     print(f"{memory / 1e9:.1f} GB |", flush=True)
     return score
 
@@ -116,10 +152,12 @@ def main():
     parser.add_argument("--draw", type=int, action="append")
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE")
     parser.add_argument("--tune", action="store_true")
+    parser.add_argument("--report", action="store_true")
     parser.add_argument("--no-distillation", action="store_true")
     args = parser.parse_intermixed_args()
     warnings.simplefilter("ignore")
-    logging.disable(logging.WARNING)
+    logging.getLogger("nni_compress").setLevel(logging.INFO)
+    logging.getLogger("nni_compress").propagate = False
     torch.set_num_threads(1)
     print(describe_machine())
     changes = {key: yaml.safe_load(value) for key, value in (s.split("=") for s in args.set)}
@@ -127,7 +165,7 @@ def main():
         options = {k: v for k, v in (ROWS[row] | changes).items() if v is not None}
         if args.no_distillation:
             options.pop("distill_steps", None)
-        draws = args.draw or range(1 if row.startswith("smollm2") else 3)
+        draws = args.draw or range(1 if row.startswith(("granite", "vit")) else 3)
         scores = [run(row, options, draw, args) for draw in draws]
         print(f"| {row} | mean | {statistics.mean(scores):.4g} | {options} |", flush=True)
 

@@ -23,7 +23,8 @@ from pathlib import Path
 import torch
 import transformers
 from measure import describe_machine, interleaved, verdict
-from quantizing import InOnnx, call, onnxruntime_int8
+from peers_int8 import InOnnx, onnxruntime_int8
+from quantizing import call
 from torch import nn
 
 import nni_compress as nc
@@ -53,7 +54,7 @@ def peak_loop(folder):
 def one_layer(outputs, inputs, tokens, sparsity, folder):
     layer, x = nn.Sequential(nn.Linear(inputs, outputs)).eval(), torch.randn(1, tokens, inputs)
     nc.export_onnx(layer, x, folder / "float.onnx")
-    onnxruntime_int8(None, folder / "float.onnx", folder / "peer.onnx", is_static=False)
+    onnxruntime_int8(folder / "float.onnx", folder / "peer.onnx")
     entry = {"op_types": ["Linear"], "sparsity": sparsity, "block_shape": [1, 4]}
     nc.finalize(nc.LevelPruner(layer, [entry]).compress())
     (dense,) = nc.quantize(layer, x, activations="dynamic").model
@@ -78,7 +79,7 @@ def whole_model(file, folder):
     ids = torch.randint(999, 9999, (1, 128))
     x = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
     nc.export_onnx(dense, x, folder / "float.onnx")
-    onnxruntime_int8(None, folder / "float.onnx", folder / "peer.onnx", is_static=False)
+    onnxruntime_int8(folder / "float.onnx", folder / "peer.onnx")
     models = {
         "float": dense,
         "peer": InOnnx(folder / "peer.onnx", torch.get_num_threads()),

@@ -43,8 +43,11 @@ def drawn(rows, count, draw):
     return rows[:count] if draw is None else random.Random(draw).sample(rows, count)
 
 
-def language_model(name, data, tuning):
-    """Perplexity on 24 windows of 256 tokens of WikiText-2; 32 others calibrate."""
+def language_model(name, data, tuning, draw=None):
+    """Perplexity on 24 windows of 256 tokens of WikiText-2; 32 others calibrate.
+
+    Those are evenly spaced, and each draw after the first moves them on by nine windows.
+    """
     model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).eval()
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
 
@@ -60,7 +63,8 @@ def language_model(name, data, tuning):
         "op_types": ["default"],
         "op_partial_names": [".h." if "gpt2" in name else ".layers."],
     }
-    return Task(model, list(evenly_spaced(valid, 32).split(4)), None, layers, Perplexity(scored))
+    calibration = evenly_spaced(valid.roll(-9 * (draw or 0), 0), 32)
+    return Task(model, list(calibration.split(4)), None, layers, Perplexity(scored))
 
 
 @dataclass
@@ -177,8 +181,9 @@ def vit(data, tuning, batches=12, draw=None):
 
 
 TASKS = {
-    "distilgpt2": lambda *args: language_model("distilbert/distilgpt2", *args),
-    "smollm2": lambda *args: language_model("HuggingFaceTB/SmolLM2-135M-Instruct", *args),
+    "distilgpt2": partial(language_model, "distilbert/distilgpt2"),
+    "smollm2": partial(language_model, "HuggingFaceTB/SmolLM2-135M-Instruct"),
+    "granite": partial(language_model, "ibm-granite/granite-3.1-1b-a400m-instruct"),
     "distilbert": distilbert,
     "resnet18": resnet18,
     "vit": vit,

@@ -5,17 +5,19 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any, TypeVar, cast
 
 from torch import nn
 
+from nni_compress.blockwise.driver import BlockByBlock
 from nni_compress.calibration.data import VALIDATION, Calibration, Split
 from nni_compress.calibration.own_text import own_windows, split_with_own_text
 from nni_compress.config import values
 from nni_compress.config.entries import ConfigList, Entry, check_list
 from nni_compress.errors import ConfigError, listing, warn
 from nni_compress.execution.batches import Forward
-from nni_compress.execution.models import unwrap
+from nni_compress.execution.models import structural_copy, unwrap
 from nni_compress.execution.modes import entry_point
 from nni_compress.execution.offloading import is_offloaded
 from nni_compress.execution.self_edits import after_own_edits
@@ -31,15 +33,17 @@ from nni_compress.search.budgeting.candidates import CandidateBuilder
 from nni_compress.search.budgeting.feedback import within_budgets
 from nni_compress.search.budgeting.quality import Evaluator, score, smallest_within
 from nni_compress.search.filling.fill import Filling
-from nni_compress.search.findings import HeldOut, build_report, first_pruning
+from nni_compress.search.findings import HeldOut, build_report, config_list_of, pruning_methods
+from nni_compress.search.forecast import forecast
 from nni_compress.search.goal import KEYS, Goal, Shares, check_goal
 from nni_compress.search.methods.base import Subject
 from nni_compress.search.methods.uniform import require_config
 from nni_compress.search.report import AutoResult
 from nni_compress.support.files import PathLike
+from nni_compress.support.progress import Progress
 from nni_compress.surgery.edits import Surgery, weight_folds
 from nni_compress.surgery.pretrained_config import unexpressed_parts
-from nni_compress.surgery.probes import probe_of
+from nni_compress.surgery.probes import probe_of, with_noise
 
 _Model = TypeVar("_Model", bound=nn.Module)
 # With distillation, the most batches that the refits take, and that measure the fidelity.
@@ -101,8 +105,9 @@ def auto_compress(
             stock `from_pretrained` loads the result.
         validation: Unlabelled batches on which `report.fidelity` is measured. Without them, some
             of the calibration batches serve for that.
-        methods: Any of "width", "depth", "sparsity" and "quantize", or "all". By default it is
-            "sparsity" for `nonzeros`, "quantize" for llama.cpp's `bytes`, and otherwise "width".
+        methods: Any of "width", "experts", "hidden", "depth", "sparsity" and "quantize", or "all".
+            By default it is "sparsity" for `nonzeros`, "quantize" for llama.cpp's `bytes`, and
+            otherwise "width".
         bytes: A budget for the size of the file that `save` writes, or for llama.cpp `export_gguf`.
             It may also be a size, such as "90MB".
         runtime: Where the result will run: "torch", "onnxruntime", "executorch" or "llama.cpp".
@@ -111,7 +116,7 @@ def auto_compress(
             the dense one. Give it thousands of samples for that; the refits use 16 of the batches.
         tokenizer: As for `quantize`. With it, a language model needs no `calibration`.
         own_text: As for `quantize`.
-        folder: As for `quantize`, and only for llama.cpp, for which the model may be offloaded.
+        folder: As for `quantize`. A model on disk, or one with a folder, goes block by block.
 
     Returns:
         A result with `model` and `report`. If the only method is "width" or "sparsity", its
@@ -132,8 +137,6 @@ def auto_compress(
             f"evaluator is {evaluator!r:.60}, but must be a function from a model to its score"
         )
     refuse_quantized(model := unwrap(model), "the search")  # type: ignore[assignment]
-    if folder is not None and not goal.fills:
-        raise ConfigError('folder is only for quantising with runtime="llama.cpp"')
     deployed_on = find_runtime(goal.runtime)
     deployed_on.check_installed()
     tokenizer = tokenizer_for(model, deployed_on, tokenizer)
@@ -171,11 +174,11 @@ def auto_compress(
             pairs = dict[str, nn.Module](dense=model, compressed=result.model).items()
             scores = {name: score(evaluator, each, f"the {name} model") for name, each in pairs}
             result = replace(result, report=replace(result.report, scores=scores))
-    elif goal.is_plain and validation is None and not windows:
+    elif goal.is_plain and validation is None and not (windows or folder or is_offloaded(model)):
         data = Calibration(cast(Any, calibration), forward, dummy_input=dummy_input).in_memory()
         result = search(goal, (data, data, None), evaluator, higher_is_better)
     else:
-        result = search(goal, _divide(goal, read()), evaluator, higher_is_better)
+        result = search(goal, _divide(goal, read()), evaluator, higher_is_better, folder)
     return cast("AutoResult[_Model]", result)
 
 
@@ -201,41 +204,58 @@ def _search(
     data: _Divided,
     evaluator: Evaluator | None = None,
     higher_is_better: bool = True,
+    folder: PathLike | None = None,
 ) -> AutoResult[nn.Module]:
-    if is_offloaded(model):
-        raise ConfigError(
-            "the search prunes only a model that is in memory; for an offloaded one, use "
-            "prune_by_block and quantize"
-        )
     (fitted, samples, held_out), max_drop = data, goal.max_drop
-    dense = after_own_edits(model, probe_of(dummy_input))
-    dense = Surgery(weight_folds(dense)).on_copy(dense)
+    subject = Subject(model, dummy_input, fitted, samples, config_list, goal)
+    if folder is not None or is_offloaded(model):
+        subject = _on_disk(subject, held_out, folder)
+    else:
+        dense = after_own_edits(model, probe_of(dummy_input))
+        subject = replace(subject, dense=Surgery(weight_folds(dense)).apply(structural_copy(dense)))
+    dense = subject.dense
     if goal.uniform:
         require_config(dense)
-    scores = {"dense": score(evaluator, dense, "the dense model")} if evaluator else {}
+    scores = {"dense": score(evaluator, subject.original, "the dense model")} if evaluator else {}
 
-    builder = CandidateBuilder(Subject(dense, dummy_input, fitted, samples, config_list, goal))
-    _note_unhandled(builder)
-    if evaluator is not None and max_drop is not None:
-        sign = 1 if higher_is_better else -1
-        best, scores["compressed"] = smallest_within(
-            builder, evaluator, scores["dense"], sign, max_drop
-        )
-    else:
-        best = within_budgets(builder, goal.budgets)
-        if evaluator is not None:
-            scores["compressed"] = score(evaluator, best.model, "the compressed model")
+    with Progress(forecast(subject)):
+        builder = CandidateBuilder(subject)
+        _note_unhandled(builder)
+        if evaluator is not None and max_drop is not None:
+            sign = 1 if higher_is_better else -1
+            best, scores["compressed"] = smallest_within(
+                builder, evaluator, scores["dense"], sign, max_drop
+            )
+        else:
+            best = within_budgets(builder, goal.budgets)
+            if evaluator is not None:
+                scores["compressed"] = score(evaluator, best.model, "the compressed model")
     if goal.uniform and unexpressed_parts(with_floats(best.model, placeholder)):
         raise ConfigError("the config can't express the shapes that were found; leave uniform out")
-    report = build_report(builder, best, scores, held_out)
-    if report.fidelity is not None and report.fidelity.is_damaged and max_drop is None:
+    report, fidelity = build_report(builder, best, scores, held_out)
+    if fidelity is not None and fidelity.is_damaged and max_drop is None:
         advice = "Raise the budget, give it more calibration data, or train it"
         if not goal.distill_steps and any(each.unit not in _UNTRAINED for each in best.cuts):
             advice += "; distill_steps does that without labels"
-        warn(f"the compressed model is badly damaged: it has {report.fidelity}. {advice}")
-    pruning = first_pruning(builder)
-    entries = pruning.config_list(best.cuts) if pruning else []
-    return AutoResult(best.model, report, entries)
+        warn(f"the compressed model is badly damaged: it has {fidelity}. {advice}")
+    return AutoResult(best.model, report, config_list_of(builder, best.cuts))
+
+
+def _on_disk(subject: Subject, held_out: HeldOut | None, folder: PathLike | None) -> Subject:
+    goal, model = subject.goal, subject.dense
+    asked = {"latency": "latency" in goal.kinds, "max_drop": goal.max_drop is not None}
+    asked |= {"nonzeros": "nonzeros" in goal.kinds, "distill_steps": goal.distill_steps > 0}
+    if key := next(filter(asked.get, asked), None):
+        raise ConfigError(
+            f"{key} needs the whole model in memory; for one on disk, or with a folder, give a "
+            "budget in bytes, params or macs",
+            path=(key,),
+        )
+    assert held_out is not None
+    split = Split(subject.calibration, *held_out)
+    blocks = BlockByBlock(model, with_noise(subject.dummy_input), split)
+    path = None if folder is None else Path(folder)
+    return replace(subject, dense=blocks.paged(), on_disk=model, blocks=blocks.names, folder=path)
 
 
 def _divide(goal: Goal, data: Split) -> _Divided:
@@ -254,9 +274,11 @@ def _note_unhandled(builder: CandidateBuilder) -> None:
     """Name the large weights that can't be cut, and warn if they falsify a budget for MACs."""
     subject = builder.subject
     unhandled = unhandled_weights(subject.dense, subject.dummy_input)
-    if pruning := first_pruning(builder):
-        cut = {ref.name for dimension in pruning.space.free for ref, _, _ in dimension.axes()}
-        pruning.pins.update({name: str(use) for name, use in unhandled.items() if name not in cut})
+    if methods := pruning_methods(builder):
+        cut = {ref.name for m in methods for each in m.space.free for ref, _, _ in each.axes()}
+        methods[0].pins.update(
+            {name: str(use) for name, use in unhandled.items() if name not in cut}
+        )
     uncounted = [name for name, use in unhandled.items() if not use.is_counted]
     if uncounted and "macs" in subject.goal.budgets:
         warn(

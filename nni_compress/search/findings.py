@@ -6,44 +6,58 @@ import math
 import warnings
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import cache
 
 from torch import nn
 
 from nni_compress.calibration.data import Calibration, hold_out
+from nni_compress.config.entries import Entry
+from nni_compress.errors import listing
+from nni_compress.execution.models import unshare
 from nni_compress.profiling.fidelity import AGREEMENT, ERROR, RISING, Fidelity, measure_fidelity
 from nni_compress.quantizers.quantize import quantize
 from nni_compress.search.budgeting.candidates import Candidate, CandidateBuilder
 from nni_compress.search.goal import Shares
+from nni_compress.search.methods.base import Cuts
 from nni_compress.search.methods.bits import Bits
 from nni_compress.search.methods.pruning import PruningMethod
-from nni_compress.search.report import AutoReport, Choice, Contribution, Neighbour
+from nni_compress.search.report import AutoReport, Choice, Contribution, Later, Neighbour
 from nni_compress.surgery.report import describe_edits
 
 _HELD_OUT = 4  # one calibration batch in this many measures a plain pruning's fidelity
+_DOUBTFUL = 0.5  # no kind of model can bear a larger relative error
 _NEIGHBOURS = (0.6, 0.7, 0.8, 0.9, 1.15, 1.3, 1.5, 2)  # as multiples of the result's cost
 
 HeldOut = tuple[Calibration, str]  # some batches, and where they come from
 
 
-def first_pruning(builder: CandidateBuilder) -> PruningMethod | None:
-    """Return the first method that a pruner applies. The result's `config_list` has its cuts."""
-    return next((m for m in builder.methods.values() if isinstance(m, PruningMethod)), None)
+def pruning_methods(builder: CandidateBuilder) -> list[PruningMethod]:
+    """Return those that the first pruner applies. The result's `config_list` has their cuts."""
+    found = [each for each in builder.methods.values() if isinstance(each, PruningMethod)]
+    return [each for each in found if each.space.algorithm == found[0].space.algorithm]
+
+
+def config_list_of(builder: CandidateBuilder, cuts: Cuts) -> list[Entry]:
+    methods = pruning_methods(builder)
+    used = [each for each in methods if any(map(cuts.get, each.space.free))] or methods[-1:]
+    return [entry for method in used for entry in method.config_list(cuts)]
 
 
 def build_report(
     builder: CandidateBuilder, best: Candidate, scores: Shares, held_out: HeldOut | None
-) -> AutoReport:
-    subject, pruning = builder.subject, first_pruning(builder)
-    goal = subject.goal
+) -> tuple[AutoReport, Fidelity | None]:
+    """Return the report, and the result's fidelity unless it is clearly not badly damaged."""
+    subject, pruning = builder.subject, pruning_methods(builder)
+    goal, dense = subject.goal, subject.original
     # What a pruner alone may cut is listed in full, and otherwise only what was cut.
-    listed = pruning.space.free if pruning and goal.is_plain else best.cuts
+    listed = [each for m in pruning for each in m.space.free] if goal.is_plain else best.cuts
     choices = tuple(
         Choice(
             each.name,
             each.unit,
             each.size,
             each.size - cut,
-            builder.error({each: cut} if cut else {}),
+            builder.chooser.error({each: cut} if cut else {}),
         )
         for each in listed
         for cut in [best.cuts.get(each, 0)]
@@ -54,71 +68,100 @@ def build_report(
     def costs(model: nn.Module, known: Shares) -> Shares:
         return {kind: known.get(kind) or builder.meter.share(model, kind) for kind in kinds}
 
-    reached, rows, baseline = costs(best.model, best.costs), [], None
-    if held_out is None:
-        fidelity = _fidelity_of_twin(builder, best)
-    else:
-        fidelity = measure_fidelity(best.model, subject.dense, *held_out)
-        for name, model in list(best.stages.items())[:-1]:
-            rows.append(
-                Contribution(
-                    name, costs(model, {}), measure_fidelity(model, subject.dense, *held_out)
-                )
-            )
-        rows += [Contribution(name, reached, fidelity) for name in list(best.stages)[-1:]]
-        if Bits.name in builder.methods:
-            model, its_fidelity = _plain_int8(builder, held_out)
-            baseline = Contribution("plain int8", costs(model, builder.uncut.costs), its_fidelity)
-    return AutoReport(
+    @cache
+    def fidelity() -> Fidelity:
+        if held_out is None:
+            return _fidelity_of_twin(builder, best.cuts)
+        return measure_fidelity(best.model, dense, *held_out)
+
+    @cache
+    def baseline() -> Contribution | None:
+        if held_out is None or Bits.name not in builder.methods:
+            return None
+        model, its_fidelity = _plain_int8(builder, held_out)
+        return Contribution("plain int8", costs(model, builder.uncut), its_fidelity)
+
+    def contributions() -> tuple[Contribution, ...]:
+        assert held_out is not None
+        *earlier, last = best.stages.items()
+        rows = (
+            Contribution(n, costs(m, {}), measure_fidelity(m, dense, *held_out)) for n, m in earlier
+        )
+        return *rows, Contribution(last[0], reached, fidelity())
+
+    def neighbours() -> tuple[Neighbour, ...]:
+        return tuple(_neighbours(builder, best, fidelity(), baseline()))
+
+    reached = costs(best.model, best.costs)
+    is_measured = held_out is not None or _may_be_damaged(builder, best)
+    notes = describe_edits(best.model, with_configs=Bits.name not in best.stages)
+    if builder.skipped:
+        notes.append(f"By a first estimate, {listing(builder.skipped)} would have cost more.")
+    if subject.on_disk is None:
+        unshare(subject.dense)  # the user may change their model before the report is read
+    report = AutoReport(
         choices,
-        pruning.space.algorithm if pruning else "",
+        pruning[0].space.algorithm if pruning else "",
         goal.budgets,
         reached,
         scores,
         builder.pins,
-        tuple(describe_edits(best.model, with_configs=Bits.name not in best.stages)),
-        fidelity,
-        tuple(rows),
-        baseline,
-        tuple(_neighbours(builder, best, fidelity, baseline)),
+        tuple(notes),
+        fidelity() if is_measured else Later(fidelity),
+        Later(contributions) if held_out is not None and best.stages else (),
+        Later(baseline),
+        Later(neighbours),
     )
+    return report, fidelity() if is_measured else None
+
+
+def _may_be_damaged(builder: CandidateBuilder, best: Candidate) -> bool:
+    """Judge by a batch that it was fitted on, and by the estimates, which are from unseen ones."""
+    data = builder.subject.calibration
+    first = data.with_batches(list(data.batches)[:1])
+    seen = measure_fidelity(best.model, builder.subject.dense, first, "")
+    error = max(seen.error or 0, math.sqrt(builder.chooser.error(best.cuts)))
+    return replace(seen, error=error).is_damaged or error > _DOUBTFUL
 
 
 def _plain_int8(builder: CandidateBuilder, held_out: HeldOut) -> tuple[nn.Module, Fidelity]:
     subject, data = builder.subject, builder.subject.calibration
     with warnings.catch_warnings(action="ignore"):
         result = quantize(
-            subject.dense,
+            subject.original,
             subject.dummy_input,
             data.batches,
             algorithm="nearest",
             forward=data.forward,
+            runtime=subject.goal.runtime,
             validation=held_out[0].batches,
         )
     assert result.report.fidelity is not None
     return result.model, replace(result.report.fidelity, source=held_out[1])
 
 
-def _fidelity_of_twin(builder: CandidateBuilder, candidate: Candidate) -> Fidelity:
+def _fidelity_of_twin(builder: CandidateBuilder, cuts: Cuts) -> Fidelity:
     """Fit a twin with the same cuts on three quarters of the batches, and measure it on the rest.
 
-    The candidate itself must stay fitted on all of them, so that its `config_list` rebuilds it.
+    The result itself must stay fitted on all of them, so that its `config_list` rebuilds it.
     """
     dense, data = builder.subject.dense, builder.subject.calibration
     if len(batches := list(data.batches)) == 1:
         source = "the only calibration batch, which it was fitted on"
-        return measure_fidelity(candidate.model, dense, data, source)
-    fitted, held_out = map(data.with_batches, hold_out(batches, _HELD_OUT))
+        fitted = held_out = data
+    else:
+        source = "held-out calibration batches"
+        fitted, held_out = map(data.with_batches, hold_out(batches, _HELD_OUT))
     with warnings.catch_warnings(action="ignore"):  # the real refit has given its warnings
-        twin = builder.refitted(candidate.cuts, fitted)
-    return measure_fidelity(twin, dense, held_out, "held-out calibration batches")
+        twin = builder.refitted(cuts, fitted)
+    return measure_fidelity(twin, dense, held_out, source)
 
 
 def _neighbours(
     builder: CandidateBuilder, best: Candidate, fidelity: Fidelity, baseline: Contribution | None
 ) -> Iterator[Neighbour]:
     """Estimate the fidelity at other budgets, by scaling the result's with the predicted error."""
-    if not (error := builder.error(best.cuts)):
+    if not (error := builder.chooser.error(best.cuts)):
         return
     kind, measure = builder.subject.goal.kinds[0], fidelity.measure
     # The distance from the dense model grows with the squared error, or with its root.
@@ -138,11 +181,11 @@ def _neighbours(
         abs(own) / 2,
         0.5 / max(fidelity.samples, 1) if measure == AGREEMENT else 0,
     )
-    predicted = builder.predicted(best.cuts)[kind]
+    predicted = builder.chooser.predicted(best.cuts)[kind]
     for multiple in _NEIGHBOURS:
-        cuts = builder.allocate({kind: multiple * predicted}, is_rough=True)
-        if cuts and (ratio := builder.predicted(cuts)[kind] / predicted) <= multiple:
-            far = own + of_cuts * ((builder.error(cuts) / error) ** power - 1)
+        cuts = builder.chooser.allocate({kind: multiple * predicted}, is_rough=True)
+        if cuts and (ratio := builder.chooser.predicted(cuts)[kind] / predicted) <= multiple:
+            far = own + of_cuts * ((builder.chooser.error(cuts) / error) ** power - 1)
             far = min(max(far, min(own, 0)), 700)
             sign = -1 if measure in RISING else 1
             yield Neighbour(

@@ -13,7 +13,7 @@ from nni_compress.formats.gguf.widths import SMALLEST_BLOCK
 from nni_compress.runtimes import RUNTIMES
 
 KINDS = ("macs", "params", "nonzeros", "latency", "bytes")
-METHODS = ("width", "depth", "sparsity", "quantize")
+METHODS = ("width", "experts", "hidden", "depth", "sparsity", "quantize")
 _OPTIONS = {
     "max_drop": (values.number(0), None),
     "round_to": (values.integer(1), None),
@@ -56,7 +56,8 @@ class Goal:
     @property
     def is_plain(self) -> bool:
         """Whether one pruner does all the work, so that a `config_list` rebuilds the result."""
-        return self.methods in (["width"], ["sparsity"]) and not self.distill_steps
+        is_one = self.methods == ["sparsity"] or set(self.methods) <= {"width", "experts"}
+        return is_one and not self.distill_steps
 
 
 def check_goal(asked: Mapping[str, Any]) -> Goal:

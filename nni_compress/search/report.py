@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 
 from torch import nn
 
+from nni_compress.execution.modes import entry_point
 from nni_compress.profiling.fidelity import Fidelity
 from nni_compress.support.tables import Rows, format_table
 from nni_compress.surgery.report import Result
 
 _Model = TypeVar("_Model", bound=nn.Module)
+_Value = TypeVar("_Value")
 
 
 @dataclass(frozen=True)
@@ -47,9 +49,39 @@ class Neighbour:
     fidelity: float
 
 
+@dataclass(frozen=True)
+class Later(Generic[_Value]):
+    """The value of a report's field, which is measured when it is first read."""
+
+    measure: Callable[[], _Value]
+
+
+class _WhenRead(Generic[_Value]):
+    """A field that may be given a `Later`."""
+
+    def __init__(self, default: _Value) -> None:
+        self._default = default
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, report: object, owner: type | None = None) -> _Value:
+        fields = {} if report is None else vars(report)
+        if isinstance(value := fields.get(self._name, self._default), Later):
+            with entry_point("measuring for the report"):
+                value = fields[self._name] = value.measure()
+        return value  # type: ignore[no-any-return]
+
+    def __set__(self, report: object, value: _Value | Later[_Value]) -> None:
+        vars(report)[self._name] = value
+
+
 @dataclass(frozen=True, repr=False)
 class AutoReport(Rows[Choice]):
     """What the search chose. It prints as a table, and iterating over it yields each `Choice`.
+
+    The last three attributes, and a `fidelity` that takes a second refit, are measured when they
+    are first read. For that, the report holds a copy of the dense model, and the batches.
 
     Attributes:
         pruning_algorithm: The masker to use with the result's `config_list` to reproduce the model.
@@ -72,10 +104,13 @@ class AutoReport(Rows[Choice]):
     scores: Mapping[str, float]
     pinned: Mapping[str, str]
     notes: tuple[str, ...] = ()
-    fidelity: Fidelity | None = None  # None only in the pickles of older releases
-    contributions: tuple[Contribution, ...] = ()
-    plain_int8: Contribution | None = None
-    neighbours: tuple[Neighbour, ...] = ()
+    fidelity: _WhenRead[Fidelity | None] = _WhenRead(None)  # None only in older releases' pickles
+    contributions: _WhenRead[tuple[Contribution, ...]] = _WhenRead(())
+    plain_int8: _WhenRead[Contribution | None] = _WhenRead(None)
+    neighbours: _WhenRead[tuple[Neighbour, ...]] = _WhenRead(())
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in vars(self)}
 
     def __repr__(self) -> str:
         rows = [[c.name, c.unit, f"{c.before:,}", f"{c.after:,}", f"{c.error:.1e}"] for c in self]
@@ -97,7 +132,6 @@ class AutoReport(Rows[Choice]):
 
     def _table_of_methods(self) -> str:
         named = [(f"after {each.name}", each) for each in self.contributions]
-        named += [(f"{each.name}, to compare", each) for each in filter(None, [self.plain_int8])]
         rows = [
             [name, *(f"{each.costs[k]:.1%}" for k in self.reached), f"{each.fidelity.value:.4f}"]
             for name, each in named

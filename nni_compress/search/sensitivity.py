@@ -19,9 +19,9 @@ from nni_compress.maskers.plan import Plan
 from nni_compress.number_formats.int4 import Int4
 from nni_compress.number_formats.int8 import Int8
 from nni_compress.quantizers.targets import check_config, find_targets
-from nni_compress.search.methods.curves import measure_curves
-from nni_compress.search.methods.dimensions import find_search_space
+from nni_compress.search.methods.curves import CurveMeter
 from nni_compress.search.methods.error_meter import ErrorMeter
+from nni_compress.search.methods.space import filter_space, weight_space
 from nni_compress.support.extras import require
 from nni_compress.support.files import PathLike, atomic_write
 from nni_compress.support.progress import progress
@@ -103,7 +103,7 @@ def sensitivity(
     unstructured: bool = False,
     bits: bool = False,
 ) -> Sensitivity:
-    """Return the error curves that `auto_compress` uses to divide a budget among the layers.
+    """Return error curves like those by which `auto_compress` divides a budget, from trials.
 
     The model is not changed.
 
@@ -126,11 +126,16 @@ def sensitivity(
     twin = Surgery(weight_folds(unwrap(model))).on_copy(unwrap(model))
     if bits:
         return Sensitivity(tuple(_rounding_curves(twin, calibration_data, config_list)))
-    space = find_search_space(twin, dummy_input, config_list, unstructured=unstructured)
-    curves = []
-    for curve, dimension in zip(
-        measure_curves(twin, space, ErrorMeter(twin, calibration_data)), space.free, strict=True
-    ):
+    space = (
+        weight_space(twin, config_list)
+        if unstructured
+        else filter_space(twin, dummy_input, config_list)
+    )
+    meter = CurveMeter(space, ErrorMeter(twin, calibration_data), by_trials=True)
+    meter.measure(space.free)
+    curves, measured = [], meter.curves()
+    for dimension in space.free:
+        curve = measured[dimension]
         points = np.unique(np.linspace(0, len(curve.cuts) - 1, _POINTS).round().astype(int))
         shares = (curve.cuts[points] / dimension.size).tolist()
         errors = curve.errors[points].tolist()

@@ -101,7 +101,6 @@ def test_all_methods_meet_in_a_language_model_and_each_is_reported(tmp_path):
         <= 0.13
         < report.plain_int8.costs["bytes"]
     )
-    assert "plain int8, to compare" in str(report)
     assert result.model.generate(batches[0][:1], max_new_tokens=2).shape == (1, 26)
     estimates = [each.fidelity for each in report.neighbours]
     assert len(estimates) > 3

@@ -2,184 +2,136 @@
 
 from __future__ import annotations
 
-import time
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass
-from functools import partial
-from typing import Any
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
-from torch import Tensor, nn
+from torch import nn
 
-from nni_compress.execution.batches import device_of, fresh_example, run_example
-from nni_compress.execution.modes import evaluating, unfused_attention
-from nni_compress.execution.tensors import TensorRef, index_tensors, join
-from nni_compress.execution.watching import hooked
-from nni_compress.formats.quantized import placeholder
-from nni_compress.layers.adapter import kind_of
-from nni_compress.layers.layout import Kind
-from nni_compress.profiling.macs import counting_macs
-from nni_compress.profiling.profile import count_nonzeros, each_parameter
-from nni_compress.profiling.timing import clock
-from nni_compress.quantized.swapping import with_floats
-from nni_compress.quantized.weight import QuantizedWeight
-from nni_compress.search.methods.base import Floats
+from nni_compress.execution.tensors import TensorRef, index_tensors
+from nni_compress.layers.adapter import weights_of
+from nni_compress.layers.layout import Axis
+from nni_compress.profiling.by_layer import LayerCosts
+from nni_compress.search.methods.base import Counts, Floats
 
 TIMED_SECONDS = 2.0
+_TELLING = 0.2  # a layer that should have lost less of its time than this shows only noise
+_SLOPES = 0.25, 1.25  # the limits of what a draft may say that a layer saves, over the prediction
+
+Axes = Sequence[Sequence[tuple[TensorRef, Hashable, float]]]  # the `axes` of each dimension
+_Losses = Mapping[Hashable, Floats]  # for each axis of a tensor, what each dimension takes of it
 
 
 @dataclass(frozen=True)
 class CostModel:
     """Predicts a cost, as a fraction of the dense model's, from each dimension's sparsity.
 
-    Each tensor adds to the cost in proportion to its size, which is the product of the lengths of
-    its axes. The methods take the sparsities as the array `cut`.
+    It is a sum of terms, such as a tensor's size, each of which is a product of the lengths of some
+    axes. The methods take the sparsities as the array `cut`.
 
     Attributes:
-        weights: For each tensor, the fraction of the cost that removing all of it would save.
-        losses: An array of shape `[tensors, axes, dimensions]`. It holds the fraction of each axis
-            of each tensor that would be removed if a search dimension were pruned completely.
+        weights: For each term, the fraction of the cost that removing all of it would save.
+        losses: An array of shape `[terms, axes, dimensions]`. It holds the fraction of each axis
+            of each term that would be removed if a search dimension were pruned completely.
         scale: The cost with nothing cut. It is below 1 if the model is quantised.
+        layers: For MACs and latency, the layer to which each term belongs.
     """
 
     weights: Floats
     losses: Floats
     scale: float = 1.0
+    layers: Sequence[str] = ()
+
+    @cached_property
+    def _entries(self) -> tuple[Counts, Counts, Floats]:
+        """The few losses that aren't zero, each with its term's axis and its dimension."""
+        terms, axes_of_term, count = self.losses.shape
+        flat = self.losses.reshape(terms * axes_of_term, count)
+        axes, dimensions = flat.nonzero()
+        return axes, dimensions, flat[axes, dimensions]
+
+    def _kept(self, cut: Floats) -> Floats:
+        (axes, dimensions, losses), shape = self._entries, self.losses.shape[:2]
+        lost = np.bincount(axes, losses * cut[dimensions], shape[0] * shape[1])
+        return np.asarray(1 - lost.reshape(shape))
 
     def sizes(self, cut: Floats) -> Floats:
-        """Return the fraction of each tensor that remains."""
-        return np.asarray((1 - self.losses @ cut).prod(1))
+        """Return the fraction of each term that remains."""
+        return np.asarray(self._kept(cut).prod(1))
 
     def bundled(self, members: Floats) -> CostModel:
         """Return the model for bundles of dimensions, given as rows of zeros and ones."""
-        return CostModel(self.weights, self.losses @ members.T, self.scale)
+        return replace(self, losses=self.losses @ members.T)
 
     def share(self, cut: Floats) -> float:
         return self.scale * float(1 - self.weights @ (1 - self.sizes(cut)))
 
     def savings(self, cut: Floats) -> Floats:
         """Return the negative gradient of the cost with respect to each dimension's sparsity."""
-        kept = np.maximum(1 - self.losses @ cut, 1e-9)
-        axis_gradients = (self.scale * self.weights * kept.prod(1))[:, None] / kept
-        return np.asarray(axis_gradients.ravel() @ self.losses.reshape(axis_gradients.size, -1))
+        kept, (axes, dimensions, losses) = np.maximum(self._kept(cut), 1e-9), self._entries
+        slopes = ((self.scale * self.weights * kept.prod(1))[:, None] / kept).ravel()
+        return np.asarray(np.bincount(dimensions, slopes[axes] * losses, len(cut)), float)
+
+    def through(self, cut: Floats, saved: Callable[[str], float | None]) -> CostModel:
+        """Return the model in which each layer saves what it did in a draft with these cuts.
+
+        Args:
+            saved: Gives that as a fraction of the uncut model's cost, or None if it is unknown.
+        """
+        layers, expected = np.array(self.layers), self.weights * (1 - self.sizes(cut))
+        slopes = np.full(len(layers), np.nan)
+        for name in dict.fromkeys(self.layers):
+            own, measured = layers == name, saved(name)
+            if measured is not None and expected[own].sum() > _TELLING * self.weights[own].sum():
+                slopes[own] = np.clip(measured / expected[own].sum(), *_SLOPES)
+        usual = 1 if np.isnan(slopes).all() else np.nanmedian(slopes)
+        return replace(self, weights=self.weights * np.nan_to_num(slopes, nan=usual))
 
 
-def cost_model(
-    kind: str,
-    dimensions: Sequence[Sequence[tuple[TensorRef, Hashable, float]]],
-    models: Sequence[nn.Module],
-    dummy_input: Any,
-) -> CostModel:
-    """Fit a `CostModel` for one kind of cost.
+def by_size(dimensions: Axes, sizes: Mapping[str, float], total: float) -> CostModel:
+    """Return the model of a cost to which each tensor adds its size."""
+    losses = {name: own for name, own in _losses(dimensions).items() if name in sizes}
+    weights = np.array([sizes[name] / total for name in losses])
+    return CostModel(weights, _stacked(list(losses.values()), len(dimensions)))
 
-    Args:
-        dimensions: The `axes` of each search dimension.
-        models: The whole model, and a shrunk copy that has lost about half of each width, both in
-            the final precision. For MACs and latency, each layer's cost is taken to be linear in
-            its number of weights, and the line is fitted through the two. For a layer that the copy
-            has whole, it starts at 0.
+
+def by_layer(dimensions: Axes, model: nn.Module, costs: LayerCosts) -> CostModel:
+    """Return the model of MACs or of time.
+
+    A layer's own cost goes with the sizes of its matrices, and what comes before it with the number
+    of channels that it reads.
     """
-    dense, draft = (with_floats(model, placeholder) for model in models)
+    losses, tensors, total = _losses(dimensions), index_tensors(model), max(costs.total, 1e-30)
+    terms: list[tuple[str, float, _Losses]] = []
+    for name, own in costs.own.items():
+        layer = model.get_submodule(name)
+        matrices = [tensors[n] for n, each in layer.named_parameters(name) if each.ndim > 1]
+        size = sum(ref.tensor.numel() for ref in matrices)
+        terms += [(name, own * r.tensor.numel() / size, losses.get(r.name, {})) for r in matrices]
+        if matrices and (layouts := weights_of(layer)):
+            is_grouped = type(inputs := layouts[0].inputs) is Axis and inputs.groups > 1
+            dim = 0 if is_grouped else inputs.dim
+            axes = losses.get(matrices[0].name, {}).items()
+            read = {k: v for k, v in axes if (k.dim == dim if isinstance(k, Axis) else k)}
+            terms.append((name, costs.before[name], read))
+    weights = np.array([cost / total for _, cost, _ in terms])
+    stacked = _stacked([axes for _, _, axes in terms], len(dimensions))
+    return CostModel(weights, stacked, layers=[name for name, _, _ in terms])
+
+
+def _losses(dimensions: Axes) -> dict[str, dict[Hashable, Floats]]:
     axes: defaultdict[str, dict[Hashable, Floats]] = defaultdict(dict)
     for index, own in enumerate(dimensions):
         for ref, axis, share in own:
-            if isinstance(ref.tensor, nn.Parameter):
-                axes[ref.name].setdefault(axis, np.zeros(len(dimensions)))[index] += share
-    losses = np.zeros((len(axes), max(map(len, axes.values()), default=1), len(dimensions)))
-    for row, by_axis in zip(losses, axes.values(), strict=True):
-        row[: len(by_axis)] = list(by_axis.values())
-
-    if kind not in ("macs", "latency"):
-        parameters = dict(each_parameter(models[0]))
-        sizes = {name: size_of(value, kind) for name, value in parameters.items()}
-        total = sum(
-            map(count_nonzeros, parameters.values()) if kind == "nonzeros" else sizes.values()
-        )
-        return CostModel(np.array([sizes.get(name, 0) / total for name in axes]), losses)
-
-    layers = [name for name, _ in dense.named_modules() if _matrices(dense, name)]
-    if kind == "macs":
-        before, after = _macs_by_layer([dense, draft], layers, dummy_input)
-    else:
-        before, after = _seconds_by_layer(models, layers, dummy_input)
-    tensors, weights = index_tensors(dense), defaultdict[str, float](float)
-    for name in before.keys() & after.keys() - {None}:
-        owned = _matrices(dense, str(name))
-        size = sum(_size(dense, each) for each in owned)
-        removed = size - sum(_size(draft, each) for each in owned)
-        saved = max(0.0, before[name] - after[name])
-        per_weight = saved / removed if removed else before[name] / size
-        if kind == "latency":
-            # Timing noise must not make it look as if pruning a layer saved nothing.
-            per_weight = max(per_weight, before[name] / size / 4)
-        for each in owned:
-            weights[tensors[each].name] += per_weight * _size(dense, each)
-    return CostModel(np.array([weights[name] / sum(before.values()) for name in axes]), losses)
+            axes[ref.name].setdefault(axis, np.zeros(len(dimensions)))[index] += share
+    return axes
 
 
-def size_of(value: Tensor | QuantizedWeight, kind: str) -> int:
-    """Return a parameter's bytes if that is the kind of cost, and otherwise its elements."""
-    return value.nbytes if kind == "bytes" else value.numel()
-
-
-def _size(model: nn.Module, name: str) -> int:
-    return model.get_parameter(name).numel()
-
-
-def _matrices(model: nn.Module, name: str) -> list[str]:
-    """Return the names of a layer's weight matrices or kernels, including its submodules'.
-
-    The list is empty unless the layer has filters, as linear layers and convolutions do, or is
-    recurrent.
-    """
-    module = model.get_submodule(name)
-    if kind_of(module) not in (Kind.FILTERS, Kind.RECURRENT):
-        return []
-    return [join(name, own) for own, parameter in module.named_parameters() if parameter.ndim > 1]
-
-
-_LayerCosts = Mapping[str | None, float]
-
-
-def _by_layer(
-    model: nn.Module, layers: Sequence[str], dummy_input: Any, read_counter: Callable[[], float]
-) -> _LayerCosts:
-    """Run the model once, and return how far a counter (of MACs or time) rises in each layer.
-
-    A layer's interval lasts until the next layer with weight matrices starts, so it includes the
-    operations in between, such as activations. The key None holds what precedes the first layer.
-    """
-    marks: list[tuple[str | None, float]] = []
-    modules = {name: model.get_submodule(name) for name in layers}
-    marking = hooked(modules, lambda name, *_: marks.append((name, read_counter())))
-    with evaluating(model), unfused_attention(), marking:
-        example = fresh_example(model, dummy_input)
-        marks.append((None, read_counter()))
-        run_example(model, example)
-        ends = [*(start for _, start in marks[1:]), read_counter()]
-    spent: defaultdict[str | None, float] = defaultdict(float)
-    for (layer, start), end in zip(marks, ends, strict=True):
-        spent[layer] += end - start
-    return spent
-
-
-def _macs_by_layer(
-    models: Sequence[nn.Module], layers: Sequence[str], dummy_input: Any
-) -> list[_LayerCosts]:
-    with counting_macs(*models) as macs:
-        return [_by_layer(model, layers, dummy_input, macs) for model in models]
-
-
-def _seconds_by_layer(
-    models: Sequence[nn.Module], layers: Sequence[str], dummy_input: Any
-) -> list[_LayerCosts]:
-    """Return each model's median time per layer, over interleaved runs after two to warm up."""
-    read_counter, end = partial(clock, device_of(models[0])), time.perf_counter() + TIMED_SECONDS
-    rounds: list[list[_LayerCosts]] = []
-    while len(rounds) < 7 or time.perf_counter() < end:
-        rounds.append([_by_layer(model, layers, dummy_input, read_counter) for model in models])
-    return [
-        {name: float(np.median([run[name] for run in runs])) for name in runs[0]}
-        for runs in zip(*rounds[2:], strict=True)
-    ]
+def _stacked(terms: Sequence[_Losses], dimensions: int) -> Floats:
+    losses = np.zeros((len(terms), max([1, *map(len, terms)]), dimensions))
+    for row, by_axis in zip(losses, terms, strict=True):
+        for index, each in enumerate(by_axis.values()):
+            row[index] = each
+    return losses

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
-from nni_compress.search.budgeting.candidates import CLOSE_ENOUGH, Candidate, CandidateBuilder
+from nni_compress.search.budgeting.candidates import Candidate, CandidateBuilder
+from nni_compress.search.budgeting.choosing import CLOSE_ENOUGH
 from nni_compress.search.goal import Shares
 from nni_compress.search.methods.base import Cuts
 
 _ATTEMPTS = 8
 _TIMING_MARGIN = 0.015  # the search aims this fraction below a latency budget
-_BYTES_MARGIN = 0.003  # and this one below a budget for bytes, since a draft has fewer ranges
+_NEAR = 0.08  # a draft whose latency is this close corrects the prediction well enough
+_BYTES_MARGIN = 0.003  # a draft has fewer ranges than the real model
 _TIMING_NOISE = 0.04  # the final model may be measured this fraction above a latency budget
 
 
@@ -24,7 +26,7 @@ class _Correction:
 
     aim: float
     uncut: float
-    points: list[tuple[float, float]] = field(default_factory=list)  # predicted, measured
+    points: list[tuple[float, float]]  # predicted, measured
 
     def limit(self) -> float:
         """Return the next limit to try, interpolated between the points on both sides of `aim`.
@@ -48,51 +50,53 @@ def within_budgets(builder: CandidateBuilder, budgets: Shares) -> Candidate:
     """Return a refitted candidate whose measured costs meet the budgets.
 
     If the methods' first steps are enough, nothing is cut or even measured. Otherwise the
-    predictions are first corrected by measuring drafts, which are quick to build. The refitted
-    model is then measured too, and is built again if it exceeds a budget.
+    predictions are first corrected by counting, or by timing drafts. The refitted model is then
+    measured too, and is built again if it exceeds a budget.
     """
-    uncut = builder.uncut
+    uncut, chooser = builder.uncut, builder.chooser
     if _used(uncut, budgets) <= 1:
-        if uncut.model is builder.subject.dense:
-            return uncut
-        if _used(candidate := builder.build({}, is_draft=False), budgets, _TIMING_NOISE) <= 1:
+        if not builder.acts_uncut:
+            return Candidate(builder.refitted({}, builder.subject.calibration), {}, uncut, {})
+        candidate = builder.build({}, is_draft=False)
+        if _used(candidate.costs, budgets, _TIMING_NOISE) <= 1:
             return candidate
-    builder.check_reachable(budgets)
     builder.prepare()
     margins = {"latency": _TIMING_MARGIN, "bytes": _BYTES_MARGIN}
-    corrections = {
-        kind: _Correction(budget * (1 - margins.get(kind, 0)), uncut.costs[kind])
-        for kind, budget in budgets.items()
-    }
+    known: list[tuple[Cuts, Shares]] = []
 
     def next_cuts() -> Cuts:
-        return builder.allocate({kind: c.limit() for kind, c in corrections.items()})
+        limits = {}
+        for kind, budget in budgets.items():
+            points = [(chooser.predicted(cuts)[kind], costs[kind]) for cuts, costs in known]
+            limits[kind] = _Correction(
+                budget * (1 - margins.get(kind, 0)), uncut[kind], points
+            ).limit()
+        return chooser.allocate(limits)
 
-    def used(candidate: Candidate, noise: float = 0.0) -> float:
-        """Record the candidate's costs, and return the largest ratio of a cost to its budget."""
-        for kind, predicted in builder.predicted(candidate.cuts).items():
-            corrections[kind].points.append((predicted, candidate.costs[kind]))
-        return _used(candidate, budgets, noise)
-
-    drafts: list[tuple[float, Cuts]] = []
-    while len(drafts) < _ATTEMPTS and (cuts := next_cuts()) not in [each for _, each in drafts]:
-        drafts.append((used(builder.build(cuts, is_draft=True)), cuts))
-        if CLOSE_ENOUGH <= drafts[-1][0] <= 1:
+    cuts = next_cuts()
+    while len(known) < _ATTEMPTS and cuts not in [each for each, _ in known]:
+        known.append((cuts, costs := builder.costs_of(cuts)))
+        if CLOSE_ENOUGH <= (used := _used(costs, budgets)) <= 1:
             break
+        cuts = next_cuts()
+        if budgets.keys() == {"latency"} and abs(used - 1) < _NEAR:
+            break
+    else:
+        fitting = [each for each in known if _used(each[1], budgets) <= 1]
+        cuts = max(fitting, key=lambda each: _used(each[1], budgets))[0] if fitting else cuts
 
-    fitting = [draft for draft in drafts if draft[0] <= 1]
-    cuts = max(fitting, key=lambda draft: draft[0])[1] if fitting else next_cuts()
     for _ in range(_ATTEMPTS):
         candidate = builder.build(cuts, is_draft=False)
-        if used(candidate, _TIMING_NOISE) <= 1:
+        if _used(costs := candidate.costs, budgets, _TIMING_NOISE) <= 1:
             return candidate
+        known.append((cuts, costs))
         if (cuts := next_cuts()) == candidate.cuts:
-            cuts = builder.deepest()
-    kind = max(budgets, key=lambda kind: candidate.costs[kind] / budgets[kind])
-    raise builder.unreachable(kind, budgets[kind], candidate)
+            cuts = chooser.deepest()
+    kind = max(budgets, key=lambda kind: costs[kind] / budgets[kind])
+    raise builder.unreachable(kind, budgets[kind], costs[kind], candidate.cuts)
 
 
-def _used(candidate: Candidate, budgets: Shares, noise: float = 0.0) -> float:
+def _used(costs: Shares, budgets: Shares, noise: float = 0.0) -> float:
     """Return the largest ratio of a cost to its budget. That for latency is raised by `noise`."""
     slack = {"latency": 1 + noise}
-    return max(candidate.costs[k] / max(budgets[k] * slack.get(k, 1), 1e-9) for k in budgets)
+    return max(costs[k] / max(budgets[k] * slack.get(k, 1), 1e-9) for k in budgets)

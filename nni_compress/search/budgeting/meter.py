@@ -14,6 +14,7 @@ from torch import nn
 
 from nni_compress.formats.quantized import placeholder
 from nni_compress.formats.save import dense_size
+from nni_compress.profiling.by_layer import LayerCosts
 from nni_compress.profiling.macs import count_macs
 from nni_compress.profiling.profile import count_nonzeros, each_parameter
 from nni_compress.quantized.swapping import with_floats
@@ -33,6 +34,7 @@ class CostMeter:
     def __init__(self, dense: nn.Module, dummy_input: Any, runtime: str = "torch") -> None:
         self._dense, self._input, self._runtime = dense, dummy_input, find_runtime(runtime)
         self._totals: dict[str, int] = {}
+        self._latest: tuple[nn.Module, Timer] | None = None
 
     def share(self, model: nn.Module, kind: str, limit: float = math.inf) -> float:
         """A latency above the `limit` is timed some more, since a busy moment may be to blame."""
@@ -41,9 +43,18 @@ class CostMeter:
             if (first := next(ratios)) <= limit:
                 return first
             return statistics.median([first, *itertools.islice(ratios, _RETIMINGS)])
+        return self._total(model, kind) / self.dense_total(kind)
+
+    def dense_total(self, kind: str) -> int:
         if kind not in self._totals:
-            self._totals[kind] = self._total(self._dense, kind)
-        return self._total(model, kind) / max(1, self._totals[kind])
+            self._totals[kind] = max(1, self._total(self._dense, kind))
+        return self._totals[kind]
+
+    def by_layer(self, model: nn.Module) -> LayerCosts:
+        """Return the time of each layer in the runtime."""
+        return self._runtime.layer_times(
+            model, self._input, self._timer(model), costs.TIMED_SECONDS / 2
+        )
 
     def _total(self, model: nn.Module, kind: str) -> int:
         if kind != "bytes":
@@ -56,13 +67,20 @@ class CostMeter:
             return count_macs(with_floats(model, placeholder), self._input)
         counts: Counter[str] = Counter()
         for name, value in each_parameter(model):
-            count = count_nonzeros(value) if kind == "nonzeros" else costs.size_of(value, kind)
+            size = value.nbytes if kind == "bytes" else value.numel()
+            count = count_nonzeros(value) if kind == "nonzeros" else size
             counts[name.rpartition(".")[0]] += count
         return counts
 
     def _latencies(self, model: nn.Module) -> Iterator[list[float]]:
         """Yield the times of the dense model and of this one, measured afresh each time."""
-        return iter(self._timing(model), None)
+        return iter(self._timer(model), None)
+
+    def _timer(self, model: nn.Module) -> Timer:
+        """The latest is kept, since making one takes an export."""
+        if self._latest is None or self._latest[0] is not model:
+            self._latest = model, self._timing(model)
+        return self._latest[1]
 
     @cached_property
     def _timing(self) -> Callable[[nn.Module], Timer]:

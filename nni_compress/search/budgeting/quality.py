@@ -27,7 +27,7 @@ def smallest_within(
     passed, which is the dense model if no other has.
     """
     dense, (kind,) = builder.subject.dense, builder.subject.goal.kinds
-    best = Candidate(dense, {}, {kind: 1.0}, {}), dense_score
+    best = Candidate(clean_copy(dense), {}, {kind: 1.0}, {}), dense_score
 
     def passes(candidate: Candidate) -> bool:
         nonlocal best
@@ -39,13 +39,13 @@ def smallest_within(
         return is_good
 
     # Every candidate has the methods' first steps. If those alone lose too much, all others will.
-    if builder.uncut.model is not dense and not passes(builder.build({}, is_draft=False)):
+    if builder.acts_uncut and not passes(builder.build({}, is_draft=False)):
         return best
     builder.prepare()
-    low, high = builder.predicted(builder.deepest())[kind], builder.uncut.costs[kind]
+    low, high = builder.chooser.predicted(builder.chooser.deepest())[kind], builder.uncut[kind]
     verdicts = {frozenset[object](): True}
     while high - low > _RESOLUTION * high:
-        cuts = builder.allocate({kind: (middle := (low + high) / 2)})
+        cuts = builder.chooser.allocate({kind: (middle := (low + high) / 2)})
         if (key := frozenset[object](cuts.items())) not in verdicts:
             verdicts[key] = passes(builder.build(cuts, is_draft=False))
         low, high = (low, middle) if verdicts[key] else (middle, high)

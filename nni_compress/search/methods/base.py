@@ -8,15 +8,16 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, ClassVar
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
-from torch import nn
+from torch import Size, nn
 
 from nni_compress.calibration.data import Calibration
-from nni_compress.config.entries import ConfigList
+from nni_compress.config.entries import ConfigList, Entry
 from nni_compress.execution.tensors import TensorRef
 from nni_compress.search.goal import Goal
 from nni_compress.search.methods.error_meter import ErrorMeter
@@ -97,10 +98,13 @@ class Subject:
     """What is being compressed.
 
     Attributes:
-        dense: A private copy of the user's model.
+        dense: A copy of the user's model that shares its memory, and so is never written to.
         calibration: The batches to measure and to refit on.
         samples: All the batches that may be trained on, which can be many more.
         config_list: The user's choice of the layers that may be pruned.
+        on_disk: The user's model, if it goes block by block. `dense` then holds the weights of one
+            of its `blocks` only while that runs.
+        folder: Where its finished blocks go.
     """
 
     dense: nn.Module
@@ -109,11 +113,19 @@ class Subject:
     samples: Calibration
     config_list: ConfigList | None
     goal: Goal
+    on_disk: nn.Module | None = None
+    blocks: Sequence[str] = ()
+    folder: Path | None = None
+
+    @property
+    def original(self) -> nn.Module:
+        """The model that results are compared with."""
+        return self.dense if self.on_disk is None else self.on_disk
 
 
 @dataclass
 class Work:
-    """A copy of the dense model, on its way through the methods.
+    """A copy of the dense model, on its way through the methods. It may share that one's memory.
 
     Attributes:
         calibration: The batches to fit on. It is None for a draft, which only needs the right
@@ -121,16 +133,52 @@ class Work:
         is_cut: Whether any method has changed it so far.
         rename: Takes the name of one of the dense model's modules or tensors, and returns its name
             now, or None if it is gone.
+        pending: By a method's name, the entries that it has left for a later step to apply.
     """
 
     model: nn.Module
     calibration: Calibration | None
     is_cut: bool = False
     rename: Callable[[str], str | None] = lambda name: name
+    pending: dict[str, list[Entry]] = field(default_factory=dict)
+    folder: Path | None = None
+
+    def entries(self) -> list[Entry]:
+        return [entry for entries in self.pending.values() for entry in entries]
 
 
-# Predicts each kind of cost that some cuts would leave, as a share of the dense model's.
-Predict = Callable[[Cuts], Mapping[str, float]]
+Curves = Mapping[SearchDimension, ErrorCurve]
+
+
+class Stored(NamedTuple):
+    """The bytes that a tensor takes in a file, and those that it may take besides."""
+
+    certain: int
+    possible: int
+
+
+class Advisor(Protocol):
+    """What a method can ask of the search while it is being measured.
+
+    Attributes:
+        price: The error for which the methods measured so far save a unit of the summed costs. It
+            is infinite if they can't meet the budgets.
+    """
+
+    price: float
+
+    @property
+    def has_alternative(self) -> bool:
+        """Whether those methods can meet the budgets."""
+
+    def predicted(self, cuts: Cuts) -> Mapping[str, float]:
+        """Return each kind of cost that some cuts would leave, as a share of the dense model's."""
+
+    def may_pay(self, curves: Curves) -> bool:
+        """Tell whether dimensions with these errors would do noticeably better than they."""
+
+    def likely_cuts(self, curves: Curves) -> Cuts:
+        """Return what the search would choose, if it had these curves too."""
 
 
 class Step(ABC):
@@ -165,6 +213,7 @@ class Method(Step):
         rounds_widths: Whether its choices depend on the multiple to which widths are rounded.
         fast_multiple: The multiple of channels that its result needs in order to be fast.
         pins: For each layer that was selected but can't be changed, the reason.
+        witness: Any float model that `measure` has built, with its cuts, to check arithmetic on.
     """
 
     saves: ClassVar[Sequence[str]] = ("macs", "params", "nonzeros", "bytes", "latency")
@@ -175,6 +224,7 @@ class Method(Step):
     def __init__(self, subject: Subject) -> None:
         super().__init__(subject)
         self.pins: dict[str, str] = {}
+        self.witness: tuple[nn.Module, Cuts] | None = None
 
     @classmethod
     def is_wanted(cls, subject: Subject) -> bool:
@@ -190,8 +240,12 @@ class Method(Step):
         """Say why it can't cut more, given the layers that cost most after its deepest cuts."""
         return [f"{name!r} stays: {why}" for name, why in list(self.pins.items())[:3]]
 
-    def half_cut(self) -> nn.Module | None:
-        """Return a draft with narrower layers, from which their time and MACs can be fitted."""
+    def is_counted(self, cuts: Cuts) -> bool:
+        """Tell whether the axes of its dimensions give their cuts' savings exactly."""
+        return True
+
+    def stored(self, name: str, shape: Size, cuts: Cuts) -> Stored | None:
+        """Return what a tensor of this shape takes, if the method stores it in its own way."""
         return None
 
     def bundles(self) -> list[Bundle]:
@@ -202,6 +256,6 @@ class Method(Step):
         """Return all the dimensions that may be in its bundles, now or after `measure`."""
         return [dimension for bundle in self.bundles() for dimension in bundle.dimensions]
 
-    def measure(self, meter: ErrorMeter, predict: Predict) -> Mapping[SearchDimension, ErrorCurve]:
-        """Return the errors of each dimension. The method may change its bundles meanwhile."""
-        return {}
+    @abstractmethod
+    def measure(self, meter: ErrorMeter, advisor: Advisor) -> Curves:
+        """Return the errors of its dimensions, or none if it can't pay. Its bundles may change."""

@@ -2,35 +2,42 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Hashable, Iterator
 
 import numpy as np
+from torch import Size
 
+from nni_compress.calibration.data import Split
 from nni_compress.config.entries import Entry
 from nni_compress.execution.batches import device_of
+from nni_compress.execution.offloading import offloaded_tensors
 from nni_compress.execution.tensors import TensorRef
 from nni_compress.maskers.plan import Plan
+from nni_compress.quantizers.quantize import quantize_by_block
 from nni_compress.quantizers.recipe import Recipe
 from nni_compress.quantizers.targets import Target, find_targets
 from nni_compress.rounders import NearestRounder, RefitRounder
 from nni_compress.runtimes import find_runtime
 from nni_compress.search.methods.base import (
+    Advisor,
     Bundle,
     Counts,
+    Curves,
     Cuts,
     ErrorCurve,
     Method,
-    Predict,
     SearchDimension,
+    Stored,
     Subject,
     Work,
 )
 from nni_compress.search.methods.error_meter import ErrorMeter
+from nni_compress.search.methods.rounding_errors import rounding_errors
 from nni_compress.support.progress import progress
 from nni_compress.surgery.probes import with_noise
 
 _FOUR_BITS: Entry = {"op_types": ["default"], "quant_bits": 4}
-_REFIT_GAIN = 0.25  # about what `refit` leaves of the error of rounding to the nearest
+_ENTRY = 700  # at least what a quantised weight's further tensors add to a file's header
 
 
 class BitsDimension(SearchDimension):
@@ -77,33 +84,64 @@ class Bits(Method):
 
     def __init__(self, subject: Subject) -> None:
         super().__init__(subject)
-        targets = find_targets(subject.dense, [_FOUR_BITS]) if "bytes" in subject.goal.kinds else []
-        self._dimensions = list(map(BitsDimension, targets))
+        self._runtime = runtime = find_runtime(subject.goal.runtime)
+        is_counted = "bytes" in subject.goal.kinds
+        targets = find_targets(subject.dense, [_FOUR_BITS], runtime=runtime) if is_counted else []
+        self._targets = {target.layer.ref.name: target for target in targets}
+        narrow = (target for target in targets if target.format.bits < BitsDimension.size)
+        self._dimensions = {target.layer.ref.name: BitsDimension(target) for target in narrow}
 
     def bundles(self) -> list[Bundle]:
-        return [Bundle([dimension]) for dimension in self._dimensions]
+        return [Bundle([dimension]) for dimension in self._dimensions.values()]
 
-    def measure(self, meter: ErrorMeter, predict: Predict) -> Mapping[SearchDimension, ErrorCurve]:
+    def stored(self, name: str, shape: Size, cuts: Cuts) -> Stored | None:
+        """A layer may also get its smoothing, and a bias from the norm that is folded into it."""
+        if (target := self._targets.get(name)) is None:
+            return None
+        rows = target.layer.layout.outputs.size(shape)
+        inputs, is_narrow = shape.numel() // rows, self._dimensions.get(name) in cuts
+        format = target.format_for(inputs, 4 if is_narrow else 8)
+        is_smoothed = len(shape) == 2 and self._runtime.takes_bytes(format)
+        return Stored(rows * format.row_bytes(inputs), _ENTRY + 4 * inputs * is_smoothed)
+
+    def measure(self, meter: ErrorMeter, advisor: Advisor) -> Curves:
+        if not self._dimensions:
+            return {}
+        gradients, readers = (
+            meter.gradients(self._targets),
+            offloaded_tensors(self.subject.original),
+        )
         curves: dict[SearchDimension, ErrorCurve] = {}
-        for dimension in progress(self._dimensions, "rounding", "layer"):
-            target, plan = dimension.target, Plan()
-            plan.values[target.layer.ref] = target.nearest_values()
-            gain = _REFIT_GAIN if target.is_solvable else 1
-            curves[dimension] = ErrorCurve(
-                np.array([0, 4]), np.array([0, gain * meter.error(plan)])
-            )
+        for name, dimension in progress(self._dimensions.items(), "rounding", "layer"):
+            target = dimension.target
+            if (seen := gradients.of(name)) or not meter.makes_trials:
+                read = readers.get(name, self.subject.original.get_parameter(name).detach)
+                error = float(rounding_errors(target, read(), [target.format], seen))
+            else:
+                error = meter.error(Plan(values={target.layer.ref: target.nearest_values()}))
+            curves[dimension] = ErrorCurve(np.array([0, 4]), np.array([0, error]))
         return curves
 
     def apply(self, work: Work, cuts: Cuts) -> bool:
-        chosen = (each.target.layer.tensor_fqn for each in self._dimensions if cuts.get(each))
+        chosen = (
+            each.target.layer.tensor_fqn for each in self._dimensions.values() if each in cuts
+        )
         entries: list[Entry] = [{"op_types": ["default"]}]
         if names := list(filter(None, map(work.rename, chosen))):
             entries.append({"tensor_fqn": names, "quant_bits": 4})
-        data = self.subject.calibration
-        data = work.calibration or data.with_batches(list(data.batches)[:1])
+        whole, runtime = self.subject.calibration, self._runtime
+        first = whole.with_batches(list(whole.batches)[:1])
         rounder = RefitRounder() if work.calibration else NearestRounder()
-        runtime = find_runtime(self.subject.goal.runtime)
         recipe = Recipe(runtime, runtime.find_formats(8), None, "auto", rounder, has_data=True)
-        example = with_noise(self.subject.dummy_input)
-        work.model, _ = recipe.apply(work.model.eval(), entries, example, data)
+        example, data = with_noise(self.subject.dummy_input), work.calibration or first
+        if self.subject.on_disk is None:
+            work.model, _ = recipe.apply(work.model.eval(), entries, example, data)
+        else:
+            split, folder = (
+                Split(data, first, "a calibration batch"),
+                work.folder and work.folder / self.name,
+            )
+            work.model, _, _ = quantize_by_block(
+                work.model, entries, example, split, recipe, folder
+            )
         return True

@@ -2,24 +2,21 @@
 
 from __future__ import annotations
 
-from typing import ClassVar
-
 from nni_compress.kernels.sparse import operators
 from nni_compress.kernels.sparse.layers import is_candidate
 from nni_compress.runtimes import find_runtime
-from nni_compress.search.methods.base import Cuts, Predict, Step, Subject, Work
+from nni_compress.search.methods.base import Cuts, Step, Subject, Work
 from nni_compress.search.methods.bits import Bits
 from nni_compress.search.methods.dimensions import BlockDimension
-from nni_compress.search.methods.pruning import PruningMethod
+from nni_compress.search.methods.pruning import Sparsity
+from nni_compress.search.methods.space import weight_space
 from nni_compress.sparse.compile import compile_sparse
 
 
-class BlockSparsity(PruningMethod):
+class BlockSparsity(Sparsity):
     """What `sparsity` means for a quantised model's latency in torch."""
 
-    name, draft_algorithm = "sparsity", "level"
     saves = ("latency", "bytes")
-    space_options: ClassVar = {"unstructured": True, "in_blocks": True}
 
     @classmethod
     def is_wanted(cls, subject: Subject) -> bool:
@@ -28,7 +25,7 @@ class BlockSparsity(PruningMethod):
         return is_allowed and "latency" in goal.kinds and find_runtime(goal.runtime).skips_zeros
 
     def __init__(self, subject: Subject) -> None:
-        super().__init__(subject)
+        super().__init__(subject, weight_space(subject.dense, subject.config_list, in_blocks=True))
         self.space.free = [
             each
             for each in self.space.free
@@ -38,10 +35,6 @@ class BlockSparsity(PruningMethod):
             and layer.ref.tensor.is_cpu
             and len(each.choices(None, 1)) > 1
         ]
-
-    def _reach(self, predict: Predict) -> float:
-        """Even the first cut that saves time takes half of a layer, and few can afford that."""
-        return 0
 
 
 class Compilation(Step):

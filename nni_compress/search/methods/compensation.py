@@ -28,8 +28,14 @@ _STEPS_ON_MASK = 30
 
 
 @torch.no_grad()
-def compensating_plan(model: nn.Module, parts: Sequence[Part], calibration: Calibration) -> Plan:
-    """Return the plan in which the layers that add to the residual stream make up for the parts."""
+def compensating_plan(
+    model: nn.Module, parts: Sequence[Part], calibration: Calibration, most: int | None = None
+) -> Plan:
+    """Return the plan in which the layers that add to the residual stream make up for the parts.
+
+    Args:
+        most: Refit only so many, the first after the gap.
+    """
     tensors, gone = index_tensors(model), [part.name for part in parts]
     batch = calibration.batches_on(device_of(model))[0]
     sites = survey(model, partial(calibration.run, batch=batch))
@@ -41,7 +47,7 @@ def compensating_plan(model: nn.Module, parts: Sequence[Part], calibration: Cali
         elif is_after_gap and site.shortcut is not None and not ref.is_tied:
             layer = LayerWeight.at(ref.places[0], tensors, {})
             layers += [layer] if layer and has_room_for_hessian(layer) else []
-    plan, values = Plan(), dict[int, Tensor]()
+    plan, values, layers = Plan(), dict[int, Tensor](), layers[:most]
     if not layers:
         return plan
     stream = calibrate_in_order(

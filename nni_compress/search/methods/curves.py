@@ -2,124 +2,182 @@
 
 The layers that read the pruned units are refitted by least squares. Those regression problems give
 the shape of the curve very cheaply, but not how sensitive the rest of the model is to the error. So
-the output error is measured at a few sparsities, and the shape is scaled to pass through those
-points.
+a few cuts are rehearsed, their errors at the output are estimated from gradients, and the shape is
+scaled to pass through those points. Trials then correct the estimates that matter most.
 """
 
 from __future__ import annotations
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import closing
-from typing import Any
+from dataclasses import dataclass, field
+from typing import TypeVar
 
 import numpy as np
-from torch import nn
+import torch
+from torch import Tensor
 
-from nni_compress.calibration.problem import CAREFUL_STATISTICS, LayerProblem, build_problem
+from nni_compress.calibration.problem import LayerProblem
 from nni_compress.calibration.sequential import calibrate_in_order
 from nni_compress.execution.batches import device_of
 from nni_compress.execution.precision import full_precision
+from nni_compress.execution.tensors import TensorRef
+from nni_compress.layers.weight import LayerWeight
+from nni_compress.maskers.plan import Plan
 from nni_compress.maskers.wrapper import Wrapper
-from nni_compress.search.methods.base import ErrorCurve
-from nni_compress.search.methods.dimensions import Problems, PrunedDimension, SearchSpace
+from nni_compress.search.methods.base import Counts, Cuts, ErrorCurve, Floats
+from nni_compress.search.methods.dimensions import Problems, PrunedDimension
 from nni_compress.search.methods.error_meter import ErrorMeter
+from nni_compress.search.methods.gradients import Gradients
+from nni_compress.search.methods.space import SearchSpace
+from nni_compress.support.tensor_store import TensorStore
 
-_TRIED = (0.2, 0.5, 0.8, 1.0)  # where the error is measured, as fractions of the largest cut
-_SAMPLED = 3  # dimensions of a bundle that are measured
-_UNTRIED = np.log(2)  # beyond the last cut that was tried, the estimate is doubled
-_HARMLESS = 1e-3  # a dimension with less error than this may well be cut deeper
+_Item = TypeVar("_Item")
+_REHEARSED = (0.2, 0.5, 0.8, 1.0)  # as fractions of the largest cut
+_SAMPLED = 3  # of many that are alike
 _TINY = 1e-30
-_UNREACHED = "the calibration data never reaches it"
+UNREACHED = "the calibration data never reaches it"
 
 
-def measure_curves(
-    model: nn.Module,
-    space: SearchSpace,
-    meter: ErrorMeter,
-    bundles: Sequence[Sequence[Any]] = (),
-    reach: float = 1.0,
-) -> list[ErrorCurve]:
-    """Return an error curve for each dimension in `space.free`.
+@dataclass
+class _Rehearsal:
+    """What is known of one dimension.
 
-    Dimensions that the calibration data never reaches are first removed from it, with `space.pin`.
+    Attributes:
+        shape: The logarithm of the error at its readers, for each of the `cuts`.
+        estimates, trials: The error at the output, by the index of a cut.
+        masks: Those of the plans whose values are kept for a later trial.
+    """
+
+    cuts: Counts
+    shape: Floats
+    estimates: dict[int, float] = field(default_factory=dict)
+    trials: dict[int, float] = field(default_factory=dict)
+    masks: dict[int, dict[TensorRef, Tensor]] = field(default_factory=dict)
+
+    def misses(self) -> dict[int, float]:
+        """Return the logarithm of each trial's error over its estimate."""
+        both = sorted(self.trials.keys() & self.estimates.keys())
+        return {
+            i: float(np.log((self.trials[i] + _TINY) / (self.estimates[i] + _TINY))) for i in both
+        }
+
+    def curve(self, usual_miss: float) -> ErrorCurve:
+        misses, points = self.misses() or {0: usual_miss}, sorted(self.estimates | self.trials)
+        errors = np.log([(self.estimates | self.trials)[index] + _TINY for index in points])
+        corrections = np.interp(points, [*misses], [*misses.values()])
+        errors += np.where([index in self.trials for index in points], 0, corrections)
+        gain = np.interp(self.shape, self.shape[points], errors - self.shape[points])
+        errors = np.where(self.cuts > 0, np.exp(self.shape + gain), 0)
+        return ErrorCurve(self.cuts, np.maximum.accumulate(errors))
+
+
+class CurveMeter:
+    """Measures the dimensions of one search space.
 
     Args:
-        bundles: Sets of dimensions that will be cut alike, so that only the sum of their errors
-            matters. A few of each are measured, and the others get the mean of those.
-        reach: Cuts of more than this share are unlikely, so they are tried only until one does
-            some harm.
+        by_trials: Make a trial of every cut that is rehearsed, in place of an estimate.
     """
-    samples = {each: _evenly_spread(bundle) for bundle in bundles for each in bundle}
-    wanted = [each for each in space.free if each in samples.get(each, [each])]
-    with full_precision(device_of(model)):
-        curves = _measure_curves(model, space, meter, wanted, reach)
-    for dimension in [each for each in space.free if each not in curves]:
-        cuts = dimension.choices(1, 1)
-        if errors := [curves[each].at(cuts) for each in samples[dimension] if each in curves]:
-            curves[dimension] = ErrorCurve(cuts, np.mean(errors, 0))
-        else:
-            space.pin(dimension, _UNREACHED)
-    return [curves[dimension] for dimension in space.free]
 
+    def __init__(self, space: SearchSpace, meter: ErrorMeter, *, by_trials: bool = False) -> None:
+        self._space, self._meter = space, meter
+        watched = {layer.ref.name for each in space.free for layer in each.affected}
+        self._gradients = Gradients() if by_trials else meter.gradients(watched)
+        self._rehearsals: dict[PrunedDimension, _Rehearsal] = {}
+        self._values = TensorStore[tuple[PrunedDimension, int, TensorRef]]()
 
-def _evenly_spread(bundle: Sequence[PrunedDimension]) -> list[PrunedDimension]:
-    return [bundle[len(bundle) * (2 * i + 1) // (2 * _SAMPLED)] for i in range(_SAMPLED)]
+    def curves(self) -> dict[PrunedDimension, ErrorCurve]:
+        """Return those so far. Estimates that had no trial are taken to miss as the others did."""
+        misses = [miss for each in self._rehearsals.values() for miss in each.misses().values()]
+        usual = float(np.median(misses)) if misses else 0
+        return {dimension: each.curve(usual) for dimension, each in self._rehearsals.items()}
 
+    def measure(self, dimensions: Sequence[PrunedDimension]) -> None:
+        """Rehearse them. One that the calibration data never reaches is pinned instead."""
+        waiting = [each for each in dimensions if each not in self._rehearsals]
+        readers = list(dict.fromkeys(reader for each in waiting for reader in each.readers))
+        # To save memory, a problem is kept only until all that need it have been rehearsed.
+        problems: dict[Wrapper, LayerProblem | None] = {}
+        with full_precision(device_of(self._meter.model)), closing(self._stream(readers)) as layers:
+            for layer in layers:
+                with warnings.catch_warnings(action="ignore"):  # the final refit will warn
+                    problems[layer] = self._space.digest(layer)
+                for each in [d for d in waiting if d.readers and problems.keys() >= set(d.readers)]:
+                    self._rehearse(each, problems)
+                    waiting.remove(each)
+                needed = {reader for dimension in waiting for reader in dimension.readers}
+                problems = {reader: each for reader, each in problems.items() if reader in needed}
+            for dimension in waiting:
+                if dimension.readers and problems.keys().isdisjoint(dimension.readers):
+                    self._space.pin(dimension, UNREACHED)
+                else:
+                    self._rehearse(dimension, problems)
 
-def _measure_curves(
-    model: nn.Module,
-    space: SearchSpace,
-    meter: ErrorMeter,
-    wanted: list[PrunedDimension],
-    reach: float,
-) -> dict[PrunedDimension, ErrorCurve]:
-    if not wanted:
-        return {}
-    readers = list(dict.fromkeys(reader for dimension in wanted for reader in dimension.readers))
-    # To save memory, a problem is kept only until all the dimensions that need it have a curve.
-    problems: dict[Wrapper, LayerProblem] = {}
-    curves: dict[PrunedDimension, ErrorCurve] = {}
+    def check(self, cuts: Cuts, count: int) -> None:
+        """Make trials near the cuts of the dimensions that are estimated to cost most."""
+        curves, offers = self.curves(), []
+        for dimension, each in self._rehearsals.items():
+            if (cut := cuts.get(dimension)) and self._meter.makes_trials:
+                index = min(each.estimates | each.trials, key=lambda i: abs(each.cuts[i] - cut))
+                if index not in each.trials:
+                    offers.append((float(curves[dimension].at(cut)), dimension, index))
+        for _, dimension, index in sorted(offers, key=lambda offer: -offer[0])[:count]:
+            plan = Plan(self._rehearsals[dimension].masks[index])
+            for key in [key for key in self._values if key[:2] == (dimension, index)]:
+                plan.values[key[2]] = self._values.pop(key)
+            self._rehearsals[dimension].trials[index] = dimension.trial(plan, self._meter)
 
-    def finish(ready: Sequence[PrunedDimension]) -> None:
-        curves.update({dimension: _curve(dimension, problems, meter, reach) for dimension in ready})
-        unfinished = (dimension for dimension in wanted if dimension not in curves)
-        needed = {reader for dimension in unfinished for reader in dimension.readers}
-        for reader in problems.keys() - needed:
-            del problems[reader]
-
-    layers = calibrate_in_order(
-        model, space.tensors, CAREFUL_STATISTICS, meter.remaining, readers, None, optional=readers
-    )
-    with closing(layers):
-        for layer in layers:
-            with warnings.catch_warnings(action="ignore"):
-                # If there are too few samples, the final refit will warn about it.
-                problems[layer] = build_problem(layer)
-            waiting = (dimension for dimension in wanted if dimension not in curves)
-            finish(
-                [dimension for dimension in waiting if problems.keys() >= set(dimension.readers)]
+    def _stream(self, readers: Sequence[Wrapper]) -> Iterator[Wrapper]:
+        space, meter = self._space, self._meter
+        if readers:
+            yield from calibrate_in_order(
+                meter.model,
+                space.tensors,
+                space.statistics,
+                meter.remaining,
+                readers,
+                None,
+                readers,
             )
-    for dimension in [dimension for dimension in wanted if dimension not in curves]:
-        if dimension.readers and problems.keys().isdisjoint(dimension.readers):
-            space.pin(dimension, _UNREACHED)
-            wanted.remove(dimension)
-    finish([dimension for dimension in wanted if dimension not in curves])
-    return curves
+
+    def _rehearse(self, dimension: PrunedDimension, problems: Problems) -> None:
+        cuts = dimension.choices(1, 1)
+        known = _Rehearsal(cuts, np.log(dimension.local_errors(problems, cuts) + _TINY))
+        is_seen = [bool(self._gradients.of(layer.ref.name)) for layer in dimension.affected]
+        is_estimated = not self._meter.makes_trials or (any(is_seen) and all(is_seen))
+        for index in np.unique(np.ceil(np.array(_REHEARSED) * (len(cuts) - 1)).astype(int)):
+            plan = dimension.rehearse(problems, int(cuts[index]))
+            if not is_estimated:
+                known.trials[index] = dimension.trial(plan, self._meter)
+                continue
+            changes = (_change(layer, plan, problems) for layer in dimension.affected)
+            known.estimates[index] = self._gradients.error(changes)
+            if self._meter.makes_trials:
+                for ref in [
+                    ref
+                    for ref, mask in plan.masks.items()
+                    if mask.numel() == ref.tensor.numel() and ref.tensor.ndim > 1
+                ]:
+                    plan.values[ref] = plan.result(ref)  # so that it can spill
+                    del plan.masks[ref]
+                known.masks[index] = plan.masks
+                self._values.update({(dimension, index, r): v for r, v in plan.values.items()})
+        self._rehearsals[dimension] = known
 
 
-def _curve(
-    dimension: PrunedDimension, problems: Problems, meter: ErrorMeter, reach: float
-) -> ErrorCurve:
-    """Scale the local error estimates to match the measured errors, interpolating in log space."""
-    cuts = dimension.choices(1, 1)
-    shape = np.log(dimension.local_errors(problems, cuts) + _TINY)
-    tried, measured = [], []
-    for index in np.unique(np.ceil(np.array(_TRIED) * (len(cuts) - 1)).astype(int)):
-        tried.append(index)
-        measured.append(meter.error(dimension.rehearse(problems, int(cuts[index]))))
-        if index >= reach * (len(cuts) - 1) and measured[-1] > _HARMLESS:
-            break
-    gains = np.log(np.array(measured) + _TINY) - shape[tried]
-    gain = np.interp(shape, shape[tried], gains, right=gains[-1] + _UNTRIED)
-    return ErrorCurve(cuts, np.maximum.accumulate(np.where(cuts > 0, np.exp(shape + gain), 0)))
+@torch.no_grad()
+def _change(
+    layer: LayerWeight, plan: Plan, problems: Problems
+) -> tuple[LayerWeight, Tensor, Tensor | None]:
+    """Return what the plan adds to a layer's weight, and to its outputs."""
+    problem, shift = problems.get(layer), None  # type: ignore[call-overload]
+    if problem is not None and (intercept := problem.intercept) and intercept.ref in plan.values:
+        shift = intercept.sign * (plan.values[intercept.ref] - intercept.ref.tensor)
+    return layer, plan.result(layer.ref) - layer.stored, shift
+
+
+def evenly_spread(alike: Sequence[_Item]) -> list[_Item]:
+    """Return a few that can stand for the others."""
+    places = (len(alike) * (2 * index + 1) // (2 * _SAMPLED) for index in range(_SAMPLED))
+    return [alike[place] for place in dict.fromkeys(places)] if alike else []

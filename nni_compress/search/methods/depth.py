@@ -2,36 +2,45 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor, nn
 
+from nni_compress.execution.batches import first_tensor
 from nni_compress.execution.tensors import TensorRef, index_tensors
+from nni_compress.execution.watching import hooked
 from nni_compress.layers.blocks import is_inside
 from nni_compress.maskers.plan import Plan
 from nni_compress.search.methods.base import (
+    Advisor,
     Bundle,
     Counts,
+    Curves,
     Cuts,
     ErrorCurve,
     Method,
-    Predict,
     SearchDimension,
     Subject,
     Work,
 )
 from nni_compress.search.methods.compensation import compensating_plan
-from nni_compress.search.methods.dimensions import find_search_space
 from nni_compress.search.methods.error_meter import ErrorMeter
+from nni_compress.search.methods.gradients import Sample, effects_of, mean_square
+from nni_compress.search.methods.space import weight_space
 from nni_compress.support.progress import progress
 from nni_compress.surgery.depth import Part, drop_edits, find_parts, skipping
 from nni_compress.surgery.edits import Surgery
 
-# A width's error is measured with only its readers refitted. In the real model all later layers
-# make up for it too, which leaves about two thirds. A part's error has had that help already.
-_AGAINST_WIDTH = 1.5
+# The most trials: if other methods can meet the budgets, and if they can't.
+_FEW_TRIALS, _MANY_TRIALS = 10, 48
+_DEARER = 2  # a rung that costs so many times what other methods do is the last
+_NEAREST = 2  # layers that make up for a part while it is judged, as its readers do for a width
 
 
 class PartDimension(SearchDimension):
@@ -62,6 +71,10 @@ class Depth(Method):
     """
 
     name = "depth"
+
+    @classmethod
+    def is_wanted(cls, subject: Subject) -> bool:
+        return super().is_wanted(subject) and subject.on_disk is None
 
     def __init__(self, subject: Subject) -> None:
         super().__init__(subject)
@@ -95,58 +108,93 @@ class Depth(Method):
         lost = sum(each.is_block and each.stack == part.stack for each in gone)
         return part not in gone and count - lost > 1
 
-    def measure(self, meter: ErrorMeter, predict: Predict) -> Mapping[SearchDimension, ErrorCurve]:
-        totals = self._climb(meter, predict)
-        gain = 1.0
-        if self._ladder and len(self.subject.goal.methods) > 1:  # the others' are after a refit
-            middle = (len(self._ladder) + 1) // 2
-            parts = _parts(self._ladder[:middle])
-            plan = compensating_plan(self.subject.dense, parts, meter.remaining)
-            gain = min(1, self._error(meter, parts, plan) / max(totals[middle], 1e-30))
-        if "width" in self.subject.goal.methods:
-            gain *= _AGAINST_WIDTH
+    def measure(self, meter: ErrorMeter, advisor: Advisor) -> Curves:
+        totals = self._climb(meter, advisor)
         # A part that happened to cancel some error mustn't be taken without those below it.
-        costs = [
-            sum(predict(dict.fromkeys(self._ladder[:n], 1)).values()) for n in range(len(totals))
-        ]
+        costs = [_cost(advisor, self._ladder[:height]) for height in range(len(totals))]
         saved = np.maximum(-np.diff(costs), 1e-12)
         rates = np.maximum.accumulate(np.maximum(np.diff(totals) / saved, 1e-30))
-        errors = gain * rates * saved * (1 + 1e-6 * np.arange(len(rates)))
+        errors = rates * saved * (1 + 1e-6 * np.arange(len(rates)))
         return {
             dimension: ErrorCurve(np.arange(2), np.array([0, error]))
             for dimension, error in zip(self._ladder, errors, strict=True)
         }
 
-    def _climb(self, meter: ErrorMeter, predict: Predict) -> list[float]:
+    def _climb(self, meter: ErrorMeter, advisor: Advisor) -> list[float]:
         """Build the ladder greedily, and return the error at each height from 0.
 
-        Every part is measured alone at first. After that only the most promising is measured
-        again, until one stays in the lead. The ladder ends where it alone overshoots the budgets.
+        Every part starts with an estimate. The most promising is tried on top of the ladder, until
+        one stays in the lead, or the trials are used up. The ladder ends where it alone overshoots
+        the budgets, or where it costs more than the other methods do.
         """
-        self._ladder, totals, budgets = [], [0.0], self.subject.goal.budgets
-        errors: dict[PartDimension, float] = {}
-        rates: dict[PartDimension, float] = {}
-
-        def attempt(dimension: PartDimension) -> None:
-            below, above = self._ladder, [*self._ladder, dimension]
-            errors[dimension] = self._error(meter, _parts(above), Plan())
-            before, after = (sum(predict(dict.fromkeys(e, 1)).values()) for e in (below, above))
-            rates[dimension] = (errors[dimension] - totals[-1]) / max(before - after, 1e-12)
-
-        for dimension in progress(self._candidates, "trying to drop", "part"):
-            attempt(dimension)
-        while left := [each for each in rates if self._may_drop(each.part)]:
-            if (best := min(left, key=rates.__getitem__)) not in errors:
-                attempt(best)
+        self._ladder, budgets = [], self.subject.goal.budgets
+        estimates = self._estimates(meter)
+        known, tried = set[PartDimension](), set[PartDimension]()  # ever, and at this height
+        added, totals, gain = dict(estimates), [0.0], 1.0
+        misses: list[float] = []
+        trials = _FEW_TRIALS if advisor.has_alternative else _MANY_TRIALS
+        whole = _cost(advisor, [])
+        saved = {each: whole - _cost(advisor, [each]) for each in self._candidates}
+        while left := [each for each in added if self._may_drop(each.part)]:
+            best = min(left, key=lambda each: added[each] / max(saved[each], 1e-12))
+            if best not in tried and len(misses) < trials:
+                error = self._error(meter, _parts([*self._ladder, best]), Plan()) - totals[-1]
+                misses.append(error / max(estimates[best], 1e-30))
+                known.add(best)
+                usual = max(float(np.median(misses)), 1.0)  # the others' estimates are low too
+                added |= {d: usual * e for d, e in estimates.items() if d not in known}
+                added[best] = error
+                tried.add(best)
                 continue
+            if not self._ladder and len(self.subject.goal.methods) > 1:
+                gain = self._left_by_refit(meter, best, added[best])
             self._ladder.append(best)
-            totals.append(errors[best])
-            errors.clear()
+            totals.append(totals[-1] + added[best])
+            tried.clear()
+            for each in (d for d in left if d.part.block == best.part.block):
+                saved[each] = _cost(advisor, self._ladder) - _cost(advisor, [*self._ladder, each])
             # A latency is predicted only roughly, so there the whole ladder may be needed.
-            costs = predict(dict.fromkeys(self._ladder[:-1], 1))
-            if budgets and all(k != "latency" and costs[k] <= budgets[k] for k in budgets):
+            costs = advisor.predicted(dict.fromkeys(self._ladder[:-1], 1))
+            is_enough = budgets and all(k != "latency" and costs[k] <= budgets[k] for k in budgets)
+            last = _cost(advisor, self._ladder[:-1]) - _cost(advisor, self._ladder)
+            if is_enough or gain * added[best] > _DEARER * advisor.price * last:
                 break
-        return totals
+        return [gain * total for total in totals]
+
+    def _estimates(self, meter: ErrorMeter) -> dict[PartDimension, float]:
+        """Return each part's error alone: from gradients, or without those from a trial of each."""
+        effects = defaultdict[tuple[PartDimension, Sample], list[Tensor]](list)
+
+        def tap(zero: Tensor, sample: Sample, part: PartDimension, *call: Any) -> Any:
+            *arguments, output = call
+            y = output[0] if part.part.outputs else output
+            change = ((first_tensor(*arguments) if part.part.is_block else 0) - y).detach().float()
+            y = y + zero
+            y.register_hook(
+                lambda g: effects[part, sample].append(effects_of(change, [g], -1, sample.pooled))
+            )
+            return type(output)([y, *output[1:]]) if part.part.outputs else y
+
+        @contextmanager
+        def watch(twin: nn.Module, sample: Sample) -> Iterator[Tensor]:
+            zero = torch.zeros((), requires_grad=True)
+            modules = {each: twin.get_submodule(each.name) for each in self._candidates}
+            with hooked(modules, after=partial(tap, zero, sample)):
+                yield zero
+
+        if not meter.send_back(watch):
+            parts = progress(self._candidates, "trying to drop", "part")
+            return {each: self._error(meter, [each.part], Plan()) for each in parts}
+        estimates = dict.fromkeys(self._candidates, 0.0)
+        for (part, _), vectors in effects.items():
+            estimates[part] += mean_square([torch.cat(vectors)])
+        return estimates
+
+    def _left_by_refit(self, meter: ErrorMeter, dimension: PartDimension, error: float) -> float:
+        """Return the share of a part's error that a refit leaves. Other methods' are after one."""
+        parts = [dimension.part]
+        plan = compensating_plan(self.subject.dense, parts, meter.remaining, _NEAREST)
+        return min(1, self._error(meter, parts, plan) / max(error, 1e-30))
 
     def _error(self, meter: ErrorMeter, parts: Sequence[Part], plan: Plan) -> float:
         with skipping(self.subject.dense, parts):
@@ -158,12 +206,16 @@ class Depth(Method):
             return False
         if work.calibration is not None:
             for ref, value in compensating_plan(work.model, parts, work.calibration).values.items():
-                ref.tensor.copy_(value)
+                ref.tensor.data = value.contiguous()  # its own memory may be the user's
         before = dict(work.model.named_modules())
         work.model = Surgery(drop_edits(work.model, parts)).apply(work.model)
         now = {module: name for name, module in work.model.named_modules()}
         work.rename = partial(_renamed, {name: now.get(each) for name, each in before.items()})
         return True
+
+
+def _cost(advisor: Advisor, dropped: Sequence[PartDimension]) -> float:
+    return sum(advisor.predicted(dict.fromkeys(dropped, 1)).values())
 
 
 def _parts(dimensions: Sequence[PartDimension]) -> list[Part]:
@@ -184,8 +236,7 @@ def _not_selected(subject: Subject) -> list[str]:
     if subject.config_list is None:
         return []
     every, chosen = (
-        find_search_space(subject.dense, None, entries, unstructured=True).free
-        for entries in (None, subject.config_list)
+        weight_space(subject.dense, entries).free for entries in (None, subject.config_list)
     )
     free = {w.ref.name for each in chosen for w in each.wrappers if w.config["sparsity"] == 1}
     return [w.ref.name for each in every for w in each.wrappers if w.ref.name not in free]

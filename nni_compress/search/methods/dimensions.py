@@ -2,47 +2,36 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional as F
 
 from nni_compress.calibration.problem import LayerProblem
-from nni_compress.calibration.regression import has_room_for_hessian
-from nni_compress.config import values
-from nni_compress.config.entries import (
-    ONESHOT_KEYS,
-    PATTERN_KEYS,
-    ConfigList,
-    Entry,
-    check_entries,
-    with_sparsity,
-)
+from nni_compress.config.entries import Entry
 from nni_compress.config.schedules import cut_count
-from nni_compress.errors import ConfigError
-from nni_compress.execution.batches import check_dummy_input
 from nni_compress.execution.tensors import TensorRef
-from nni_compress.graph.groups import Role
+from nni_compress.graph.groups import EXPERTS, HIDDEN
 from nni_compress.layers.layout import Axis
+from nni_compress.layers.weight import LayerWeight
+from nni_compress.maskers.calibrated.hidden import norms_as_if_narrow
 from nni_compress.maskers.calibrated.readers import refit_reader
 from nni_compress.maskers.calibrated.refit import refit_sparse
 from nni_compress.maskers.calibrated.refit_filter import ReaderScope, RefitFilterPlanner
 from nni_compress.maskers.plan import Plan
-from nni_compress.maskers.registry import find_masker
 from nni_compress.maskers.weight_scope import WeightScope
 from nni_compress.maskers.wrapper import Wrapper
-from nni_compress.pruners.binding import Binding
-from nni_compress.pruners.mask_set import MaskSet
 from nni_compress.search.methods.base import Counts, Floats, SearchDimension
+from nni_compress.search.methods.error_meter import ErrorMeter
 
-Problems = Mapping[Wrapper, LayerProblem]
+Problems = Mapping[Wrapper, LayerProblem | None]  # whole experts have none
 
+HIDDEN_CHANNELS = "hidden channels"
 _FINEST = 1000  # the largest number of sparsities to consider for one layer's weights
 _MAX_WEIGHTS = 0.99  # the highest unstructured sparsity of any layer
 BLOCK, _MAX_BLOCKS = [1, 4], 0.95
@@ -58,11 +47,13 @@ class PrunedDimension(SearchDimension):
         wrappers: The layers that are pruned.
         readers: The layers that are refitted to make up for the pruning. Their inputs are used to
             estimate its error.
+        affected: The layers whose outputs the pruning changes, whether they are refitted or not.
         most: The largest number of units that may be removed.
     """
 
     wrappers: list[Wrapper]
     readers: list[Wrapper]
+    affected: Sequence[LayerWeight]
     most: int
 
     @property
@@ -76,7 +67,11 @@ class PrunedDimension(SearchDimension):
         # Use the fewest decimal places that still give this count.
         roundings = (math.ceil(cut / self.size * 10**n) / 10**n for n in range(1, 13))
         share = next(s for s in roundings if cut_count(self.size, s) == cut)
-        return {"op_names" if is_plain else "tensor_fqn": names, "sparsity": share}
+        entry = {"op_names" if is_plain else "tensor_fqn": names, "sparsity": share}
+        return entry | ({"unit": unit} if (unit := self.wrappers[0].unit) else {})
+
+    def trial(self, plan: Plan, meter: ErrorMeter) -> float:
+        return meter.error(plan)
 
     @abstractmethod
     def local_errors(self, problems: Problems, cuts: Counts) -> Floats:
@@ -97,12 +92,26 @@ class FilterDimension(PrunedDimension):
         self.index = index  # of its group, among those that a trace of the model finds
         self._planner, self._scope, (self._selected,) = planner, scope, scope.groups
         self.wrappers, self.readers, self.group = scope.wrappers, scope.scored, self._selected.group
-        self.unit, self.size = self.group.unit, int(self._selected.units().sum())
+        self.unit = HIDDEN_CHANNELS if self.wrappers[0].unit == HIDDEN else self.group.unit
+        self.size = int(self._selected.units().sum())
+        self.affected = (
+            self.wrappers if self.unit == EXPERTS else planner.layers_reading(self.group)
+        )
         self._eligible = self._selected.eligible(
             torch.zeros(self.group.size), self._selected.alive()
         )
         possible = len(self.group.parts) * int(self._eligible[self.group.parts].sum(1).min())
         self.most = min(possible, cut_count(self.size, _ceiling(self.wrappers)))
+
+    def with_readers(self, readers: list[Wrapper]) -> FilterDimension:
+        """Return it as it would be if only some of its readers were there."""
+        twin = copy.copy(self)
+        twin.readers = twin.affected = readers
+        return twin
+
+    def trial(self, plan: Plan, meter: ErrorMeter) -> float:
+        with norms_as_if_narrow([self.group], plan):
+            return meter.error(plan)
 
     def choices(self, round_to: int | None, preferred: int) -> Counts:
         while round_to is None and preferred > 1 and self._selected.step(preferred) * 4 > self.size:
@@ -117,15 +126,16 @@ class FilterDimension(PrunedDimension):
             yield member.ref, member.axis, float(channels) * self.size / int(self._eligible.sum())
 
     def local_errors(self, problems: Problems, cuts: Counts) -> Floats:
-        for reader in filter(problems.__contains__, self.readers):
-            self._planner.add_costs(problems[reader], [self._scope])
+        for problem in filter(None, map(problems.get, self.readers)):
+            self._planner.add_costs(problem, [self._scope])
         scores = self._selected.scores(self._planner.masker.score, normalize=False)
         return _running_sums(scores[self._selected.eligible(scores, self._selected.alive())], cuts)
 
     def rehearse(self, problems: Problems, cut: int) -> Plan:
         plan = self._scope.plan(cut / self.size)
-        for reader in filter(problems.__contains__, self.readers):
-            refit_reader(reader, problems[reader], plan, is_rough=True)
+        for reader in self.readers:
+            if problem := problems.get(reader):
+                refit_reader(reader, problem, plan, is_rough=True)
         return plan
 
 
@@ -140,7 +150,7 @@ class WeightDimension(PrunedDimension):
     stored_bits: int | None = None
 
     def __init__(self, wrapper: Wrapper) -> None:
-        self.wrappers = self.readers = [wrapper]
+        self.wrappers = self.readers = self.affected = [wrapper]
         self.size = wrapper.shape.numel()
         self.most = cut_count(self.size, min(_ceiling(self.wrappers), _MAX_WEIGHTS))
 
@@ -159,15 +169,20 @@ class WeightDimension(PrunedDimension):
         yield self.wrappers[0].ref, None, 1.0
 
     def local_errors(self, problems: Problems, cuts: Counts) -> Floats:
-        problem = problems[self.wrappers[0]]
+        problem = self._problem(problems)
         return _running_sums((problem.prior * problem.importance[..., None]).square(), cuts)
 
     def rehearse(self, problems: Problems, cut: int) -> Plan:
         (wrapper,), share = self.wrappers, cut / self.size
         if not wrapper.ref.is_tied:
-            return refit_sparse(wrapper, problems[wrapper], share)
-        scores = problems[wrapper].prior.abs().reshape(wrapper.shape)
+            return refit_sparse(wrapper, self._problem(problems), share)
+        scores = self._problem(problems).prior.abs().reshape(wrapper.shape)
         return WeightScope([wrapper], lambda _: scores).plan(share)
+
+    def _problem(self, problems: Problems) -> LayerProblem:
+        problem = problems[self.wrappers[0]]
+        assert problem is not None
+        return problem
 
 
 class BlockDimension(WeightDimension):
@@ -188,7 +203,7 @@ class BlockDimension(WeightDimension):
         return np.where(saved >= _LEAST_SAVING, saved, 0)
 
     def local_errors(self, problems: Problems, cuts: Counts) -> Floats:
-        problem = problems[self.wrappers[0]]
+        problem = self._problem(problems)
         squares = (problem.prior * problem.importance[..., None]).square()
         return _running_sums(F.avg_pool1d(squares, BLOCK[1], ceil_mode=True), cuts)
 
@@ -201,99 +216,3 @@ def _running_sums(costs: Tensor, cuts: Counts) -> Floats:
     """Return the sum of the `n` smallest costs, for each `n` in `cuts`."""
     sums = np.concatenate([[0], np.cumsum(np.sort(costs.cpu().numpy(), None), dtype=np.float64)])
     return sums[np.minimum(cuts, len(sums) - 1)]
-
-
-@dataclass
-class SearchSpace:
-    """The parts of a model that may be pruned.
-
-    Attributes:
-        free: The dimensions for which the search chooses a sparsity.
-        algorithm: The name of the masker that does the pruning.
-        exclusions: `config_list` entries that protect the same channels as the user's own `exclude`
-            entries do.
-        pins: The reason why each layer that was selected but can't be pruned is left as it is.
-    """
-
-    free: list[PrunedDimension]
-    algorithm: str
-    tensors: Mapping[str, TensorRef]
-    exclusions: list[Entry] = field(default_factory=list)
-    pins: dict[str, str] = field(default_factory=dict)
-
-    def config_list(self, cuts: Sequence[int]) -> list[Entry]:
-        return [*map(PrunedDimension.entry, self.free, map(int, cuts)), *self.exclusions]
-
-    def pin(self, dimension: PrunedDimension, reason: str) -> None:
-        """Remove a dimension from the search, and record why."""
-        self.free.remove(dimension)
-        self.pins[dimension.name] = reason
-
-
-def find_search_space(
-    model: nn.Module,
-    dummy_input: Any,
-    config_list: ConfigList | None,
-    *,
-    unstructured: bool,
-    in_blocks: bool = False,
-) -> SearchSpace:
-    """Return the search space that `config_list` selects. Its sparsities are upper bounds."""
-    algorithm = "refit" if unstructured else "refit_filter"
-    entries = check_entries(
-        _with_ceilings(config_list), ONESHOT_KEYS, lambda entry: with_sparsity(entry, "sparsity")
-    )
-    if in_blocks:
-        entries = [e if e.get("exclude") else e | {"block_shape": BLOCK} for e in entries]
-    if not unstructured:
-        check_dummy_input(dummy_input)
-    masker = find_masker(algorithm)(model, _Settings())
-    binding = Binding(model, masker, entries, dummy_input, MaskSet().mask_of)
-    space = SearchSpace([], algorithm, binding.tensors)
-    if isinstance(planner := masker.planner, RefitFilterPlanner):
-        indices = {group: index for index, group in enumerate(binding.groups or ())}
-        for group in (g for s in binding.scopes if isinstance(s, ReaderScope) for g in s.groups):
-            # Keep only the layers that produce the channels. One that just passes them on, like a
-            # depthwise convolution, may be in other groups too.
-            group.selected = [(w, m) for w, m in group.selected if m.role is Role.PRODUCES]
-            if group.selected:
-                index = indices.get(group.group, -1)
-                space.free.append(FilterDimension(planner, planner.filter_scope([group]), index))
-        if excluded := [ref.name for ref in binding.tensors.values() if ref in binding.excluded]:
-            space.exclusions = [{"tensor_fqn": list(dict.fromkeys(excluded)), "exclude": True}]
-    else:
-        space.free += map(BlockDimension if in_blocks else WeightDimension, binding.wrappers)
-        for dimension in [d for d in space.free if not has_room_for_hessian(d.wrappers[0])]:
-            space.pin(dimension, "it has too many inputs for each output to be refitted")
-    for dimension in [each for each in space.free if not each.most]:
-        pins = dimension.group.pins if isinstance(dimension, FilterDimension) else ()
-        space.pin(dimension, "; ".join(pins) or "its ceiling, or its size, leaves nothing to cut")
-    return space
-
-
-@dataclass
-class _Settings:
-    """The default settings that a masker would otherwise read from its pruner."""
-
-    seed: int = 0
-    round_to: int = 1
-    global_sort: bool = False
-
-
-def _with_ceilings(config_list: Any) -> Any:
-    """Return `config_list` with defaults: a sparsity of 1, and the default layers if none."""
-    if config_list is None:
-        return [{"op_types": ["default"], "sparsity": 1.0}]
-    if not isinstance(config_list, list | tuple):
-        return config_list  # `check_entries` refuses it
-    entries = [values.check(e, values.MAPPING, "config_list", i) for i, e in enumerate(config_list)]
-    for index, entry in enumerate(entries):
-        if key := next((key for key in PATTERN_KEYS if key in entry), None):
-            raise ConfigError(
-                f"config_list[{index}] has {key!r}, but here it only says what may be cut, with "
-                "'sparsity' as a ceiling; for a pattern, use OneshotPruner with 'refit'",
-                path=("config_list", index, key),
-            )
-    if entries and all(entry.get("exclude") for entry in entries):
-        entries = [{"op_types": ["default"]}, *entries]
-    return [{"sparsity": 1.0, **entry} for entry in entries]

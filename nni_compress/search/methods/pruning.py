@@ -1,54 +1,49 @@
-"""The methods that a pruner applies: `width` removes channels, and `sparsity` zeroes weights."""
+"""What the methods that a pruner applies have in common, and `sparsity`, which zeroes weights."""
 
 from __future__ import annotations
 
-import warnings
-from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar
+from collections.abc import Sequence
+from typing import ClassVar
 
 import numpy as np
 from torch import nn
 
 from nni_compress.config.entries import Entry
-from nni_compress.execution.models import clean_copy
-from nni_compress.layers.adapter import kind_of
-from nni_compress.layers.layout import Kind
+from nni_compress.execution.models import unshare
+from nni_compress.layers.blocks import is_inside
+from nni_compress.offloaded.pruning import prune_by_block
 from nni_compress.pruners.oneshot import OneshotPruner
 from nni_compress.search.methods.base import (
+    Advisor,
     Bundle,
+    Curves,
     Cuts,
     ErrorCurve,
     Method,
-    Predict,
     SearchDimension,
     Subject,
     Work,
 )
-from nni_compress.search.methods.curves import measure_curves
-from nni_compress.search.methods.dimensions import (
-    FilterDimension,
-    WeightDimension,
-    find_search_space,
-)
+from nni_compress.search.methods.curves import UNREACHED, CurveMeter, evenly_spread
+from nni_compress.search.methods.dimensions import PrunedDimension, WeightDimension
 from nni_compress.search.methods.error_meter import ErrorMeter
-from nni_compress.search.methods.uniform import uniform_bundles
-from nni_compress.surgery.pretrained_config import unexpressed_parts
-from nni_compress.surgery.shrink import Shrinker
+from nni_compress.search.methods.space import SearchSpace, weight_space
+
+_ROUNDS, _TRIALS = 2, 4  # in each round, the cuts are chosen again and the dearest are tried
+_DRAFT_ALGORITHMS = {"refit": "level", "refit_filter": "l1"}
 
 
 class PruningMethod(Method):
     """A draft is pruned by magnitude, and the real model is refitted."""
 
-    draft_algorithm: ClassVar[str]
-    space_options: ClassVar[Mapping[str, bool]]  # what `find_search_space` is asked for
-
-    def __init__(self, subject: Subject) -> None:
+    def __init__(self, subject: Subject, space: SearchSpace) -> None:
         super().__init__(subject)
-        self.space = find_search_space(
-            subject.dense, subject.dummy_input, subject.config_list, **self.space_options
-        )
-        self.pins = self.space.pins
+        self.space, self.pins = space, space.pins
         self._bundles: list[Bundle] | None = None
+        for dimension in list(space.free) if subject.on_disk is not None else ():
+            names = [ref.name for ref, _, _ in dimension.axes()]
+            if not any(all(is_inside(n, [block]) for n in names) for block in subject.blocks):
+                space.pin(dimension, "a model on disk is cut only inside each of its blocks")
 
     def bundles(self) -> list[Bundle]:
         if self._bundles is None:
@@ -56,46 +51,79 @@ class PruningMethod(Method):
         free: set[SearchDimension] = set(self.space.free)  # the data may not have reached them all
         return [bundle for bundle in self._bundles if free.issuperset(bundle.dimensions)]
 
-    def measure(self, meter: ErrorMeter, predict: Predict) -> Mapping[SearchDimension, ErrorCurve]:
-        bundles = [bundle.dimensions for bundle in self._bundles or ()]
-        curves = measure_curves(
-            self.subject.dense, self.space, meter, bundles, self._reach(predict)
-        )
-        return dict(zip(self.space.free, curves, strict=True))
+    def measure(self, meter: ErrorMeter, advisor: Advisor) -> Curves:
+        curves = CurveMeter(self.space, meter)
+        if advisor.has_alternative and not advisor.may_pay(self._at_best(curves)):
+            return {}
+        self._confirm()
+        curves.measure([d for each in self.bundles() for d in evenly_spread(_pruned(each))])
+        for _ in range(_ROUNDS):
+            curves.check(advisor.likely_cuts(self._for_bundles(curves)), _TRIALS)
+        return self._for_bundles(curves)
 
-    def _reach(self, predict: Predict) -> float:
-        """Return twice the share by which a cut of all dimensions alike would meet the budgets."""
-        budgets = self.subject.goal.budgets
-        for share in np.linspace(0.05, 0.5, 10) if budgets else ():
-            costs = predict({each: round(share * each.most) for each in self.space.free})
-            if all(costs[kind] <= budget for kind, budget in budgets.items()):
-                return 2 * float(share)
-        return 1
+    def _confirm(self) -> None:
+        """Pin the dimensions that can't really be cut."""
 
-    def limits(self, largest: Sequence[nn.Module]) -> list[str]:
-        what = "weights" if self.space_options["unstructured"] else "outputs"
-        return [f"The {what} of {name!r} stay: {why}" for name, why in list(self.pins.items())[:3]]
+    def _at_best(self, curves: CurveMeter) -> Curves:
+        """Measure a few dimensions of each size, and give all the others the least error found."""
+        alike: dict[tuple[str, int], list[PrunedDimension]] = {}
+        for dimension in self.space.free:
+            alike.setdefault((dimension.unit, dimension.size), []).append(dimension)
+        curves.measure([each for some in alike.values() for each in evenly_spread(some)])
+        known, hoped = curves.curves(), dict[SearchDimension, ErrorCurve]()
+        for some in alike.values():
+            if found := [known[each] for each in some if each in known]:
+                errors = np.min([each.at(found[0].cuts) for each in found], 0)
+                hoped |= {each: known.get(each, ErrorCurve(found[0].cuts, errors)) for each in some}
+        return {each: hoped[each] for each in self.space.free if each in hoped}
+
+    def _for_bundles(self, curves: CurveMeter) -> Curves:
+        """Only the sum of a bundle's errors matters, so those not measured get the others' mean."""
+        known, found = curves.curves(), dict[SearchDimension, ErrorCurve]()
+        for bundle in map(_pruned, self.bundles()):
+            for dimension in bundle:
+                cuts = dimension.choices(1, 1)
+                if errors := [known[each].at(cuts) for each in bundle if each in known]:
+                    found[dimension] = known.get(dimension) or ErrorCurve(cuts, np.mean(errors, 0))
+                else:
+                    self.space.pin(dimension, UNREACHED)
+        return found
 
     def config_list(self, cuts: Cuts) -> list[Entry]:
         """Return the entries with which a pruner makes these cuts in the dense model."""
         return self.space.config_list([cuts.get(dimension, 0) for dimension in self.space.free])
 
-    def apply(self, work: Work, cuts: Cuts) -> bool:
-        if is_cut := any(map(cuts.get, self.space.free)):
-            self._prune(work, self.config_list(cuts))
-        return is_cut
 
-    def _prune(self, work: Work, entries: list[Entry]) -> None:
-        data = work.calibration or self.subject.calibration
-        pruner = OneshotPruner(
+def _pruned(bundle: Bundle) -> list[PrunedDimension]:
+    return [each for each in bundle.dimensions if isinstance(each, PrunedDimension)]
+
+
+def prune(subject: Subject, work: Work, entries: Sequence[Entry], algorithm: str) -> None:
+    """Mask the model in memory. One on disk is also shrunk, since that happens block by block."""
+    data = work.calibration or subject.calibration
+    entries = list(filter(None, (_renamed(entry, work) for entry in entries)))
+    if subject.on_disk is not None:
+        work.model = prune_by_block(
             work.model,
-            list(filter(None, (_renamed(entry, work) for entry in entries))),
-            self.space.algorithm if work.calibration else self.draft_algorithm,
-            dummy_input=self.subject.dummy_input,
-            process_group=False,
-        )
-        pruner.compress(data.batches, forward=data.forward)
-        pruner.finalize()
+            subject.dummy_input,
+            data.batches,
+            entries,
+            pruning_algorithm=algorithm,
+            forward=data.forward,
+            validation=list(data.batches)[:1],
+            folder=work.folder and work.folder / algorithm,
+        ).model
+        return
+    unshare(work.model)
+    pruner = OneshotPruner(
+        work.model,
+        entries,
+        algorithm if work.calibration else _DRAFT_ALGORITHMS[algorithm],
+        dummy_input=subject.dummy_input,
+        process_group=False,
+    )
+    pruner.compress(data.batches, forward=data.forward)
+    pruner.finalize()
 
 
 def _renamed(entry: Entry, work: Work) -> Entry | None:
@@ -107,75 +135,26 @@ def _renamed(entry: Entry, work: Work) -> Entry | None:
 class Sparsity(PruningMethod):
     """Zeroes single weights. A file then needs a bit for each, to say which those are."""
 
-    name, draft_algorithm = "sparsity", "level"
-    saves = ("nonzeros", "bytes")
-    space_options: ClassVar = {"unstructured": True}
+    name = "sparsity"
+    saves: ClassVar[Sequence[str]] = ("nonzeros", "bytes")
 
-    @classmethod
-    def is_wanted(cls, subject: Subject) -> bool:
-        goal = subject.goal
-        # It is slow to measure, and as long as four bits will do, they cost less error.
-        is_outdone = "quantize" in goal.methods and goal.budgets.get("bytes", 0) >= 1 / 8
-        return super().is_wanted(subject) and not is_outdone
-
-    def __init__(self, subject: Subject) -> None:
-        super().__init__(subject)
+    def __init__(self, subject: Subject, space: SearchSpace | None = None) -> None:
+        super().__init__(subject, space or weight_space(subject.dense, subject.config_list))
         if "bytes" in subject.goal.kinds:
             for dimension in self.space.free:
                 assert isinstance(dimension, WeightDimension)
                 bits = 8 * dimension.wrappers[0].ref.tensor.itemsize
                 dimension.stored_bits = 4 if "quantize" in subject.goal.methods else bits
 
+    def is_counted(self, cuts: Cuts) -> bool:
+        """What zeros save in a file depends on where they fall."""
+        return "bytes" not in self.subject.goal.kinds or not any(map(cuts.get, self.space.free))
+
     def limits(self, largest: Sequence[nn.Module]) -> list[str]:
-        return [*super().limits(largest), "Only linear layers and convolutions lose weights"]
-
-
-class Width(PruningMethod):
-    """Removes channels and attention heads."""
-
-    name, draft_algorithm = "width", "l1"
-    space_options: ClassVar = {"unstructured": False}
-    rounds_widths = True
-
-    def __init__(self, subject: Subject) -> None:
-        super().__init__(subject)
-        self._half_cut = self._pin_what_cannot_shrink()
-        if subject.goal.uniform:
-            self._bundles = uniform_bundles(subject.dense, self.space, self._reloads)
+        pins = [f"The weights of {name!r} stay: {why}" for name, why in list(self.pins.items())[:3]]
+        return [*pins, "Only linear layers and convolutions lose weights"]
 
     def apply(self, work: Work, cuts: Cuts) -> bool:
-        if is_cut := super().apply(work, cuts):
-            # The half-cut draft has run on all batches, and has shown what other branches need.
-            work.model = self._shrink(work.model, None).model
+        if is_cut := any(map(cuts.get, self.space.free)):
+            prune(self.subject, work, self.config_list(cuts), self.space.algorithm)
         return is_cut
-
-    def half_cut(self) -> nn.Module:
-        return clean_copy(self._half_cut)
-
-    def limits(self, largest: Sequence[nn.Module]) -> list[str]:
-        reasons = super().limits(largest)
-        if any(kind_of(layer) is Kind.RECURRENT for layer in largest):
-            reasons.append("Recurrent layers are cut only if config_list names them")
-        return reasons
-
-    def _shrink(self, masked: nn.Module, calibration: Any) -> Shrinker[nn.Module]:
-        return Shrinker(masked, self.subject.dummy_input, exact=True, calibration=calibration)
-
-    def _pin_what_cannot_shrink(self) -> nn.Module:
-        """Shrink a draft, and withdraw the dimensions that stay whole for a stated reason."""
-        choices = {dimension: dimension.choices(1, 1) for dimension in self.space.free}
-        work = Work(clean_copy(self.subject.dense), None)
-        with warnings.catch_warnings(action="ignore"):
-            super().apply(work, {each: cuts[len(cuts) // 2] for each, cuts in choices.items()})
-            result = self._shrink(work.model, self.subject.calibration)
-        stayed = {index: g.note for index, g in enumerate(result.report) if g.after == g.before}
-        for dimension in list(self.space.free):
-            if isinstance(dimension, FilterDimension) and (reason := stayed.get(dimension.index)):
-                self.space.pin(dimension, reason)
-        return result.model
-
-    def _reloads(self, bundle: Bundle) -> bool:
-        work = Work(clean_copy(self.subject.dense), None)
-        with warnings.catch_warnings(action="ignore"):
-            self.apply(work, dict.fromkeys(bundle.dimensions, bundle.choices(1, 1)[1]))
-        return not unexpressed_parts(work.model)

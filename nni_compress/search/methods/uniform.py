@@ -17,7 +17,7 @@ from nni_compress.layers.config_sizes import ConfigSize, ConfigSizes
 from nni_compress.layers.layout import Axis
 from nni_compress.layers.pretrained import pretrained_parts
 from nni_compress.search.methods.base import Bundle, Counts, SearchDimension
-from nni_compress.search.methods.dimensions import SearchSpace
+from nni_compress.search.methods.space import SearchSpace
 
 _MAX_BUILDS = 64  # a size with more values than this is a width, and any width is valid
 
