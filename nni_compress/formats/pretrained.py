@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from torch import nn
+from torch.nn.utils.parametrize import is_parametrized
 
 from nni_compress.errors import ConfigError, listing, warn
 from nni_compress.execution.batches import device_of, map_tensors
@@ -15,12 +16,14 @@ from nni_compress.execution.models import structural_copy, unwrap
 from nni_compress.execution.modes import entry_point, keeping_random_state
 from nni_compress.execution.offloading import is_offloaded
 from nni_compress.execution.sharding import refuse_sharded
+from nni_compress.execution.tensors import join
 from nni_compress.formats.compressed_tensors import Layout, lay_out
 from nni_compress.formats.destination import Destination
 from nni_compress.formats.onnx.folder import write_onnx_folder
 from nni_compress.formats.quantized import placeholder
 from nni_compress.kernels.sparse.layers import as_dense
-from nni_compress.layers.config_sizes import ConfigSizes, shapes_of
+from nni_compress.layers.computed import is_weight_normed, restore_weight_norm
+from nni_compress.layers.config_sizes import ConfigSizes, shapes_of, skeleton
 from nni_compress.layers.obstacles import has_unmerged_lora
 from nni_compress.layers.pretrained import is_pretrained, own_config, pretrained_parts
 from nni_compress.layers.routers import refuse_masked_experts
@@ -28,7 +31,7 @@ from nni_compress.quantized.swapping import places_of_weights, with_floats
 from nni_compress.quantized.weight import QuantizedWeight
 from nni_compress.support.extras import require
 from nni_compress.support.files import PathLike, staging_folder
-from nni_compress.surgery import check, probes
+from nni_compress.surgery import check, history, probes
 from nni_compress.surgery.edits import ReplaceModule, SetConfig, Surgery
 from nni_compress.surgery.made_up import made_up_input
 from nni_compress.surgery.padding import REMEDY, padded
@@ -127,15 +130,15 @@ def export_pretrained(
     weights = {places[0].name: weight for weight, places in places_of_weights(model).items()}
     if weights:
         check_quantized_export(model)
-    if change := next(filter(None, map(folded_part, parts.values())), None):
+    twin: Any = _with_weight_norms(model, weights)
+    if change := next(filter(None, map(folded_part, pretrained_parts(twin).values())), None):
         raise ConfigError(f"{change}, which no config can express; use save, or export_onnx")
     destination = Destination(folder, model, tokenizer)
 
-    twin: Any = structural_copy(with_floats(model, placeholder))
     before = sum(p.numel() for p in twin.parameters())
     for name, part in pretrained_parts(twin).items():
         if weights and not ConfigSizes(part).can_express(shapes_of(part)):
-            twin = part = structural_copy(with_floats(model))  # padding needs the values
+            twin = part = _with_weight_norms(with_floats(model), {})  # padding needs the values
         twin = _fit_config(twin, name, part, dummy_input if part is twin else None)
     is_too_large = bool(weights) and 2 * sum(p.nbytes for p in twin.parameters()) > _free_memory()
     example = dummy_input if dummy_input is not None or is_too_large else made_up_input(model)
@@ -171,6 +174,25 @@ def export_pretrained(
     for line in str(report).splitlines()[1:]:
         warn(line)
     return report
+
+
+def _with_weight_norms(model: nn.Module, weights: dict[str, QuantizedWeight]) -> nn.Module:
+    """Return a copy without integers, in which the weight norms that its config builds are back.
+
+    Such a layer is written as floats, and so is taken out of `weights`.
+    """
+    twin = structural_copy(with_floats(model, placeholder))
+    for path, part in pretrained_parts(twin).items():
+        folded = [name for name, each in part.named_modules() if history.FOLDED_WEIGHT.of(each)]
+        built = dict(stock.named_modules()) if folded and (stock := skeleton(part, {})) else {}
+        for name in folded:
+            if is_parametrized(built.get(name, part)) and is_weight_normed(built[name]):
+                layer = part.get_submodule(name)
+                if (integers := weights.pop(join(path, f"{name}.weight"), None)) is not None:
+                    layer.weight = nn.Parameter(integers.dequantized())
+                restore_weight_norm(layer, built[name])
+                history.FOLDED_WEIGHT.write(layer, False)
+    return twin
 
 
 def _export_for_onnx(

@@ -25,10 +25,11 @@ from nni_compress.graph.record import COUNTS_HEADS, IN_CONFIG, Marked, Record, S
 from nni_compress.graph.rules.experts import route
 from nni_compress.graph.rules.layers import weighted_sum
 from nni_compress.graph.rules.registry import Rule, name_of, rule_for_function, rule_for_layer
-from nni_compress.layers.adapter import applies_weight, weights_of
+from nni_compress.layers.adapter import adapter_for, applies_weight, weights_of
 from nni_compress.layers.layout import Kind
 from nni_compress.layers.pretrained import config_of
 from nni_compress.layers.routers import find_mixtures
+from nni_compress.support.patching import patched
 
 # Operations that return no tensor are normally ignored. These can't be, because they pass a
 # tensor's values on to where labels can't follow.
@@ -196,6 +197,8 @@ def _run(model: nn.Module, dummy_input: Any, record: Record) -> None:
             if not isinstance(module, torch.jit.ScriptModule):
                 stack.enter_context(_sizes_marked(name, module))
                 stack.enter_context(tracer.watching(name, module))
+                if forward := adapter_for(module).forward_of_any_width():
+                    stack.enter_context(patched(module, "forward", forward))
                 if (config := config_of(module)) is not None:
                     stack.enter_context(_head_counts_marked(config))
         with tracer:

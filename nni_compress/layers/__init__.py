@@ -10,4 +10,5 @@ from nni_compress.layers import (  # noqa: F401
     norms,
     per_channel,
     recurrent,
+    windows,
 )

@@ -97,6 +97,10 @@ class LayerAdapter:
     def after_edit(self, model: nn.Module, *, is_resized: bool) -> None:
         """Repair the module after tensors in it were replaced, and its sizes were updated."""
 
+    def forward_of_any_width(self) -> Any:
+        """Return the `forward` that `after_edit` gives it, if its own can't bear a cut."""
+        return None
+
     def expose_products(self, model: nn.Module) -> None:
         """Make the module apply each weight by a plain product, which a quantised one can take."""
 

@@ -6,6 +6,8 @@ hold that tensor as a plain parameter, which can be cut like any other.
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 from torch import nn
 from torch.nn.utils import parametrize
@@ -42,3 +44,29 @@ def fold_computed_weight(module: nn.Module) -> None:
         for name, value in values.items():
             module.register_parameter(name, nn.Parameter(value, is_trained))
         remove_load_hooks(module, "weight_norm")
+
+
+def is_weight_normed(module: nn.Module) -> bool:
+    """Tell whether weight norm alone computes its weight. Folding that loses no constraint."""
+    if not parametrize.is_parametrized(module, "weight"):
+        return "weight_g" in parameter_slots(module) and has_computed_weight(module)
+    kinds = [
+        type(each).__name__ for each in module.get_submodule("parametrizations.weight").children()
+    ]
+    return kinds == ["_WeightNorm"] and has_computed_weight(module)
+
+
+def direction_of(module: nn.Module) -> nn.Parameter:
+    """Return the parameter of a weight-normed layer that has the weight's shape."""
+    is_old = "weight_v" in parameter_slots(module)
+    return module.get_parameter("weight_v" if is_old else "parametrizations.weight.original1")
+
+
+def restore_weight_norm(module: nn.Module, like: nn.Module) -> None:
+    """Put a folded layer under the weight norm that another has, with the same weight as now."""
+    source: Any = like.get_submodule("parametrizations.weight.0")
+    nn.utils.parametrizations.weight_norm(module, dim=source.dim)
+    direction = direction_of(module)
+    lengths = module.get_parameter("parametrizations.weight.original0")
+    # A slice of zeros has no direction, and would give NaN. With a length of zero, any will do.
+    direction.data = direction.data.masked_fill(lengths == 0, 1)

@@ -7,6 +7,7 @@ what is selected, and a `MaskUpdater`, which cuts when an update is due.
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
@@ -41,6 +42,7 @@ from nni_compress.pruners.mask_set import MaskSet
 from nni_compress.pruners.report import PruningReport
 from nni_compress.pruners.state import check_state, dump_state, restore_state
 from nni_compress.pruners.updater import MaskUpdater
+from nni_compress.pruners.weight_norm import fold_selected_weight_norms
 from nni_compress.support.files import PathLike
 
 if TYPE_CHECKING:
@@ -55,7 +57,8 @@ class Pruner:
     whenever the answer changes.
 
     Args:
-        model: Pruned in place. It keeps its classes, parameters and `state_dict` keys.
+        model: Pruned in place. It keeps its classes, parameters and `state_dict` keys, except
+            that a selected layer under weight norm gets a plain `weight`.
         config_list: Which layers to prune, and how much.
         optimizer: The one whose steps are counted. Masks hold under any other, too.
         pruning_algorithm: A masker's name or class, or a `BasePruningMethod` subclass.
@@ -321,7 +324,18 @@ class Pruner:
             has_example=self._dummy_input is not None,
         )
         masks = MaskSet()
-        self._binding = Binding(self.model, masker, entries, self._dummy_input, masks.mask_of)
+        bind = partial(
+            Binding,
+            masker=masker,
+            entries=entries,
+            dummy_input=self._dummy_input,
+            mask_of=masks.mask_of,
+        )
+        if (
+            self._given_model is self.model
+        ):  # a wrapper such as DDP would miss what the fold removes
+            fold_selected_weight_norms(self.model, bind)
+        self._binding = bind(self.model)
         self._updater = self._make_updater(
             self,
             self._binding,

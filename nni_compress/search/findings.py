@@ -49,6 +49,7 @@ def build_report(
     """Return the report, and the result's fidelity unless it is clearly not badly damaged."""
     subject, pruning = builder.subject, pruning_methods(builder)
     goal, dense = subject.goal, subject.original
+    has_baseline = Bits.name in builder.methods and subject.on_disk is None
     # What a pruner alone may cut is listed in full, and otherwise only what was cut.
     listed = [each for m in pruning for each in m.space.free] if goal.is_plain else best.cuts
     choices = tuple(
@@ -76,7 +77,7 @@ def build_report(
 
     @cache
     def baseline() -> Contribution | None:
-        if held_out is None or Bits.name not in builder.methods:
+        if held_out is None or not has_baseline:
             return None
         model, its_fidelity = _plain_int8(builder, held_out)
         return Contribution("plain int8", costs(model, builder.uncut), its_fidelity)
@@ -97,7 +98,10 @@ def build_report(
     notes = describe_edits(best.model, with_configs=Bits.name not in best.stages)
     if builder.skipped:
         notes.append(f"By a first estimate, {listing(builder.skipped)} would have cost more.")
-    if subject.on_disk is None:
+    rows = contributions() if held_out is not None and best.stages else ()
+    best = replace(best, stages={})
+    builder.meter.forget_timers()
+    if has_baseline or not is_measured:
         unshare(subject.dense)  # the user may change their model before the report is read
     report = AutoReport(
         choices,
@@ -108,7 +112,7 @@ def build_report(
         builder.pins,
         tuple(notes),
         fidelity() if is_measured else Later(fidelity),
-        Later(contributions) if held_out is not None and best.stages else (),
+        rows,
         Later(baseline),
         Later(neighbours),
     )
@@ -128,7 +132,7 @@ def _plain_int8(builder: CandidateBuilder, held_out: HeldOut) -> tuple[nn.Module
     subject, data = builder.subject, builder.subject.calibration
     with warnings.catch_warnings(action="ignore"):
         result = quantize(
-            subject.original,
+            subject.dense,
             subject.dummy_input,
             data.batches,
             algorithm="nearest",

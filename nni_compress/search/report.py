@@ -80,8 +80,8 @@ class _WhenRead(Generic[_Value]):
 class AutoReport(Rows[Choice]):
     """What the search chose. It prints as a table, and iterating over it yields each `Choice`.
 
-    The last three attributes, and a `fidelity` that takes a second refit, are measured when they
-    are first read. For that, the report holds a copy of the dense model, and the batches.
+    `plain_int8`, `neighbours`, and a `fidelity` that takes a second refit, are measured when
+    they are first read. For that, the report holds a copy of the dense model, and the batches.
 
     Attributes:
         pruning_algorithm: The masker to use with the result's `config_list` to reproduce the model.
@@ -105,7 +105,7 @@ class AutoReport(Rows[Choice]):
     pinned: Mapping[str, str]
     notes: tuple[str, ...] = ()
     fidelity: _WhenRead[Fidelity | None] = _WhenRead(None)  # None only in older releases' pickles
-    contributions: _WhenRead[tuple[Contribution, ...]] = _WhenRead(())
+    contributions: tuple[Contribution, ...] = ()
     plain_int8: _WhenRead[Contribution | None] = _WhenRead(None)
     neighbours: _WhenRead[tuple[Neighbour, ...]] = _WhenRead(())
 

@@ -38,7 +38,7 @@ def folded_part(model: nn.Module) -> str | None:
 
 def _why_not_saved(model: nn.Module) -> str | None:
     if folded := folded_part(model):
-        return f"{folded}; use save and load"
+        return f"{folded}; use {'export_pretrained, or ' * ('weight norm' in folded)}save and load"
     if is_quantized(model):
         return "the model is quantised; use export_pretrained, or save"
     if any(isinstance(module, DroppedBranch) for module in model.modules()):

@@ -76,6 +76,11 @@ class CostMeter:
         """Yield the times of the dense model and of this one, measured afresh each time."""
         return iter(self._timer(model), None)
 
+    def forget_timers(self) -> None:
+        """Free the runtime's copies of the models."""
+        self._latest = None
+        vars(self).pop("_timing", None)
+
     def _timer(self, model: nn.Module) -> Timer:
         """The latest is kept, since making one takes an export."""
         if self._latest is None or self._latest[0] is not model:
