@@ -27,12 +27,14 @@ class Costs:
         steps: For each kind of operation that it has on bytes, the cost in float and in bytes.
         conversion: Of turning one element into a byte or back, with any change of layout.
         call: What any one conversion costs besides.
+        price: The share of the fastest model's time that removing a squared error of 1 is worth.
         float_weight: A price for each weight of a float layer, where that makes the file larger.
     """
 
     steps: Mapping[str, tuple[Cost, Cost]]
     conversion: float
     call: float
+    price: float
     float_weight: float = 0
 
 
@@ -52,6 +54,7 @@ ONNXRUNTIME = Costs(
     },
     conversion=25,
     call=100_000,
+    price=10,
 )
 # Its products on bytes are as on a CPU with dot-product instructions, which phones have. Without
 # those they are no faster than in float. A function of one byte is a lookup in a table.
@@ -68,5 +71,6 @@ XNNPACK = Costs(
     },
     conversion=6,
     call=20_000,
+    price=25,  # its conversions are cheap, so a few steps in float remove much noise
     float_weight=30,
 )

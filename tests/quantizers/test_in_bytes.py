@@ -102,7 +102,8 @@ def test_the_cut_is_the_cheapest_of_all_choices():
         return costs.steps[step.kind][is_on_bytes].of(step.outputs[0].size, step.macs)
 
     def cost(chosen):
-        total, price = sum(time(s, s in chosen) for s in steps), 4 * sum(time(s, 0) for s in steps)
+        total = sum(time(s, s in chosen) for s in steps)
+        price = 10 * sum(min(time(s, 0), time(s, 1)) for s in steps)
         for activation, squared_error in noise.items():
             kinds = {s in chosen for s in activation.steps} | ({False} - {bool(activation.maker)})
             total += (len(kinds) > 1) * (costs.call + costs.conversion * activation.size)

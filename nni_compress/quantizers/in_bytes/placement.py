@@ -16,8 +16,7 @@ from nni_compress.quantizers.in_bytes.graph import Activation, Graph, Step
 from nni_compress.runtimes.costs import Costs
 
 _BYTES, _FLOATS = "bytes", "floats"
-# Prices are the share of the float model's time that removing a squared error of 1 is worth.
-_LEAST_PRICE, _MOST_PRICE, _BISECTIONS = 4.0, 4096.0, 8
+_MOST_PRICE, _BISECTIONS = 4096.0, 8
 
 
 def place(
@@ -30,7 +29,7 @@ def place(
 ) -> set[Step]:
     """Return the steps on bytes: the fastest choice that we find within the error."""
     times = {step: _times(step, costs) for step in graph.steps if step in allowed}
-    total = sum(in_float for in_float, _ in times.values())
+    total = sum(map(min, times.values()))
 
     def cut(price: float) -> set[Step]:
         network: networkx.DiGraph[object] = networkx.DiGraph()
@@ -63,7 +62,7 @@ def place(
     def is_within(steps: set[Step]) -> bool:
         return sum(n for each, n in noise.items() if steps & {*each.steps}) <= most_error**2
 
-    low, high = _LEAST_PRICE, _MOST_PRICE
+    low, high = costs.price, _MOST_PRICE
     if is_within(chosen := cut(low)):
         return chosen
     for _ in range(_BISECTIONS):
