@@ -1,13 +1,15 @@
-"""How the time of `shrink` and of `refit_filter` grows with a model's depth and with the batches.
+"""How the time of `shrink`, `refit_filter` and the search grows with depth and with the batches.
 
-python benchmarks/scaling.py
+python benchmarks/scaling.py [WORD IN THE JOBS' NAMES]
 """
 
+import sys
 import threading
 import time
 import warnings
 
 import torch
+import transformers
 from measure import describe_machine
 from torch import nn
 
@@ -57,7 +59,27 @@ def refitting(depth, count):
     return time.process_time() - start, max(threads)
 
 
+def searching(depth, **goal):
+    """A Llama that is wide enough for its arithmetic to outweigh Python."""
+    sizes = {"hidden_size": 256, "intermediate_size": 768, "num_attention_heads": 4}
+    config = transformers.LlamaConfig(vocab_size=256, num_hidden_layers=depth, **sizes)
+    torch.manual_seed(0)
+    model, batches = (
+        transformers.LlamaForCausalLM(config).eval(),
+        list(torch.randint(256, (4, 4, 128))),
+    )
+    start = time.process_time()
+    nc.auto_compress(model, batches[0][:1, :16], batches, **goal)
+    return time.process_time() - start, threading.active_count()
+
+
 JOBS = {
+    "search for params, 8 and 80 blocks": lambda scale: searching(
+        8 * scale, params=0.8, methods=["width", "depth"]
+    ),
+    "search for bytes, 8 and 80 blocks": lambda scale: searching(
+        8 * scale, bytes=0.17, methods="all"
+    ),
     "shrink, 20 and 200 blocks": lambda scale: shrinking(20 * scale, is_rigid=False),
     "shrink, 20 and 200 rigid blocks": lambda scale: shrinking(20 * scale, is_rigid=True),
     "refit_filter, 20 and 200 blocks": lambda scale: refitting(20 * scale, 16),
@@ -68,6 +90,7 @@ JOBS = {
 if __name__ == "__main__":
     print(describe_machine())
     print(f"| job | CPU time | at ten times the size | growth (target {TARGET}x) | threads |")
-    for name, job in JOBS.items():
-        (small, _), (large, threads) = (min(job(scale) for _ in range(3)) for scale in (1, 10))
+    for name, job in (each for each in JOBS.items() if "".join(sys.argv[1:]) in each[0]):
+        repeats = range(1 if name.startswith("search") else 3)
+        (small, _), (large, threads) = (min(job(scale) for _ in repeats) for scale in (1, 10))
         print(f"| {name} | {small:.2f} s | {large:.2f} s | {large / small:.1f}x | {threads} |")

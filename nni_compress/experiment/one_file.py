@@ -73,7 +73,7 @@ def experiment_for(
     if data is not None:
         is_text = is_plain_text(document["data"])
         document["data"]["limit"] = _WINDOWS if is_text else {"validation": 256}
-    if not is_timm and (deployed_on.runs_text or not is_search) and needs_offloading(model):
+    if not is_timm and "latency" not in budget and needs_offloading(model):
         document["model"]["offload"] = True
     for override in overrides:
         document = apply_override(document, override)

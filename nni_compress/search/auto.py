@@ -165,7 +165,8 @@ def auto_compress(
         cutting = replace(goal, methods=[name for name in goal.methods if name != "quantize"])
 
         def prune(budgets: Shares, data: Split) -> AutoResult[nn.Module]:
-            return search(replace(cutting, budgets=budgets), _divide(cutting, data))
+            spill = folder and Path(folder, "pruned")
+            return search(replace(cutting, budgets=budgets), _divide(cutting, data), folder=spill)
 
         entries = _for_formats(config_list, may_prune=bool(cutting.methods))
         filling = Filling(ready, whole, dummy_input, deployed_on, tokenizer, entries, folder)
@@ -243,9 +244,7 @@ def _search(
 
 def _on_disk(subject: Subject, held_out: HeldOut | None, folder: PathLike | None) -> Subject:
     goal, model = subject.goal, subject.dense
-    asked = {"latency": "latency" in goal.kinds, "max_drop": goal.max_drop is not None}
-    asked |= {"nonzeros": "nonzeros" in goal.kinds, "distill_steps": goal.distill_steps > 0}
-    if key := next(filter(asked.get, asked), None):
+    if key := goal.needs_whole_model:
         raise ConfigError(
             f"{key} needs the whole model in memory; for one on disk, or with a folder, give a "
             "budget in bytes, params or macs",

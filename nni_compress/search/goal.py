@@ -54,6 +54,13 @@ class Goal:
         return [*self.budgets] or [self.minimize]
 
     @property
+    def needs_whole_model(self) -> str | None:
+        """The argument, if any, with which the search can't go block by block."""
+        asked = {kind: kind in self.kinds for kind in ("latency", "nonzeros")}
+        asked |= {"max_drop": self.max_drop is not None, "distill_steps": self.distill_steps > 0}
+        return next(filter(asked.get, asked), None)
+
+    @property
     def is_plain(self) -> bool:
         """Whether one pruner does all the work, so that a `config_list` rebuilds the result."""
         is_one = self.methods == ["sparsity"] or set(self.methods) <= {"width", "experts"}

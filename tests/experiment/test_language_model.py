@@ -51,7 +51,19 @@ def test_an_offloaded_run_resumes_and_ends_like_one_in_memory(cli, tmp_path, mon
     assert stock.model.layers[0].mlp.up_proj.weight_packed.dtype == torch.int32
 
 
-@pytest.mark.parametrize("stages", ["[shrink]", "[]", "[{auto: {params: 0.5}}]"])
+@pytest.mark.parametrize("stages", ["[shrink]", "[]", "[{auto: {latency: 0.5}}]"])
 def test_what_needs_the_whole_model_is_refused(cli, stages):
     code, _, errors = cli("check", "run.yaml", "model.offload=true", f"stages={stages}")
     assert (code, "an offloaded model" in errors) == (2, True)
+
+
+def test_an_offloaded_model_is_searched(cli, tmp_path):
+    stages = "stages=[{auto: {params: 0.9, uniform: true}}]"
+    assert cli("run", "run.yaml", "model.offload=true", stages, "--out", "disk")[0] == 0
+    small, dense = (
+        transformers.AutoConfig.from_pretrained(p) for p in ("disk/pretrained", "model")
+    )
+    assert (
+        small.intermediate_size * small.num_attention_heads
+        < dense.intermediate_size * dense.num_attention_heads
+    )

@@ -5,7 +5,7 @@ import socket
 import subprocess
 import time
 import urllib.request
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 
 import gguf
 import pytest
@@ -149,3 +149,16 @@ def _first_answer(address, body):
             return json.load(response)["choices"][0]
         time.sleep(0.5)
     raise TimeoutError("the server didn't start")
+
+
+@pytest.mark.parametrize("name", ["qwen3_moe", "mixtral", "granitemoe", "llama-3"])
+def test_a_model_that_lost_experts_or_hidden_width_gives_torchs_logits(name, tmp_path):
+    model, batches = language_model(name), token_batches()
+    units = ["hidden"] if name == "llama-3" else ["experts", "hidden"]
+    config = [{"unit": unit, "sparsity": 0.5 if unit == "hidden" else 0.25} for unit in units]
+    nc.L1FilterPruner(model, config, dummy_input=batches[0]).compress()
+    with pytest.raises(nc.ConfigError, match="masked experts") if units[1:] else nullcontext():
+        nc.export_gguf(model, tmp_path / "masked.gguf", tokenizer=tokenizer_of())
+    small = nc.shrink(model, batches[0]).model
+    assert small.config.hidden_size == model.config.hidden_size // 2
+    assert error_in_llama_cpp(small, tmp_path) < 1e-3

@@ -7,6 +7,9 @@ import timm
 import torch
 
 import nni_compress as nc
+from nni_compress.execution.tensors import index_tensors
+from nni_compress.graph.analysis import analyse
+from nni_compress.graph.groups import Role
 from tests import zoo
 from tests.support import default
 from tests.surgery.support import assert_computes_the_same
@@ -18,6 +21,8 @@ MODELS = zoo.TRANSFORMERS | {
     "llama": ("LlamaForCausalLM", DECODER | {"rms_norm_eps": 1e-3}),
     "qwen3": ("Qwen3ForCausalLM", DECODER | {"tie_word_embeddings": True}),
     "gemma3": ("Gemma3ForCausalLM", DECODER),  # its norms add 1 to their weights
+    "neox": ("GPTNeoXForCausalLM", zoo.SMALL),  # its head has no bias to take its norm's
+    "mixtral": ("MixtralForCausalLM", DECODER | {"num_local_experts": 2}),
     "convnext": ("ConvNextForImageClassification", CONVNEXT),
     "convnext_v2": ("ConvNextV2ForImageClassification", CONVNEXT),
 }
@@ -114,3 +119,35 @@ def test_neurons_under_a_response_norm_go_exactly_and_unasked(name):
     small = nc.shrink(model, zoo.inputs_for(model)).model
     assert len(small.stages[3].blocks[0].mlp.grn.weight) == 64
     assert_computes_the_same(small, model, zoo.inputs_for(model, 3))
+
+
+@pytest.mark.parametrize("name", ["llama", "vit", "neox", "mixtral"])
+@pytest.mark.filterwarnings("ignore:The cut isn't exact")
+@torch.no_grad()
+def test_a_rotation_changes_no_output_and_gathers_the_stream_in_few_channels(name):
+    dense = build(name)
+    *batches, unseen = (zoo.inputs_for(dense, 16, 16) for _ in range(5))
+    basis = torch.linalg.qr(torch.randn(64, 24))[0]
+    basis = torch.linalg.qr(basis - basis.mean(0))[0]
+    groups = analyse(dense, batches[0], index_tensors(dense)).groups
+    for member in next(group for group in groups if group.is_hidden).members:
+        if member.role is not Role.CONSUMES and "norm" not in member.ref.name:
+            rows = member.axis.first(member.ref.tensor)  # all that is written lies in 24 directions
+            narrow = basis @ basis.T @ rows.reshape(len(rows) // 64, 64, -1)
+            member.ref.tensor.copy_(member.axis.restore(narrow.reshape(rows.shape)))
+    turned, errors = nc.rotate_hidden(dense, batches[0], batches), []
+    assert zoo.relative_error(zoo.run(turned, unseen), zoo.run(dense, unseen)) < 1e-4
+    for model in (turned, copy.deepcopy(dense)):
+        small = nc.shrink(masked(model, HIDDEN, "refit_filter", batches), unseen, exact=False).model
+        errors.append((zoo.run(small, unseen) - zoo.run(dense, unseen)).square().mean())
+    assert errors[0] < 0.5 * errors[1]
+
+
+@pytest.mark.parametrize(
+    ("name", "why"),
+    [("qwen3", "is tied"), ("bert", "a norm follows a sum"), ("convnext", "more than linear")],
+)
+def test_a_stream_that_cannot_be_rotated_says_why(name, why):
+    example = zoo.inputs_for(model := build(name))
+    with pytest.raises(nc.ConfigError, match=why):
+        nc.rotate_hidden(model, example, [example])

@@ -110,12 +110,13 @@ def check_offloaded_stages(stages: Sequence[Spec]) -> None:
     for index, (kind, settings) in enumerate(next(iter(each.items())) for each in stages):
         allowed = {"pruner", "config_list", "pruning_algorithm", "calibration"}
         is_plain = kind == "prune" and settings["pruner"] == "oneshot" and allowed >= {*settings}
-        is_filling = kind == "auto" and is_for_text({kind: settings})
-        is_filling = is_filling and check_goal(settings).methods == ["quantize"]
-        if kind != "quantize" and not (is_plain or is_filling):
+        goal = check_goal(settings) if kind == "auto" else None
+        is_search = goal is not None and not goal.needs_whole_model
+        if kind != "quantize" and not (is_plain or is_search):
             raise ConfigError(
-                f"stages.{index}: an offloaded model can only be quantised, or pruned with a "
-                "config_list, a pruning_algorithm and a calibration; remove model.offload",
+                f"stages.{index}: an offloaded model can only be quantised, searched for bytes, "
+                "params or macs, or pruned with a config_list, a pruning_algorithm and a "
+                "calibration; remove model.offload",
                 path=("stages", index),
             )
 

@@ -30,7 +30,7 @@ from nni_compress.runtimes import Runtime, find_runtime
 from nni_compress.search.auto import auto_compress
 from nni_compress.search.filling.choice import FormatChoice
 from nni_compress.search.goal import check_goal
-from nni_compress.search.methods.dimensions import find_search_space
+from nni_compress.search.methods.space import filter_space, weight_space
 from nni_compress.search.methods.uniform import require_config
 from nni_compress.search.report import AutoReport, AutoResult, Contribution
 from nni_compress.sparse.compile import compile_sparse
@@ -117,12 +117,13 @@ class AutoStage(_SingleCallStage):
                 )
                 choice.require(goal.size or goal.budgets["bytes"] * whole, whole, may_prune=False)
             return
-        space = find_search_space(
-            job.model,
-            job.dummy_input,
-            settings.get("config_list"),
-            unstructured=self._is_unstructured,
-        )
+        if is_offloaded(job.model):
+            return
+        entries = settings.get("config_list")
+        if self._is_unstructured:
+            space = weight_space(job.model, entries)
+        else:
+            space = filter_space(job.model, job.dummy_input, entries)
         self._selected = [
             wrapper.tensor_fqn for dimension in space.free for wrapper in dimension.wrappers
         ]
@@ -131,8 +132,7 @@ class AutoStage(_SingleCallStage):
         return self._selected if self._is_unstructured else []
 
     def _apply(self, model: nn.Module, log: RunLog) -> nn.Module:
-        job, goal = self.job, self.settings | self._text_options()
-        goal |= {"folder": job.scratch} if self._goal.fills else {}
+        job, goal = self.job, self.settings | self._text_options() | {"folder": self.job.scratch}
         if "max_drop" in goal:
             goal |= {"evaluator": job.metric, "higher_is_better": job.task.higher_is_better}
         log.say("auto: measuring what each layer can spare, and refitting")

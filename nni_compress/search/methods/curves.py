@@ -128,6 +128,15 @@ class CurveMeter:
                 plan.values[key[2]] = self._values.pop(key)
             self._rehearsals[dimension].trials[index] = dimension.trial(plan, self._meter)
 
+    def miss_without_refit(self, dimension: PrunedDimension) -> float:
+        """Return a trial's error over its estimate, for the smallest cut with only its masks."""
+        known = self._rehearsals[dimension]
+        if not known.estimates:
+            return 1
+        plan = dimension.rehearse({}, int(known.cuts[min(known.estimates)]))
+        estimate = self._gradients.error(_change(each, plan, {}) for each in dimension.affected)
+        return dimension.trial(plan, self._meter) / (estimate + _TINY)
+
     def _stream(self, readers: Sequence[Wrapper]) -> Iterator[Wrapper]:
         space, meter = self._space, self._meter
         if readers:

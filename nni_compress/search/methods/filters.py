@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import copy
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
 from typing import ClassVar
@@ -25,13 +24,12 @@ from nni_compress.search.methods.base import (
     Curves,
     Cuts,
     ErrorCurve,
-    SearchDimension,
     Step,
     Subject,
     Work,
 )
 from nni_compress.search.methods.curves import CurveMeter, evenly_spread
-from nni_compress.search.methods.dimensions import FilterDimension
+from nni_compress.search.methods.dimensions import FilterDimension, PrunedDimension
 from nni_compress.search.methods.error_meter import ErrorMeter
 from nni_compress.search.methods.pruning import PruningMethod, prune
 from nni_compress.search.methods.space import SearchSpace, filter_space
@@ -132,40 +130,44 @@ class Hidden(FilterMethod):
 
     @cached_property
     def _rotated(self) -> nn.Module | None:
+        data = self.subject.calibration
         with suppress(NotRotatableError):
-            return rotated(self.subject.dense, self.subject.calibration)
+            return rotated(self.subject.dense, data.with_batches(evenly_spread([*data.batches])))
         return None
 
     def measure(self, meter: ErrorMeter, advisor: Advisor) -> Curves:
         """A cut changes the norms' statistics, which no layer's gradient shows, so it is tried."""
+        if self.space.free and self._rotated is not None:
+            meter = ErrorMeter(self._rotated, self.subject.calibration)
         if advisor.has_alternative and not advisor.may_pay(self._by_few_readers(meter)):
             return {}
         self._confirm()
-        names = {each.name: each for each in self.space.free}
-        if self._rotated is not None:
-            meter = ErrorMeter(self._rotated, self.subject.calibration)
-        space = self._space_of(meter.model, self.subject)
-        curves = CurveMeter(space, meter, by_trials=True)
-        curves.measure([each for each in space.free if each.name in names])
-        return {names[each.name]: curve for each, curve in curves.curves().items()}
+        space = self._twin_space(meter)
+        (curves := CurveMeter(space, meter, by_trials=True)).measure(space.free)
+        return self._as_ours(curves.curves())
 
     def _by_few_readers(self, meter: ErrorMeter) -> Curves:
-        """Return a hopeful estimate: as if all readers lost what a few do, and nothing else did."""
-        space = copy.copy(self.space)
-        few = {
-            each.with_readers(evenly_spread(each.readers)): each
-            for each in space.free
-            if isinstance(each, FilterDimension) and each.readers
-        }
-        space.free = list(few)
+        """Try a cut without any refit, and take a refit to gain what it does in a few readers."""
+        space = self._twin_space(meter)
+        wholes = [each for each in space.free if isinstance(each, FilterDimension)]
+        space.free = [each.with_readers(evenly_spread(each.readers)) for each in wholes]
         (curves := CurveMeter(space, meter)).measure(space.free)
-        found: dict[SearchDimension, ErrorCurve] = {}
-        for part, curve in curves.curves().items():
-            whole = few[part]  # type: ignore[index]
-            found[whole] = ErrorCurve(
-                curve.cuts, curve.errors * len(whole.readers) / len(part.readers)
-            )
-        return found
+        return self._as_ours(
+            {
+                each: ErrorCurve(curve.cuts, curve.errors * curves.miss_without_refit(each))
+                for each, curve in curves.curves().items()
+            }
+        )
+
+    def _twin_space(self, meter: ErrorMeter) -> SearchSpace:
+        """Return its dimensions afresh, in the model that the meter has."""
+        space, names = self._space_of(meter.model, self.subject), {d.name for d in self.space.free}
+        space.free = [each for each in space.free if each.name in names]
+        return space
+
+    def _as_ours(self, curves: Mapping[PrunedDimension, ErrorCurve]) -> Curves:
+        ours = {each.name: each for each in self.space.free}
+        return {ours[each.name]: curve for each, curve in curves.items()}
 
     def apply(self, work: Work, cuts: Cuts) -> bool:
         if any(map(cuts.get, self.space.free)) and work.calibration and self._rotated is not None:

@@ -1,0 +1,188 @@
+"""What the search estimates and counts in place of trials and drafts, and what it leaves out."""
+
+import logging
+import pickle
+from collections import Counter
+
+import pytest
+import torch
+from torch import nn
+
+import nni_compress as nc
+from nni_compress.blockwise.driver import BlockByBlock
+from nni_compress.calibration.data import Calibration, split_data
+from nni_compress.execution.offloading import is_hollow
+from nni_compress.execution.watching import hooked
+from nni_compress.profiling.by_layer import layer_runs
+from nni_compress.runtimes import RUNTIMES
+from nni_compress.search.methods.curves import CurveMeter
+from nni_compress.search.methods.error_meter import ErrorMeter
+from nni_compress.search.methods.space import filter_space
+from tests import zoo
+from tests.blockwise.test_by_block import llama, on_disk
+from tests.pruners import test_whole_experts as mixtures
+from tests.search.test_auto import DATA, X, from_zoo, redundant
+from tests.search.test_methods import network, saved_share
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*(badly damaged|calibration gave it only)")
+
+
+@pytest.fixture
+def calls(monkeypatch, caplog):
+    """Counts the trials, the drafts and the refitted models."""
+    counts, error = Counter(), ErrorMeter.error
+
+    class Builds(logging.Handler):
+        def emit(self, record):
+            counts["drafts"] += record.getMessage() == "building a draft"
+            counts["refits"] += record.getMessage() == "building a refitted model"
+
+    monkeypatch.setattr(
+        ErrorMeter, "error", lambda *args: counts.update(["trials"]) or error(*args)
+    )
+    monkeypatch.setattr(logging.getLogger("nni_compress.search"), "handlers", [Builds()])
+    caplog.set_level(logging.INFO, "nni_compress")
+    return counts
+
+
+@pytest.mark.parametrize("name", ["llama", "vit", "unet"])
+def test_estimates_from_gradients_are_near_the_trials(name):
+    model, batches = from_zoo(name)
+    space, errors = filter_space(model, batches[0], None), []
+    for by_trials in (False, True):
+        curves = CurveMeter(space, ErrorMeter(model, Calibration(batches)), by_trials=by_trials)
+        curves.measure(space.free)
+        errors.append(torch.tensor([c.at(c.cuts[-1] / 5).item() for c in curves.curves().values()]))
+    assert (errors[0] / errors[1]).log().abs().median() < 0.4
+    assert (errors[0] / errors[1]).log().abs().max() < 1.5
+
+
+@pytest.mark.parametrize("budget", [{"macs": 0.8}, {"params": 0.8}, {"bytes": 0.2}])
+def test_a_deep_model_takes_few_trials_no_draft_and_one_refit(budget, calls, tmp_path):
+    model, batches = llama(num_hidden_layers=8, hidden_size=256, intermediate_size=512)
+    methods = "quantize" if "bytes" in budget else ["width", "depth"]
+    if "bytes" in budget:
+        model, batches = llama(num_hidden_layers=2, hidden_size=768, intermediate_size=1024)
+    result = nc.auto_compress(model, batches[0], batches[:2], methods=methods, **budget)
+    assert calls["trials"] < 20
+    assert (calls["drafts"], calls["refits"]) == (0, 1)
+    ((kind, share),) = budget.items()
+    assert 0.96 * share < result.report.reached[kind] <= share
+
+
+def test_a_model_without_gradients_is_measured_by_trials(calls):
+    def forward(model, batch):
+        return model(batch).detach()
+
+    result = nc.auto_compress(redundant(), X, DATA, macs=0.5, forward=forward)
+    assert result.model.vital.out_features == 64
+    assert calls["trials"] == 8
+
+
+def test_a_method_that_cannot_pay_is_skipped():
+    model, batches = llama(num_hidden_layers=6, hidden_size=128)
+    report = nc.auto_compress(model, batches[0], batches, bytes=0.26, methods="all").report
+    assert {each.unit for each in report} == {"bits"}
+    assert "'width', 'sparsity'" in report.notes[-1]
+
+
+def test_the_second_refit_waits_until_it_is_read(calls):
+    model = redundant()
+    eager = nc.auto_compress(model, X, DATA, macs=0.5).report.fidelity
+    calls["refits"] = 0
+    report = nc.auto_compress(model, X, DATA, macs=0.5).report
+    assert calls["refits"] == 1
+    model.head.weight.data.zero_()
+    assert pickle.loads(pickle.dumps(report)).fidelity == report.fidelity == eager
+    assert calls["refits"] == 2
+
+
+def test_plain_int8_waits_until_it_is_read(monkeypatch):
+    model, batches = network()
+    with monkeypatch.context() as patch:
+        patch.setattr("nni_compress.search.findings.quantize", None)
+        report = nc.auto_compress(model, batches[0], batches, bytes=0.2, methods="all").report
+        assert "after quantize" in str(report)
+    assert 0.25 < report.plain_int8.costs["bytes"] < 0.32
+
+
+def test_it_says_first_how_long_it_expects_to_take(caplog):
+    with caplog.at_level(logging.INFO, "nni_compress"):
+        nc.auto_compress(redundant(), X, DATA, macs=0.5)
+    assert caplog.messages[0] == "expecting to take under a minute"
+
+
+def test_experts_that_add_little_go_and_the_config_list_says_so():
+    model, batches = mixtures.build(), mixtures.tokens(8)
+    model.model.layers[1].mlp.experts.down_proj.data *= 0.01
+    result = nc.auto_compress(model, batches[0], batches, params=0.8, methods=["width", "experts"])
+    assert len(result.model.model.layers[0].mlp.experts.down_proj) == 8
+    assert len(result.model.model.layers[1].mlp.experts.down_proj) < 8
+    pruner = nc.OneshotPruner(model, result.config_list, "refit_filter", dummy_input=batches[0])
+    assert mixtures.error(pruner.compress(batches), result.model, batches[1]) < 1e-10
+
+
+@pytest.mark.parametrize("method", ["experts", "hidden"])
+def test_with_uniform_the_new_methods_give_a_stock_folder(method, tmp_path):
+    model, batches = mixtures.build(), mixtures.tokens(8)
+    result = nc.auto_compress(model, batches[0], batches, params=0.8, methods=method, uniform=True)
+    assert result.report.reached["params"] <= 0.8
+    assert nc.export_pretrained(result.model, tmp_path / "folder").padding == 0
+
+
+def test_a_stream_with_few_directions_is_turned_and_narrowed():
+    narrow = torch.randn(64, 8)
+    model = nn.Sequential(nn.Linear(32, 64, bias=False), nn.RMSNorm(64), nn.Linear(64, 32))
+    model[0].weight.data = narrow @ torch.randn(8, 32)
+    result = nc.auto_compress(model, X, DATA, params=0.25, methods=["width", "hidden"])
+    assert [each.unit for each in result.report] == ["hidden channels"]
+    assert result.report.fidelity.error < 0.01
+
+
+def test_each_layer_is_timed_in_onnxruntime():
+    model = nn.Sequential(
+        nn.Conv2d(3, 16, 3), nn.ReLU(), nn.Conv2d(16, 256, 3), nn.Conv2d(256, 4, 1)
+    )
+    x, runtime = torch.randn(1, 3, 48, 48), RUNTIMES["onnxruntime"]
+    timer = runtime.timing(model, x, 0)(model)
+    costs = runtime.layer_times(model, x, timer, 0)
+    assert list(costs.own) == [run.name for run in layer_runs(model, x)] == ["0", "2", "3"]
+
+
+@pytest.mark.parametrize(
+    "goal",
+    [{"params": 0.8}, {"macs": 0.8, "uniform": True}, {"bytes": 0.17, "methods": "all"}],
+)
+def test_a_model_on_disk_is_searched_as_well_as_one_in_memory(goal, tmp_path):
+    model, batches = llama(hidden_size=128, intermediate_size=256)
+    source, options = on_disk(model, tmp_path / "source"), goal | {"validation": batches[:1]}
+    result = nc.auto_compress(
+        source, batches[0], batches[1:], folder=tmp_path / "blocks", **options
+    )
+    methods = {"methods": ["width", "sparsity", "quantize"]} if "bytes" in goal else {}
+    whole = nc.auto_compress(model, batches[0], batches[1:], **options | methods)
+    kind, share = next(iter(goal.items()))
+    assert 0.85 * share < result.report.reached[kind] <= share
+    divergences = [each.report.fidelity.details["kl_divergence"] for each in (result, whole)]
+    assert divergences[0] < 1.5 * divergences[1]
+    assert saved_share(result.model, model, tmp_path) <= goal.get("bytes", 1)
+    assert zoo.run(result.model, batches[0]).isfinite().all()
+
+
+def test_on_disk_only_the_block_that_runs_holds_its_weights(tmp_path):
+    model, batches = llama(num_hidden_layers=5)
+    data = split_data(batches[0], batches, None, None)
+    paged, loaded = BlockByBlock(on_disk(model, tmp_path), batches[0], data).paged(), []
+    layers = [block.mlp for block in paged.model.layers]
+    with hooked(
+        layers, lambda *_: loaded.append([not is_hollow(m.up_proj.weight) for m in layers])
+    ):
+        assert zoo.relative_error(zoo.run(paged, batches[1]), zoo.run(model, batches[1])) < 1e-5
+    assert torch.tensor(loaded).equal(torch.eye(5).bool())
+    assert all(is_hollow(each.up_proj.weight) for each in layers)
+
+
+def test_on_disk_a_latency_is_refused(tmp_path):
+    model, batches = llama()
+    with pytest.raises(nc.ConfigError, match="latency needs the whole model in memory"):
+        nc.auto_compress(on_disk(model, tmp_path), batches[0], batches, latency=0.5)
