@@ -24,6 +24,7 @@ nav:
       - budgets.md
       - quantizing.md
       - language-models.md
+      - experts.md
       - gguf.md
       - phones.md
       - quickstart.md
