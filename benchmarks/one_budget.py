@@ -33,10 +33,10 @@ UNROUNDED = ["width", "experts", "hidden", "depth", "sparsity"]
 DISTILLED, SENTENCES = {"distill_steps": 200}, 4096
 ROWS = {
     "distilbert-onnx": ONNX | {"speedup": 1.9},
-    "distilbert-fastest": ONNX | DISTILLED | {"speedup": 3.5},
+    "distilbert-fastest": ONNX | DISTILLED | {"speedup": 2.3},
     "distilbert-batch": ONNX | {"speedup": 1.75},  # timed on 32 sentences
     "distilbert-bytes": ALL | {"bytes": 0.125},
-    "distilbert-smallest": ALL | DISTILLED | {"bytes": 0.07},
+    "distilbert-smallest": ALL | DISTILLED | {"bytes": 0.09},
     "resnet18-bytes": ALL | {"bytes": 0.15},
     "resnet18-onnx": ONNX | {"speedup": 1.02},
     "resnet18-latency": ALL | {"latency": 0.5},

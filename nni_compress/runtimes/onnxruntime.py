@@ -16,6 +16,7 @@ from torch import nn
 
 from nni_compress.errors import ConfigError
 from nni_compress.execution.batches import to_device
+from nni_compress.formats.onnx.axes import DynamicAxes
 from nni_compress.formats.onnx.export import write_onnx
 from nni_compress.formats.onnx.verify import Session, require_onnx
 from nni_compress.formats.spec import named_inputs
@@ -42,11 +43,11 @@ class OnnxRuntime(Runtime):
     def timing(
         self, dense: nn.Module, dummy_input: Any, seconds: float
     ) -> Callable[[nn.Module], Timer]:
-        exported_dense = _Exported(dense, dummy_input, is_compared=True)
+        exported_dense = _Exported(dense, dummy_input, "auto", is_compared=True)
 
         def timer(model: nn.Module) -> Timer:
             # A draft's outputs may be little but noise, on which no two runtimes agree.
-            exported = _Exported(model, dummy_input, is_compared=False)
+            exported = _Exported(model, dummy_input, exported_dense.axes, is_compared=False)
             return _OnnxTimer(exported_dense, exported, seconds)
 
         return timer
@@ -62,17 +63,23 @@ class OnnxRuntime(Runtime):
 class _Exported:
     """A model's file, with free axes as `export_onnx` gives it. Fixed ones would be faster."""
 
-    def __init__(self, model: nn.Module, dummy_input: Any, *, is_compared: bool) -> None:
+    def __init__(
+        self, model: nn.Module, dummy_input: Any, axes: DynamicAxes, *, is_compared: bool
+    ) -> None:
         self._folder = TemporaryDirectory()
         weakref.finalize(self, self._folder.cleanup)
         self.file = Path(self._folder.name, "model.onnx")
         try:
             with warnings.catch_warnings(action="ignore"):
-                write_onnx(model, dummy_input, self.file, "auto", is_compared=is_compared)
+                report = write_onnx(model, dummy_input, self.file, axes, is_compared=is_compared)
         except RuntimeError as error:
             raise ConfigError(
                 f'runtime="onnxruntime" needs the model as ONNX, but {error}'
             ) from error
+        self.axes = {
+            name: {dim: size for dim, size in enumerate(shape) if isinstance(size, str)}
+            for name, shape in report.inputs.items()
+        }
         self.inputs = named_inputs(to_device(dummy_input, _CPU))
         self.run = partial(Session(self.file, set()).run, self.inputs)
 

@@ -98,11 +98,10 @@ def build_report(
     notes = describe_edits(best.model, with_configs=Bits.name not in best.stages)
     if builder.skipped:
         notes.append(f"By a first estimate, {listing(builder.skipped)} would have cost more.")
-    rows = contributions() if held_out is not None and best.stages else ()
-    best = replace(best, stages={})
     builder.meter.forget_timers()
-    if has_baseline or not is_measured:
-        unshare(subject.dense)  # the user may change their model before the report is read
+    if subject.on_disk is None and not (goal.is_plain and is_measured):
+        for model in (subject.dense, *list(best.stages.values())[:-1]):
+            unshare(model)  # the user may change their own before the report is read
     report = AutoReport(
         choices,
         pruning[0].space.algorithm if pruning else "",
@@ -112,7 +111,7 @@ def build_report(
         builder.pins,
         tuple(notes),
         fidelity() if is_measured else Later(fidelity),
-        rows,
+        Later(contributions) if held_out is not None and best.stages else (),
         Later(baseline),
         Later(neighbours),
     )

@@ -80,7 +80,7 @@ class _WhenRead(Generic[_Value]):
 class AutoReport(Rows[Choice]):
     """What the search chose. It prints as a table, and iterating over it yields each `Choice`.
 
-    `plain_int8`, `neighbours`, and a `fidelity` that takes a second refit, are measured when
+    The last three attributes, and a `fidelity` that takes a second refit, are measured when
     they are first read. For that, the report holds a copy of the dense model, and the batches.
 
     Attributes:
@@ -105,7 +105,7 @@ class AutoReport(Rows[Choice]):
     pinned: Mapping[str, str]
     notes: tuple[str, ...] = ()
     fidelity: _WhenRead[Fidelity | None] = _WhenRead(None)  # None only in older releases' pickles
-    contributions: tuple[Contribution, ...] = ()
+    contributions: _WhenRead[tuple[Contribution, ...]] = _WhenRead(())
     plain_int8: _WhenRead[Contribution | None] = _WhenRead(None)
     neighbours: _WhenRead[tuple[Neighbour, ...]] = _WhenRead(())
 

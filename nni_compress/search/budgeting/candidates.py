@@ -26,6 +26,7 @@ from nni_compress.search.methods.steps import LIKELIEST_FIRST, STEPS
 from nni_compress.support.progress import Progress
 
 _log = logging.getLogger(__name__)
+TIMING_NOISE = 0.04  # the final model may be measured this fraction above a latency budget
 _SAFELY_WITHIN = 0.5  # the smallest model needn't be timed if it is predicted this far under
 
 
@@ -161,8 +162,9 @@ class CandidateBuilder:
         """Make the cuts in a copy of the dense model, and measure its costs."""
         work, stages = self._apply(cuts, None if is_draft else self.subject.calibration)
         goal, model = self.subject.goal, work.model
-        limits = {} if is_draft else goal.budgets  # building a real model again takes long
-        costs = {k: self.meter.share(model, k, limits.get(k, np.inf)) for k in goal.kinds}
+        # Building a real model again takes long, so its latency is first timed some more.
+        limit = np.inf if is_draft else goal.budgets.get("latency", np.inf) * (1 + TIMING_NOISE)
+        costs = {kind: self.meter.share(model, kind, limit) for kind in goal.kinds}
         summary = ", ".join(f"{kind} {share:.1%}" for kind, share in costs.items())
         _log.info("built a %s with %s", "draft" if is_draft else "refitted model", summary)
         return Candidate(model, cuts, costs, stages, work.rename)

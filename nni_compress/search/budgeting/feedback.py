@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from nni_compress.search.budgeting.candidates import Candidate, CandidateBuilder
+from nni_compress.search.budgeting.candidates import TIMING_NOISE, Candidate, CandidateBuilder
 from nni_compress.search.budgeting.choosing import CLOSE_ENOUGH
 from nni_compress.search.goal import Shares
 from nni_compress.search.methods.base import Cuts
@@ -13,7 +13,6 @@ _ATTEMPTS = 8
 _TIMING_MARGIN = 0.015  # the search aims this fraction below a latency budget
 _NEAR = 0.08  # a draft whose latency is this close corrects the prediction well enough
 _BYTES_MARGIN = 0.003  # a draft has fewer ranges than the real model
-_TIMING_NOISE = 0.04  # the final model may be measured this fraction above a latency budget
 
 
 @dataclass
@@ -58,7 +57,7 @@ def within_budgets(builder: CandidateBuilder, budgets: Shares) -> Candidate:
         if not builder.acts_uncut:
             return Candidate(builder.refitted({}, builder.subject.calibration), {}, uncut, {})
         candidate = builder.build({}, is_draft=False)
-        if _used(candidate.costs, budgets, _TIMING_NOISE) <= 1:
+        if _used(candidate.costs, budgets, TIMING_NOISE) <= 1:
             return candidate
     builder.prepare()
     margins = {"latency": _TIMING_MARGIN, "bytes": _BYTES_MARGIN}
@@ -87,7 +86,7 @@ def within_budgets(builder: CandidateBuilder, budgets: Shares) -> Candidate:
 
     for _ in range(_ATTEMPTS):
         candidate = builder.build(cuts, is_draft=False)
-        if _used(costs := candidate.costs, budgets, _TIMING_NOISE) <= 1:
+        if _used(costs := candidate.costs, budgets, TIMING_NOISE) <= 1:
             return candidate
         known.append((cuts, costs))
         if (cuts := next_cuts()) == candidate.cuts:
