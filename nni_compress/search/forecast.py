@@ -9,6 +9,7 @@ import torch
 
 from nni_compress.execution.batches import device_of
 from nni_compress.execution.modes import evaluating
+from nni_compress.layers.adapter import weights_of
 from nni_compress.profiling.by_layer import weighted_layers
 from nni_compress.profiling.timing import clock
 from nni_compress.search.methods.base import Subject
@@ -16,9 +17,10 @@ from nni_compress.search.methods.base import Subject
 _log = logging.getLogger(__name__)
 
 # In forward passes over the calibration data: measuring, each refit, and a step of distillation.
-_MEASURING, _REFIT, _STEP = 3, 4, 3
+_MEASURING, _REFIT, _STEP = 5, 4, 3
 _SOLVING = 6  # multiply-adds in each refit of a layer, over the cube of its number of inputs
 _EXPORTS, _SECONDS_FOR_A_LAYER = 5, 0.4
+_WIDEST = 1 << 14  # a layer with more inputs isn't refitted
 _CANDIDATES = 7  # for `max_drop`
 
 
@@ -36,8 +38,11 @@ def forecast(subject: Subject) -> str:
     one_mac = (clock(device) - start) / len(square) ** 3
 
     layers = weighted_layers(model).values()
-    matrices = [each for layer in layers for each in layer.parameters() if each.ndim > 1]
-    cubes = sum(min(each.numel() // len(each), 1 << 14) ** 3 for each in matrices)
+    shapes = [
+        (w, layer.get_parameter(w.attribute).shape) for layer in layers for w in weights_of(layer)
+    ]
+    widths = [(w.outputs.groups, shape.numel() // w.outputs.size(shape)) for w, shape in shapes]
+    cubes = sum(groups * min(inputs, _WIDEST) ** 3 for groups, inputs in widths)
     refits = ("quantize" in goal.methods) + (goal.methods != ["quantize"])
     building = refits * (_REFIT * one_batch * len(batches) + _SOLVING * one_mac * cubes)
     building += _STEP * one_batch * goal.distill_steps

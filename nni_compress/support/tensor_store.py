@@ -34,7 +34,8 @@ class TensorStore(MutableMapping[_Key, Tensor]):
     store, even if the process is killed. Subclasses of `Tensor`, such as shards, stay in memory.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, limit: int | None = None) -> None:
+        self._limit = limit or MEMORY_LIMIT
         self._items: dict[_Key, Tensor | _OnDisk] = {}
         self._movable: dict[_Key, int] = {}  # the sizes of the plain tensors in memory
         self._file: IO[bytes] | None = None
@@ -45,7 +46,7 @@ class TensorStore(MutableMapping[_Key, Tensor]):
         if type(tensor) is Tensor:
             self._movable[key] = tensor.nbytes
         # The newest tensor stays, however large, since it is the next to be used.
-        while len(self._movable) > 1 and sum(self._movable.values()) > MEMORY_LIMIT:
+        while len(self._movable) > 1 and sum(self._movable.values()) > self._limit:
             oldest = next(iter(self._movable))
             self._items[oldest] = self._write(self[oldest])
             del self._movable[oldest]

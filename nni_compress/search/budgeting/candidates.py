@@ -112,6 +112,8 @@ class CandidateBuilder:
         self._check_reachable(chooser.deepest(is_measured=False))
         with Progress("measuring what each cut costs") as work:
             meter = ErrorMeter(subject.dense, subject.calibration, subject.on_disk)
+            for method in self.methods.values():
+                method.before_measuring(meter)
             for name in filter(self.methods.__contains__, LIKELIEST_FIRST):
                 work.describe(name)
                 chooser.update_price()

@@ -240,6 +240,10 @@ class Method(Step):
         """Say why it can't cut more, given the layers that cost most after its deepest cuts."""
         return [f"{name!r} stays: {why}" for name, why in list(self.pins.items())[:3]]
 
+    def before_measuring(self, meter: ErrorMeter) -> None:
+        """Ask for what it needs of the backward pass, which all methods share."""
+        return
+
     def is_counted(self, cuts: Cuts) -> bool:
         """Tell whether the axes of its dimensions give their cuts' savings exactly."""
         return True

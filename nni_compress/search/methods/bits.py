@@ -114,7 +114,7 @@ class Bits(Method):
         curves: dict[SearchDimension, ErrorCurve] = {}
         for name, dimension in progress(self._dimensions.items(), "rounding", "layer"):
             target = dimension.target
-            if (seen := gradients.of(name)) or not meter.makes_trials:
+            if (seen := gradients.of(name) if gradients else []) or not meter.makes_trials:
                 read = readers.get(name, self.subject.original.get_parameter(name).detach)
                 error = float(rounding_errors(target, read(), [target.format], seen))
             else:

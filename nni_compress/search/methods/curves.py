@@ -83,7 +83,7 @@ class CurveMeter:
     def __init__(self, space: SearchSpace, meter: ErrorMeter, *, by_trials: bool = False) -> None:
         self._space, self._meter = space, meter
         watched = {layer.ref.name for each in space.free for layer in each.affected}
-        self._gradients = Gradients() if by_trials else meter.gradients(watched)
+        self._gradients = (None if by_trials else meter.gradients(watched)) or Gradients()
         self._rehearsals: dict[PrunedDimension, _Rehearsal] = {}
         self._values = TensorStore[tuple[PrunedDimension, int, TensorRef]]()
 

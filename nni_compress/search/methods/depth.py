@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
@@ -37,8 +37,7 @@ from nni_compress.support.progress import progress
 from nni_compress.surgery.depth import Part, drop_edits, find_parts, skipping
 from nni_compress.surgery.edits import Surgery
 
-# The most trials: if other methods can meet the budgets, and if they can't.
-_FEW_TRIALS, _MANY_TRIALS = 10, 48
+_MANY_TRIALS = 48  # the most, if no other method can meet the budgets
 _DEARER = 2  # a rung that costs so many times what other methods do is the last
 _NEAREST = 2  # layers that make up for a part while it is judged, as its readers do for a width
 
@@ -86,6 +85,7 @@ class Depth(Method):
             if (part.is_block or not subject.goal.uniform)
             and not any(is_inside(name, [part.name]) for name in fixed)
         ]
+        self._effects = defaultdict[tuple[PartDimension, Sample], list[Tensor]](list)
         self._ladder: list[PartDimension] = []
         for dimension in sorted(self._candidates, key=lambda each: each.part.is_block)[::-1]:
             if self._may_drop(dimension.part):  # until `measure`, this is as deep as any ladder
@@ -132,7 +132,7 @@ class Depth(Method):
         known, tried = set[PartDimension](), set[PartDimension]()  # ever, and at this height
         added, totals, gain = dict(estimates), [0.0], 1.0
         misses: list[float] = []
-        trials = _FEW_TRIALS if advisor.has_alternative else _MANY_TRIALS
+        trials = meter.trials if advisor.has_alternative else _MANY_TRIALS
         whole = _cost(advisor, [])
         saved = {each: whole - _cost(advisor, [each]) for each in self._candidates}
         while left := [each for each in added if self._may_drop(each.part)]:
@@ -161,33 +161,30 @@ class Depth(Method):
                 break
         return [gain * total for total in totals]
 
+    def before_measuring(self, meter: ErrorMeter) -> None:
+        meter.watches.append(self._watch)
+
+    def _watch(self, twin: nn.Module, sample: Sample, zero: Tensor) -> AbstractContextManager[None]:
+        """Note the effect of each part's change to the stream, for each gradient that passes it."""
+
+        def tap(dimension: PartDimension, args: Any, kwargs: Any, output: Any) -> Any:
+            part, effects = dimension.part, self._effects[dimension, sample]
+            y = output[0] if part.outputs else output
+            change = (y - first_tensor(args, kwargs) if part.is_block else y).detach().float()
+            y = y + zero
+            y.register_hook(lambda g: effects.append(effects_of(change, [g], -1, sample.pooled)))
+            return type(output)([y, *output[1:]]) if part.outputs else y
+
+        return hooked({each: twin.get_submodule(each.name) for each in self._candidates}, after=tap)
+
     def _estimates(self, meter: ErrorMeter) -> dict[PartDimension, float]:
         """Return each part's error alone: from gradients, or without those from a trial of each."""
-        effects = defaultdict[tuple[PartDimension, Sample], list[Tensor]](list)
-
-        def tap(zero: Tensor, sample: Sample, part: PartDimension, *call: Any) -> Any:
-            *arguments, output = call
-            y = output[0] if part.part.outputs else output
-            change = ((first_tensor(*arguments) if part.part.is_block else 0) - y).detach().float()
-            y = y + zero
-            y.register_hook(
-                lambda g: effects[part, sample].append(effects_of(change, [g], -1, sample.pooled))
-            )
-            return type(output)([y, *output[1:]]) if part.part.outputs else y
-
-        @contextmanager
-        def watch(twin: nn.Module, sample: Sample) -> Iterator[Tensor]:
-            zero = torch.zeros((), requires_grad=True)
-            modules = {each: twin.get_submodule(each.name) for each in self._candidates}
-            with hooked(modules, after=partial(tap, zero, sample)):
-                yield zero
-
-        if not meter.send_back(watch):
+        if not self._candidates or meter.gradients(()) is None:
             parts = progress(self._candidates, "trying to drop", "part")
             return {each: self._error(meter, [each.part], Plan()) for each in parts}
         estimates = dict.fromkeys(self._candidates, 0.0)
-        for (part, _), vectors in effects.items():
-            estimates[part] += mean_square([torch.cat(vectors)])
+        for (dimension, _), vectors in self._effects.items():
+            estimates[dimension] += mean_square([torch.cat(vectors)] if vectors else [])
         return estimates
 
     def _left_by_refit(self, meter: ErrorMeter, dimension: PartDimension, error: float) -> float:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -32,8 +32,11 @@ _REFITTED = 3  # for an expensive model, the batches to refit on for each that i
 _VOCABULARY = 1 << 13  # outputs that are wider than this are taken for a language model's logits
 _ENOUGH_DRAWS, _MOST_VECTORS = 64, 4  # a model with few rows of outputs gets several vectors
 
-# Takes a copy of the model and a batch. Its context gives the tensor by which to differentiate.
-Watch = Callable[[nn.Module, Sample], AbstractContextManager[Tensor]]
+_FEWEST_TRIALS, _MOST_TRIALS = 2, 8
+
+# Takes a copy of the model, a batch, and a zero by which the pass differentiates. Its context
+# surrounds the forward pass.
+Watch = Callable[[nn.Module, Sample, Tensor], AbstractContextManager[None]]
 
 
 class ErrorMeter:
@@ -50,6 +53,8 @@ class ErrorMeter:
         remaining: Other batches, to refit on; a single batch serves both purposes. A refit
             looks better than it is on the samples that it was fitted to, and more so in late
             layers, which would mislead the search.
+        trials: How many a method may make, so that they cost about half a pass over all batches.
+        watches: They are carried out during the next backward pass.
     """
 
     def __init__(
@@ -61,7 +66,7 @@ class ErrorMeter:
         self._batches: list[Any] = []
         self._is_pooled = True  # whether each sample has one row of outputs, and not one a token
         self._recordings: list[Recording] = []
-        self._known: tuple[Collection[str], Gradients] = (), Gradients()
+        self._known: tuple[Collection[str], Gradients | None] | None = None
         # Order the batches by a golden-ratio sequence, so that the first few are spread over the
         # whole data set, however many are taken.
         spread = sorted(range(len(batches)), key=lambda index: (0.5 + index * 0.618) % 1)
@@ -79,6 +84,8 @@ class ErrorMeter:
                 recording.check()
         remaining = sorted(spread[: _REFITTED * len(self._recordings)] if is_costly else spread)
         self.remaining = calibration.with_batches([batches[i] for i in remaining] or batches)
+        self.trials = min(max(len(batches) // len(self._batches), _FEWEST_TRIALS), _MOST_TRIALS)
+        self.watches: list[Watch] = []
         self._weights = [
             list(map(_class_weights, each.outputs.values())) for each in self._recordings
         ]
@@ -129,51 +136,50 @@ class ErrorMeter:
         # This also turns NaN into 1e6, because `min` then returns its first argument.
         return min(1e6, total / len(self._squared_norms))
 
-    def gradients(self, names: Collection[str]) -> Gradients:
-        """Return the sightings of these weights. A model without gradients has none."""
-        if set(names) <= set(self._known[0]):
-            return self._known[1]
-        self._known = names, (gradients := Gradients())
+    def gradients(self, names: Collection[str]) -> Gradients | None:
+        """Return the sightings of these weights, or None if the model has no gradients."""
+        if self._known is None or not set(names) <= set(self._known[0]):
+            gradients = Gradients()
 
-        @contextmanager
-        def watch(by_id: Mapping[int, str], sample: Sample) -> Iterator[Tensor]:
-            wanted = {key: name for key, name in by_id.items() if name in names}
-            with (spotter := Spotter(gradients, wanted, sample)):
-                yield spotter.zero
+            @contextmanager
+            def spot(by_id: Mapping[int, str], sample: Sample) -> Iterator[Tensor]:
+                wanted = {key: name for key, name in by_id.items() if name in names}
+                with (spotter := Spotter(gradients, wanted, sample)):
+                    yield spotter.zero
 
-        def watch_whole(twin: nn.Module, sample: Sample) -> AbstractContextManager[Tensor]:
-            return watch({id(r.tensor): r.name for r in index_tensors(twin).values()}, sample)
-
-        if self._on_disk is not None:
-            for index in range(len(self._batches)):
-                self._send_back_by_block(self._on_disk, index, watch)
-        elif not self.send_back(watch_whole):
-            self._known = names, Gradients()
+            for index in range(len(self._batches)) if self._on_disk is not None else ():
+                self._send_back_by_block(index, spot)
+            is_found = self._on_disk is not None or self._send_back(spot)
+            self._known, self.watches = (names, gradients if is_found else None), []
         return self._known[1]
 
-    def send_back(self, watch: Watch) -> bool:
+    def _send_back(self, spot: Callable[..., AbstractContextManager[Tensor]]) -> bool:
         """Send random vectors back through a copy, and tell whether the model has gradients."""
         twin, generator = structural_copy(self.model), torch.Generator().manual_seed(0)
         for module in list(twin.requires_grad_(False).modules()):
             adapter_for(module).expose_products(twin)
+        names = {id(ref.tensor): ref.name for ref in index_tensors(twin).values()}
         rows = sum(_rows(each.outputs.values()) for each in self._recordings)
-        count = min(_MOST_VECTORS, -(-_ENOUGH_DRAWS // rows))
+        count = min(_MOST_VECTORS, -(-_ENOUGH_DRAWS // rows), max(2, self.trials // 2))
         for index, batch in enumerate(self._batches):
             try:
                 with evaluating(twin), unfused_attention(), torch.enable_grad():
-                    with watch(twin, self._sample(index)) as zero:
+                    with spot(names, sample := self._sample(index)) as zero, ExitStack() as stack:
+                        for watch in self.watches:
+                            stack.enter_context(watch(twin, sample, zero))
                         outputs = list(self._outputs(twin, batch).values())
                     for _ in range(count):
-                        (slope,) = torch.autograd.grad(
-                            self._along_vectors(outputs, index, generator), zero, retain_graph=True
-                        )
+                        mix = self._along_vectors(outputs, index, generator)
+                        (slope,) = torch.autograd.grad(mix, zero, retain_graph=True)
             except (RuntimeError, ConfigError):  # not every model has gradients in eval mode
                 return False
             if not slope.isfinite():
                 return False
         return True
 
-    def _send_back_by_block(self, model: nn.Module, index: int, watch: Callable[..., Any]) -> None:
+    def _send_back_by_block(self, index: int, watch: Callable[..., Any]) -> None:
+        model = self._on_disk
+        assert model is not None
         name, sample = next(iter(self._recordings[index].outputs)), self._sample(index)
 
         @torch.enable_grad()

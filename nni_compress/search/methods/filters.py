@@ -74,17 +74,17 @@ class FilterMethod(PruningMethod):
         return shrinker.model, shrinker.report
 
     def _confirm(self) -> None:
-        """Cut half of everything and run all batches, to see what the model's code won't let go."""
+        """Cut most of everything and run all batches, to see what the model's code won't let go."""
         if self.subject.on_disk is not None or not self.space.free:
             return
         choices = {dimension: dimension.choices(1, 1) for dimension in self.space.free}
-        halves: Cuts = {each: cuts[len(cuts) // 2] for each, cuts in choices.items()}
-        model, report = self._draft(halves, self.subject.calibration)
+        deep: Cuts = {each: cuts[3 * len(cuts) // 4] for each, cuts in choices.items()}
+        model, report = self._draft(deep, self.subject.calibration)
         stayed = {index: g.note for index, g in enumerate(report) if g.after == g.before}
         for dimension in list(self.space.free):
             if isinstance(dimension, FilterDimension) and (reason := stayed.get(dimension.index)):
                 self.space.pin(dimension, reason)
-        self.witness = model, {each: halves[each] for each in self.space.free}
+        self.witness = model, {each: deep[each] for each in self.space.free}
 
     def _reloads(self, bundle: Bundle) -> bool:
         if self.subject.on_disk is not None:

@@ -25,6 +25,8 @@ from nni_compress.layers.weight import LayerWeight
 from nni_compress.quantized.proxy import Run, runner
 from nni_compress.support.tensor_store import TensorStore
 
+_IN_MEMORY = 1 << 30  # bytes
+
 
 class Sample(NamedTuple):
     """A batch. If its outputs are pooled, the effects of each sample's positions are added up."""
@@ -68,7 +70,7 @@ class Gradients:
     """The sightings of some weights, by their names."""
 
     sightings: defaultdict[str, list[Sighting]] = field(default_factory=lambda: defaultdict(list))
-    store: TensorStore[Hashable] = field(default_factory=TensorStore)
+    store: TensorStore[Hashable] = field(default_factory=partial(TensorStore, _IN_MEMORY))
 
     def of(self, name: str) -> list[Sighting]:
         return [each for each in self.sightings.get(name, ()) if each.vectors]

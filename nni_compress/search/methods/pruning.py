@@ -29,7 +29,6 @@ from nni_compress.search.methods.dimensions import PrunedDimension, WeightDimens
 from nni_compress.search.methods.error_meter import ErrorMeter
 from nni_compress.search.methods.space import SearchSpace, weight_space
 
-_ROUNDS, _TRIALS = 2, 4  # in each round, the cuts are chosen again and the dearest are tried
 _DRAFT_ALGORITHMS = {"refit": "level", "refit_filter": "l1"}
 
 
@@ -57,8 +56,8 @@ class PruningMethod(Method):
             return {}
         self._confirm()
         curves.measure([d for each in self.bundles() for d in evenly_spread(_pruned(each))])
-        for _ in range(_ROUNDS):
-            curves.check(advisor.likely_cuts(self._for_bundles(curves)), _TRIALS)
+        for count in (meter.trials - meter.trials // 2, meter.trials // 2):
+            curves.check(advisor.likely_cuts(self._for_bundles(curves)), count)
         return self._for_bundles(curves)
 
     def _confirm(self) -> None:
