@@ -58,7 +58,7 @@ def main(runtime):
     print(describe_machine())
     is_onnx, x = runtime == "onnxruntime", torch.rand(1, WIDTH, SIZE, SIZE)
     free = dict.fromkeys(RUNTIMES[runtime].costs.steps, (Cost(1e6), Cost(0)))
-    RUNTIMES[runtime].costs = Costs(free, 0, 0)  # so that all that can be is on bytes
+    RUNTIMES[runtime].costs = Costs(free, 0, 0, 1e-3)  # so that all that can be is on bytes
     export = partial(nc.export_onnx, dynamic_axes=None) if is_onnx else nc.export_executorch
     calls = {}
     with tempfile.TemporaryDirectory() as folder:

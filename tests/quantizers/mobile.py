@@ -53,8 +53,8 @@ def network(activation=nn.ReLU6, is_gated=False):
 
 
 def on_bytes(patch, runtime, model, batches, **options):
-    """Quantise as if all on bytes were free, since a network this small gains nothing."""
+    """Quantise as if all on bytes were cheap, since a network this small gains nothing."""
     own = nc.runtimes.RUNTIMES[runtime]
-    steps = {kind: (type(a)(100, 1), type(a)(0)) for kind, (a, _) in own.costs.steps.items()}
-    patch.setattr(own, "costs", type(own.costs)(steps, 1, 0))
+    steps = {kind: (type(a)(100, 1), type(a)(10)) for kind, (a, _) in own.costs.steps.items()}
+    patch.setattr(own, "costs", type(own.costs)(steps, 1, 0, price=10))
     return nc.quantize(model, batches[0][:1], batches, runtime=runtime, **options)

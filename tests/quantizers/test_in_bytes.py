@@ -96,7 +96,7 @@ def test_the_cut_is_the_cheapest_of_all_choices():
     model, x = nn.Sequential(*layers), torch.randn(1, 2, 24, 24)
     graph = Graph(Flow(model, lambda m: m(x)), find_targets(model, []))
     steps, costs = [step for step in graph.steps if step.target], ONNXRUNTIME
-    noise = dict(zip(graph.activations, [0, 0, 0, 0, 0, 1e-3, 0][::-1], strict=False))
+    noise = dict(zip(graph.activations, [0, 0, 0, 0, 0, 3e-3, 0][::-1], strict=False))
 
     def time(step, is_on_bytes):
         return costs.steps[step.kind][is_on_bytes].of(step.outputs[0].size, step.macs)
@@ -105,7 +105,9 @@ def test_the_cut_is_the_cheapest_of_all_choices():
         total = sum(time(s, s in chosen) for s in steps)
         price = 10 * sum(min(time(s, 0), time(s, 1)) for s in steps)
         for activation, squared_error in noise.items():
-            kinds = {s in chosen for s in activation.steps} | ({False} - {bool(activation.maker)})
+            kinds = {s in chosen for s in activation.steps} | (
+                set() if activation.maker else {False}
+            )
             total += (len(kinds) > 1) * (costs.call + costs.conversion * activation.size)
             total += (True in kinds) * price * squared_error
         return total
