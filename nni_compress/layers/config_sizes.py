@@ -35,7 +35,7 @@ Changes = dict[str, float]  # new values of a config's keys
 Shapes = dict[str, tuple[int, ...]]
 
 _KEY_HEADS = re.compile(r"(key_value|kv)_heads?$")
-_HEAD_WIDTH = re.compile(r"head_(dim|size)$|dim_per_head$")
+_HEAD_WIDTH = re.compile(r"(?<!all_)head_(dim|size)$|dim_per_head$")
 _UNLIKELY = 8 * 127  # a width that no model has by chance
 
 

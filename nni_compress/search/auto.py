@@ -17,7 +17,7 @@ from nni_compress.config import values
 from nni_compress.config.entries import ConfigList, Entry, check_list
 from nni_compress.errors import ConfigError, listing, warn
 from nni_compress.execution.batches import Forward
-from nni_compress.execution.models import structural_copy, unwrap
+from nni_compress.execution.models import clean_copy, structural_copy, unwrap
 from nni_compress.execution.modes import entry_point
 from nni_compress.execution.offloading import is_offloaded
 from nni_compress.execution.self_edits import after_own_edits
@@ -213,7 +213,9 @@ def _search(
         subject = _on_disk(subject, held_out, folder)
     else:
         dense = after_own_edits(model, probe_of(dummy_input))
-        subject = replace(subject, dense=Surgery(weight_folds(dense)).apply(structural_copy(dense)))
+        is_frozen = any(each.is_inference() for each in dense.parameters())
+        dense = clean_copy(dense) if is_frozen else structural_copy(dense)
+        subject = replace(subject, dense=Surgery(weight_folds(dense)).apply(dense))
     dense = subject.dense
     if goal.uniform:
         require_config(dense)

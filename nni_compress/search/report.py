@@ -132,6 +132,8 @@ class AutoReport(Rows[Choice]):
 
     def _table_of_methods(self) -> str:
         named = [(f"after {each.name}", each) for each in self.contributions]
+        if isinstance(baseline := vars(self).get("plain_int8"), Contribution):  # it has been read
+            named.append((f"{baseline.name}, to compare", baseline))
         rows = [
             [name, *(f"{each.costs[k]:.1%}" for k in self.reached), f"{each.fidelity.value:.4f}"]
             for name, each in named

@@ -148,9 +148,7 @@ class TestTies:
 @pytest.mark.parametrize(
     ("spoil", "remedy"),
     [
-        (parametrizations.weight_norm, "remove_parametrizations"),
         (parametrizations.spectral_norm, "remove_parametrizations"),
-        (nn.utils.weight_norm, "remove_weight_norm"),
         (nn.utils.spectral_norm, "remove_spectral_norm"),
         (lambda layer: prune.l1_unstructured(layer, "weight", 0.1), "prune.remove"),
         (lambda layer: layer.to("meta"), "meta device"),

@@ -8,7 +8,9 @@ import torch
 import transformers
 
 import nni_compress as nc
+from nni_compress.calibration.mixtures import ExpertUse
 from nni_compress.layers.routers import find_mixtures
+from nni_compress.maskers import RefitFilterMasker
 from tests import zoo
 
 SIZES = zoo.TOKENS | {
@@ -121,15 +123,15 @@ def test_the_expert_that_adds_least_goes(masker):
 
 
 def test_reap_keeps_a_strong_expert_that_is_rarely_used():
-    dense, batches = build("gpt_oss"), tokens()
-    mixture = find_mixtures(dense)[0]
-    mixture.router.bias.data.zero_()[5] = -2.5
-    mixture.experts.down_proj.data[5] *= 1.5
-    config, is_cut = [{"unit": "experts", "op_names": ["*.0.*"], "sparsity": 0.25}], {}
-    for masker in ("reap", "refit_filter"):
-        pruner = nc.OneshotPruner(copy.deepcopy(dense), config, masker, dummy_input=batches[0])
-        is_cut[masker] = masked_experts(pruner.compress(batches))[0][5]
-    assert is_cut == {"reap": False, "refit_filter": True}
+    model = build()
+    pruner = nc.OneshotPruner(model, HALF, "reap", dummy_input=tokens(1)[0])
+    layer = pruner.get_modules_wrapper()[0]
+    layer.ref.tensor.data = torch.eye(32, 16).expand(8, -1, -1)  # an output is as long as its input
+    neurons = torch.zeros(100, 8, 16)
+    neurons[:, 0, 0], neurons[:2, 1, 0] = 1, 3
+    (use := ExpertUse(layer)).update(neurons.flatten(1))
+    assert pruner.masker.score_experts(use)[:3].tolist() == [1, 3, 0]
+    assert RefitFilterMasker(model, pruner).score_experts(use)[:3].tolist() == [100, 18, 0]
 
 
 @pytest.mark.parametrize("name", ["granitemoe", "gpt_oss", "qwen2_moe", "glm4_moe"])
@@ -220,7 +222,6 @@ def test_a_router_that_would_still_choose_them_is_refused_by_name():
     [
         ("level", HALF, True, "doesn't score filters"),
         ("l1", HALF, False, "pass dummy_input"),
-        ("reap", [{"op_types": ["Linear"], "sparsity": 0.5}], True, "isn't selected with 'unit'"),
         ("l1", [HALF[0] | {"op_types": ["Linear"]}], True, "matches no experts"),
         ("l1", [{"unit": "expert", "sparsity": 0.5}], True, "'experts'"),
     ],

@@ -48,7 +48,8 @@ def test_shrinks_reloads_and_trains(name, tmp_path):
             ("heads", 0.5),
             ("filters", 0.5),
         }
-        assert "norm" in str(result.report).lower()
+        why = "the model's output" if name in ("t5", "whisper") else "Norm"  # an encoder's
+        assert why in max(result.report, key=lambda group: len(group.layers)).note
 
     nc.save(result.model, tmp_path / "model.safetensors")
     loaded = nc.load(zoo.build(name), tmp_path / "model.safetensors")
