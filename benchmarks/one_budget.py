@@ -30,13 +30,14 @@ import nni_compress as nc
 
 ALL, ONNX = {"methods": "all"}, {"methods": "all", "runtime": "onnxruntime"}
 UNROUNDED = ["width", "experts", "hidden", "depth", "sparsity"]
-DISTILLED, SENTENCES = {"distill_steps": 200}, 4096
+DISTILLED, SENTENCES = {"distill_steps": 120}, 4096
 ROWS = {
     "distilbert-onnx": ONNX | {"speedup": 1.9},
     "distilbert-fastest": ONNX | DISTILLED | {"speedup": 2.3},
     "distilbert-batch": ONNX | {"speedup": 1.75},  # timed on 32 sentences
     "distilbert-bytes": ALL | {"bytes": 0.125},
-    "distilbert-smallest": ALL | DISTILLED | {"bytes": 0.09},
+    "distilbert-smaller": ALL | {"bytes": 0.09},
+    "distilbert-smallest": ALL | DISTILLED | {"bytes": 0.06},
     "resnet18-bytes": ALL | {"bytes": 0.15},
     "resnet18-onnx": ONNX | {"speedup": 1.02},
     "resnet18-latency": ALL | {"latency": 0.5},

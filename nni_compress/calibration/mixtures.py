@@ -67,6 +67,19 @@ def mixture_samples(site: Site, changed: Pass, dense: Pass) -> MixtureSamples | 
     return MixtureSamples(routes, targets[real], stream[real].norm(dim=1))
 
 
+class MixtureBatches(Statistic):
+    """The samples themselves, which only the layer-by-layer stream leaves with a layer."""
+
+    observes = "inputs"
+
+    def __init__(self, wrapper: LayerWeight, batches: list[MixtureSamples]) -> None:
+        super().__init__(wrapper)
+        self.batches = batches
+
+    def update(self, value: Tensor) -> None:
+        raise TypeError("a mixture's samples are whole when they are made")
+
+
 def samples_of(layer: LayerWeight) -> list[MixtureSamples]:
-    """Return what the layer-by-layer stream has left with a layer. No other stream has any."""
-    return list(layer.statistics.get(ROUTES, ()))
+    found = layer.statistics.get(ROUTES)
+    return found.batches if isinstance(found, MixtureBatches) else []

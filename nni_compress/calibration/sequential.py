@@ -28,7 +28,13 @@ from nni_compress.calibration.fast_layout import in_fast_layout
 from nni_compress.calibration.hook_stream import calibrate
 from nni_compress.calibration.lockstep import Pass, Substitutes, current_pass
 from nni_compress.calibration.merging import MAX_BATCHES, at_most
-from nni_compress.calibration.mixtures import OUTPUT, ROUTES, ExpertUse, mixture_samples
+from nni_compress.calibration.mixtures import (
+    OUTPUT,
+    ROUTES,
+    ExpertUse,
+    MixtureBatches,
+    mixture_samples,
+)
 from nni_compress.calibration.regression import CarefulRegression, Regression
 from nni_compress.calibration.statistic import StatisticKinds
 from nni_compress.calibration.survey import Site, survey
@@ -234,7 +240,7 @@ def _collect(
         raise unreached_error([layer.label])
     if is_output_of_experts(layer.module, layer.place.attribute):
         found = (mixture_samples(site, changed, dense) for changed, dense in pairs if dense)
-        layer.statistics[ROUTES] = list(filter(None, found))
+        layer.statistics[ROUTES] = MixtureBatches(layer, list(filter(None, found)))
 
 
 def _extras(site: Site, changed: Pass, dense: Pass | None, rows: Tensor) -> Extras:

@@ -14,16 +14,16 @@ from __future__ import annotations
 
 import enum
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from nni_compress.execution.tensors import TensorRef
+from nni_compress.graph.identities import Labels
 from nni_compress.layers.layout import Axis
-
-if TYPE_CHECKING:
-    from nni_compress.graph.record import Span
+from nni_compress.layers.norms import Behaviour, SpanningNormAdapter
 
 
 class Role(enum.Enum):
@@ -57,6 +57,28 @@ class Member:
         flagged = torch.zeros(size + 1, dtype=torch.bool)
         flagged[self.units[per_channel.cpu()]] = True
         return flagged[:size]
+
+
+@dataclass(frozen=True, eq=False)
+class Span:
+    """One call of a norm whose statistics run over some channels.
+
+    Attributes:
+        name: The norm's.
+        dim: That of the channels in its input, counted from the end.
+        inputs, outputs: The channels' identities before the norm and after it.
+        is_zero: For each channel, whether the norm received only zeros in it.
+        reason: Why the channels stay, if they do.
+    """
+
+    name: str
+    norm: SpanningNormAdapter
+    behaviour: Behaviour
+    dim: int
+    inputs: Labels
+    outputs: Labels
+    is_zero: NDArray[np.bool_]
+    reason: str
 
 
 @dataclass(eq=False)

@@ -17,10 +17,9 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from nni_compress.execution.tensors import TensorRef
-from nni_compress.graph.groups import Role
+from nni_compress.graph.groups import Role, Span
 from nni_compress.graph.identities import Identities, Labels
 from nni_compress.layers.layout import Axis
-from nni_compress.layers.norms import Behaviour, SpanningNormAdapter
 
 COUNTS_HEADS = re.compile(r"(^|_|n|num)heads?($|_(q|k|v|kv)$)")
 IN_CONFIG = "config."  # how the name of a head count begins if it is in a module's config
@@ -133,28 +132,6 @@ class Reading:
     spread: int = 1
     readers: int = 0
     next_mean: TensorRef | None = None
-
-
-@dataclass(frozen=True, eq=False)
-class Span:
-    """One call of a norm whose statistics run over some channels.
-
-    Attributes:
-        name: The norm's.
-        dim: That of the channels in its input, counted from the end.
-        inputs, outputs: The channels' identities before the norm and after it.
-        is_zero: For each channel, whether the norm received only zeros in it.
-        reason: Why the channels stay, if they do.
-    """
-
-    name: str
-    norm: SpanningNormAdapter
-    behaviour: Behaviour
-    dim: int
-    inputs: Labels
-    outputs: Labels
-    is_zero: NDArray[np.bool_]
-    reason: str
 
 
 @dataclass(eq=False)

@@ -9,6 +9,7 @@ import inspect
 import re
 from dataclasses import dataclass
 from functools import cache
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -40,7 +41,8 @@ class SpanningNormAdapter(LayerAdapter):
 
     def fits(self) -> bool:
         module = self.module
-        if not _has_fitting_class(type(module)) or next(module.children(), None) is not None:
+        kind: Any = type(module)
+        if not _has_fitting_class(kind) or next(module.children(), None) is not None:
             return False
         tensors = dict(module.named_parameters()) | dict(module.named_buffers())
         are_vectors = all(t.ndim and t.numel() == max(t.shape) for t in tensors.values())

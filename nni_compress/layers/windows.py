@@ -24,7 +24,7 @@ class WindowAttentionAdapter(LayerAdapter):
     type_names = ("ShiftedWindowAttention",)
 
     def fits(self) -> bool:
-        return type(self.module).forward.__module__.startswith("torchvision.")
+        return str(type(self.module).forward.__module__).startswith("torchvision.")
 
     def forward_of_any_width(self) -> Any:
         return partial(attend_in_windows, self.module)
@@ -57,8 +57,8 @@ def attend_in_windows(layer: Any, image: Tensor) -> Tensor:
     weights = F.dropout(logits.softmax(-1), layer.attention_dropout, layer.training)
     x = F.linear((weights @ value).transpose(2, 3).flatten(3), layer.proj.weight, layer.proj.bias)
 
-    x = F.dropout(x, layer.dropout, layer.training)
-    x = x.unflatten(2, window).unflatten(1, (sides[0] // window[0], -1)).transpose(2, 3)
+    x = torch.unflatten(F.dropout(x, layer.dropout, layer.training), 2, window)
+    x = torch.unflatten(x, 1, (sides[0] // window[0], -1)).transpose(2, 3)
     return x.flatten(3, 4).flatten(1, 2).roll(shifts, (1, 2))[:, :height, :width].contiguous()
 
 

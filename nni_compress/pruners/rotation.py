@@ -22,8 +22,8 @@ from nni_compress.execution.modes import entry_point, evaluating
 from nni_compress.execution.tensors import TensorRef, index_tensors
 from nni_compress.execution.watching import hooked
 from nni_compress.graph.analysis import analyse
-from nni_compress.graph.groups import Group
-from nni_compress.graph.record import Reading, Record, Span
+from nni_compress.graph.groups import Group, Span
+from nni_compress.graph.record import Reading, Record
 from nni_compress.layers.layout import Axis
 from nni_compress.layers.obstacles import refuse_quantized
 from nni_compress.surgery import check, probes
@@ -131,7 +131,7 @@ class _Stream:
         normal = torch.full((size,), size**-0.5).double() - torch.eye(size)[0]
         mirror = torch.eye(size) - 2 * torch.outer(normal, normal) / normal.square().sum()
         others = torch.linalg.eigh((mirror @ moments @ mirror)[1:, 1:])[1].flip(1)
-        return mirror @ torch.block_diag(torch.ones(1, 1).double(), others) @ mirror  # type: ignore[no-any-return,no-untyped-call]
+        return mirror @ torch.block_diag(torch.ones(1, 1).double(), others) @ mirror  # type: ignore[no-any-return]
 
     def turn(self, axes: Tensor, values: dict[TensorRef, Tensor]) -> None:
         """Add the new values of its tensors. A layer between two streams may have some already."""

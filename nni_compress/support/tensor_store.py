@@ -38,18 +38,20 @@ class TensorStore(MutableMapping[_Key, Tensor]):
         self._limit = limit or MEMORY_LIMIT
         self._items: dict[_Key, Tensor | _OnDisk] = {}
         self._movable: dict[_Key, int] = {}  # the sizes of the plain tensors in memory
+        self._size = 0  # their sum
         self._file: IO[bytes] | None = None
 
     def __setitem__(self, key: _Key, tensor: Tensor) -> None:
         self._items[key] = tensor
-        self._movable.pop(key, None)
+        self._size -= self._movable.pop(key, 0)
         if type(tensor) is Tensor:
             self._movable[key] = tensor.nbytes
+            self._size += tensor.nbytes
         # The newest tensor stays, however large, since it is the next to be used.
-        while len(self._movable) > 1 and sum(self._movable.values()) > self._limit:
+        while len(self._movable) > 1 and self._size > self._limit:
             oldest = next(iter(self._movable))
             self._items[oldest] = self._write(self[oldest])
-            del self._movable[oldest]
+            self._size -= self._movable.pop(oldest)
 
     def __getitem__(self, key: _Key) -> Tensor:
         item = self._items[key]
@@ -63,7 +65,7 @@ class TensorStore(MutableMapping[_Key, Tensor]):
 
     def __delitem__(self, key: _Key) -> None:
         del self._items[key]
-        self._movable.pop(key, None)
+        self._size -= self._movable.pop(key, 0)
 
     def __contains__(self, key: object) -> bool:
         return key in self._items

@@ -12,8 +12,7 @@ from torch import Tensor, nn
 
 from nni_compress.execution.tensors import TensorRef, index_tensors, join
 from nni_compress.graph.analysis import Graph
-from nni_compress.graph.groups import Role
-from nni_compress.graph.record import Span
+from nni_compress.graph.groups import Role, Span
 from nni_compress.layers.layout import Axis
 from nni_compress.layers.norms import as_if_narrow
 from nni_compress.surgery.dead_units import Cut, Fold
@@ -88,8 +87,8 @@ class Blueprint:
 
     def _resizes(self) -> list[Edit]:
         tensors = self._folded()
-        for span, keep in self._narrowed():
-            ref, share = self._record.refs[id(span.norm.weight)], int(keep.sum()) / len(keep)
+        for span, flags in self._narrowed():
+            ref, share = self._record.refs[id(span.norm.weight)], int(flags.sum()) / len(flags)
             tensors[ref.name] = span.norm.rescaled(ref.tensor.detach(), share, span.behaviour)
         for name, fold in ((f.target, f) for f in self._folds.values() if f.target in tensors):
             if (

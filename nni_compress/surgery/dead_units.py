@@ -104,17 +104,7 @@ def find_cuts(graph: Graph, folds: dict[TensorRef, Fold], *, exact: bool) -> lis
             yield index, units
 
     for group, needed, inexact in zip(graph.groups, needs, approximate, strict=True):
-        group.release()
-        for span, units in group.spans:
-            flags = torch.zeros(group.size + 1, dtype=torch.bool)
-            if not span.behaviour.is_centred:
-                flags[units[torch.from_numpy(~span.is_zero)]] = True
-                needed[span.reason] = flags[:-1] | needed.get(span.reason, False)
-                continue
-            flags[units] = True
-            inexact |= flags[:-1]
-            if exact:
-                needed[f"{span.reason}, so that only exact=False removes any"] = flags[:-1]
+        _note_norms(group, needed, inexact, exact=exact)
 
     for reading in graph.record.readings:
         name = reading.weight.places[0].module_name
@@ -139,6 +129,21 @@ def find_cuts(graph: Graph, folds: dict[TensorRef, Fold], *, exact: bool) -> lis
     for cut, units in zip(cuts, approximate, strict=True):
         cut.is_exact = not (units & ~cut.keep).any()
     return cuts
+
+
+def _note_norms(group: Group, needed: dict[str, Tensor], inexact: Tensor, *, exact: bool) -> None:
+    """A norm can do without channels of zeros, and one that subtracts the mean only roughly."""
+    group.release()
+    for span, units in group.spans:
+        flags = torch.zeros(group.size + 1, dtype=torch.bool)
+        if span.behaviour.is_centred:
+            flags[units] = True
+            inexact |= flags[:-1]
+            if exact:
+                needed[f"{span.reason}, so that only exact=False removes any"] = flags[:-1]
+        else:
+            flags[units[torch.from_numpy(~span.is_zero)]] = True
+            needed[span.reason] = flags[:-1] | needed.get(span.reason, False)
 
 
 def _cut(graph: Graph, group: Group, needs: dict[str, Tensor]) -> Cut:

@@ -186,3 +186,14 @@ def test_on_disk_a_latency_is_refused(tmp_path):
     model, batches = llama()
     with pytest.raises(nc.ConfigError, match="latency needs the whole model in memory"):
         nc.auto_compress(on_disk(model, tmp_path), batches[0], batches, latency=0.5)
+
+
+def test_activations_that_spill_give_the_same_gradients(monkeypatch):
+    model, batches = llama()
+    name, found = "model.layers.0.mlp.down_proj.weight", []
+    for limit in (1 << 30, 1):
+        monkeypatch.setattr("nni_compress.search.methods.gradients._IN_MEMORY", limit)
+        monkeypatch.setattr("nni_compress.search.methods.gradients._LARGE", limit)
+        (seen,) = ErrorMeter(model, Calibration(batches)).gradients([name]).of(name)
+        found.append(next(seen.gradients()))
+    torch.testing.assert_close(*found)

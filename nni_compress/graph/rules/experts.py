@@ -26,7 +26,7 @@ def _experts(call: Call) -> None:
     adapter = ExpertsAdapter(call.module)
     up, down = adapter.weights()
     count, up_ref = up.outputs.groups, call.parameter(getattr(call.module, up.attribute))
-    down_ref = call.parameter(call.module.down_proj)
+    down_ref = call.parameter(adapter.module.down_proj)
     whole = call.own_ids(down_ref, Axis(0), Role.PRODUCES)
     call.ids.named.append((whole, EXPERTS))
     call.record.routed.setdefault(call.scope, whole)

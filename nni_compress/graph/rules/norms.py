@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from nni_compress.graph.call import Call
-from nni_compress.graph.groups import Role
+from nni_compress.graph.groups import Role, Span
 from nni_compress.graph.identities import along, labelled_axes
-from nni_compress.graph.record import Extent, Size, Span, any_nonzero
+from nni_compress.graph.record import Extent, Size, any_nonzero
 from nni_compress.graph.rules.registry import adapter_rule, rule
 from nni_compress.layers.layout import Axis
 from nni_compress.layers.norms import SpanningNormAdapter

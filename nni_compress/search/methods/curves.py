@@ -9,7 +9,7 @@ scaled to pass through those points. Trials then correct the estimates that matt
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
 from typing import TypeVar
@@ -137,7 +137,7 @@ class CurveMeter:
         estimate = self._gradients.error(_change(each, plan, {}) for each in dimension.affected)
         return dimension.trial(plan, self._meter) / (estimate + _TINY)
 
-    def _stream(self, readers: Sequence[Wrapper]) -> Iterator[Wrapper]:
+    def _stream(self, readers: Sequence[Wrapper]) -> Generator[Wrapper, None, None]:
         space, meter = self._space, self._meter
         if readers:
             yield from calibrate_in_order(

@@ -25,7 +25,13 @@ from nni_compress.layers.adapter import adapter_for
 from nni_compress.layers.routers import find_mixtures, skipping_masked_experts
 from nni_compress.maskers.plan import Plan
 from nni_compress.profiling.macs import counting_macs
-from nni_compress.search.methods.gradients import Gradients, Sample, Spotter, random_vectors
+from nni_compress.search.methods.gradients import (
+    Gradients,
+    Sample,
+    Spotter,
+    random_vectors,
+    spilling_activations,
+)
 
 _ENOUGH_MACS = 5e10  # enough work for one measurement: about 32 images for ResNet-18
 _REFITTED = 3  # for an expensive model, the batches to refit on for each that is measured
@@ -165,6 +171,7 @@ class ErrorMeter:
             try:
                 with evaluating(twin), unfused_attention(), torch.enable_grad():
                     with spot(names, sample := self._sample(index)) as zero, ExitStack() as stack:
+                        stack.enter_context(spilling_activations(twin))
                         for watch in self.watches:
                             stack.enter_context(watch(twin, sample, zero))
                         outputs = list(self._outputs(twin, batch).values())

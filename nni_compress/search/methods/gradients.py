@@ -8,14 +8,16 @@ the rest of the model.
 
 from __future__ import annotations
 
+import itertools
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from nni_compress.calibration.lockstep import LayerMode
 from nni_compress.execution.torch_private import base_of
@@ -25,13 +27,13 @@ from nni_compress.layers.weight import LayerWeight
 from nni_compress.quantized.proxy import Run, runner
 from nni_compress.support.tensor_store import TensorStore
 
-_IN_MEMORY = 1 << 30  # bytes
+_IN_MEMORY, _LARGE = 1 << 30, 1 << 17  # bytes
 
 
 class Sample(NamedTuple):
     """A batch. If its outputs are pooled, the effects of each sample's positions are added up."""
 
-    index: int
+    batch: int
     pooled: int | None  # the number of its samples
 
 
@@ -159,3 +161,22 @@ def random_vectors(output: Tensor, weights: Tensor | None, generator: torch.Gene
     signs = torch.randint(2, (p.shape[1] + len(p),), generator=generator).to(p) * 2 - 1
     vectors = p.sqrt().mul_(signs.unfold(0, p.shape[1], 1)[: len(p)])
     return vectors.addcmul_(p, vectors.sum(1, keepdim=True), value=-1).view(output.shape)
+
+
+def spilling_activations(model: nn.Module) -> AbstractContextManager[None]:
+    """Inside the block, what autograd saves for a large model goes to disk, beyond 2 GiB."""
+    if sum(each.nbytes for each in model.parameters()) < _IN_MEMORY:
+        return nullcontext()
+    store, keys = TensorStore[int](2 * _IN_MEMORY), itertools.count()
+    weights = {each.untyped_storage().data_ptr() for each in model.parameters()}
+
+    def pack(tensor: Tensor) -> Tensor | int:
+        is_plain = type(tensor) is Tensor and tensor.layout == torch.strided
+        if not is_plain or tensor.nbytes < _LARGE or tensor.untyped_storage().data_ptr() in weights:
+            return tensor.detach()
+        store[key := next(keys)] = tensor.detach()
+        return key
+
+    return torch.autograd.graph.saved_tensors_hooks(
+        pack, lambda kept: kept if isinstance(kept, Tensor) else store[kept]
+    )

@@ -95,9 +95,9 @@ def _costs(
         return torch.zeros(len(formats))
     marks = (torch.arange(_ROWS).to(totals) + 0.5) / _ROWS * totals[-1]
     rows = torch.searchsorted(totals, marks)
-    shares = totals[-1] / (_ROWS * sizes[rows] * squares.sum())
+    shares: Tensor = totals[-1] / (_ROWS * sizes[rows] * squares.sum())
     errors = _errors(weight[rows.to(weight.device)].to(squares), formats, factored)
-    effects = (errors @ torch.cat(use.directions).T).square_().sum(2)
+    effects: Tensor = (errors @ torch.cat(use.directions).T).square_().sum(2)
     return (effects @ shares.to(effects)).cpu()
 
 
