@@ -48,7 +48,7 @@ def test_shrinks_reloads_and_trains(name, tmp_path):
             ("heads", 0.5),
             ("filters", 0.5),
         }
-        why = "the model's output" if name in ("t5", "whisper") else "Norm"  # an encoder's
+        why = "the model's output" if name == "t5" else "Norm"  # T5 returns its encoder's stream
         assert why in max(result.report, key=lambda group: len(group.layers)).note
 
     nc.save(result.model, tmp_path / "model.safetensors")
