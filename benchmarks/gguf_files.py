@@ -26,11 +26,14 @@ from nni_compress.calibration.own_text import BATCH, write_windows
 MODELS = {
     "smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct",
     "gpt2": "openai-community/gpt2",
+    "distilgpt2": "distilbert/distilgpt2",
     "granite": "ibm-granite/granite-3.1-1b-a400m-instruct",
 }
 # A row's name has its model, and the peer's file whose size it takes.
 ROWS = ["smollm2:Q4_0", "gpt2:Q4_K_M", "gpt2:Q3_K_M", "gpt2:Q2_K", "granite:Q3_K_M"]
-ROWS += ["smollm2:AutoRound-Q4_0", "smollm2:AutoRound-Q3_K_S", "gpt2:AutoRound-Q2_K_S"]
+ROWS += ["smollm2:AutoRound-Q4_0", "smollm2:AutoRound-Q3_K_S"]
+# Their width is a multiple of 256, so that these files really have two and three bits.
+ROWS += ["distilgpt2:AutoRound-Q3_K_S", "distilgpt2:AutoRound-Q2_K_S"]
 MIXES = "IQ2_M Q2_K_S Q2_K IQ3_XXS IQ3_XS IQ3_S IQ3_M Q3_K_S Q3_K_M Q3_K_L IQ4_XS IQ4_NL Q4_0 Q4_1"
 MIXES += " Q4_K_S Q4_K_M Q5_0 Q5_K_S"
 CHUNKS, SCREENED = 16, 2  # windows of 256 tokens, for the figures and to find the best peer
