@@ -14,6 +14,7 @@ from pathlib import Path
 
 import torch
 from auto_round import AutoRound
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 parser = argparse.ArgumentParser(description=__doc__)
 for name in ("model", "scheme", "windows", "out"):
@@ -21,17 +22,20 @@ for name in ("model", "scheme", "windows", "out"):
 parser.add_argument("--steps", type=int, default=200)
 args = parser.parse_args()
 
-start, windows = time.perf_counter(), torch.load(args.windows)
-peer = AutoRound(
-    args.model,
-    scheme=f"GGUF:{args.scheme}",
-    dataset=list(windows.split(8)),
-    nsamples=len(windows),
-    seqlen=windows.shape[1],
-    iters=args.steps,
-    device_map="cpu",
-)
-with tempfile.TemporaryDirectory() as folder:
+with tempfile.TemporaryDirectory() as source, tempfile.TemporaryDirectory() as folder:
+    # Its export fails on tensors that old checkpoints have and the model hasn't, as in GPT-2's.
+    for kind in (AutoModelForCausalLM, AutoTokenizer):
+        kind.from_pretrained(args.model).save_pretrained(source)
+    start, windows = time.perf_counter(), torch.load(args.windows)
+    peer = AutoRound(
+        source,
+        scheme=f"GGUF:{args.scheme}",
+        dataset=list(windows.split(8)),
+        nsamples=len(windows),
+        seqlen=windows.shape[1],
+        iters=args.steps,
+        device_map="cpu",
+    )
     peer.quantize_and_save(folder, format=f"gguf:{args.scheme.lower()}")
     shutil.move(next(Path(folder).rglob("*.gguf")), args.out)
 print(f"AutoRound took {time.perf_counter() - start:.0f} s")
