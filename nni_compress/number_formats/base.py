@@ -86,6 +86,11 @@ class Format(ABC):
         """Return the levels that are nearest to `x`."""
         return self.levels(self.round(x))
 
+    def round_tokens(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """Return levels and a column of scales for activations, which have a row for each token."""
+        scales = self.fit(x)
+        return self.snap(x / scales), scales
+
     def rescaled(self, parameters: Tensor, gains: Tensor) -> Tensor:
         """Return parameters with which the same codes give each row times its gain."""
         return parameters * gains.view(-1, *[1] * (parameters.ndim - 1))
@@ -105,6 +110,10 @@ class Format(ABC):
             return whole
         return (torch.stack([whole << 4, whole], -1) >> 4).flatten(-2)[..., :inputs]
 
+    def unpack_levels(self, packed: Tensor, inputs: int) -> Tensor:
+        """Return the levels of stored codes. A format may know a shorter way."""
+        return self.levels(self.unpack(packed, inputs))
+
     def pack_parameters(self, parameters: Tensor) -> Tensor:
         """Return their stored form, which `unpack_parameters` turns into exactly these."""
         return parameters
@@ -121,8 +130,12 @@ class Format(ABC):
 
     def decode(self, codes: Tensor, parameters: Tensor) -> Tensor:
         """Return the float32 weights that codes stand for."""
+        return self.scaled(self.levels(codes), parameters)
+
+    def scaled(self, levels: Tensor, parameters: Tensor) -> Tensor:
+        """Return the float32 weights that levels stand for."""
         scales, offsets = self.affine(parameters)
-        groups = self.levels(self.grouped(codes)) * scales[..., None]
+        groups = self.grouped(levels) * scales[..., None]
         return (groups if offsets is None else groups + offsets[..., None]).flatten(1)
 
     def grouped(self, matrix: Tensor) -> Tensor:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from nni_compress.execution.torch_private import is_in_forward_mode
+from nni_compress.number_formats.base import Format
 
 LARGEST_BYTE = 255
 MIDDLE = 128  # the zero point of a symmetric range, and what signed bytes are less
@@ -38,10 +39,25 @@ def rounded(x: Tensor, ranges: Tensor) -> Tensor:
 
     Gradients pass straight through the rounding, to `x` and to the scale (Esser et al., 2020).
     """
-    (scale, zero_point), x = ranges.unbind(-1), x.float()
+    x = x.float()
+    return steps_in(x, ranges) * ranges[..., 0] + (x - x).detach()
+
+
+def steps_in(x: Tensor, ranges: Tensor) -> Tensor:
+    """Return the nearest bytes less their zero point, as floats."""
+    scale, zero_point = ranges.unbind(-1)
     ends = -_SLACK - zero_point, LARGEST_BYTE + _SLACK - zero_point
-    steps = round_through((x * (1 / scale)).clamp(*ends))
-    return steps * scale + (x - x).detach()
+    return round_through((x * (1 / scale)).clamp(*ends))
+
+
+def dynamically_rounded(x: Tensor, dims: int, format: Format | None = None) -> Tensor:
+    """Round each token or image by itself: to bytes in its own range, or else to a format."""
+    if format is None:
+        return rounded(x, own_ranges(x, dims))
+    x = x.float()
+    rows = x.detach().flatten(-dims).reshape(-1, x.shape[-dims:].numel())
+    levels, scales = format.round_tokens(rows)
+    return (levels * scales).view_as(x) + (x - x.detach())
 
 
 def round_through(x: Tensor) -> Tensor:

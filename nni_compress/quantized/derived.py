@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
+from nni_compress.execution.graphs import is_capturing
+
 _Value = TypeVar("_Value")
 _DERIVED = WeakIdKeyDictionary()
 
@@ -25,6 +27,8 @@ def derived(sources: Sequence[Tensor], purpose: Hashable, build: Callable[[], _V
     key = purpose, first.storage_offset(), first.shape
     state = state_of(sources)
     if key not in known or known[key][0] != state:
+        if is_capturing(first.device):  # nothing is computed until the graph is replayed
+            return build()
         with torch.inference_mode(False), torch.no_grad():
             known[key] = state, build()
     value: _Value = known[key][1]

@@ -10,7 +10,7 @@ from torch import Tensor
 from nni_compress.execution.modes import is_recording
 from nni_compress.layers.calls import LayerCall
 from nni_compress.number_formats.base import Format
-from nni_compress.quantized.activations import own_ranges, rounded
+from nni_compress.quantized.activations import dynamically_rounded, rounded
 from nni_compress.quantized.deferred import materialize
 from nni_compress.quantized.derived import derived
 from nni_compress.quantized.mode import Mode
@@ -89,7 +89,7 @@ class QuantizedMatrix(WeightProxy):
 
     def _decode(self, codes: Tensor, scales: Tensor) -> Tensor:
         parameters = self.format.unpack_parameters(scales)
-        return self.format.decode(self.format.unpack(codes, self.inputs), parameters)
+        return self.format.scaled(self.format.unpack_levels(codes, self.inputs), parameters)
 
     def smoothed(self, x: Tensor) -> Tensor:
         return x if self.factors is None else x * self.factors
@@ -144,7 +144,9 @@ class QuantizedMatrix(WeightProxy):
         x, static = self.smoothed(x), self.static_range
         if self.mode.activations is None or not x.numel():
             return x
-        return rounded(x, own_ranges(x, dims) if static is None else static)
+        if static is not None:
+            return rounded(x, static)
+        return dynamically_rounded(x, dims, self.format if self.mode.shares_format else None)
 
     def reference(self, call: LayerCall, run: Run, *, rounds_input: bool = True) -> Function:
         """Define the product, in torch's standard operators, on any device and with gradients.

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any
 
 
@@ -22,6 +22,9 @@ class Mode:
         outputs_uint8: Whether the output may be `Deferred`, in the next layer's range.
         fused: The activation function that is then expected, and applied before the rounding.
         channels_last: Whether a convolution may return that memory format, which is faster.
+        shares_format: Whether a dynamic input is rounded like a row of the weights, to their format
+            with one scale and no zero point.
+        is_served: Whether it was made for vLLM, which then has the last word on its folder.
         is_sparse: Whether the product skips the blocks of 1x4 weights that are zero.
     """
 
@@ -34,6 +37,8 @@ class Mode:
     is_sparse: bool = False
     is_float_if_grouped: bool = False
     is_symmetric: bool = False
+    shares_format: bool = False
+    is_served: bool = False
 
     def __setstate__(self, state: Mapping[str, Any]) -> None:
         vars(self).update(with_present_names(state))
@@ -44,7 +49,7 @@ def with_present_names(stored: Mapping[str, Any]) -> dict[str, Any]:
 
     Its `is_slower` said that one machine had no integer kernel for the layer, or a slow one.
     """
-    mode = {"is_symmetric": False, "fused": "relu", **stored}
+    mode = {**asdict(Mode()), **stored}
     if "is_slower" in mode:
         mode["is_optional"] = mode["is_float_if_grouped"] = mode.pop("is_slower")
         mode["outputs_uint8"] = mode.pop("hands_on_bytes")

@@ -185,3 +185,12 @@ def test_torch_export_needs_nothing_of_ours(options, tmp_path):
         "print(float((torch.export.load('small.pt2').module()(x) - y).norm() / y.norm()))"
     )
     assert float(run_forked("-c", program, cwd=tmp_path)) < 1e-3
+
+
+def test_fp8_is_torchs_own_type():
+    format, codes = FORMATS["fp8"](), torch.arange(-126.0, 127)[None]
+    levels = format.levels(codes)
+    floats = torch.arange(256, dtype=torch.uint8).view(torch.float8_e4m3fn).float()
+    assert levels[0].equal(floats[floats.isfinite()].unique())
+    assert format.round(levels).equal(codes)
+    assert format.snap(torch.tensor([[1e9, -500, 17.1]])).tolist() == [[448, -448, 18]]
