@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from nni_compress.execution.modes import is_differentiated, is_recording
+from nni_compress.kernels.gpu.backends import gpu_kernel
 from nni_compress.kernels.integer import operators, packing
 from nni_compress.kernels.sparse import operators as sparse
 from nni_compress.layers.calls import LayerCall, Window
@@ -33,7 +34,7 @@ def integer_kernel(weight: QuantizedMatrix, call: LayerCall, run: Run) -> Functi
     """Round the input to bytes, and multiply in integers, with or without skipping zeros."""
     if not (weight.mode.activations and has_integer_kernel(call, weight.format)):
         return None
-    if not _suits_c(weight, call):
+    if weight.mode.shares_format or not _suits_c(weight, call):
         return None
     if not (
         weight.mode.is_sparse or torch.compiler.is_compiling() or operators.runs_on(weight.device)
@@ -82,7 +83,7 @@ def unrounded(weight: QuantizedMatrix, call: LayerCall, run: Run) -> Function | 
     return weight.reference(call, run, rounds_input=False)
 
 
-BACKENDS.extend([unrounded, integer_kernel, expanding_kernel])
+BACKENDS.extend([unrounded, integer_kernel, expanding_kernel, gpu_kernel])
 
 
 def _suits_c(weight: QuantizedMatrix, call: LayerCall) -> bool:

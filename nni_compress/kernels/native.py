@@ -96,6 +96,6 @@ def as_operator(function: Callable[..., Any], shape_only: Callable[..., Any]) ->
     """
     name = function.__name__.lstrip("_")
     _library.define(torch.library.infer_schema(function, op_name=name, mutates_args=()))
-    _library.impl(name, function, "CPU")
+    _library.impl(name, function, "CompositeExplicitAutograd")
     _library.impl(name, shape_only, "Meta")
     return getattr(torch.ops.nni_compress, name).default

@@ -1,0 +1,1 @@
+"""Quantised linear layers on a CUDA GPU, from the kernels that torch ships."""
