@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import tempfile
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,14 +12,16 @@ from torch import nn
 from torch.nn.utils.parametrize import is_parametrized
 
 from nni_compress.errors import ConfigError, listing, warn
-from nni_compress.execution.batches import device_of, map_tensors
+from nni_compress.execution.batches import map_tensors
 from nni_compress.execution.models import structural_copy, unwrap
-from nni_compress.execution.modes import entry_point, keeping_random_state
+from nni_compress.execution.modes import entry_point
 from nni_compress.execution.offloading import is_offloaded
 from nni_compress.execution.sharding import refuse_sharded
 from nni_compress.execution.tensors import join
-from nni_compress.formats.compressed_tensors import Layout, lay_out
+from nni_compress.formats.compressed import layout
+from nni_compress.formats.compressed.schemes import Schemes
 from nni_compress.formats.destination import Destination
+from nni_compress.formats.folder_check import Written, check_folder
 from nni_compress.formats.onnx.folder import write_onnx_folder
 from nni_compress.formats.quantized import placeholder
 from nni_compress.kernels.sparse.layers import as_dense
@@ -30,14 +33,15 @@ from nni_compress.layers.routers import refuse_masked_experts
 from nni_compress.quantized.swapping import places_of_weights, with_floats
 from nni_compress.quantized.weight import QuantizedWeight
 from nni_compress.support.extras import require
-from nni_compress.support.files import PathLike, staging_folder
-from nni_compress.surgery import check, history, probes
+from nni_compress.support.files import PathLike, files_in, staging_folder
+from nni_compress.surgery import history
 from nni_compress.surgery.edits import ReplaceModule, SetConfig, Surgery
 from nni_compress.surgery.made_up import made_up_input
 from nni_compress.surgery.padding import REMEDY, padded
 from nni_compress.surgery.stock_methods import folded_part
 
 _SHARD_SIZE = "2GB"
+_OTHER_FILES = 4096  # at most what the record of an export and the headers of shards take
 _CALL_FIRST = (
     "Call the loaded model once before generate. transformers expands the integers at that call, "
     "but generate would run the encoder alone before it."
@@ -55,27 +59,38 @@ class PretrainedReport:
         padding: How many of those are zeros that were added to fit the config.
         was_run: Whether the loaded model's outputs were compared, as well as its tensors.
         notes: Where a quantised model's folder differs from the model.
+        obstacles: For each runtime, why it doesn't load the folder, or None if it does.
     """
 
     folder: Path
     params: int
     padding: int
     was_run: bool
-    notes: tuple[str, ...] = ()
+    notes: tuple[str, ...]
+    obstacles: Mapping[str, str | None]
+
+    @property
+    def runtimes(self) -> tuple[str, ...]:
+        """Those that load the folder, provided that they know the architecture."""
+        return tuple(name for name, obstacle in self.obstacles.items() if obstacle is None)
+
+    def differences(self) -> list[str]:
+        padding = (
+            f"The config can't express the model's widths, so {self.padding:,} zeros were "
+            f"added ({self.padding / (self.params - self.padding):.1%} more parameters). "
+            "They take room and time; auto_compress with uniform=True needs none."
+        )
+        return [padding, *self.notes] if self.padding else [*self.notes]
 
     def __repr__(self) -> str:
         checked = "outputs" if self.was_run else "tensors; pass dummy_input to compare outputs too"
         checked = "tensors" if _TOO_LARGE in self.notes else checked
         lines = [
-            f"{self.folder} has {self.params:,} parameters, and loads with the same {checked}."
+            f"{self.folder} has {self.params:,} parameters, and loads with the same {checked}.",
+            f"It is for {' and '.join(self.runtimes)}.",
+            *(f"It is not for {name}: {why}." for name, why in self.obstacles.items() if why),
         ]
-        if self.padding:
-            lines.append(
-                f"The config can't express the model's widths, so {self.padding:,} zeros were "
-                f"added ({self.padding / (self.params - self.padding):.1%} more parameters). "
-                "They take room and time; auto_compress with uniform=True needs none."
-            )
-        return "\n".join([*lines, *self.notes])
+        return "\n".join([*lines, *self.differences()])
 
 
 @entry_point("exporting")
@@ -91,8 +106,9 @@ def export_pretrained(
 
     If the config can't express the model's widths, they are padded with zeros to the nearest that
     it can, with a warning. The folder is kept only if it loads, and gives the model's outputs.
-    A quantised model is written in the layout of `compressed-tensors`. Only the files of an earlier
-    export are replaced, and a folder in which others are in the way is refused.
+    A quantised model is written in the layout of `compressed-tensors`, and the report says whether
+    vLLM loads that. Only the files of an earlier export are replaced, and a folder in which others
+    are in the way is refused.
 
     Args:
         model: A model of transformers, or one such as a `SentenceTransformer` that holds some and
@@ -139,39 +155,52 @@ def export_pretrained(
     for name, part in pretrained_parts(twin).items():
         if weights and not ConfigSizes(part).can_express(shapes_of(part)):
             twin = part = _with_weight_norms(with_floats(model), {})  # padding needs the values
-        twin = _fit_config(twin, name, part, dummy_input if part is twin else None)
+        twin = fit_config(twin, name, part, dummy_input if part is twin else None)
     is_too_large = bool(weights) and 2 * sum(p.nbytes for p in twin.parameters()) > _free_memory()
     example = dummy_input if dummy_input is not None or is_too_large else made_up_input(model)
     example = None if is_too_large else example
 
-    def write(*, may_pack: bool) -> list[str]:
-        layout, notes = _lay_out(twin, weights, may_pack=may_pack)
+    shapes = shapes_of(twin)
+    unpadded = {name: weight for name, weight in weights.items() if weight.shape == shapes[name]}
+
+    def write(*, may_pack: bool) -> Written:
+        schemes = _schemes(twin, unpadded, may_pack=may_pack)
+        written = Written(twin, layout.tensors_of(twin, unpadded, schemes), unpadded, schemes)
         with staging_folder(folder) as temporary:
-            if layout is None:
-                twin.save_pretrained(str(temporary))
+            if weights:
+                twin.save_pretrained(
+                    str(temporary),
+                    state_dict=dict(written.tensors),  # transformers empties it
+                    max_shard_size=_SHARD_SIZE,
+                    save_original_format=not schemes.has_own_names,
+                )
             else:
-                tensors = dict(layout.tensors)  # transformers empties it
-                twin.save_pretrained(str(temporary), state_dict=tensors, max_shard_size=_SHARD_SIZE)
+                twin.save_pretrained(str(temporary))
             if tokenizer is not None:
                 tokenizer.save_pretrained(str(temporary))
-            _check_folder(temporary, layout or Layout(twin.state_dict()), model, example)
+            check_folder(temporary, written, model, example, is_too_large=is_too_large)
             destination.publish(temporary)
-        return [*notes, _TOO_LARGE] if is_too_large else notes
+        return written
 
+    notes = [_TOO_LARGE] if is_too_large else []
     try:
-        notes = write(may_pack=True)
+        written = write(may_pack=True)
     except ConfigError as error:
         if not weights or not isinstance(error.__cause__, AttributeError):
             raise
-        notes = [*write(may_pack=False), _UNPACKED]
+        written, notes = write(may_pack=False), [*notes, _UNPACKED]
+    notes = [*_notes_on(written, sorted(weights.keys() - unpadded.keys())), *notes]
     if weights and twin.config.is_encoder_decoder:
         notes.append(_CALL_FIRST)
-
+    obstacles = {
+        "transformers": written.schemes.obstacle_for_transformers(),
+        "vllm": written.schemes.obstacle_for_vllm(),
+    }
     after = sum(p.numel() for p in twin.parameters())
     report = PretrainedReport(
-        Path(folder), after, after - before, example is not None, tuple(notes)
+        Path(folder), after, after - before, example is not None, tuple(notes), obstacles
     )
-    for line in str(report).splitlines()[1:]:
+    for line in report.differences():
         warn(line)
     return report
 
@@ -205,7 +234,7 @@ def _export_for_onnx(
             tokenizer.save_pretrained(str(temporary))
         destination.publish(temporary)
     params = sum(each.numel() for each in with_floats(model, placeholder).parameters())
-    return PretrainedReport(folder, params, 0, True, notes)
+    return PretrainedReport(folder, params, 0, True, notes, {"onnxruntime": None})
 
 
 def check_quantized_export(model: nn.Module) -> None:
@@ -215,6 +244,10 @@ def check_quantized_export(model: nn.Module) -> None:
             f"a quantised {type(model).__name__} has no folder; export its part "
             f"{listing(pretrained_parts(model))}, or use save or export_onnx"
         )
+    require_compressed_tensors()
+
+
+def require_compressed_tensors() -> None:
     require("compressed_tensors", extra="compressed", purpose="checking a quantised folder")
 
 
@@ -223,31 +256,44 @@ def _free_memory() -> int:
     return int(psutil.virtual_memory().available)
 
 
-def _lay_out(
-    twin: Any, weights: Mapping[str, QuantizedWeight], *, may_pack: bool
-) -> tuple[Layout | None, list[str]]:
-    """Return a quantised model's layout, and notes on it. The copy's config gets the schemes."""
-    if not weights:
-        return None, []
-    shapes = shapes_of(twin)
-    unpadded = {name: weight for name, weight in weights.items() if weight.shape == shapes[name]}
-    layout, notes = lay_out(twin, unpadded, may_pack=may_pack), []
-    if layout.config is not None:
-        own_config(twin).quantization_config = layout.config
-    if floats := [*layout.floats, *sorted(weights.keys() - unpadded.keys())]:
-        notes.append(
-            f"{listing(floats, 3)} are written as floats: the layout has only nn.Linear and "
-            "nn.Embedding, of the config's sizes. save keeps all integers."
-        )
-    if layout.rounded_again:
-        notes.append(
-            f"{listing(layout.rounded_again, 3)} had taken in outliers, which the layout can't "
-            "express. They were rounded again, and take float inputs; activations=None avoids that."
-        )
-    return layout, notes
+def folder_size(model: Any, tokenizer: Any) -> int:
+    """Return at least the size of the folder for a model that was made for vLLM."""
+    weights = {places[0].name: weight for weight, places in places_of_weights(model).items()}
+    twin: Any = structural_copy(with_floats(model, placeholder))
+    schemes = _schemes(twin, weights, may_pack=True)
+    with tempfile.TemporaryDirectory() as folder:
+        for part in filter(None, (twin.config, twin.generation_config)):
+            part.to_json_file(Path(folder, type(part).__name__))
+        if tokenizer is not None:
+            tokenizer.save_pretrained(folder)
+        texts = sum(Path(folder, name).stat().st_size for name in files_in(Path(folder)))
+    return layout.bytes_of(twin, weights, schemes) + texts + _OTHER_FILES
 
 
-def _fit_config(twin: nn.Module, name: str, part: nn.Module, example: Any) -> nn.Module:
+def _schemes(twin: Any, weights: Mapping[str, QuantizedWeight], *, may_pack: bool) -> Schemes:
+    """Choose the schemes, and put them into the copy's config."""
+    schemes = Schemes(twin, weights, may_pack=may_pack)
+    if (config := layout.config_of(twin, schemes)) is not None:
+        own_config(twin).quantization_config = config
+    return schemes
+
+
+def _notes_on(written: Written, padded: Sequence[str]) -> list[str]:
+    notes, schemes = [], written.schemes
+    if floats := [*schemes.unsupported, *padded]:
+        notes.append(
+            f"{listing(floats, 3)} are written as floats: transformers has no layout for their "
+            "kind or their sizes. save keeps all integers."
+        )
+    if again := [name for name in schemes.of if written.weights[name].factors is not None]:
+        notes.append(
+            f"{listing(again, 3)} had taken in outliers, which the layout can't express. They were "
+            "rounded again, and take float inputs; runtime='vllm' or activations=None avoids that."
+        )
+    return notes
+
+
+def fit_config(twin: nn.Module, name: str, part: nn.Module, example: Any) -> nn.Module:
     """Update the config of one part of the copy, and pad that part if it must be."""
     sizes, shapes = ConfigSizes(part), shapes_of(part)
     if not sizes.shapes:
@@ -261,27 +307,3 @@ def _fit_config(twin: nn.Module, name: str, part: nn.Module, example: Any) -> nn
         raise ConfigError(f"padding this model to fit its config needs a dummy_input; or {REMEDY}")
     in_float32 = map_tensors(lambda t: t.float() if t.is_floating_point() else t, example)
     return Surgery([ReplaceModule(name, padded(part, changes, in_float32))]).apply(twin)
-
-
-def _check_folder(folder: Path, written: Layout, model: nn.Module, example: Any) -> None:
-    kind: Any = type(model)
-    try:
-        with keeping_random_state():
-            if is_pretrained(model):
-                loaded = kind.from_pretrained(folder, dtype="auto")
-            else:
-                loaded = getattr(kind, "from_pretrained", kind)(str(folder))
-    except Exception as error:
-        reason = str(error).partition("\n")[0]
-        raise ConfigError(f"the folder wouldn't load ({reason:.200}); {REMEDY}") from error
-    state = loaded.state_dict()
-    for name, tensor in written.tensors.items():
-        if name not in state or not state[name].cpu().equal(tensor.cpu().to(state[name].dtype)):
-            raise ConfigError(f"{name!r} wouldn't come back from the folder; use save and load")
-    if example is not None:
-        loaded.to(device_of(model))
-        probe = probes.probe_of(probes.with_noise(example))
-        # Two programs that round activations differ by about as much as each does from float.
-        rounds = any(each.mode.activations for each in places_of_weights(model))
-        if not check.agrees(loaded, model, probe, floor=0.2 if rounds else 1e-3):
-            raise ConfigError(f"the model in the folder would give other outputs; {REMEDY}")

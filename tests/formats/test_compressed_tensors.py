@@ -31,10 +31,10 @@ def test_the_folder_holds_our_integers(tmp_path, bits, is_tied):
     scales = stored[f"{name}.weight_scale"].float()
     weight = integers * scales.repeat_interleave(100 // scales.shape[1], 1)
     assert weight.equal(small.get_submodule(name).weight.dequantized())
-    assert stored["model.embed_tokens.weight"].dtype == torch.int8
+    # vLLM reads the embedding and the head only as floats.
+    assert stored["model.embed_tokens.weight"].equal(small.model.embed_tokens.weight.dequantized())
     assert small.lm_head.weight.bits == 8
-    assert "lm_head.weight" not in stored
-    assert ("lm_head.weight_packed" in stored) != is_tied
+    assert ("lm_head.weight" in stored) != is_tied
     assert not hasattr(small.config, "quantization_config")
 
 
@@ -66,7 +66,7 @@ def test_rounded_activations_are_written_and_outliers_are_explained(tmp_path, dt
     config = json.loads((tmp_path / "config.json").read_text())["quantization_config"]
     rounded = [g["targets"] for g in config["config_groups"].values() if g["input_activations"]]
     assert "model.layers.1.self_attn.q_proj" in rounded[0]
-    assert "model.layers.0.self_attn.q_proj" not in rounded[0]
+    assert not {f"model.layers.0.self_attn.{each}_proj" for each in "qkv"} & set(rounded[0])
 
 
 @pytest.mark.parametrize("name", zoo.TRANSFORMERS)

@@ -1,0 +1,1 @@
+"""Quantised weights in the layout of `compressed-tensors`, which transformers and vLLM read."""
