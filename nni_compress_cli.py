@@ -19,6 +19,9 @@ _EXAMPLES = """examples:
   # The same at four bits, calibrated on your chats too.
   nni-compress compress ./my-model -o small.gguf --bits 4 --data chats.jsonl
 
+  # A folder for vLLM, with weights and activations in eight-bit floats.
+  nni-compress compress ./my-model -o served --for vllm --format fp8
+
   # A classifier for onnxruntime, in a third of the time.
   nni-compress compress timm/resnet18.a1_in1k -o fast.onnx --latency 0.33 --data photos/
 
@@ -78,12 +81,16 @@ def _add_compress_arguments(parser: argparse.ArgumentParser) -> None:
         "--for",
         dest="runtime",
         metavar="RUNTIME",
-        help="llama.cpp, onnxruntime, executorch or torch (default: what runs OUT)",
+        help="llama.cpp, vllm, onnxruntime, executorch or torch (default: what runs OUT)",
     )
     budget = parser.add_mutually_exclusive_group()
     budget.add_argument(
-        "--bits", type=int, metavar="N", help="of the weights (default: 4 for llama.cpp, else 8)"
+        "--bits",
+        type=int,
+        metavar="N",
+        help="of the weights (default: 4 for llama.cpp and vllm, else 8)",
     )
+    budget.add_argument("--format", metavar="NAME", help="of the weights, such as fp8 or q4_k")
     budget.add_argument("--size", help="the most that the file may take, such as 90MB or 4GiB")
     budget.add_argument(
         "--latency", type=float, metavar="SHARE", help="of the dense model's time, such as 0.5"

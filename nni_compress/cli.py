@@ -73,7 +73,7 @@ def _init(args: argparse.Namespace) -> None:
 
 
 def _compress(args: argparse.Namespace) -> None:
-    given = {"bits": args.bits, "bytes": args.size, "latency": args.latency}
+    given = {"bits": args.bits, "format": args.format, "bytes": args.size, "latency": args.latency}
     budget = {key: value for key, value in given.items() if value is not None}
     spec = experiment_for(args.model, args.out, args.runtime, budget, args.data, args.overrides)
     print(compress_to(spec, args.out, resume=args.resume))

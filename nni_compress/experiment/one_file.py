@@ -18,19 +18,20 @@ from nni_compress.experiment.reading.sections import Spec
 from nni_compress.experiment.report.loading_code import loading_code
 from nni_compress.experiment.runner import ready_job, run_stages
 from nni_compress.experiment.spec import check_spec
+from nni_compress.experiment.stages.settings import is_for_text
 from nni_compress.formats.destination import Destination
 from nni_compress.formats.save import to_file
 from nni_compress.runtimes import find_runtime
 from nni_compress.search.goal import check_goal
 from nni_compress.support.files import exclusive, files_in
 
-_RUNTIMES = {
-    "gguf": "llama.cpp",
-    "onnx": "onnxruntime",
-    "executorch": "executorch",
-    "pretrained_onnx": "onnxruntime",
-    "safetensors": "torch",
-    "pretrained": "torch",
+_RUNTIMES = {  # the first is the default
+    "gguf": ["llama.cpp"],
+    "onnx": ["onnxruntime"],
+    "executorch": ["executorch"],
+    "pretrained_onnx": ["onnxruntime"],
+    "safetensors": ["torch"],
+    "pretrained": ["torch", "vllm"],
 }
 _SUFFIXES = {Path(file).suffix: name for name, file in FORMATS.items() if Path(file).suffix}
 _WINDOWS = {"train": 64, "validation": 8, "test": 4}  # no more of a language model's text is used
@@ -47,22 +48,21 @@ def experiment_for(
     """Return the validated experiment.
 
     Args:
-        budget: At most one of `bits`, `bytes` and `latency`.
+        budget: At most one of `bits`, `format`, `bytes` and `latency`.
     """
     as_folder = "pretrained_onnx" if runtime == "onnxruntime" else "pretrained"
     format = _SUFFIXES.get(out.suffix.lower(), as_folder)
-    deployed_on = find_runtime(runtime or _RUNTIMES[format])
-    if deployed_on.name != _RUNTIMES[format]:
-        fitting = [end for end, name in _SUFFIXES.items() if _RUNTIMES[name] == deployed_on.name]
-        raise ConfigError(
-            f"{deployed_on.name} doesn't run {str(out)!r}; end that name in {listing(fitting)}"
-        )
+    deployed_on = find_runtime(runtime or _RUNTIMES[format][0])
+    if deployed_on.name not in _RUNTIMES[format]:
+        fitting = [end for end, name in _SUFFIXES.items() if deployed_on.name in _RUNTIMES[name]]
+        remedy = f"end that name in {listing(fitting)}" if fitting else "name a folder"
+        raise ConfigError(f"{deployed_on.name} doesn't run {str(out)!r}; {remedy}")
     settings: Spec = {"runtime": deployed_on.name, **budget}
-    if is_search := bool(budget.keys() - {"bits"}):
+    if is_search := bool(budget.keys() - {"bits", "format"}):
         settings |= {} if deployed_on.runs_text else {"methods": "all"}
         settings |= {"uniform": True} if format == "pretrained" else {}
-    elif deployed_on.runs_text:
-        settings.setdefault("bits", 4)
+    elif deployed_on.runs_text and not budget:
+        settings["bits"] = 4
     is_timm = model.startswith("timm/") and not Path(model).exists()
     document: Spec = {
         "model": {"timm": model.removeprefix("timm/")} if is_timm else {"hf": model},
@@ -127,14 +127,15 @@ def _check_destination(spec: Spec, out: Path) -> None:
 def _with_less_room(job: Job, spec: Spec, tried: Spec, trial: Path) -> Spec | None:
     """Return the experiment to run next, if the export would be larger than `spec` allows.
 
-    The search knows the size of a GGUF file and of a saved model, but not what the other formats
-    add to the latter, such as a graph or a tokenizer.
+    The search knows the size of a language model's file and of a saved model, but not what the
+    other formats add to the latter, such as a graph or a tokenizer.
     """
     (format,), (asked, given) = (
         spec["export"],
         (each["stages"][-1].get("auto") for each in (spec, tried)),
     )
-    if format in ("gguf", "safetensors") or not asked or not (most := check_goal(asked).size):
+    is_known = format == "safetensors" or is_for_text(spec["stages"][-1])
+    if is_known or not asked or not (most := check_goal(asked).size):
         return None
     trial.parent.mkdir(exist_ok=True)
     export(job, spec, format, trial)

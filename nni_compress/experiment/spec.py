@@ -21,7 +21,7 @@ from nni_compress.experiment.models.pretrained import INCEPTIONS, LIBRARIES
 from nni_compress.experiment.reading import user_code
 from nni_compress.experiment.reading.sections import Spec, full_path, path_in, reference_in, section
 from nni_compress.experiment.stages.settings import (
-    check_gguf_stages,
+    check_exported_stages,
     check_offloaded_stages,
     check_stages,
     check_unlabelled_stages,
@@ -85,7 +85,7 @@ def check_spec(document: Mapping[str, Any], folder: Path) -> Spec:
                 "data.own_text, and this stage's calibration",
                 path=("stages", index),
             )
-    check_gguf_stages(spec["stages"], spec["export"])
+    check_exported_stages(spec["stages"], spec["export"])
     if not is_labelled:
         check_unlabelled_stages(spec["stages"])
     if spec["model"].get("offload"):

@@ -10,14 +10,18 @@ from torch import Tensor, nn
 
 from nni_compress.calibration.data import Calibration
 from nni_compress.calibration.flow import Flow, Operation
+from nni_compress.errors import ConfigError
 from nni_compress.kernels.backends import has_integer_kernel
 from nni_compress.layers.calls import LayerInput
 from nni_compress.layers.layout import Kind
+from nni_compress.number_formats.fp8 import Fp8
 from nni_compress.number_formats.int8 import Int8
-from nni_compress.quantized.activations import own_ranges, range_of, rounded
+from nni_compress.quantized.activations import range_of, rounded
 from nni_compress.quantized.operations import clamp_of
+from nni_compress.quantizers.fused import fused_sets
 from nni_compress.quantizers.noise import noise_at_outputs
 from nni_compress.quantizers.ranges import Inputs, halves_of
+from nni_compress.quantizers.smoothing import Fold
 from nni_compress.quantizers.targets import Target
 
 # Noise at a layer's own output, as a share of the signal.
@@ -37,6 +41,7 @@ def choose_activations(
     asked: str | None,
     flow: Flow,
     data: Calibration,
+    folds: Sequence[Fold],
     *,
     has_data: bool,
     has_static_convolutions: bool,
@@ -44,6 +49,7 @@ def choose_activations(
     """Set each target's mode, ranges and smoothing, from the `STATISTICS` of its layer.
 
     Args:
+        folds: For a runtime that `is_served`, the only inputs that may be smoothed.
         has_data: Whether those come from calibration data, and not just from `dummy_input`.
     """
     products = {target: flow.products_of(target.layer.ref.tensor) for target in targets}
@@ -53,6 +59,7 @@ def choose_activations(
         if (clamp := clamp_of(each.name, each.args, each.kwargs))
         for value in each.results
     }
+    readers = {target: fold.readers for fold in folds for target in fold.readers}
     free: list[Target] = []  # those whose activations are ours to choose
     for target in targets:
         if target.layer.layout.kind is Kind.TABLE and not products[target]:
@@ -72,13 +79,19 @@ def choose_activations(
                 saves_time = has_static_convolutions and not is_pooled
             taken = [tops.get(x, math.inf) for each in products[target] for x in each.operands]
             target.most_input = max(taken, default=math.inf)
-            _choose(target, asked or "auto", saves_time=saves_time, has_data=has_data)
-            if is_free and (target.error or 0) > _TOLERABLE:
-                _keep_floats(target, "rounding its input would add too much noise")
-            elif is_free:
+            options = {"saves_time": saves_time, "has_data": has_data}
+            _choose(target, asked or "auto", readers.get(target, ()), **options)
+            # The noise of fp8 is the same share of any input, and no more than its weights add.
+            if is_free and not isinstance(target.format, Fp8):
                 free.append(target)
+    for fused in fused_sets(free):
+        if any((target.error or 0) > _TOLERABLE for target in fused):
+            _keep_floats(fused, "rounding its input would add too much noise")
+    free = [target for target in free if target.mode.activations]
     _limit_total_error(model, {target: _macs(target, flow) for target in free}, data)
-    for target in free:
+    for fold in folds:
+        fold.settle()
+    for target in (each for each in free if not each.mode.shares_format):
         target.set_mode(is_optional=target.mode.activations is not None)
         call = products[target][0].call if products[target] else None
         if target.mode.is_optional and call and not has_integer_kernel(call, target.format):
@@ -109,23 +122,31 @@ def _positions(target: Target, product: Operation) -> int:
     )
 
 
-def _choose(target: Target, asked: str, *, saves_time: bool, has_data: bool) -> None:
+def _choose(
+    target: Target, asked: str, readers: Sequence[Target], *, saves_time: bool, has_data: bool
+) -> None:
     """Choose between a static range and dynamic ones, and whether to smooth."""
     layer = target.layer
-    target.set_mode(activations="dynamic")
+    is_served = target.mode.is_served
+    if is_served and target.format.group_size:
+        raise ConfigError(
+            f"in {target.runtime.name}, groups of weights take float inputs, as {layer.label!r} "
+            "would have to; leave out activations and quant_types, or use eight bits"
+        )
+    is_by_row = target.format.group_size is None
+    shares_format = is_served or (is_by_row and isinstance(target.format, Fp8))
+    target.set_mode(activations="dynamic", shares_format=shares_format)
     if not (samples := halves_of(layer)):
         target.reasons.append("the data never reached it")
         return
-    inputs, *halves = (Inputs(target, some) for some in (samples, *([each] for each in samples)))
+    subsets = samples, *([each] for each in samples)
+    inputs, *halves = (Inputs(target, some, readers) for some in subsets)
     can_judge = has_data and len(halves) == 2
     wants_range = asked == "static" or (asked == "auto" and saves_time and can_judge)
     is_static = wants_range and not layer.ref.is_tied
-    if (
-        can_judge
-        and isinstance(target.format, Int8)
-        and not (target.is_convolution or target.is_stacked)
-    ):
-        target.smoothing = _smoothing(inputs, halves, is_static=is_static)
+    may_smooth = bool(readers) if is_served else not (target.is_convolution or target.is_stacked)
+    if can_judge and may_smooth and isinstance(target.format, Int8):
+        target.smoothing = _smoothing(inputs, halves, is_static=is_static, is_folded=is_served)
     target.error = inputs.error(target.smoothing, None)
     if is_static:
         needed, target.room = _room(inputs, halves, target.smoothing)
@@ -139,7 +160,9 @@ def _choose(target: Target, asked: str, *, saves_time: bool, has_data: bool) -> 
             target.set_mode(activations="static")
 
 
-def _smoothing(inputs: Inputs, halves: Sequence[Inputs], *, is_static: bool) -> Tensor | None:
+def _smoothing(
+    inputs: Inputs, halves: Sequence[Inputs], *, is_static: bool, is_folded: bool
+) -> Tensor | None:
     """Return the best smoothing, if that from each half of the samples helps the other half."""
 
     def noise(strength: float | None) -> float:
@@ -150,11 +173,12 @@ def _smoothing(inputs: Inputs, halves: Sequence[Inputs], *, is_static: bool) -> 
             total += judged.error(smoothing, static_range) + judged.weight_error(smoothing)
         return total
 
-    if inputs.error(None, inputs.static_range(None) if is_static else None) <= _NEGLIGIBLE:
+    plain = inputs.error(None, inputs.static_range(None) if is_static else None)
+    if plain <= _NEGLIGIBLE and not is_folded:
         return None
     least, strength = min((noise(each), each) for each in _STRENGTHS)
-    # Smoothing costs an ONNX file another pass, so it must at least halve the noise.
-    return inputs.smoothing(strength) if 2 * least < noise(None) else None
+    # Unless it is folded, it costs an ONNX file another pass, and so must halve the noise.
+    return inputs.smoothing(strength) if (1 if is_folded else 2) * least < noise(None) else None
 
 
 def _room(
@@ -176,10 +200,11 @@ def _room(
     return needed, needed
 
 
-def _keep_floats(target: Target, reason: str) -> None:
-    target.smoothing, target.ranges = None, {}
-    target.set_mode(activations=None)
-    target.reasons.append(reason)
+def _keep_floats(fused: Sequence[Target], reason: str) -> None:
+    for target in fused:
+        target.smoothing, target.ranges = None, {}
+        target.set_mode(activations=None)
+        target.reasons.append(reason)
 
 
 def _limit_total_error(model: nn.Module, work: dict[Target, int], data: Calibration) -> None:
@@ -196,6 +221,10 @@ def _limit_total_error(model: nn.Module, work: dict[Target, int], data: Calibrat
     def error(target: Target) -> float:
         return noise.get((target, target.mode.activations or ""), 0)
 
+    def gain(fused: Sequence[Target]) -> float:
+        return sum(map(error, fused)) / (sum(work[each] for each in fused) + least_work)
+
+    sets = fused_sets(work)
     # The first and last layers of a network have little work, but each has a fixed cost too.
     least_work = sum(work.values()) / max(1, len(work)) / 10 + 1
     while sum(map(error, work)) > _TOTAL_ERROR**2:
@@ -205,12 +234,12 @@ def _limit_total_error(model: nn.Module, work: dict[Target, int], data: Calibrat
             target.ranges["input_range"][0] /= target.spare_room
             target.room, target.spare_room = target.room / target.spare_room, 1
             continue
-        target = max(work, key=lambda each: error(each) / (work[each] + least_work))
+        target = (fused := max(sets, key=gain))[0]
         if target.mode.activations == "static" and 2 * noise[target, "dynamic"] < error(target):
             target.ranges = {}
             target.set_mode(activations="dynamic")
         else:
-            _keep_floats(target, "the model's outputs are too sensitive to rounding its input")
+            _keep_floats(fused, "the model's outputs are too sensitive to rounding its input")
 
 
 def _roundings(target: Target, received: LayerInput) -> dict[str, Tensor]:
@@ -218,10 +247,10 @@ def _roundings(target: Target, received: LayerInput) -> dict[str, Tensor]:
     x = received.tensor * smoothing
     if not x.numel():
         return {}
-    ranges = {"dynamic": own_ranges(x, -received.channel_dim)}
+    ways = {"dynamic": target.dynamically_rounded(x, -received.channel_dim)}
     if target.mode.activations == "static":
-        ranges["static"] = target.ranges["input_range"]
-    return {way: rounded(x, each) / smoothing for way, each in ranges.items()}
+        ways["static"] = rounded(x, target.ranges["input_range"])
+    return {way: values / smoothing for way, values in ways.items()}
 
 
 def _keep_output_range(target: Target) -> None:

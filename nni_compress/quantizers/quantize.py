@@ -86,12 +86,13 @@ def quantize(
             eight of the calibration batches is held out for that.
         folder: Where to write each block when it is finished, for a model that doesn't fit in
             memory. The result reads its blocks from there, and a second call resumes there.
-        runtime: Where the result will run: "torch", "onnxruntime", "executorch" or "llama.cpp".
-            It decides which formats pay, and which activations are rounded.
-        format: The weights' format by name, in place of `bits`: "int8", "int4", or one of GGUF's,
-            such as "q4_k".
+        runtime: Where the result will run: "torch", "onnxruntime", "executorch", "llama.cpp" or
+            "vllm". It decides which formats pay, and which activations are rounded.
+        format: The weights' format by name, in place of `bits`: "int8", "int4", "fp8", or one of
+            GGUF's, such as "q4_k".
         tokenizer: With it a language model writes calibration text of its own, which is added to
-            any `calibration`. For llama.cpp, the default is the one that was saved with the model.
+            any `calibration`. For llama.cpp and vLLM, the default is the one that was saved with
+            the model.
         own_text: How many windows of 256 tokens it writes: by default 36, or 18 beside other data.
         symmetric: Centre each static range on zero, so that an ONNX file has signed bytes and no
             zero points, as TensorRT requires. After a ReLU, that wastes half of the bytes.
@@ -189,12 +190,18 @@ def _name_of(algorithm: Any) -> str:
 
 
 def _check_activations(recipe: Recipe, entries: list[Entry]) -> None:
-    is_asked = recipe.activations not in ("auto", None)
-    is_asked |= any(len(entry.get("quant_types", ())) > 1 for entry in entries)
-    if is_asked and recipe.runtime.runs_text:
+    runtime, types = recipe.runtime, {t for entry in entries for t in entry.get("quant_types", ())}
+    asked = {recipe.activations} - {"auto", None}
+    asked |= {"dynamic"} if "input" in types else set()
+    asked |= {"static"} if "output" in types else set()
+    if asked and not runtime.activations:
         raise ConfigError(
-            f"{recipe.runtime.name} rounds activations by itself; leave out activations and "
-            "quant_types"
+            f"{runtime.name} rounds activations by itself; leave out activations and quant_types"
+        )
+    if not asked.issubset(runtime.activations):
+        raise ConfigError(
+            f"for {runtime.name}, each token is rounded in its own range; leave out "
+            "activations='static' and the quant_type 'output'"
         )
 
 

@@ -6,6 +6,7 @@ smoothing, can then be judged on the other.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from functools import partial
 from typing import ClassVar
 
@@ -14,7 +15,7 @@ from torch import Tensor
 
 from nni_compress.calibration.statistic import Source, Statistic, StatisticKinds, finite_statistic
 from nni_compress.layers.weight import LayerWeight
-from nni_compress.quantized.activations import own_ranges, range_of, rounded
+from nni_compress.quantized.activations import range_of, rounded
 from nni_compress.quantizers.targets import Target
 
 _VALUES = 1 << 17  # about how many of a layer's inputs are kept for each half, in whole rows
@@ -91,11 +92,17 @@ class Inputs:
     Errors are estimated as if the channels were uncorrelated: an error in a channel counts by the
     squared weights that read it. What all samples share is no signal. Nor is what many outputs
     share, as with the logits of a language model, whose mean is far larger than their differences.
+
+    Args:
+        readers: All the linear layers that read this input, if they are to be judged as one.
     """
 
-    def __init__(self, target: Target, samples: list[Statistic]) -> None:
+    def __init__(
+        self, target: Target, samples: list[Statistic], readers: Sequence[Target] = ()
+    ) -> None:
         self._target, layer = target, target.layer
-        weight = layer.as_matrices(layer.weight.float()).unflatten(2, (layer.shape[1], -1))
+        weight = torch.cat([each.layer.weight for each in readers]) if readers else layer.weight
+        weight = layer.as_matrices(weight.float()).unflatten(2, (layer.shape[1], -1))
         spread = weight - weight.mean(1, keepdim=True) if weight.shape[1] > _MANY else weight
         self._gains = spread.square().sum((1, 3)).flatten()
         self._weight, self._is_convolution = weight[0, :, :, 0], len(layer.shape) > 2
@@ -118,11 +125,13 @@ class Inputs:
         """Return the noise as a share of the signal. Without a range, rounding is dynamic."""
         rows = self._rows if smoothing is None else self._rows * smoothing
         if static_range is not None:
-            ranges = static_range
-        else:  # a row is one position of an image, whose range is nearly that of the whole sample
-            ranges = self.static_range(smoothing) if self._is_convolution else own_ranges(rows, 1)
+            values = rounded(rows, static_range)
+        elif self._is_convolution:  # a row is one position, and an image has nearly the whole range
+            values = rounded(rows, self.static_range(smoothing))
+        else:
+            values = self._target.dynamically_rounded(rows, 1)
         gains = self._gains if smoothing is None else self._gains / smoothing.square()
-        return self._share((rounded(rows, ranges) - rows).square() @ gains)
+        return self._share((values - rows).square() @ gains)
 
     def weight_error(self, smoothing: Tensor | None) -> float:
         """Return the same share for rounding a linear layer's weights to 8 bits."""
@@ -136,7 +145,9 @@ class Inputs:
         # A channel that happened to be quiet in the calibration data isn't amplified.
         inputs, weights = (each.clamp(min=each.median().clamp(min=1e-20)) for each in peaks)
         smoothing = weights ** (1 - strength) / inputs**strength
-        return smoothing / smoothing.median()
+        smoothing = smoothing / smoothing.median()
+        # Powers of two can be folded into other weights without rounding those.
+        return smoothing.log2().round().exp2() if self._target.mode.is_served else smoothing
 
     def _share(self, noise: Tensor) -> float:
         """Average over the rows, so that a few huge tokens don't hide the others' error."""

@@ -18,10 +18,12 @@ from nni_compress.quantized.weight import QuantizedWeight
 from nni_compress.quantizers.choice import choose_activations, is_convolutional
 from nni_compress.quantizers.conversion import convert
 from nni_compress.quantizers.folding import fold_norms
+from nni_compress.quantizers.fused import check_fused
 from nni_compress.quantizers.in_bytes.graph import is_plain_convolution
 from nni_compress.quantizers.in_bytes.plan import Plan, Planner
 from nni_compress.quantizers.ranges import STATISTICS
 from nni_compress.quantizers.rounding import Heads, measure_heads, round_weights
+from nni_compress.quantizers.smoothing import find_folds
 from nni_compress.quantizers.targets import Target, check_finite, find_targets
 from nni_compress.rounders.base import WeightRounder
 from nni_compress.runtimes import Runtime
@@ -47,7 +49,9 @@ class Recipe:
     is_symmetric: bool = False
 
     def targets(self, model: nn.Module, entries: list[Entry]) -> list[Target]:
-        return find_targets(model, entries, self.formats, self.group_size, self.runtime)
+        targets = find_targets(model, entries, self.formats, self.group_size, self.runtime)
+        check_fused(model, targets)
+        return targets
 
     def heads(self, dense: nn.Module, targets: Sequence[Target], data: Calibration) -> Heads:
         return measure_heads(dense, targets, data) if self.rounder.statistics else {}
@@ -83,6 +87,7 @@ class Recipe:
                 target.types = ["weight"]
         has_static = is_convolutional(targets, flow)
         convolutions = self._convolutions(targets, flow, has_static=has_static)
+        folds = find_folds(targets, flow) if self.runtime.is_served else []
         costs, plan = self.runtime.costs, Plan()
         planner = Planner(model, flow, data, costs, self.activations, self.is_symmetric)
         with Progress("measuring the activations"):
@@ -93,7 +98,7 @@ class Recipe:
                 calibrate(model, layers, STATISTICS, data, must_reach=False)
             others = [target for target in targets if target not in planned]
             options = {"has_data": self.has_data, "has_static_convolutions": has_static}
-            choose_activations(model, others, self.activations, flow, data, **options)
+            choose_activations(model, others, self.activations, flow, data, folds, **options)
             if static := [t for t in convolutions if t in others and "input_range" in t.ranges]:
                 planner.add_output_ranges(static)
 
@@ -102,6 +107,9 @@ class Recipe:
                 fitted_on = data if self.has_data else None
                 weights = round_weights(model, targets, self.rounder, fitted_on, heads)
             plan.add_points(model)
+            by_tensor = {id(t.layer.ref.tensor): weights[t.layer.tensor_fqn] for t in targets}
+            for fold in folds:
+                fold.apply(by_tensor)
             return weights
 
         convert(model, targets, rounding, flow, checks)

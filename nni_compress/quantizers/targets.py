@@ -20,6 +20,7 @@ from nni_compress.layers.layout import Kind, StackedAxis
 from nni_compress.layers.weight import LayerWeight
 from nni_compress.number_formats.base import FORMATS, Format
 from nni_compress.number_formats.int8 import Int8
+from nni_compress.quantized.activations import dynamically_rounded
 from nni_compress.quantized.mode import Mode
 from nni_compress.quantized.weight import QuantizedWeight
 from nni_compress.rounders.grid import Grid
@@ -130,6 +131,9 @@ class Target:
         scales = grid.scales(matrix)
         return self.layer.as_parameter(grid.values(grid.nearest(matrix, scales), scales))
 
+    def dynamically_rounded(self, x: Tensor, dims: int) -> Tensor:
+        return dynamically_rounded(x, dims, self.format if self.mode.shares_format else None)
+
     def set_mode(self, **changes: Any) -> None:
         self.mode = replace(self.mode, **changes)
 
@@ -139,7 +143,7 @@ class Target:
 
     def grid(self) -> Grid:
         rounds = self.mode.activations is not None
-        constraint = self.runtime.constraint(self.format, self.layer) if rounds else None
+        constraint = self.runtime.constraint(self.format, self.layer, rounds_input=rounds)
         return Grid(self.format, self.smoothing, constraint)
 
     def quantized(self, codes: Tensor, scales: Tensor) -> QuantizedWeight:
@@ -197,7 +201,7 @@ def find_targets(
     for candidate, entry in resolve(model, tensors, entries, kinds, base).pruned:
         ref = tensors[candidate.place.name]
         found = (LayerWeight.at(p, tensors, entry) for p in ref.places if _is_supported(p))
-        uses = [use for use in found if use and not runtime.keeps_float(use.tensor_fqn)]
+        uses = [use for use in found if use and not runtime.keeps_float(use)]
         if len(uses) < len(ref.places) or len({use.layout.outputs for use in uses}) > 1:
             continue
         layer = min(uses, key=lambda use: use.layout.kind is Kind.TABLE)
@@ -215,8 +219,14 @@ def find_targets(
         asked = entry.get("group_size", (None if is_table else group_size) or default)
         if kind.block_size and asked != default:
             raise ConfigError(f"{kind.name} has groups of {default}; leave group_size out")
+        if runtime.is_served and asked and not (kind.bits == 4 and runtime.takes_group(asked)):
+            raise ConfigError(
+                f"{runtime.name} has groups of 32, 64 or 128, and only at four bits; it can't run "
+                f"{kind.name} in groups of {asked}"
+            )
         size = default if kind.block_size else _fitting_group(inputs, asked, runtime)
-        targets.append(Target(layer, kind(size), runtime, entry.get("quant_types"), is_table))
+        mode = Mode(is_served=runtime.is_served)
+        targets.append(Target(layer, kind(size), runtime, entry.get("quant_types"), is_table, mode))
         if size != asked and asked != default:
             targets[-1].reasons.append(f"groups of {asked} don't divide its width")
         if kind is not (first := choices[0]):

@@ -14,6 +14,7 @@ from nni_compress.formats.save import to_file
 from nni_compress.kernels.integer.operators import GROUP_MULTIPLE
 from nni_compress.layers.weight import LayerWeight
 from nni_compress.number_formats.base import FORMATS, Format
+from nni_compress.number_formats.fp8 import Fp8
 from nni_compress.number_formats.int4 import Int4
 from nni_compress.number_formats.int8 import Int8
 from nni_compress.profiling.by_layer import LayerCosts, seconds_by_layer
@@ -40,7 +41,11 @@ class Runtime:
         stores_as_saved: Whether `file_size` is that of `save`, which the search can count.
         skips_zeros: Whether it can run `compile_sparse`'s layers.
         runs_text: Whether it runs only language models, and from files that hold their tokenizer.
-            It then rounds activations by itself, and we can't time it.
+            We then can't time it.
+        limit_of_size: If it `runs_text`, a sentence on why its files can't be smaller.
+        activations: The ways to round them that a user may ask for.
+        is_served: Whether it rounds tokens to the weights' own format, and has no step for
+            smoothing, which must then be folded away.
     """
 
     name: ClassVar[str]
@@ -54,6 +59,9 @@ class Runtime:
     stores_as_saved: ClassVar[bool] = True
     skips_zeros: ClassVar[bool] = False
     runs_text: ClassVar[bool] = False
+    limit_of_size: ClassVar[str]
+    activations: ClassVar[Sequence[str]] = ("dynamic", "static")
+    is_served: ClassVar[bool] = False
 
     def __init_subclass__(cls) -> None:
         RUNTIMES[cls.name] = cls()
@@ -64,8 +72,13 @@ class Runtime:
             f for bits in sorted(self.formats) if bits >= least_bits for f in self.formats[bits]
         ]
 
-    def executes(self, format: type[Format]) -> bool:
-        return format in self.own_formats()
+    def named_formats(self) -> list[type[Format]]:
+        """Return those that `format` may name, which `bits` alone might never choose."""
+        return self.own_formats()
+
+    def choices(self, inputs: int) -> list[Format]:
+        """Return those among which a size is filled, for rows of this length."""
+        return [kind() for kind in self.own_formats() if kind.fits(inputs)]
 
     def find_formats(self, bits: int, name: str | None = None) -> list[type[Format]]:
         """Return the format of this name, or else of these bits, and those to fall back on."""
@@ -77,8 +90,8 @@ class Runtime:
                     path=("bits",),
                 )
             return self.own_formats(bits)
-        if not self.executes(format := FORMATS.find(name)):
-            own = listing((each.name for each in self.own_formats()), 12)
+        if (format := FORMATS.find(name)) not in self.named_formats():
+            own = listing((each.name for each in self.named_formats()), 12)
             raise ConfigError(f"{self.name} can't run {name!r}, but only {own}", path=("format",))
         return [format, *self.own_formats(format.bits)]
 
@@ -89,9 +102,13 @@ class Runtime:
         """Return the model, or a copy in the shapes that it needs. Raise if it can't run it."""
         return model
 
-    def keeps_float(self, name: str) -> bool:
-        """Tell whether it can't take the weight of this name quantised."""
+    def keeps_float(self, layer: LayerWeight) -> bool:
+        """Tell whether it can't take this weight quantised."""
         return False
+
+    def fused_name(self, name: str) -> str:
+        """Return the same name for all weights that it fuses, and that must be quantised alike."""
+        return name
 
     def file_size(self, model: nn.Module, tokenizer: Any = None) -> int:
         return to_file(model).size()
@@ -102,10 +119,12 @@ class Runtime:
 
     def takes_bytes(self, format: Format) -> bool:
         """Tell whether weights of this format are faster with inputs that are rounded to bytes."""
-        return type(format) in self.own_formats() and format.group_size is None
+        return type(format) in (*self.own_formats(), Fp8) and format.group_size is None
 
-    def constraint(self, format: Format, layer: LayerWeight) -> Constraint | None:
-        """Return what it asks of the codes of a layer whose inputs are rounded."""
+    def constraint(
+        self, format: Format, layer: LayerWeight, *, rounds_input: bool
+    ) -> Constraint | None:
+        """Return what it asks of a layer's codes and scales."""
         return None
 
     def gains_from_integers(self, device: torch.device) -> bool:

@@ -50,9 +50,13 @@ class ExecuTorch(Runtime):
     def takes_bytes(self, format: Format) -> bool:
         return True
 
-    def constraint(self, format: Format, layer: LayerWeight) -> Constraint | None:
+    def constraint(
+        self, format: Format, layer: LayerWeight, *, rounds_input: bool
+    ) -> Constraint | None:
         """XNNPACK has no limit on pairs, but the model is also run in torch."""
-        return PositiveScales() if isinstance(format, Int4) else pair_limit(format, layer)
+        if rounds_input and isinstance(format, Int4):
+            return PositiveScales()
+        return pair_limit(format, layer, rounds_input=rounds_input)
 
     def file_size(self, model: nn.Module, tokenizer: Any = None) -> int:
         floats = expanded_weights(model).values()

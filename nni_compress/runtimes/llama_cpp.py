@@ -11,6 +11,7 @@ from nni_compress.formats.gguf.export import Contents, check_gguf
 from nni_compress.formats.gguf.tensors import stays_float
 from nni_compress.formats.gguf.vocabulary import vocabulary
 from nni_compress.formats.gguf.widths import with_even_widths
+from nni_compress.layers.weight import LayerWeight
 from nni_compress.number_formats import ggml
 from nni_compress.runtimes.base import Runtime
 
@@ -27,7 +28,11 @@ class LlamaCpp(Runtime):
     }
     table_bits = {6: 6, 5: 6, 4: 6, 3: 5, 2: 4}
     runs_text = True
-    keeps_float = staticmethod(stays_float)
+    limit_of_size = "Formats of under four bits need widths that are multiples of 256"
+    activations = ()  # it rounds them by itself
+
+    def keeps_float(self, layer: LayerWeight) -> bool:
+        return stays_float(layer.tensor_fqn)
 
     def prepared(self, model: nn.Module, tokenizer: Any) -> nn.Module:
         return with_even_widths(structural_copy(model), check_gguf(model, tokenizer))

@@ -55,7 +55,9 @@ def _sums(matrix: Tensor, first: Tensor, second: Tensor) -> Tensor:
     return matrix.index_select(1, first).add_(matrix.index_select(1, second))
 
 
-def pair_limit(format: Format, layer: LayerWeight) -> PairLimit | None:
+def pair_limit(format: Format, layer: LayerWeight, *, rounds_input: bool) -> PairLimit | None:
     """Return the limit for a layer of a runtime that may run on x86, if its sums could overflow."""
     is_depthwise = layer.shape[1] == 1 and layer.groups > 1
-    return PairLimit(layer.shape) if format == Int8() and not is_depthwise else None
+    return (
+        PairLimit(layer.shape) if rounds_input and format == Int8() and not is_depthwise else None
+    )

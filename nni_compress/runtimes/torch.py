@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from nni_compress.kernels.integer import operators
-from nni_compress.number_formats.base import Format
+from nni_compress.number_formats.base import FORMATS, Format
 from nni_compress.profiling.timing import latencies_ms
 from nni_compress.runtimes.base import Runtime, Timer
 from nni_compress.runtimes.pair_limit import pair_limit
@@ -21,9 +21,9 @@ class Torch(Runtime):
     skips_zeros = True
     constraint = staticmethod(pair_limit)
 
-    def executes(self, format: type[Format]) -> bool:
+    def named_formats(self) -> list[type[Format]]:
         """The reference computation takes any."""
-        return True
+        return list(FORMATS.values())
 
     def gains_from_integers(self, device: torch.device) -> bool:
         return operators.runs_on(device)

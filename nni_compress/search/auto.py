@@ -98,7 +98,7 @@ def auto_compress(
             a budget, the score is only reported.
         forward: `forward(model, batch)` runs one batch and returns the outputs.
         config_list: Selects the layers that may be pruned. A `sparsity` in it is an upper bound.
-            If the only method is llama.cpp's "quantize", it excludes layers or fixes formats.
+            For llama.cpp or vLLM, with "quantize" alone, it excludes layers or fixes formats.
         round_to: The number of channels kept is a multiple of this. By default, the search chooses
             the multiple.
         uniform: Keep to shapes that the config of a transformers model can express, so that the
@@ -106,11 +106,12 @@ def auto_compress(
         validation: Unlabelled batches on which `report.fidelity` is measured. Without them, some
             of the calibration batches serve for that.
         methods: Any of "width", "experts", "hidden", "depth", "sparsity" and "quantize", or "all".
-            By default it is "sparsity" for `nonzeros`, "quantize" for llama.cpp's `bytes`, and
-            otherwise "width".
-        bytes: A budget for the size of the file that `save` writes, or for llama.cpp `export_gguf`.
-            It may also be a size, such as "90MB".
-        runtime: Where the result will run: "torch", "onnxruntime", "executorch" or "llama.cpp".
+            By default it is "sparsity" for `nonzeros`, "quantize" for `bytes` in llama.cpp or
+            vLLM, and otherwise "width".
+        bytes: A budget for the size of the file that `save` writes, or for llama.cpp `export_gguf`,
+            or for vLLM `export_pretrained`. It may also be a size, such as "90MB".
+        runtime: Where the result will run: "torch", "onnxruntime", "executorch", "llama.cpp" or
+            "vllm".
         minimize: What `max_drop` makes smallest: "params", "bytes", "macs" or "latency".
         distill_steps: For so many batches, a model that lost channels or blocks then learns from
             the dense one. Give it thousands of samples for that; the refits use 16 of the batches.
@@ -120,7 +121,7 @@ def auto_compress(
 
     Returns:
         A result with `model` and `report`. If the only method is "width" or "sparsity", its
-        `config_list` reproduces the model. For llama.cpp, that has each weight's format.
+        `config_list` reproduces the model. For llama.cpp and vLLM, that has the formats.
 
     Examples:
         >>> model = nn.Sequential(nn.Linear(8, 64), nn.ReLU(), nn.Linear(64, 2))

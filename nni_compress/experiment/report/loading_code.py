@@ -18,13 +18,14 @@ from nni_compress.experiment.reading import user_code
 from nni_compress.experiment.reading.secrets import without_secrets
 from nni_compress.experiment.reading.sections import Spec
 from nni_compress.formats.destination import ONNX_FILE
+from nni_compress.quantized.swapping import places_of_weights
 
 
 def loading_code(job: Job, spec: Spec, formats: Mapping[str, Path]) -> dict[str, str]:
     """Return a script for each format, given its path.
 
-    It sets `model`, for ONNX `session`, or for ExecuTorch `method`. That for GGUF is a line for
-    the shell.
+    It sets `model`, for ONNX `session`, or for ExecuTorch `method`. Those for llama.cpp and
+    vLLM are lines for the shell.
     """
     paths, scripts = {name: repr(str(path.resolve())) for name, path in formats.items()}, {}
     if "safetensors" in formats:
@@ -53,7 +54,9 @@ def loading_code(job: Job, spec: Spec, formats: Mapping[str, Path]) -> dict[str,
         session = f"session = onnxruntime.InferenceSession({file!r})"
         scripts["pretrained_onnx"] = ["import onnxruntime", session]
     if "pretrained" in formats:
-        scripts["pretrained"] = _from_pretrained(job, paths["pretrained"])
+        is_served = any(weight.mode.is_served for weight in places_of_weights(job.model))
+        serve = shlex.join(["vllm", "serve", str(formats["pretrained"].resolve())])
+        scripts["pretrained"] = [serve] if is_served else _from_pretrained(job, paths["pretrained"])
     return {name: "\n".join(dict.fromkeys(lines)) for name, lines in scripts.items()}
 
 

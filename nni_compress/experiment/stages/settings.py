@@ -67,24 +67,30 @@ def is_quantizing(stage: Spec) -> bool:
 
 def is_for_text(stage: Spec) -> bool:
     """Tell whether a validated stage is for a runtime that runs only language models."""
+    return RUNTIMES[runtime_of(stage)].runs_text
+
+
+def runtime_of(stage: Spec) -> str:
     ((_, settings),) = stage.items()
-    return RUNTIMES[settings.get("runtime", "torch")].runs_text
+    return str(settings.get("runtime", "torch"))
 
 
-def check_gguf_stages(stages: Sequence[Spec], formats: Sequence[str]) -> None:
+def check_exported_stages(stages: Sequence[Spec], formats: Sequence[str]) -> None:
     """Refuse now what would otherwise fail at the end of the run."""
     for index, stage in enumerate(stages):
         if not is_quantizing(stage):
             continue
-        if "gguf" in formats and not is_for_text(stage):
+        runtime = runtime_of(stage)
+        if "gguf" in formats and runtime != "llama.cpp":
             raise ConfigError(
                 f"stages.{index}: export: gguf needs its own formats; give this stage "
                 "runtime: llama.cpp",
                 path=("stages", index),
             )
-        if is_for_text(stage) and (other := set(formats) - {"gguf", "safetensors"}):
+        own = {"llama.cpp": "gguf", "vllm": "pretrained"}.get(runtime)
+        if own and (other := set(formats) - {own, "safetensors"}):
             raise ConfigError(
-                f"export: {min(other)} can't hold llama.cpp's formats; use gguf", path=("export",)
+                f"export: {min(other)} can't hold {runtime}'s formats; use {own}", path=("export",)
             )
 
 

@@ -23,6 +23,7 @@ from nni_compress.layers.blocks import outermost_stacks
 from nni_compress.number_formats.base import Format
 from nni_compress.quantized.swapping import make_quantized
 from nni_compress.quantized.weight import QuantizedWeight
+from nni_compress.quantizers.fused import check_fused, fused_sets
 from nni_compress.quantizers.targets import FORMAT_KEYS, Target, find_targets
 from nni_compress.runtimes import Runtime
 from nni_compress.search.budgeting.allocation import Options, allocate
@@ -39,8 +40,18 @@ class Option(NamedTuple):
     divergence: float
 
 
+class _Rung(NamedTuple):
+    """The options of some fused weights in one format, and their totals."""
+
+    bytes: int
+    divergence: float
+    options: Sequence[Option]
+
+
 class FormatChoice:
     """The formats that each weight of one model may take. Those that the user set are fixed.
+
+    Weights that the runtime fuses take one format together.
 
     Attributes:
         smallest: The size of the file if each weight takes the fewest bytes.
@@ -53,10 +64,13 @@ class FormatChoice:
         if is_offloaded(dense):
             blocks = [name for stack in outermost_stacks(dense) for name in stack]
             dense = Shell(dense, blocks, device_of(dense)).model
-        for target in find_targets(dense, entries, runtime.own_formats(), None, runtime):
-            is_fixed = target.layer.config.keys() & FORMAT_KEYS
-            fitting = [kind() for kind in runtime.own_formats() if kind.fits(target.layer.shape[1])]
-            self._formats[target] = [target.format] if is_fixed else fitting
+        targets = find_targets(dense, entries, runtime.own_formats(), None, runtime)
+        check_fused(dense, targets)
+        self._sets = fused_sets(targets)
+        for fused in self._sets:
+            fitting = runtime.choices(math.gcd(*(target.layer.shape[1] for target in fused)))
+            is_fixed = any(target.layer.config.keys() & FORMAT_KEYS for target in fused)
+            self._formats |= {t: [t.format] if is_fixed else fitting for t in fused}
         self._hollow, self._runtime, self._tokenizer = dense, runtime, tokenizer
         self._least = {t: min(own, key=partial(_bytes, t)) for t, own in self._formats.items()}
         self.smallest = self._size(self._least)
@@ -71,8 +85,8 @@ class FormatChoice:
             raise ConfigError(
                 f"{size / 1e6:,.1f} MB can't be met: the smallest file has "
                 f"{math.ceil(self.smallest / 1e5) / 10:,.1f} MB, which is "
-                f"bytes={math.ceil(self.smallest / dense_size * 1e4) / 1e4:g}. Formats of under "
-                f"four bits need widths that are multiples of 256. Raise the budget{other}",
+                f"bytes={math.ceil(self.smallest / dense_size * 1e4) / 1e4:g}. "
+                f"{self._runtime.limit_of_size}. Raise the budget{other}",
                 path=("bytes",),
             )
 
@@ -90,29 +104,32 @@ class FormatChoice:
         with Progress("estimating what each format costs"):
             estimates = estimate_divergences(self._dense, self._formats, data)
         copies = {target: self._copies(target) for target in self._formats}
-        ladders = {
-            target: _ladder(
-                [
-                    Option(format, copies[target] * _bytes(target, format), divergence)
-                    for format, divergence in zip(formats, estimates[target], strict=True)
-                ]
-            )
+        own = {
+            target: [
+                Option(format, copies[target] * _bytes(target, format), divergence)
+                for format, divergence in zip(formats, estimates[target], strict=True)
+            ]
             for target, formats in self._formats.items()
         }
-        widest = np.array([ladder[0].bytes for ladder in ladders.values()], float)
+        ladders = [_ladder([own[target] for target in fused]) for fused in self._sets]
+        widest = np.array([ladder[0].bytes for ladder in ladders], float)
         options = [
             Options(
-                np.array([1 - option.bytes / ladder[0].bytes for option in ladder]),
-                np.array([option.divergence for option in ladder]),
+                np.array([1 - rung.bytes / ladder[0].bytes for rung in ladder]),
+                np.array([rung.divergence for rung in ladder]),
             )
-            for ladder in ladders.values()
+            for ladder in ladders
         ]
         costs = CostModel(widest / widest.sum(), np.eye(len(widest))[:, None])
         size = min(size, self.smallest + widest.sum())  # there may be no limit
-        room = int(size) - self.smallest + sum(own[-1].bytes for own in ladders.values())
+        room = int(size) - self.smallest + sum(ladder[-1].bytes for ladder in ladders)
         while True:  # a file may pad its tensors
             indices = allocate(options, [(costs, (room + 0.5) / widest.sum())])
-            chosen = {t: own[i] for (t, own), i in zip(ladders.items(), indices, strict=True)}
+            chosen = {
+                target: option
+                for fused, ladder, index in zip(self._sets, ladders, indices, strict=True)
+                for target, option in zip(fused, ladder[index].options, strict=True)
+            }
             if (excess := self._size({t: each.format for t, each in chosen.items()}) - size) <= 0:
                 return chosen
             room = sum(option.bytes for option in chosen.values()) - math.ceil(excess)
@@ -129,22 +146,30 @@ def _row_bytes(format: Format, inputs: int) -> int:
 
 def entries_of(chosen: Mapping[Target, Option]) -> list[Entry]:
     """Return the `config_list` with which `quantize` gives each weight its format."""
-    names: dict[str, list[str]] = {}
+    names: dict[Format, list[str]] = {}
     for target, option in chosen.items():
         own = (glob.escape(place.name) for place in target.layer.ref.places)
-        names.setdefault(option.format.name, []).extend(own)
-    return [{"tensor_fqn": own, "format": format} for format, own in names.items()]
+        names.setdefault(option.format, []).extend(own)
+    return [
+        {"tensor_fqn": own, "format": format.name}
+        | ({} if format.block_size else {"group_size": format.group_size})
+        for format, own in names.items()
+    ]
 
 
-def _ladder(options: Sequence[Option]) -> list[Option]:
-    """Return, from the largest to the smallest, the options that no smaller one beats.
+def _ladder(fused: Sequence[Sequence[Option]]) -> list[_Rung]:
+    """Return, from the largest to the smallest, the formats of some weights that no smaller beats.
 
     Of a weight that the data doesn't reach nothing is known, so it keeps one of each size.
     """
-    kept: list[Option] = []
-    for option in sorted(options, key=lambda option: (option.bytes, option.divergence)):
-        if not kept or (option.bytes > kept[-1].bytes and option.divergence <= kept[-1].divergence):
-            kept.append(option)
+    rungs = (
+        _Rung(sum(each.bytes for each in alike), sum(each.divergence for each in alike), alike)
+        for alike in zip(*fused, strict=True)
+    )
+    kept: list[_Rung] = []
+    for rung in sorted(rungs, key=lambda rung: (rung.bytes, rung.divergence)):
+        if not kept or (rung.bytes > kept[-1].bytes and rung.divergence <= kept[-1].divergence):
+            kept.append(rung)
     return kept[::-1]
 
 

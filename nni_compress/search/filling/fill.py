@@ -67,7 +67,7 @@ class Filling:
             self.runtime,
             formats=self.runtime.find_formats(8),
             group_size=None,
-            activations="auto",
+            activations=None,  # the estimates are of the weights alone
             rounder=RefitRounder(),
             has_data=True,
         )
