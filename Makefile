@@ -1,9 +1,10 @@
 PYTHON ?= python3
 VENV ?= .venv
+VLLM_VENV ?= .venv-vllm
 BIN := $(VENV)/bin
 KERNELS := $(wildcard nni_compress/kernels/*.h nni_compress/kernels/*/*.[ch])
 
-.PHONY: demo test test-slow test-llama-cpp docs lint format constraints clean
+.PHONY: demo test test-slow test-llama-cpp test-vllm docs lint format constraints clean
 
 # Prune and quantise a small network on the 8x8 digits.
 demo: $(VENV)/.demo
@@ -18,6 +19,15 @@ test-slow: $(VENV)/.dev
 # It needs llama.cpp's programs on the PATH, and downloads a small model and a few tokenizers.
 test-llama-cpp: $(VENV)/.dev
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q -m llama_cpp -n auto --maxprocesses 4 tests/gguf_files
+
+# vLLM pins its own torch, so it gets an environment of its own. It needs no GPU.
+test-vllm: $(VLLM_VENV)/.installed
+	OMP_NUM_THREADS=1 $(VLLM_VENV)/bin/pytest -q -m vllm tests/served/test_in_vllm.py
+
+$(VLLM_VENV)/.installed: pyproject.toml
+	$(PYTHON) -m venv $(VLLM_VENV)
+	$(VLLM_VENV)/bin/pip install -q vllm==0.36.0 pytest hypothesis -e ".[compressed]"
+	touch $@
 
 docs: $(VENV)/.dev
 	$(BIN)/mkdocs build --quiet
@@ -38,7 +48,7 @@ constraints:
 	  $(BIN)/pip freeze --exclude-editable | grep -viE '^(nvidia-|cuda-|triton)'; } > constraints.txt
 
 clean:
-	rm -rf $(VENV) build dist site *.egg-info .hypothesis .*_cache
+	rm -rf $(VENV) $(VLLM_VENV) build dist site *.egg-info .hypothesis .*_cache
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)

@@ -43,7 +43,7 @@ def drawn(rows, count, draw):
     return rows[:count] if draw is None else random.Random(draw).sample(rows, count)
 
 
-def language_model(name, data, tuning, draw=None):
+def language_model(name, data, tuning, draw=None, windows=None):
     """Perplexity on 24 windows of 256 tokens of WikiText-2; 32 others calibrate.
 
     Those are evenly spaced, and each draw after the first moves them on by nine windows.
@@ -51,13 +51,14 @@ def language_model(name, data, tuning, draw=None):
     model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).eval()
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
 
-    def windows(file):
+    def read(file):
         text = (data / "wikitext2" / file).read_text(encoding="utf-8")
         tokens = torch.tensor(tokenizer(text)["input_ids"])
         return tokens[: len(tokens) // 256 * 256].view(-1, 256)
 
-    valid = windows("valid.txt")
-    scored = evenly_spaced(valid[7:-7], 12) if tuning else evenly_spaced(windows("test.txt"), 24)
+    valid = read("valid.txt")
+    source, usual = (valid[7:-7], 12) if tuning else (read("test.txt"), 24)
+    scored = evenly_spaced(source, windows or usual)
 
     layers = {
         "op_types": ["default"],
