@@ -6,7 +6,7 @@ import torch
 import nni_compress as nc
 from nni_compress.calibration.data import Calibration
 from nni_compress.calibration.own_text import write_windows
-from nni_compress.number_formats.ggml import Q4_0
+from nni_compress.number_formats.ggml import Q4_0, Q5_0, Q6K
 from nni_compress.quantizers.targets import find_targets
 from nni_compress.runtimes import RUNTIMES
 from nni_compress.search.filling.divergence import estimate_divergences
@@ -169,3 +169,19 @@ def test_own_text_keeps_narrow_data_from_harming_other_text(form):
         )
         found.append(divergence(result.report.fidelity))
     assert found[1] < found[0]
+
+
+def test_an_outlier_in_the_inputs_counts_against_long_blocks():
+    model, batches = language_model("llama", 256), token_batches()
+    data = Calibration(batches, dummy_input=batches[0])
+    targets = find_targets(model, [{"op_names": ["lm_head"]}], [Q4_0], None, RUNTIMES["llama.cpp"])
+
+    def ratio():
+        choices = {targets[0]: [Q6K(), Q5_0()]}
+        ((six, five),) = estimate_divergences(model, choices, data).values()
+        return six / five
+
+    assert ratio() < 0.5
+    model.model.norm.weight.data[3] *= 300
+    model.lm_head.weight.data[:, 3] /= 300
+    assert ratio() > 2

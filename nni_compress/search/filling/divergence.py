@@ -21,7 +21,7 @@ from nni_compress.number_formats.base import Format
 from nni_compress.profiling.distance import arguments_in
 from nni_compress.quantizers.targets import Target
 from nni_compress.search.methods.gradients import Gradients, Sample, Spotter, random_vectors
-from nni_compress.search.methods.rounding_errors import rounding_errors
+from nni_compress.search.methods.rounding_errors import input_errors, rounding_errors
 
 
 def estimate_divergences(
@@ -53,7 +53,8 @@ def estimate_divergences(
         for name in names:
             target = by_name[name]
             stored = readers[name]() if name in readers else target.layer.stored
-            errors = rounding_errors(target, stored, choices[target], gradients.of(name))
+            arguments = target, stored, choices[target], gradients.of(name)
+            errors = rounding_errors(*arguments) + input_errors(*arguments)
             estimates[target] = (errors / (2 * tokens)).tolist()
             gradients.forget(name)
 

@@ -120,3 +120,24 @@ def _errors(rows: Tensor, formats: Sequence[Format], factored: FactoredHessian |
         errors.append(rows - grid.values(grid.nearest(rows, scales), scales))
     joined = torch.cat(errors)[None]
     return (joined if factored is None else factored.spread(joined)).view(len(formats), *rows.shape)
+
+
+@torch.no_grad()
+def input_errors(
+    target: Target, stored: Tensor, formats: Sequence[Format], sightings: Sequence[Sighting]
+) -> Tensor:
+    """Return the error from rounding the inputs to bytes, in the blocks of each of the formats.
+
+    llama.cpp does that on a CPU. An outlier then spoils 256 inputs for a K-quant, and 32 otherwise.
+    """
+    costs = dict.fromkeys((format.block_size for format in formats if format.block_size), 0.0)
+    matrices = target.layer.as_matrices(target.layer.outputs_first(stored))
+    for seen in (each for each in sightings if costs and each.vectors and not each.is_lookup):
+        x = seen.input.tensor.float().flatten(0, -2)
+        weight = matrices[seen.expert or 0].to(x)
+        squares = sum((each.flatten(0, -2) @ weight).square() for each in seen.gradients())
+        assert isinstance(squares, Tensor)
+        for size in costs:
+            steps = x.view(-1, size).abs().amax(1) / 127
+            costs[size] += float(steps.square() @ squares.view(-1, size).sum(1)) / 12 / seen.vectors
+    return torch.tensor([costs.get(format.block_size or 0, 0) for format in formats])
