@@ -7,14 +7,18 @@ from torch import Tensor
 
 from nni_compress.calibration.held_out import gains
 from nni_compress.calibration.regression import Hessian, split_hessian
+from nni_compress.execution import graphs
 from nni_compress.layers.weight import LayerWeight
 from nni_compress.rounders.base import Rounded, WeightRounder, register_rounder
 from nni_compress.rounders.grid import Grid
 from nni_compress.solvers.linalg import damped_cholesky
+from nni_compress.solvers.obs import BLOCK_COLUMNS
 from nni_compress.solvers.rounding import gptq_round
 
 DAMPING = 0.01  # of the Hessian's mean diagonal, as in the paper
-_RUN = 32  # columns that pass their errors on together
+# The columns that pass their errors on together. A CPU wants them in its cache, and a GPU wants few
+# launches.
+_RUN, _CAPTURED_RUN = 32, BLOCK_COLUMNS
 
 
 @register_rounder("gptq")
@@ -99,7 +103,8 @@ class FactoredHessian:
                 offset = torch.zeros_like(step) if offset is None else offset
                 return step.view(groups, -1) * unit, offset.view(groups, -1) * unit
         else:
-            run, steps, offsets = _RUN, in_order(grid.steps(scales)), in_order(grid.offsets(scales))
+            run = _CAPTURED_RUN if graphs.can_capture(weight.device) else _RUN
+            steps, offsets = in_order(grid.steps(scales)), in_order(grid.offsets(scales))
 
             def affine(some: slice, moved: Tensor) -> tuple[Tensor, Tensor]:
                 return steps[some], offsets[some]

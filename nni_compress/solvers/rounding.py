@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
 
+from nni_compress.execution.graphs import Captured
 from nni_compress.solvers.obs import BLOCK_COLUMNS
 
 # Takes some columns and their weights as corrected so far, as `[columns, groups, outputs]`. Returns
@@ -34,27 +36,44 @@ def gptq_round(
     """
     weight = weight.permute(2, 0, 1).contiguous()
     factor = factor / factor.diagonal(dim1=1, dim2=2)[:, None]
-    corrections, errors, levels = torch.zeros_like(weight), torch.empty_like(weight), []
+    corrections, errors = torch.zeros_like(weight), torch.empty_like(weight)
+    levels, sweep = torch.empty_like(weight), Captured(partial(_sweep, snap))
 
     def pass_on(done: slice, start: int) -> None:
-        moved = factor[:, done, start : done.start].mT @ errors[done].transpose(0, 1)
-        corrections[start : done.start] += moved.transpose(0, 1)
+        if start < done.start:
+            moved = factor[:, done, start : done.start].mT @ errors[done].transpose(0, 1)
+            corrections[start : done.start] += moved.transpose(0, 1)
 
     for block in _backwards(0, len(weight), BLOCK_COLUMNS):
         for some in _backwards(block.start, block.stop, run):
             is_free, own = weight[some] != 0, corrections[some]
             steps, offsets = affine(some, weight[some] + is_free * own)
-            centred, steps = weight[some] - offsets, steps.expand_as(own)
-            wanted, slopes = centred / steps, is_free / steps
             among = factor[:, some, some].permute(1, 2, 0)[..., None]
-            rows = zip(wanted, slopes, own, centred, steps, errors[some], among, strict=True)
-            for index, (x, slope, moved, w, step, error, shares) in reversed(list(enumerate(rows))):
-                levels.append(level := snap(x.addcmul_(slope, moved)))
-                torch.addcmul(w, level, step, value=-1, out=error)
-                own[:index].addcmul_(shares[:index], error)
+            found = sweep(weight[some] - offsets, steps.expand_as(own), is_free, own, among)
+            levels[some], errors[some] = found
             pass_on(some, block.start)
         pass_on(block, 0)
-    return torch.stack(levels[::-1]).permute(1, 2, 0)
+    return levels.permute(1, 2, 0)
+
+
+def _sweep(
+    snap: Callable[[Tensor], Tensor],
+    weight: Tensor,
+    steps: Tensor,
+    is_free: Tensor,
+    corrections: Tensor,
+    among: Tensor,
+) -> tuple[Tensor, Tensor]:
+    """Return the levels and the errors of one run. It takes five small kernels for each column."""
+    levels, errors = [], torch.empty_like(corrections)
+    columns = zip(
+        weight / steps, is_free / steps, corrections, weight, steps, errors, among, strict=True
+    )
+    for index, (x, slope, moved, w, step, error, shares) in reversed(list(enumerate(columns))):
+        levels.append(level := snap(x.addcmul_(slope, moved)))
+        torch.addcmul(w, level, step, value=-1, out=error)
+        corrections[:index].addcmul_(shares[:index], error)
+    return torch.stack(levels[::-1]), errors
 
 
 def _backwards(start: int, stop: int, size: int) -> list[slice]:
