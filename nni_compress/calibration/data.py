@@ -21,6 +21,7 @@ from nni_compress.execution.batches import (
     tensors_in,
     to_device,
 )
+from nni_compress.execution.ranks import ALONE, Ranks
 
 # Where we stop reading batches from a source that doesn't say how long it is.
 _MAX_BATCHES, _MAX_GIB = 10_000, 8
@@ -37,12 +38,14 @@ class Calibration:
             inputs.
         loss: The user's `loss(outputs, batch)`. Without it `outputs.loss` is used.
         dummy_input: An example that shows which part of a batch is the inputs.
+        ranks: The processes that all have these batches, and divide the work on them.
     """
 
     batches: Iterable[Any]
     forward: Forward | None = None
     loss: Loss | None = None
     dummy_input: Any = None
+    ranks: Ranks = ALONE
 
     def __post_init__(self) -> None:
         batches = self.batches
@@ -56,6 +59,14 @@ class Calibration:
 
     def with_batches(self, batches: Iterable[Any]) -> Calibration:
         return replace(self, batches=batches)
+
+    def own_share(self) -> Calibration:
+        """Return this rank's batches. They are consecutive, so rank 0 has the first samples."""
+        if (size := self.ranks.size) == 1:
+            return self
+        batches, rank = list(self.batches), self.ranks.rank
+        start, stop = (-(-each * len(batches) // size) for each in (rank, rank + 1))
+        return replace(self, batches=batches[start:stop], ranks=ALONE)
 
     def read(self) -> Iterator[Any]:
         """Yield the batches. Each stays valid, even if its source then refills the same buffer."""

@@ -103,6 +103,7 @@ class Pass(LayerMode):
     Attributes:
         pause: Where the pass is waiting. It is None before the pass starts and after it ends.
         notes: A place for hooks to store things, which they reach through `current_pass`.
+        computed: Outputs that it needn't compute again, by the ids of the input, weight and bias.
     """
 
     def __init__(
@@ -111,6 +112,7 @@ class Pass(LayerMode):
         super().__init__()
         self.pause: Pause | None = None
         self.notes: dict[Any, Any] = {}
+        self.computed: dict[tuple[int, int, int], Tensor] = {}
         self.is_dense = substitutes is None
         self._run, self._stops = run, stops
         self._substitutes: Substitutes = {} if substitutes is None else substitutes
@@ -179,10 +181,15 @@ class Pass(LayerMode):
         name = getattr(func, "__name__", "")
         call = parse_call(name, args, kwargs)
         if call is not None and id(call.weight) in self._stops:
+            self.computed.clear()
             run = _Once(partial(func, *args, **kwargs))
             self._ask(Pause(call, run))
             if run.result is not None and id(call.weight) not in self._substitutes:
                 return run.result
+        elif call is not None:
+            key = id(call.input.tensor), id(call.weight), id(call.bias)
+            if key in self.computed:
+                return self.computed.pop(key)
 
         sizes = [0]
 

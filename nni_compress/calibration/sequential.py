@@ -11,7 +11,7 @@ from __future__ import annotations
 from collections.abc import Container, Generator, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
@@ -26,6 +26,7 @@ from nni_compress.calibration.collector import (
 from nni_compress.calibration.data import Calibration
 from nni_compress.calibration.fast_layout import in_fast_layout
 from nni_compress.calibration.hook_stream import calibrate
+from nni_compress.calibration.joining import JoinedWeight, MayJoin, join_layers, parts_of
 from nni_compress.calibration.lockstep import Pass, Substitutes, current_pass
 from nni_compress.calibration.merging import MAX_BATCHES, at_most
 from nni_compress.calibration.mixtures import (
@@ -36,6 +37,7 @@ from nni_compress.calibration.mixtures import (
     mixture_samples,
 )
 from nni_compress.calibration.regression import CarefulRegression, Regression
+from nni_compress.calibration.sharing import added_up
 from nni_compress.calibration.statistic import StatisticKinds
 from nni_compress.calibration.survey import Site, survey
 from nni_compress.calibration.targets import find_targets
@@ -44,6 +46,7 @@ from nni_compress.execution.batches import device_of, first_tensor
 from nni_compress.execution.modes import evaluating, unfused_attention
 from nni_compress.execution.offloading import is_hollow
 from nni_compress.execution.padding import named_arguments, real_indices
+from nni_compress.execution.ranks import Ranks
 from nni_compress.execution.sharding import is_sharded
 from nni_compress.execution.tensors import TensorRef
 from nni_compress.execution.watching import hooked
@@ -72,6 +75,7 @@ def calibrate_in_order(
     layers: Sequence[_Layer],
     substitutes: Substitutes | None,
     optional: Container[_Layer] = (),
+    may_join: MayJoin | None = None,
 ) -> Generator[_Layer, None, None]:
     """Yield the layers in the order in which they run, each while its `statistics` are filled in.
 
@@ -81,13 +85,16 @@ def calibrate_in_order(
         substitutes: New values of tensors, to which the caller adds after each layer. None says
             that nothing will change, so that the dense passes are the only ones needed.
         optional: Layers that are skipped, without an error, if the data doesn't reach them.
+        may_join: If it agrees, layers that read one input are yielded as one `JoinedWeight`.
     """
+    ranks = calibration.ranks
     batches = calibration.batches_on(device_of(model))
     with evaluating(model), unfused_attention(), ExitStack() as stack:
         run_batch = partial(calibration.run, model)
         batches = in_fast_layout(at_most(MAX_BATCHES, batches, run_batch), run_batch)
-        runs = [partial(run_batch, batch) for batch in batches]
         sites = survey(model, partial(calibration.run, batch=batches[0]))
+        batches = list(calibration.with_batches(batches).own_share().batches)
+        runs = [partial(run_batch, batch) for batch in batches]
         # If batches take different branches, we serve their layers in the model's own order.
         by_ref = {layer.ref: layer for layer in layers}
         waiting = {id(ref.tensor): by_ref[ref] for ref in tensors.values() if ref in by_ref}
@@ -97,12 +104,14 @@ def calibrate_in_order(
         # first. Such layers go first, with statistics from the unchanged model.
         repeated = [waiting.pop(key) for key in list(waiting) if sites[key].calls > 1]
         if repeated:
-            calibrate(model, repeated, kinds, calibration.with_batches(batches))
+            calibrate(model, repeated, kinds, calibration.with_batches(batches), ranks)
         for layer in repeated:
             yield layer
             layer.statistics = {}
             bar.advance()
 
+        if may_join is not None:
+            waiting = cast("dict[int, _Layer]", join_layers(waiting, sites, may_join))
         examples = [kind(each) for kind in kinds.values() for each in layers[:1]]
         needs_targets = any(takes_targets(each) or isinstance(each, ExpertUse) for each in examples)
         changed = [Pass(run, waiting, {} if substitutes is None else substitutes) for run in runs]
@@ -136,10 +145,9 @@ def calibrate_in_order(
             with torch.no_grad():
                 for each in ready:
                     each.advance()
-            reached = {each.paused_at for each in changed}
-            key = next((key for key in waiting if key in reached), None)
-            if key is None:
-                if missing := [each.label for each in waiting.values() if each not in optional]:
+            if (key := _first_reached(list(waiting), changed, ranks)) is None:
+                left = (part for each in waiting.values() for part in parts_of(each))
+                if missing := [each.label for each in left if each not in optional]:
                     raise unreached_error(missing)
                 return
             layer, site = waiting.pop(key), sites[key]
@@ -148,14 +156,23 @@ def calibrate_in_order(
                 site = site.without_shortcut()  # the shortcut's own layer has yet to be changed
             bar.describe(layer.label)
             pairs = [pair for pair in zip(changed, dense, strict=True) if pair[0].paused_at == key]
-            _collect(model, layer, site, kinds, pairs)
+            _collect(model, layer, site, kinds, pairs, ranks)
             yield layer
             layer.statistics = {}
-            bar.advance()
+            for _ in parts_of(layer):
+                bar.advance()
             ready = [each for each in passes if each.paused_at == key]
             if not any(sites[other].shortcut is site.shortcut for other in waiting):
                 for each in ready:
                     each.notes.pop(site.shortcut, None)
+
+
+def _first_reached(keys: Sequence[int], passes: Sequence[Pass], ranks: Ranks) -> int | None:
+    """Return the first of the keys at which a pass of any rank is waiting."""
+    reached = {each.paused_at for each in passes}
+    own = next((index for index, key in enumerate(keys) if key in reached), len(keys))
+    first = min(ranks.gather(own))
+    return keys[first] if first < len(keys) else None
 
 
 def _note_arguments(model: nn.Module, args: Any, kwargs: Any) -> None:
@@ -204,27 +221,27 @@ def _collect(
     site: Site,
     kinds: StatisticKinds,
     pairs: Sequence[tuple[Pass, Pass | None]],
+    ranks: Ranks,
 ) -> None:
     """Fill a layer's statistics from the passes that wait at it, each with its dense twin."""
     inputs = layer.shape[1:].numel()
     enough = max(min(_MOST_ROWS, _MOST_ELEMENTS // inputs), _ROWS_PER_INPUT * inputs)
-    if pairs[0][0] is pairs[0][1]:
+    if any(changed is dense for changed, dense in pairs):
         enough //= _FEWER_TO_RANK
     collector = Collector(
         model,
         layer,
         kinds,
         chunk_rows=_CHUNK_ROWS,
-        max_positions=enough // len(pairs) + 1,
+        max_positions=enough // sum(ranks.gather(len(pairs))) + 1,
         inside_attention=True,
     )
-    for statistic in collector.statistics.values():
-        if isinstance(statistic, Regression):
-            statistic.site = site
 
     def add(some: Iterable[tuple[Pass, Pass | None]]) -> None:
         for changed, dense in some:
             assert changed.pause is not None
+            if dense is not None and isinstance(layer, JoinedWeight):
+                layer.widen(dense)
             extras = partial(_extras, site, changed, dense)
             collector.add_input(changed.pause.call.input, changed.notes[_ARGUMENTS], extras)
         collector.flush()
@@ -236,6 +253,11 @@ def _collect(
         each.start_fold()
     add(fold)
     layer.statistics = collector.statistics
+    if ranks.size > 1:
+        layer.statistics = {n: added_up(s, kinds[n], ranks) for n, s in layer.statistics.items()}
+    for statistic in layer.statistics.values():
+        if isinstance(statistic, Regression):
+            statistic.site = site
     if not has_data(layer.statistics, kinds):
         raise unreached_error([layer.label])
     if is_output_of_experts(layer.module, layer.place.attribute):

@@ -26,6 +26,9 @@ class Site:
 
     Attributes:
         calls: How often the layer runs in one pass.
+        time: How many layers ran up to its call.
+        shares_input_with: The id of the weight that ran just before, if both are of linear layers
+            on the same tensor.
         is_routed: Whether it runs after a top-k or a sort, as in a mixture of experts. A pruned
             model may then send it different tokens than the dense model does.
         is_pooled: Whether it is a linear layer on tokens, in a model that returns one vector for
@@ -39,6 +42,8 @@ class Site:
     """
 
     calls: int = 0
+    time: int = 0
+    shares_input_with: int | None = None
     is_routed: bool = False
     is_pooled: bool = False
     running_mean: TensorRef | None = None
@@ -47,6 +52,11 @@ class Site:
     shortcut: nn.Module | None = None
     projection: nn.Module | None = None
     is_rectified: bool = False
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether its targets are just the dense layer's outputs, which all count alike."""
+        return self.calls == 1 and self.shortcut is None and self.gain is None
 
     def without_shortcut(self) -> Site:
         """Return a copy without the shortcut and the ReLU, to fit only the layer's own output."""
@@ -58,6 +68,7 @@ def survey(model: nn.Module, run: Callable[[nn.Module], Any]) -> defaultdict[int
     flow, sites, is_routed = Flow(model, run), defaultdict[int, Site](Site), False
     refs = {id(ref.tensor): ref for ref in index_tensors(model).values()}
     gives_vectors = [len(output.shape) for output in flow.predictions[:1]] == [2]
+    previous = Operation("")
     for operation in flow.operations:
         if operation.name in _ROUTING:
             is_routed |= operation.operand.dtype.is_floating_point
@@ -67,7 +78,11 @@ def survey(model: nn.Module, run: Callable[[nn.Module], Any]) -> defaultdict[int
         if (call := operation.call) is not None:
             site = sites[id(call.weight)]
             site.calls += 1
-            site.is_routed = is_routed
+            site.time, site.is_routed = operation.time, is_routed
+            are_linear = previous.name == operation.name == "linear"
+            if are_linear and previous.call and previous.operand is operation.operand:
+                site.shares_input_with = id(previous.call.weight)
+            previous = operation
             site.is_pooled = gives_vectors and not call.input.window and call.input.tensor.ndim > 2
             for output in operation.results:
                 _follow(output, site, operation, refs)

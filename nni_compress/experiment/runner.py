@@ -111,4 +111,6 @@ def run_stages(job: Job, spec: Spec, folder: Path, *, is_quiet: bool = False) ->
 
 def _may_go_by_block(job: Job, stage: Spec) -> bool:
     """For other runtimes, the checks of the whole model are worth more than resuming."""
+    if job.ranks.size > 1 and "quantize" in stage:  # they share the calibration instead
+        return False
     return is_for_text(stage) and is_quantizing(stage) and bool(find_stacks(job.model))

@@ -12,6 +12,7 @@ from nni_compress.blockwise.driver import BlockByBlock
 from nni_compress.blockwise.pieces import Piece
 from nni_compress.calibration.data import Calibration, Split
 from nni_compress.calibration.own_text import own_windows, saved_tokenizer, split_with_own_text
+from nni_compress.calibration.sharing import pooled_batches, shared
 from nni_compress.config import values
 from nni_compress.config.entries import ConfigList, Entry
 from nni_compress.errors import ConfigError, warn
@@ -19,6 +20,7 @@ from nni_compress.execution.batches import Forward, check_dummy_input
 from nni_compress.execution.models import clean_copy, structural_copy, unshare, unwrap
 from nni_compress.execution.modes import entry_point
 from nni_compress.execution.offloading import is_offloaded
+from nni_compress.execution.ranks import Ranks
 from nni_compress.execution.self_edits import after_own_edits
 from nni_compress.execution.sharding import refuse_sharded
 from nni_compress.execution.tensors import index_tensors
@@ -63,6 +65,7 @@ def quantize(
     tokenizer: Any = None,
     own_text: int | None = None,
     symmetric: bool = False,
+    process_group: Any = False,
 ) -> Result[_Model, QuantizeReport]:
     """Return a copy of the model that holds integers and computes with them, and a report.
 
@@ -96,6 +99,8 @@ def quantize(
         own_text: How many windows of 256 tokens it writes: by default 36, or 18 beside other data.
         symmetric: Centre each static range on zero, so that an ONNX file has signed bytes and no
             zero points, as TensorRT requires. After a ReLU, that wastes half of the bytes.
+        process_group: A `ProcessGroup`, or None for all ranks. Each of them must then make this
+            call. They divide the calibration batches, and all get the result.
 
     Examples:
         >>> model = nn.Sequential(nn.Linear(64, 256), nn.ReLU(), nn.Linear(256, 10))
@@ -132,8 +137,13 @@ def quantize(
             f"{needs[0]} needs calibration data; pass a few hundred unlabelled samples"
         )
     example = probes.with_noise(dummy_input)
-    data = split_with_own_text(dense, tokenizer, windows, example, calibration, validation, forward)
-    result = apply_recipe(dense, dummy_input, data, recipe, entries, folder, _name_of(algorithm))
+    if (ranks := Ranks(process_group)).size > 1 and (folder is not None or is_offloaded(dense)):
+        raise ConfigError("a model goes block by block in one process; leave process_group out")
+    with ranks.together():
+        fitted, judged = pooled_batches(calibration, ranks), pooled_batches(validation, ranks)
+        data = split_with_own_text(dense, tokenizer, windows, example, fitted, judged, forward)
+        data, name = shared(data, ranks), _name_of(algorithm)
+        result = apply_recipe(dense, dummy_input, data, recipe, entries, folder, name)
     result = replace(result, report=replace(result.report, notes=(*notes, *result.report.notes)))
     return cast("Result[_Model, QuantizeReport]", result)
 

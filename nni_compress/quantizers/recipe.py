@@ -12,6 +12,8 @@ from nni_compress.calibration.data import Calibration
 from nni_compress.calibration.flow import Flow
 from nni_compress.calibration.hook_stream import calibrate
 from nni_compress.config.entries import Entry
+from nni_compress.execution.batches import to_device
+from nni_compress.execution.ranks import Ranks, portable
 from nni_compress.number_formats.base import Format
 from nni_compress.number_formats.int8 import Int8
 from nni_compress.quantized.weight import QuantizedWeight
@@ -95,12 +97,13 @@ class Recipe:
             if planned:
                 plan = planner.plan(planned, checks[0])
             if layers := [target.layer for target in targets if self._needs_sample(target)]:
-                calibrate(model, layers, STATISTICS, data, must_reach=False)
+                calibrate(model, layers, STATISTICS, data.own_share(), data.ranks, must_reach=False)
             others = [target for target in targets if target not in planned]
             options = {"has_data": self.has_data, "has_static_convolutions": has_static}
             choose_activations(model, others, self.activations, flow, data, folds, **options)
             if static := [t for t in convolutions if t in others and "input_range" in t.ranges]:
                 planner.add_output_ranges(static)
+            _follow_first_rank(targets, data.ranks)
 
         def rounding() -> dict[str, QuantizedWeight]:
             with plan.simulated():
@@ -155,3 +158,12 @@ class Recipe:
             is_auto = self.activations == "auto"
             rounds = self.runtime.takes_bytes(target.format) if is_auto else bool(self.activations)
         return target.layer.is_matrix and (rounds or target.layer.bias_ref is not None)
+
+
+def _follow_first_rank(targets: Sequence[Target], ranks: Ranks) -> None:
+    """Gradients on a GPU vary from run to run, and the ranks must agree on which layers to join."""
+    if ranks.size > 1:
+        first = ranks.first([(t.mode, portable([t.smoothing, t.ranges])) for t in targets])
+        for target, (mode, tensors) in zip(targets, first, strict=True):
+            target.mode = mode
+            target.smoothing, target.ranges = to_device(tensors, target.layer.ref.tensor.device)

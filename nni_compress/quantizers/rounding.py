@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from torch import Tensor, nn
 from nni_compress.calibration.collector import has_data
 from nni_compress.calibration.data import Calibration, evenly_spaced
 from nni_compress.calibration.hook_stream import calibrate
+from nni_compress.calibration.joining import JoinedWeight, parts_of
 from nni_compress.calibration.sequential import calibrate_in_order
 from nni_compress.errors import ConfigError
 from nni_compress.execution.precision import full_precision
@@ -21,13 +23,15 @@ from nni_compress.quantized.weight import QuantizedWeight
 from nni_compress.quantizers.ranges import halves_of
 from nni_compress.quantizers.targets import Target
 from nni_compress.rounders.base import Rounded, WeightRounder
+from nni_compress.rounders.gptq import GPTQRounder
 from nni_compress.rounders.head import HeadRounder
 from nni_compress.rounders.nearest import NearestRounder
+from nni_compress.rounders.refit import RefitRounder
 from nni_compress.support.progress import progress
-from nni_compress.support.tensor_store import TensorStore
 
 Heads = Mapping[str, dict[str, Any]]  # the statistics for the `HeadRounder`, by the weight's name
 _HEAD_BATCHES = 3
+_JOINING = (GPTQRounder, RefitRounder)  # a rounder of the user's gets each layer by itself
 
 
 def measure_heads(dense: nn.Module, targets: Sequence[Target], data: Calibration) -> Heads:
@@ -57,15 +61,24 @@ def round_weights(
     means = {target: _input_means(target) for target in targets} if calibration else {}
     weights: dict[str, QuantizedWeight] = {}
     biases: dict[TensorRef, Tensor] = {}
-    substitutes = TensorStore[int]()
+    substitutes = _Substitutes()
 
-    def take(target: Target, rounder: WeightRounder) -> None:
-        weight, new_biases = _round(target, rounder, means.get(target))
-        weights[target.layer.tensor_fqn] = weight
+    def take(target: Target, rounder: WeightRounder, layer: LayerWeight | None = None) -> None:
+        """`layer` may be a `JoinedWeight`, whose first part is the target's."""
+        layer = layer or target.layer
+        codes, scales, new_biases = _round(replace(target, layer=layer), rounder, means.get(target))
+        parts = [(target, codes, scales)]
+        if isinstance(layer, JoinedWeight):
+            own = (by_layer[part] for part in layer.parts)
+            parts = list(zip(own, layer.split(codes), layer.split(scales), strict=True))
+            new_biases = layer.split_biases(new_biases)
+        new = {part.layer: part.quantized(codes, scales.clone()) for part, codes, scales in parts}
+        weights.update({each.tensor_fqn: weight for each, weight in new.items()})
         biases.update(new_biases)
-        if solved:  # the layers that are still to be solved must see this one rounded
-            substitutes.update({id(ref.tensor): value for ref, value in new_biases.items()})
-            substitutes[id(target.layer.ref.tensor)] = weight.dequantized()
+        substitutes.add(new, new_biases)
+
+    def may_join(*layers: LayerWeight) -> bool:
+        return type(rounder) in _JOINING and _have_one_grid(*(by_layer[each] for each in layers))
 
     solved = [each.layer for each in targets if each.is_solvable and rounder.statistics]
     plain = NearestRounder() if rounder.statistics else rounder
@@ -78,15 +91,53 @@ def round_weights(
         assert calibration is not None
         own = {place.name: layer.ref for layer in solved for place in layer.ref.places}
         tensors, kinds = index_tensors(model) | own, rounder.statistics
-        stream = calibrate_in_order(model, tensors, kinds, calibration, solved, substitutes, solved)
+        stream = calibrate_in_order(
+            model, tensors, kinds, calibration, solved, substitutes, solved, may_join
+        )
         with closing(stream):
             for layer in stream:
-                take(by_layer[layer], rounder)
+                take(by_layer[parts_of(layer)[0]], rounder, layer)
     for target in _missing(targets, weights):
         take(target, plain)
     for ref, value in biases.items():
         ref.tensor.data = value.to(ref.tensor)  # its old memory may be the user's model's
     return weights
+
+
+class _Substitutes:
+    """What the layers that are still to be solved must see of those that are rounded.
+
+    A weight is expanded when a pass first reads it, and forgotten when the next is rounded.
+    """
+
+    def __init__(self) -> None:
+        self._weights: dict[int, QuantizedWeight] = {}
+        self._biases: dict[int, Tensor] = {}
+        self._expanded: dict[int, Tensor] = {}
+
+    def add(
+        self, weights: Mapping[LayerWeight, QuantizedWeight], biases: Mapping[TensorRef, Tensor]
+    ) -> None:
+        self._weights |= {id(layer.ref.tensor): weight for layer, weight in weights.items()}
+        self._biases |= {id(ref.tensor): value for ref, value in biases.items()}
+        self._expanded = {}
+
+    def __contains__(self, key: int) -> bool:
+        return key in self._weights or key in self._biases
+
+    def get(self, key: int, default: Tensor) -> Tensor:
+        if key in self._weights and key not in self._expanded:
+            self._expanded[key] = self._weights[key].dequantized()
+        return self._expanded.get(key, self._biases.get(key, default))
+
+
+def _have_one_grid(first: Target, second: Target) -> bool:
+    if first.smoothing is None or second.smoothing is None:
+        are_smoothed_alike = first.smoothing is second.smoothing
+    else:
+        are_smoothed_alike = first.smoothing.equal(second.smoothing)
+    are_rounding_alike = (first.mode.activations is None) == (second.mode.activations is None)
+    return first.format == second.format and are_smoothed_alike and are_rounding_alike
 
 
 def _missing(targets: Sequence[Target], done: dict[str, QuantizedWeight]) -> Iterator[Target]:
@@ -116,7 +167,7 @@ def _mean_error(layer: LayerWeight, lost: Tensor, means: Tensor) -> Tensor:
 @torch.no_grad()
 def _round(
     target: Target, rounder: WeightRounder, means: Tensor | None
-) -> tuple[QuantizedWeight, dict[TensorRef, Tensor]]:
+) -> tuple[Tensor, Tensor, dict[TensorRef, Tensor]]:
     layer, matrix, grid = target.layer, target.matrix(), target.grid()
     with full_precision(matrix.device):
         codes, scales, biases = Rounded(*rounder.round(matrix.clone(), grid, layer))
@@ -135,4 +186,4 @@ def _round(
             shift = _mean_error(layer, matrix - grid.values(codes, scales), means)
             bias = layer.bias_ref.tensor.detach()
             biases = {layer.bias_ref: (bias + shift).to(bias)}
-    return target.quantized(codes, scales), dict(biases or {})
+    return codes, scales, dict(biases or {})

@@ -166,6 +166,14 @@ stages:
 """
 
 
+def test_torchrun_quantises_with_both_ranks(tmp_path):
+    (tmp_path / "two.yaml").write_text(PARALLEL.partition("  - prune")[0] + "  - quantize\n")
+    output = run_python(*TORCHRUN, "-m", "nni_compress", "run", "two.yaml", cwd=tmp_path)
+    assert output.count("rounded by") == 1
+    (out,) = (tmp_path / "runs").iterdir()
+    assert nc.load(lenet300((1, 8, 8), 10), out / "model.safetensors").fc2.weight.bits == 8
+
+
 def test_torchrun_trains_one_model_and_writes_one_folder(tmp_path):
     (tmp_path / "two.yaml").write_text(PARALLEL)
     output = run_python(*TORCHRUN, "-m", "nni_compress", "run", "two.yaml", cwd=tmp_path)

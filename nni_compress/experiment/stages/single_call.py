@@ -1,4 +1,4 @@
-"""Stages that consist of one function call. Rank 0 runs it, and broadcasts the resulting model."""
+"""Stages that consist of one function call. Rank 0 broadcasts the resulting model."""
 
 from __future__ import annotations
 
@@ -45,6 +45,7 @@ _FIDELITY_BATCHES = 16  # they are all held on the model's device at once
 
 class _SingleCallStage(Stage):
     compresses = True
+    is_shared = False  # whether all ranks make the call, and not just rank 0
 
     @abstractmethod
     def _apply(self, model: nn.Module, log: RunLog) -> nn.Module:
@@ -59,8 +60,11 @@ class _SingleCallStage(Stage):
         if self.compresses:
             job.keep_dense()
         masked, device = [*held_masks(job.model), *self._also_masked()], device_of(job.model)
-        with ranks.together():
-            model = self._apply(finalize(job.model), log) if ranks.rank == 0 else job.model
+        if self.is_shared:
+            model = self._apply(finalize(job.model), log)
+        else:
+            with ranks.together():
+                model = self._apply(finalize(job.model), log) if ranks.rank == 0 else job.model
         job.model = ranks.first(clean_copy(model).cpu()).to(device) if ranks.size > 1 else model
         # Mask the remaining zeros again, so that later training doesn't fill them in.
         hold_zeros(job.model, index_tensors(job.model).keys() & set(masked))
@@ -157,6 +161,8 @@ def _tradeoff(report: AutoReport) -> Spec:
 
 
 class QuantizeStage(_SingleCallStage):
+    is_shared = True
+
     def __init__(self, job: Job, settings: Spec) -> None:
         super().__init__(job, settings)
         algorithm = settings.get("algorithm", "auto")
@@ -172,7 +178,7 @@ class QuantizeStage(_SingleCallStage):
             find_targets(folded, entries, runtime=runtime)
 
     def _apply(self, model: nn.Module, log: RunLog) -> nn.Module:
-        options = self.settings | self._text_options()
+        options = self.settings | self._text_options() | {"process_group": self.job.ranks.group}
         if options.get("activations") == "float":  # in YAML, an empty value means the default
             options["activations"] = None
         result: _Result = self._lossy(quantize, model, folder=self.job.scratch, **options)
