@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from nni_compress.calibration.regression import Regression
 from nni_compress.calibration.statistic import Source, Statistic, StatisticKinds
+from nni_compress.calibration.targets import take_samples
 from nni_compress.errors import ConfigError, listing
 from nni_compress.execution.padding import real_indices
 from nni_compress.execution.precision import at_least_float32, full_precision
@@ -129,11 +130,12 @@ class Collector:
         if chosen is None and self._chunk_rows is None and extras is None:
             yield view.flatten(len(shape)).flatten(0, -2), {}
             return
-        chosen = (torch.arange(shape.numel()) if chosen is None else chosen).to(view.device)
+        everything = partial(torch.arange, shape.numel(), device=view.device)
+        chosen = everything() if chosen is None else chosen.to(view.device)
         if len(chosen):
             own, size = extras(chosen) if extras else {}, self._chunk_rows or len(chosen)
             for part in (slice(start, start + size) for start in range(0, len(chosen), size)):
-                samples = view[torch.unravel_index(chosen[part], shape)].flatten(1)
+                samples = take_samples(view, shape, chosen[part]).flatten(1)
                 yield samples, {name: each[part] for name, each in own.items()}
 
     def _add(self, source: Source, rows: Rows) -> None:

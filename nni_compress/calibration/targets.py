@@ -35,7 +35,7 @@ def find_targets(site: Site, changed: Pass, dense: Pass, chosen: Tensor) -> dict
 
     def rows(tensor: Tensor) -> Tensor:
         samples = torch.atleast_2d(tensor.reshape(output.shape).movedim(received.channel_dim, -1))
-        return at_least_float32(samples[torch.unravel_index(chosen, samples.shape[:-1])])
+        return at_least_float32(take_samples(samples, samples.shape[:-1], chosen))
 
     outputs = rows(output)
     targets = outputs - (0 if theirs.call.bias is None else theirs.call.bias)
@@ -52,8 +52,29 @@ def find_targets(site: Site, changed: Pass, dense: Pass, chosen: Tensor) -> dict
         # The correction is divided by the norm's gain, which needs damping where that is near 0.
         damping = 0 if site.gain is None else 0.1 * gain.square().mean() + 1e-30
         shortcut = rows(exact)
-        targets += (shortcut - rows(drifted)) * (gain / (gain.square() + damping))
+        drift = shortcut - rows(drifted)
+        drift = _bounded(drift, shortcut) if received.window is None else drift
+        targets += drift * (gain / (gain.square() + damping))
     if not site.is_rectified or received.window is None:
         return {"targets": targets}
     before_relu = outputs * gain + (0 if site.shift is None else site.shift) + shortcut
     return {"targets": targets, "margins": before_relu / (gain.abs() + 1e-15)}
+
+
+def _bounded(drift: Tensor, stream: Tensor) -> Tensor:
+    """Shorten each token's drift to at most the length of a typical token in the stream.
+
+    A language model has a few tokens that are thousands of times larger. If a cut changes those, a
+    layer would take on huge weights to restore them, and spoil the others.
+    """
+    shares: Tensor = stream.norm(dim=1).median() / drift.norm(dim=1, keepdim=True)
+    return drift * shares.nan_to_num(1).clamp(max=1)
+
+
+def take_samples(view: Tensor, shape: torch.Size, indices: Tensor) -> Tensor:
+    """Return some samples of a view whose leading dimensions, `shape`, run over them.
+
+    `torch.unravel_index` would copy the shape to the GPU, and wait for that.
+    """
+    places = [indices // shape[dim + 1 :].numel() % size for dim, size in enumerate(shape)]
+    return view[tuple(places)]

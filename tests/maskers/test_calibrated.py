@@ -166,6 +166,17 @@ def test_a_later_layer_makes_up_for_the_drift_of_its_shortcut():
     assert error(both, dense, x) < 0.3 * error(alone, dense, x)
 
 
+def test_no_layer_ruins_itself_to_restore_a_few_huge_tokens():
+    def forward(m, x):
+        hidden = m.via(x + m.first(x) * (x[:, :1] > 2.5) * 1000)
+        return hidden + m.second(x)
+
+    dense = Net(forward, first=nn.Linear(8, 8), via=nn.Identity(), second=nn.Linear(8, 8))
+    x = torch.randn(4000, 8)
+    config = [{"op_names": ["first"], "sparsity": 0.9}, {"op_names": ["second"], "sparsity": 0.02}]
+    assert error(pruned(dense, config, "refit", [x]), dense, x[x[:, 0] < 2.5]) < 0.1
+
+
 def test_a_batch_norm_takes_the_place_of_a_missing_bias():
     dense = nn.Sequential(nn.Linear(8, 6, bias=False), nn.BatchNorm1d(6)).eval()
     x = torch.randn(2000, 8) + 5
