@@ -165,10 +165,12 @@ def _smoothing(
 ) -> Tensor | None:
     """Return the best smoothing, if that from each half of the samples helps the other half."""
 
+    fit = Inputs.token_smoothing if is_folded else Inputs.smoothing
+
     def noise(strength: float | None) -> float:
         total = 0.0
         for fitted, judged in (halves, halves[::-1]):
-            smoothing = None if strength is None else fitted.smoothing(strength)
+            smoothing = None if strength is None else fit(fitted, strength)
             static_range = judged.static_range(smoothing) if is_static else None
             total += judged.error(smoothing, static_range) + judged.weight_error(smoothing)
         return total
@@ -178,7 +180,7 @@ def _smoothing(
         return None
     least, strength = min((noise(each), each) for each in _STRENGTHS)
     # Unless it is folded, it costs an ONNX file another pass, and so must halve the noise.
-    return inputs.smoothing(strength) if (1 if is_folded else 2) * least < noise(None) else None
+    return fit(inputs, strength) if (1 if is_folded else 2) * least < noise(None) else None
 
 
 def _room(

@@ -12,6 +12,7 @@ from typing import ClassVar
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from nni_compress.calibration.statistic import Source, Statistic, StatisticKinds, finite_statistic
 from nni_compress.layers.weight import LayerWeight
@@ -41,6 +42,7 @@ class Extremes(Statistic):
 class InputSample(Extremes):
     """The extremes and the sum of each input channel in one half, and a random sample of its rows.
 
+    `peaks` sums the fourth powers of rows of unit length, to show how often a channel stands out.
     Each row gets a random key, and the rows with the lowest keys are kept.
     """
 
@@ -59,13 +61,14 @@ class InputSample(Extremes):
         # Layers that read the same tensor draw the same rows, and so get the same range.
         keys = torch.rand(len(value), generator=torch.Generator().manual_seed(seed))
         self._widen(value.amin(0), value.amax(0))
-        self.add(total=value.sum(0), samples=len(value))
+        peaks = F.normalize(value).square_().square_().sum(0)
+        self.add(total=value.sum(0), peaks=peaks, samples=len(value))
         self._keep(value, keys.to(value.device))
 
     def merge(self, other: Statistic) -> None:
         if other.sums:
             super().merge(other)
-            self.add(total=other["total"], samples=other["samples"])
+            self.add(**{name: other[name] for name in ("total", "peaks", "samples")})
             self._keep(other["rows"], other["keys"])
 
     def _keep(self, rows: Tensor, keys: Tensor) -> None:
@@ -109,6 +112,7 @@ class Inputs:
         self._rows = torch.cat([each["rows"].float() for each in samples])
         self._low = torch.stack([each["low"].float() for each in samples]).amin(0)
         self._high = torch.stack([each["high"].float() for each in samples]).amax(0)
+        self._peaks = torch.stack([each["peaks"].float() for each in samples]).sum(0) ** 0.25
         if target.is_stacked:  # the experts' rows lie side by side, filled up with zeros
             rows = self._rows.view(-1, layer.shape[1])
             self._rows, self._gains = rows[rows.any(1)], self._gains.view(layer.groups, -1).mean(0)
@@ -145,9 +149,19 @@ class Inputs:
         # A channel that happened to be quiet in the calibration data isn't amplified.
         inputs, weights = (each.clamp(min=each.median().clamp(min=1e-20)) for each in peaks)
         smoothing = weights ** (1 - strength) / inputs**strength
-        smoothing = smoothing / smoothing.median()
-        # Powers of two can be folded into other weights without rounding those.
-        return smoothing.log2().round().exp2() if self._target.mode.is_served else smoothing
+        return smoothing / smoothing.median()
+
+    def token_smoothing(self, strength: float) -> Tensor:
+        """Return powers of two, which can be folded without rounding, for a range for each token.
+
+        What counts there is how often a channel sets a token's range, and not its largest value.
+        """
+        inputs, weights = (
+            each.clamp(min=each.median().clamp(min=1e-20) / 2)
+            for each in (self._peaks, self._weight.norm(dim=0))
+        )
+        smoothing = weights ** (1 - strength) / inputs**strength
+        return (smoothing / smoothing.median()).log2().round().exp2()
 
     def _share(self, noise: Tensor) -> float:
         """Average over the rows, so that a few huge tokens don't hide the others' error."""
