@@ -63,6 +63,16 @@ def test_folded_smoothing_changes_nothing_but_the_cost(name, monkeypatch):
     assert error(logits, exact) < 0.8 * error(served(dense, **options).model(IDS).logits, exact)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_the_embedding_is_written_in_bfloat16_if_that_loses_nothing(dtype, tmp_path):
+    small = served(language_model("llama-3").to(dtype).float(), bits=4).model
+    nc.export_pretrained(small, tmp_path)
+    stored = load_file(tmp_path / "model.safetensors")
+    assert stored["model.embed_tokens.weight"].dtype == dtype
+    assert "lm_head.weight" not in stored
+    assert 0 <= pretrained.folder_size(small, None) - size_of(tmp_path) < 16_000
+
+
 def test_fused_layers_keep_floats_together():
     dense = with_outliers("llama")
     dense.model.layers[0].input_layernorm.weight.data[5] = 300

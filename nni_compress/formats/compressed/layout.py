@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from nni_compress.execution.tensors import index_tensors, join
+from nni_compress.execution.tensors import TensorRef, index_tensors, join
 from nni_compress.formats.compressed import experts
 from nni_compress.formats.compressed.schemes import Scheme, Schemes
 from nni_compress.number_formats.fp8 import E4M3
@@ -48,6 +48,10 @@ def tensors_of(
 ) -> dict[str, Tensor]:
     """Return what to write. The values that the float `model` has for `weights` aren't read."""
     tensors, index = dict(model.state_dict()), index_tensors(model)
+    for ref in _short_tables(model, schemes):
+        tensors |= dict.fromkeys(
+            (place.name for place in ref.places), ref.tensor.detach().bfloat16()
+        )
     layers = experts.layer_names(model) if schemes.experts else {}
     for name, weight in weights.items():
         places = index[name].places
@@ -75,7 +79,8 @@ def tensors_of(
 
 def bytes_of(model: nn.Module, weights: Mapping[str, QuantizedWeight], schemes: Schemes) -> int:
     """Return at least what the tensors of a model for vLLM take, from their shapes alone."""
-    index, total = index_tensors(model), 0
+    index = index_tensors(model)
+    total = -sum(ref.tensor.nbytes // 2 for ref in _short_tables(model, schemes))
     for name in {index[name].name for name in model.state_dict() if name in index}:
         size, entries = index[name].tensor.nbytes, 1
         if (scheme := schemes.of.get(name)) is not None:
@@ -85,6 +90,16 @@ def bytes_of(model: nn.Module, weights: Mapping[str, QuantizedWeight], schemes: 
             entries = 3 * (1 if weight.ndim == 2 else len(weight) * (1 + ("gate_up" in name)))
         total += size + entries * (_ENTRY + 2 * len(name))
     return total
+
+
+def _short_tables(model: Any, schemes: Schemes) -> set[TensorRef]:
+    """Return the embedding and the head, if they are float32 and bfloat16 holds them exactly."""
+    if not schemes.is_served:
+        return set()
+    layers = model.get_input_embeddings(), model.get_output_embeddings()
+    weights = [layer.weight for layer in layers if layer and layer.weight.dtype == torch.float32]
+    exact = {id(weight) for weight in weights if weight.bfloat16().float().equal(weight)}
+    return {ref for ref in index_tensors(model).values() if id(ref.tensor) in exact}
 
 
 def _encode(weight: QuantizedWeight, scheme: Scheme) -> dict[str, Tensor]:

@@ -67,6 +67,7 @@ class Schemes:
     Attributes:
         of: By the name of the weight. One that is left out is written as floats.
         unsupported: The weights for which that is only for lack of a layout.
+        is_served: Whether the model was made for vLLM.
         stacks: The names of the modules that hold experts.
         experts: Those of them that have a scheme.
         has_own_names: Whether tensors keep the model's names, and not those of its checkpoints.
@@ -77,7 +78,7 @@ class Schemes:
         self, model: nn.Module, weights: Mapping[str, QuantizedWeight], *, may_pack: bool = True
     ) -> None:
         self._model, self._index = model, index_tensors(model)
-        self._is_served = any(weight.mode.is_served for weight in weights.values())
+        self.is_served = any(weight.mode.is_served for weight in weights.values())
         layers = (self._index[name].places[0].module for name in weights)
         is_for_vllm = vllm.is_decoder(model) and any(map(vllm.has_layout, layers))
         wanted = [name for name in weights if not (is_for_vllm and vllm.is_read_as_float(name))]
@@ -115,7 +116,7 @@ class Schemes:
             if is_whole and (scheme := _scheme_of_experts(*own)):
                 self.of |= dict.fromkeys(self.names_in(name), scheme)
                 self.experts.append(name)
-        if not self._is_served and self._obstacle_in_experts():
+        if not self.is_served and self._obstacle_in_experts():
             for name in (each for experts in self.experts for each in self.names_in(experts)):
                 del self.of[name]
             self.experts, self.has_own_names = [], has_converter(self._model)
@@ -133,7 +134,7 @@ class Schemes:
         return None
 
     def obstacle_for_transformers(self) -> str | None:
-        return self._obstacle_in_experts() if self._is_served else None
+        return self._obstacle_in_experts() if self.is_served else None
 
     def obstacle_for_vllm(self) -> str | None:
         if not vllm.is_decoder(self._model):
