@@ -1,6 +1,6 @@
 """Masking, calibration and quantising on a GPU, beside the same machine's CPU.
 
-    python benchmarks/gpu.py [WORD ...]
+    python benchmarks/gpu_pruning.py [WORD ...]
 
 runs the jobs whose names have one of the words. The models have their real sizes and random
 weights, so nothing is downloaded. The CPU uses all of torch's threads.
