@@ -26,6 +26,7 @@ nav:
       - language-models.md
       - experts.md
       - gguf.md
+      - vllm.md
       - phones.md
       - quickstart.md
       - shrinking.md
