@@ -30,10 +30,10 @@ import nni_compress as nc
 
 ALL, ONNX = {"methods": "all"}, {"methods": "all", "runtime": "onnxruntime"}
 UNROUNDED = ["width", "experts", "hidden", "depth", "sparsity"]
-DISTILLED, SENTENCES = {"distill_steps": 120}, 4096
+DISTILLED = {"distill_steps": 400}
 ROWS = {
     "distilbert-onnx": ONNX | {"speedup": 1.9},
-    "distilbert-fastest": ONNX | DISTILLED | {"speedup": 2.3},
+    "distilbert-fastest": ONNX | DISTILLED | {"speedup": 2.25},
     "distilbert-batch": ONNX | {"speedup": 1.75},  # timed on 32 sentences
     "distilbert-bytes": ALL | {"bytes": 0.125},
     "distilbert-smaller": ALL | {"bytes": 0.09},
@@ -114,7 +114,7 @@ def costs(task, model, x, options, folder):
 
 def run(row, options, draw, args):
     name = row.partition("-")[0]
-    sizes = {"count": SENTENCES} if options.get("distill_steps") else {}
+    sizes = {"count": 32 * options["distill_steps"]} if options.get("distill_steps") else {}
     task = TASKS[name](args.data, args.tune, draw=draw, **sizes)
     x = (
         task.calibration[len(task.calibration) // 2]

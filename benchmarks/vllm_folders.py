@@ -76,7 +76,7 @@ if __name__ == "__main__":
     parser.add_argument("rows", nargs="*", default=ROWS)
     parser.add_argument("--peer", metavar="PYTHON")
     parser.add_argument("--tune", action="store_true")
-    parser.add_argument("--windows", type=int, default=128, help="of 256 tokens, to score on")
+    parser.add_argument("--windows", type=int, default=64, help="of 256 tokens, to score on")
     args = parser.parse_intermixed_args()
     torch.set_num_threads(1)
     print(describe_machine())

@@ -103,7 +103,8 @@ class _Writer:
             )
         session.comparison.note_scales(self._outputs)
         # A classifier's few logits may all be near zero, if the example is a close call.
-        if spec.is_quantized and min(map(Tensor.numel, self._outputs.values())) <= _FEW_OUTPUTS:
+        has_few = min(map(Tensor.numel, self._outputs.values())) <= _FEW_OUTPUTS
+        if spec.is_compared and spec.is_quantized and has_few:
             for case in (self._case({a: size}) for a in free for size in spec.trials[a]):
                 session.comparison.note_scales(case[1] if case else {})
         if spec.is_compared and (fault := session.fault(self._example, self._outputs)):
