@@ -63,8 +63,8 @@ def test_folded_smoothing_changes_nothing_but_the_cost(name, monkeypatch):
     assert error(logits, exact) < 0.8 * error(served(dense, **options).model(IDS).logits, exact)
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-def test_the_embedding_is_written_in_bfloat16_if_that_loses_nothing(dtype, tmp_path):
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+def test_the_embedding_is_written_in_16_bits_if_that_loses_nothing(dtype, tmp_path):
     small = served(language_model("llama-3").to(dtype).float(), bits=4).model
     nc.export_pretrained(small, tmp_path)
     stored = load_file(tmp_path / "model.safetensors")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -48,10 +48,8 @@ def tensors_of(
 ) -> dict[str, Tensor]:
     """Return what to write. The values that the float `model` has for `weights` aren't read."""
     tensors, index = dict(model.state_dict()), index_tensors(model)
-    for ref in _short_tables(model, schemes):
-        tensors |= dict.fromkeys(
-            (place.name for place in ref.places), ref.tensor.detach().bfloat16()
-        )
+    for ref, short in _short_tables(model, schemes):
+        tensors |= dict.fromkeys((place.name for place in ref.places), short)
     layers = experts.layer_names(model) if schemes.experts else {}
     for name, weight in weights.items():
         places = index[name].places
@@ -80,7 +78,7 @@ def tensors_of(
 def bytes_of(model: nn.Module, weights: Mapping[str, QuantizedWeight], schemes: Schemes) -> int:
     """Return at least what the tensors of a model for vLLM take, from their shapes alone."""
     index = index_tensors(model)
-    total = -sum(ref.tensor.nbytes // 2 for ref in _short_tables(model, schemes))
+    total = -sum(short.nbytes for _, short in _short_tables(model, schemes))
     for name in {index[name].name for name in model.state_dict() if name in index}:
         size, entries = index[name].tensor.nbytes, 1
         if (scheme := schemes.of.get(name)) is not None:
@@ -92,14 +90,16 @@ def bytes_of(model: nn.Module, weights: Mapping[str, QuantizedWeight], schemes: 
     return total
 
 
-def _short_tables(model: Any, schemes: Schemes) -> set[TensorRef]:
-    """Return the embedding and the head, if they are float32 and bfloat16 holds them exactly."""
-    if not schemes.is_served:
-        return set()
-    layers = model.get_input_embeddings(), model.get_output_embeddings()
-    weights = [layer.weight for layer in layers if layer and layer.weight.dtype == torch.float32]
-    exact = {id(weight) for weight in weights if weight.bfloat16().float().equal(weight)}
-    return {ref for ref in index_tensors(model).values() if id(ref.tensor) in exact}
+def _short_tables(model: Any, schemes: Schemes) -> Iterator[tuple[TensorRef, Tensor]]:
+    """Yield a float32 embedding and head in half the bytes, if that holds them exactly."""
+    layers = (
+        [model.get_input_embeddings(), model.get_output_embeddings()] if schemes.is_served else []
+    )
+    for ref in dict.fromkeys(index_tensors(model).values()):
+        if ref.places[0].module in layers and (ref.tensor.ndim, ref.tensor.itemsize) == (2, 4):
+            forms = (ref.tensor.detach().to(dtype) for dtype in (torch.bfloat16, torch.float16))
+            if (short := next((t for t in forms if t.float().equal(ref.tensor)), None)) is not None:
+                yield ref, short
 
 
 def _encode(weight: QuantizedWeight, scheme: Scheme) -> dict[str, Tensor]:
