@@ -38,12 +38,12 @@ def added_up(own: Statistic, kind: Callable[[LayerWeight], Statistic], ranks: Ra
     state, total = own.state_dict(), kind(own.wrapper)
     forms = ranks.gather({name: (each.shape, each.dtype) for name, each in state.items()})
     for rank, form in enumerate(forms):
-        if rank != ranks.rank:
-            sent = {n: torch.empty(s, dtype=d, device=ranks.device) for n, (s, d) in form.items()}
-        else:
-            sent = state
-        if sent:
+        blank = {n: torch.empty(s, dtype=d, device=ranks.device) for n, (s, d) in form.items()}
+        for name in blank if rank == ranks.rank else ():
+            blank[name].copy_(state[name])
+        ranks.gather(None)  # a rank that has run out of memory says so here, and not in a broadcast
+        if sent := {name: ranks.broadcast(each, rank) for name, each in blank.items()}:
             part = kind(own.wrapper)
-            part.load_state_dict({name: ranks.broadcast(t, rank) for name, t in sent.items()})
+            part.load_state_dict(sent)
             total.merge(part)
     return total

@@ -87,8 +87,8 @@ class Ranks:
     def together(self) -> Iterator[None]:
         """Make a block that fails on one rank fail on all, so that the others don't wait forever.
 
-        The failing rank sends its error in place of its next `gather`. So `gather` is the only
-        collective call that the block may use.
+        The failing rank sends its error in place of its next `gather`. So any other collective
+        call in the block must come right after a `gather`, with nothing between that can fail.
         """
         try:
             yield

@@ -12,19 +12,19 @@ from torch import Tensor, nn
 
 from nni_compress.errors import ConfigError
 from nni_compress.execution.batches import device_of
-from nni_compress.execution.modes import keeping_random_state
+from nni_compress.execution.modes import evaluating, keeping_random_state
 from nni_compress.formats.compressed.reading import StoredExperts
 from nni_compress.formats.compressed.schemes import Schemes
 from nni_compress.layers.blocks import is_inside
 from nni_compress.layers.pretrained import is_pretrained
-from nni_compress.quantized.swapping import places_of_weights
+from nni_compress.quantized.points import stop_rounding
+from nni_compress.quantized.swapping import places_of_weights, with_floats
 from nni_compress.quantized.weight import QuantizedWeight
+from nni_compress.support.extras import require
 from nni_compress.surgery import check, probes
 from nni_compress.surgery.padding import REMEDY
 
-# Two programs that round activations differ by about as much as each does from float. And
-# transformers multiplies an expert's integers by their scales in bfloat16.
-_EXACT, _WITH_EXPERTS, _WITH_ACTIVATIONS = 1e-3, 1e-2, 0.2
+_EXACT, _ROUNDED_AGAIN = 1e-3, 0.2  # the least relative errors of the outputs that are tolerated
 
 
 @dataclass(frozen=True)
@@ -62,12 +62,30 @@ def check_folder(
     for name, tensor in written.tensors.items():
         if not is_inside(name, schemes.experts):
             _compare(name, state.get(name), tensor)
+    for name in (each for experts in schemes.experts for each in schemes.names_in(experts)):
+        # transformers scales them in bfloat16, which is enough to send a token to another expert.
+        ours, theirs = written.weights[name].dequantized().cpu(), loaded.get_parameter(name)
+        if not theirs.to(ours).allclose(ours, rtol=2**-6, atol=1e-7):
+            raise _lost(name)
+        theirs.data = ours
     if example is not None:
-        rounds = any(each.mode.activations for each in places_of_weights(model))
-        floor = _WITH_ACTIVATIONS if rounds else _WITH_EXPERTS if schemes.experts else _EXACT
-        probe = probes.probe_of(probes.with_noise(example))
-        if not check.agrees(loaded.to(device_of(model)), model, probe, floor=floor):
-            raise ConfigError(f"the model in the folder would give other outputs; {REMEDY}")
+        _compare_outputs(loaded.to(device_of(model)), model, written, example)
+
+
+def _compare_outputs(loaded: nn.Module, model: nn.Module, written: Written, example: Any) -> None:
+    """Activations stay floats here. Rounding them makes a large difference of the least one."""
+    probe, floor = probes.probe_of(probes.with_noise(example)), _EXACT
+    if places_of_weights(model):
+        with evaluating(loaded), torch.no_grad():
+            probe(loaded)
+        library = require("compressed_tensors", extra="compressed", purpose="checking a folder")
+        loaded.apply(library.quantization.disable_quantization)
+        stop_rounding(model := with_floats(model))
+        is_smoothed = any(written.weights[name].factors is not None for name in written.schemes.of)
+        floor = _ROUNDED_AGAIN if is_smoothed else _EXACT
+    if not check.agrees(loaded, model, probe, floor=floor):
+        remedy = "use save and load" if written.weights else REMEDY
+        raise ConfigError(f"the model in the folder would give other outputs; {remedy}")
 
 
 def _load(folder: Path, model: nn.Module, tensors: Mapping[str, Tensor] | None) -> Any:
@@ -88,4 +106,8 @@ def _load(folder: Path, model: nn.Module, tensors: Mapping[str, Tensor] | None) 
 
 def _compare(name: str, loaded: Tensor | None, written: Tensor) -> None:
     if loaded is None or not torch.equal(loaded.cpu(), written.cpu().to(loaded.dtype)):
-        raise ConfigError(f"{name!r} wouldn't come back from the folder; use save and load")
+        raise _lost(name)
+
+
+def _lost(name: str) -> ConfigError:
+    return ConfigError(f"{name!r} wouldn't come back from the folder; use save and load")

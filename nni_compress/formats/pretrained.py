@@ -186,7 +186,8 @@ def export_pretrained(
     try:
         written = write(may_pack=True)
     except ConfigError as error:
-        if not weights or not isinstance(error.__cause__, AttributeError):
+        is_served = any(weight.mode.is_served for weight in weights.values())
+        if is_served or not weights or not isinstance(error.__cause__, AttributeError):
             raise
         written, notes = write(may_pack=False), [*notes, _UNPACKED]
     notes = [*_notes_on(written, sorted(weights.keys() - unpadded.keys())), *notes]

@@ -11,8 +11,9 @@ import torch
 from torch import Tensor, nn
 
 from nni_compress.errors import warn
+from nni_compress.execution.graphs import is_capturing
 from nni_compress.execution.modes import is_differentiated, is_tracing
-from nni_compress.execution.torch_private import buffer_slots
+from nni_compress.execution.torch_private import buffer_slots, is_any_autocast_enabled
 from nni_compress.layers.adapter import parse_call
 from nni_compress.layers.calls import LayerCall
 from nni_compress.layers.layout import Axis
@@ -114,10 +115,11 @@ class QuantizedWeight(QuantizedMatrix, nn.Module):
             return None
         if is_differentiated(x, bias):
             return None
-        key = func, form, args[3:], self.mode, state_of((*tensors.values(), bias))
+        is_autocast = is_any_autocast_enabled()
+        key = func, form, args[3:], self.mode, is_autocast, state_of((*tensors.values(), bias))
         if self._latest is None or self._latest[0] != key:
             call = parse_call(func.__name__, args, {})
-            if call is None or call.outputs.dim != self.outputs.dim:
+            if call is None or call.outputs.dim != self.outputs.dim or is_capturing(self.device):
                 return None
             vars(self)["_latest"] = key, self.prepare(call, runner(func, args, {}))
         return self._latest[1]  # type: ignore[index]

@@ -60,8 +60,9 @@ class Vllm(Runtime):
         layers = (m for n, m in model.named_modules() if not vllm.is_read_as_float(f"{n}.weight"))
         if not any(map(vllm.has_layout, layers)):
             raise ConfigError(
-                "vLLM can't run any layer of this model quantised. It takes nn.Linear and experts "
-                f"whose inputs are a multiple of {min(vllm.GROUP_SIZES)}, and not GPT-2's Conv1D"
+                "no layer of this model can be quantised for vLLM. That takes experts and plain "
+                f"nn.Linear whose inputs are a multiple of {min(vllm.GROUP_SIZES)}, and not "
+                "GPT-2's Conv1D or Falcon's own class"
             )
         return model
 

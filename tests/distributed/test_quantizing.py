@@ -3,12 +3,14 @@ import torch
 from torch import nn
 
 import nni_compress as nc
+from nni_compress.calibration.regression import Regression
 from nni_compress.quantized.swapping import places_of_weights
 from tests.gguf_files.support import token_batches
 from tests.served.support import error, with_outliers
 from tests.support import assert_same
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*badly damaged")
+X = torch.arange(256.0).sin().view(8, 4, 8)
 
 
 def quantized(rank, name, options, count=9, is_sampled=False):
@@ -80,6 +82,20 @@ def test_a_rank_that_fails_stops_the_other(two_ranks):
     first, second = two_ranks(failing)
     assert "rank 1 failed" in first
     assert "a bad batch" in second
+
+
+def out_of_memory(rank):
+    with pytest.MonkeyPatch.context() as patch:
+        if rank:
+            patch.setattr(Regression, "load_state_dict", lambda *_: 1 / 0)
+        try:
+            nc.quantize(nn.Linear(8, 8), X[0], list(X), process_group=None)
+        except Exception as error:
+            return str(error)
+
+
+def test_a_rank_that_fails_between_broadcasts_stops_the_other(two_ranks):
+    assert "rank 1 failed with ZeroDivisionError" in two_ranks(out_of_memory)[0]
 
 
 def alone_among_ranks(rank):

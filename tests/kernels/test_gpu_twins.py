@@ -139,6 +139,17 @@ def test_a_kernel_that_is_wrong_steps_aside_with_one_line(twins, monkeypatch, ca
     assert flaw in line
 
 
+@torch.no_grad()
+def test_autocast_gets_the_reference_even_after_a_plain_call(twins):
+    model, x = layer_and_input("int8, static", 2)
+    ran = twins()
+    model(x)
+    ran.clear()
+    with torch.autocast("cpu", torch.bfloat16):
+        model(x)
+    assert not ran
+
+
 def test_gradients_come_from_the_reference(twins):
     model, x = layer_and_input("int8", 2)
     ran = twins()

@@ -104,6 +104,13 @@ def test_experts_are_quantised_and_the_report_says_who_loads_them(name, scheme, 
     assert {each.dtype for each in experts} <= {torch.int32, torch.int8, torch.float8_e4m3fn}
 
 
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_a_deep_mixture_is_not_refused_for_a_token_that_takes_another_expert(scheme, tmp_path):
+    model = language_model("qwen3_moe", 128, num_hidden_layers=8, num_experts=16)
+    small = nc.quantize(model, IDS, runtime="vllm", **SCHEMES[scheme]).model
+    assert nc.export_pretrained(small, tmp_path).was_run
+
+
 @pytest.mark.parametrize("memory", [1000, 1 << 40])
 def test_wrong_experts_are_caught_though_transformers_cannot_load_them(
     tmp_path, monkeypatch, memory
@@ -200,6 +207,9 @@ def test_other_models_are_refused():
         nc.quantize(nn.Linear(64, 64), torch.randn(2, 64), runtime="vllm")
     with pytest.raises(nc.ConfigError, match="Conv1D"):
         served(language_model("gpt2"))
+    config = transformers.FalconConfig(hidden_size=64, num_attention_heads=2, num_hidden_layers=1)
+    with pytest.raises(nc.ConfigError, match="Falcon"):
+        served(transformers.FalconForCausalLM(config))
 
 
 @pytest.mark.parametrize("budget", [["--format", "fp8"], []])

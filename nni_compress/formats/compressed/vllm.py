@@ -23,7 +23,7 @@ _FUSED = (
 )
 _FIRST = {name: names[0] for names in _FUSED for name in names}
 _IN_BLOCK = re.compile(r"(^|\.)\d+\.")
-_ROUTER = re.compile(r"\.(gate|router|shared_expert_gate)\.")
+_ROUTER = re.compile(r"\.(gate|router|shared_expert_gate|indexer\.wk|indexer\.weights_proj)\.")
 _NOT_TEXT = re.compile(r"vision|visual|audio|projector")
 
 
@@ -44,7 +44,8 @@ def fused_name(name: str) -> str:
 def is_read_as_float(name: str) -> bool:
     """Tell whether it builds a weight without asking for a scheme, at least in some models.
 
-    Those are the embedding, the head, routers, and the towers for images and sound.
+    Those are the embedding, the head, what routes to experts or to keys, and
+    the towers for images and sound.
     """
     return not _IN_BLOCK.search(name) or bool(_ROUTER.search(name) or _NOT_TEXT.search(name))
 
@@ -53,7 +54,7 @@ def has_layout(module: nn.Module) -> bool:
     """Tell whether it has kernels for a module's weights, given their kind and their widths."""
     if has_plain_experts(module):
         widths = module.down_proj.shape[1:]  # type: ignore[index]
-    elif isinstance(module, nn.Linear):
+    elif isinstance(module, nn.Linear) and type(module).forward is nn.Linear.forward:
         widths = module.weight.shape[1:]
     else:
         return False
