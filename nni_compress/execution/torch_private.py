@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, TypeVar
 
 import sympy
 import torch
@@ -16,6 +16,8 @@ from torch import Tensor, nn
 from torch.nn.utils import prune
 
 from nni_compress.support.patching import patched
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 # The common base of BatchNorm and InstanceNorm, for any number of dimensions.
 NormBase = nn.modules.batchnorm._NormBase
@@ -151,3 +153,9 @@ def guards_hold(program: Any, shapes: Sequence[Sequence[int]]) -> bool:
 def without_modes() -> Any:
     """Return a context in which no `TorchFunctionMode` sees what is done."""
     return torch._C.DisableTorchFunction()
+
+
+def constant_when_compiled(function: _Function) -> _Function:
+    """Do as `torch.compiler.assume_constant_result`, which would take a second to import dynamo."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function

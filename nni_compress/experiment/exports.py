@@ -82,6 +82,8 @@ def export(job: Job, spec: Spec, name: str, path: Path) -> None:
     elif name in FOLDERS:
         _name_classes(config_of(job.model), job.data.classes)
         options = {"tokenizer": job.processor, "dummy_input": job.dummy_input}
+        # A budget in bytes was met with the embedding in integers.
+        options["smallest"] = any("bytes" in stage.get("auto", ()) for stage in spec["stages"])
         export_pretrained(job.model, path, **options, onnx=name == "pretrained_onnx")
 
 

@@ -101,6 +101,7 @@ def export_pretrained(
     tokenizer: Any = None,
     dummy_input: Any = None,
     onnx: bool = False,
+    smallest: bool = False,
 ) -> PretrainedReport:
     """Write a folder that `from_pretrained` loads without this package, and return a report.
 
@@ -117,6 +118,7 @@ def export_pretrained(
         dummy_input: The input to compare on. For text, images and speech, one is made up.
         onnx: Write `onnx/model.onnx` in place of the weights, for optimum and the ONNX backend of
             sentence-transformers. That takes any widths, folded norms and rounded activations.
+        smallest: Keep a language model's embedding and head in integers, which vLLM can't read.
 
     Examples:
         >>> from transformers import GPT2Config, GPT2Model
@@ -164,7 +166,7 @@ def export_pretrained(
     unpadded = {name: weight for name, weight in weights.items() if weight.shape == shapes[name]}
 
     def write(*, may_pack: bool) -> Written:
-        schemes = _schemes(twin, unpadded, may_pack=may_pack)
+        schemes = _schemes(twin, unpadded, may_pack=may_pack, smallest=smallest)
         written = Written(twin, layout.tensors_of(twin, unpadded, schemes), unpadded, schemes)
         with staging_folder(folder) as temporary:
             if weights:
@@ -261,7 +263,7 @@ def folder_size(model: Any, tokenizer: Any) -> int:
     """Return at least the size of the folder for a model that was made for vLLM."""
     weights = {places[0].name: weight for weight, places in places_of_weights(model).items()}
     twin: Any = structural_copy(with_floats(model, placeholder))
-    schemes = _schemes(twin, weights, may_pack=True)
+    schemes = _schemes(twin, weights)
     with tempfile.TemporaryDirectory() as folder:
         for part in filter(None, (twin.config, twin.generation_config)):
             part.to_json_file(Path(folder, type(part).__name__))
@@ -271,9 +273,9 @@ def folder_size(model: Any, tokenizer: Any) -> int:
     return layout.bytes_of(twin, weights, schemes) + texts + _OTHER_FILES
 
 
-def _schemes(twin: Any, weights: Mapping[str, QuantizedWeight], *, may_pack: bool) -> Schemes:
+def _schemes(twin: Any, weights: Mapping[str, QuantizedWeight], **options: bool) -> Schemes:
     """Choose the schemes, and put them into the copy's config."""
-    schemes = Schemes(twin, weights, may_pack=may_pack)
+    schemes = Schemes(twin, weights, **options)
     if (config := layout.config_of(twin, schemes)) is not None:
         own_config(twin).quantization_config = config
     return schemes

@@ -38,6 +38,17 @@ def test_the_folder_holds_our_integers(tmp_path, bits, is_tied):
     assert not hasattr(small.config, "quantization_config")
 
 
+@pytest.mark.parametrize("is_tied", [True, False])
+def test_the_smallest_folder_has_integers_that_vllm_cannot_read(tmp_path, is_tied):
+    model, batches = llama(tie_word_embeddings=is_tied)
+    small = nc.quantize(model, batches[0], bits=4).model
+    assert nc.export_pretrained(small, tmp_path, smallest=True).runtimes == ("transformers",)
+    stored = load_file(tmp_path / "model.safetensors")
+    assert stored["model.embed_tokens.weight"].dtype == torch.int8
+    assert "lm_head.weight" not in stored
+    assert ("lm_head.weight_packed" in stored) != is_tied
+
+
 def test_shards_load_in_a_process_without_this_package(tmp_path, monkeypatch):
     monkeypatch.setattr(pretrained, "_SHARD_SIZE", "50KB")
     model, batches = llama(tie_word_embeddings=True)

@@ -63,6 +63,7 @@ class Schemes:
 
     Args:
         model: A float model. The values that it has for `weights` aren't read.
+        smallest: As for `export_pretrained`.
 
     Attributes:
         of: By the name of the weight. One that is left out is written as floats.
@@ -75,12 +76,17 @@ class Schemes:
     """
 
     def __init__(
-        self, model: nn.Module, weights: Mapping[str, QuantizedWeight], *, may_pack: bool = True
+        self,
+        model: nn.Module,
+        weights: Mapping[str, QuantizedWeight],
+        *,
+        may_pack: bool = True,
+        smallest: bool = False,
     ) -> None:
         self._model, self._index = model, index_tensors(model)
         self.is_served = any(weight.mode.is_served for weight in weights.values())
         layers = (self._index[name].places[0].module for name in weights)
-        is_for_vllm = vllm.is_decoder(model) and any(map(vllm.has_layout, layers))
+        is_for_vllm = not smallest and vllm.is_decoder(model) and any(map(vllm.has_layout, layers))
         wanted = [name for name in weights if not (is_for_vllm and vllm.is_read_as_float(name))]
         self.of = {
             name: _scheme(weights[name], self._index[name], may_pack=may_pack)

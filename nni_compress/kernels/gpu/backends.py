@@ -13,6 +13,7 @@ from torch.nn import functional as F
 from nni_compress.execution.graphs import is_capturing
 from nni_compress.execution.modes import is_differentiated, is_recording
 from nni_compress.execution.precision import full_precision
+from nni_compress.execution.torch_private import constant_when_compiled
 from nni_compress.kernels.gpu import products
 from nni_compress.layers.calls import LayerCall
 from nni_compress.layers.layout import Axis
@@ -107,7 +108,7 @@ def _is_plain(weight: QuantizedMatrix, call: LayerCall) -> bool:
     return fits and x.dtype in _DTYPES and (bias is None or (bias.dtype, bias.ndim) == (x.dtype, 1))
 
 
-@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+@constant_when_compiled
 def _is_trusted(name: str, device: torch.device, *kind: object) -> bool:
     """Try a kernel once for each kind of layer. That waits for the GPU, so not in a capture."""
     key = name, device, *kind

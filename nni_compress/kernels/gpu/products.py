@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from nni_compress.execution.torch_private import constant_when_compiled
 from nni_compress.kernels import native
 from nni_compress.number_formats.fp8 import E4M3, Fp8
 from nni_compress.number_formats.int8 import Int8
@@ -50,7 +51,7 @@ def _packed(codes: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
     return derived([codes, scales], "tiles", lambda: tiled(codes, scales))
 
 
-@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+@constant_when_compiled
 def _pack_while_tracing(codes: Tensor, scales: Tensor) -> bool:
     """A first run under `reduce-overhead` may allocate nothing that outlives it."""
     return bool(_packed(codes, scales))
