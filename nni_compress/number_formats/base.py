@@ -87,7 +87,7 @@ class Format(ABC):
         return self.levels(self.round(x))
 
     def round_tokens(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """Return levels and a column of scales for activations, which have a row for each token."""
+        """Return levels and scales for activations, which have a row for each token."""
         scales = self.fit(x)
         return self.snap(x / scales), scales
 

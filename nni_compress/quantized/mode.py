@@ -22,8 +22,8 @@ class Mode:
         outputs_uint8: Whether the output may be `Deferred`, in the next layer's range.
         fused: The activation function that is then expected, and applied before the rounding.
         channels_last: Whether a convolution may return that memory format, which is faster.
-        shares_format: Whether a dynamic input is rounded like a row of the weights, to their format
-            with one scale and no zero point.
+        shares_format: Whether a dynamic input is rounded as the weights' format has it, in
+            `round_tokens`, and so without a zero point.
         is_served: Whether it was made for vLLM, which then has the last word on its folder.
         is_sparse: Whether the product skips the blocks of 1x4 weights that are zero.
     """

@@ -65,6 +65,9 @@ def choose_activations(
         if target.layer.layout.kind is Kind.TABLE and not products[target]:
             target.reasons.append("a table")
             continue
+        if not target.runtime.activations:  # it leaves no choice
+            target.set_mode(activations="dynamic", shares_format=True)
+            continue
         is_free = asked == "auto" and target.types is None
         is_used_otherwise = flow.uses[id(target.layer.ref.tensor)] and not products[target]
         if is_free and not target.runtime.takes_bytes(target.format):

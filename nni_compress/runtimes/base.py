@@ -43,7 +43,8 @@ class Runtime:
         runs_text: Whether it runs only language models, and from files that hold their tokenizer.
             We then can't time it.
         limit_of_size: If it `runs_text`, a sentence on why its files can't be smaller.
-        activations: The ways to round them that a user may ask for.
+        activations: The ways to round them that a user may ask for. If there are none, it always
+            rounds them, as the weights' format has it.
         is_served: Whether it rounds tokens to the weights' own format, and has no step for
             smoothing, which must then be folded away.
     """

@@ -29,7 +29,7 @@ class LlamaCpp(Runtime):
     table_bits = {6: 6, 5: 6, 4: 6, 3: 5, 2: 4}
     runs_text = True
     limit_of_size = "Formats of under four bits need widths that are multiples of 256"
-    activations = ()  # it rounds them by itself
+    activations = ()
 
     def keeps_float(self, layer: LayerWeight) -> bool:
         return stays_float(layer.tensor_fqn)

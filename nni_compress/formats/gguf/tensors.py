@@ -204,7 +204,9 @@ def _file_tensor(
             value.dtype if may_quantize(name, shape) and value.dtype in _FLOATS else torch.float32
         )
         return FileTensor(name, shape, lambda: outputs.first((read or value.detach)()), dtype)
-    is_exact = isinstance(value.format, BlockFormat) and not value.mode.activations
+    is_exact = isinstance(value.format, BlockFormat) and (
+        value.mode.shares_format or not value.mode.activations
+    )
     if not is_exact or not may_quantize(name, shape):
         raise ConfigError(
             f"llama.cpp can't run {place.name!r} as it is quantised, in {value.format.name}; "

@@ -49,6 +49,13 @@ class BlockFormat(Format):
     def groups_in_block(self) -> int:
         return self.block_size // (self.group_size or self.block_size)
 
+    def round_tokens(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """Round each block to bytes, as llama.cpp does on a CPU before it multiplies."""
+        peaks = torch.unflatten(x, 1, (-1, self.block_size)).abs().amax(2)
+        scales = (peaks / 127).clamp(min=torch.finfo(x.dtype).tiny)
+        scales = scales.repeat_interleave(self.block_size, 1)
+        return (x / scales).round_(), scales
+
     def rescaled(self, parameters: Tensor, gains: Tensor) -> Tensor:
         floats = as_float16(parameters[..., : self.floats] * gains[:, None, None])
         return torch.cat([floats, parameters[..., self.floats :]], 2)
