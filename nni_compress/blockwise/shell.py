@@ -10,11 +10,12 @@ import torch
 from torch import Tensor, nn
 
 from nni_compress.blockwise.replay import stand_in
+from nni_compress.execution.batches import device_of
 from nni_compress.execution.models import clean_copy, unshare
-from nni_compress.execution.offloading import hollow_like, offloaded_tensors, unhook
+from nni_compress.execution.offloading import hollow_like, is_offloaded, offloaded_tensors, unhook
 from nni_compress.execution.tensors import TensorRef, index_tensors
 from nni_compress.execution.torch_private import without_modes
-from nni_compress.layers.blocks import is_inside
+from nni_compress.layers.blocks import is_inside, outermost_stacks
 from nni_compress.layers.pretrained import is_config
 from nni_compress.surgery.edits import ReplaceModule, Surgery
 
@@ -81,6 +82,14 @@ class Shell:
         Surgery([ReplaceModule(name, block) for name, block in blocks.items()]).apply(self.model)
         unshare(self.model, except_in=self.blocks)
         return self.model.cpu()
+
+
+def hollowed(model: nn.Module) -> nn.Module:
+    """Return a model in which to look up shapes and ties: itself, or its shell if it is on disk."""
+    if not is_offloaded(model):
+        return model
+    blocks = [name for stack in outermost_stacks(model) for name in stack]
+    return Shell(model, blocks, device_of(model)).model
 
 
 class _Paging:

@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import asdict, replace
+from dataclasses import replace
 from typing import Any, TypeVar, cast
 
 from torch import nn
 
-from nni_compress.blockwise.driver import BlockByBlock
-from nni_compress.blockwise.pieces import Piece
 from nni_compress.calibration.data import Calibration, Split
 from nni_compress.calibration.own_text import own_windows, saved_tokenizer, split_with_own_text
 from nni_compress.calibration.sharing import pooled_batches, shared
@@ -23,17 +21,17 @@ from nni_compress.execution.offloading import is_offloaded
 from nni_compress.execution.ranks import Ranks
 from nni_compress.execution.self_edits import after_own_edits
 from nni_compress.execution.sharding import refuse_sharded
-from nni_compress.execution.tensors import index_tensors
 from nni_compress.kernels.sparse.layers import as_dense
 from nni_compress.layers.obstacles import refuse_quantized
-from nni_compress.layers.weight import LayerWeight
-from nni_compress.profiling.fidelity import Fidelity, measure_fidelity
+from nni_compress.profiling.fidelity import measure_fidelity
 from nni_compress.quantized.points import stop_rounding
-from nni_compress.quantized.swapping import make_quantized, with_floats
+from nni_compress.quantized.swapping import with_floats
+from nni_compress.quantizers.by_block import quantize_by_block
+from nni_compress.quantizers.outliers import avoid_long_blocks
 from nni_compress.quantizers.recipe import Recipe
 from nni_compress.quantizers.report import QuantizeReport, WeightChoice, build_report, choices_of
 from nni_compress.quantizers.safeguards import Outcome, check_static_ranges
-from nni_compress.quantizers.targets import BITS, GROUP_SIZE, Target, check_config
+from nni_compress.quantizers.targets import BITS, GROUP_SIZE, check_config
 from nni_compress.rounders.base import WeightRounder, find_rounder
 from nni_compress.runtimes import Runtime, find_runtime
 from nni_compress.support.files import PathLike
@@ -143,6 +141,9 @@ def quantize(
         fitted, judged = pooled_batches(calibration, ranks), pooled_batches(validation, ranks)
         data = split_with_own_text(dense, tokenizer, windows, example, fitted, judged, forward)
         data, name = shared(data, ranks), _name_of(algorithm)
+        if has_data and format is None and not deployed_on.activations:
+            entries, notes = avoid_long_blocks(dense, recipe, entries, data.fitted)
+            entries = ranks.first(entries)
         result = apply_recipe(dense, dummy_input, data, recipe, entries, folder, name)
     result = replace(result, report=replace(result.report, notes=(*notes, *result.report.notes)))
     return cast("Result[_Model, QuantizeReport]", result)
@@ -248,40 +249,6 @@ def _advice(rows: list[WeightChoice], algorithm: str, recipe: Recipe) -> str:
     return (
         f"You can {', '.join(r for r, applies in remedies.items() if applies)}, or use QATQuantizer"
     )
-
-
-def quantize_by_block(
-    dense: nn.Module,
-    entries: list[Entry],
-    example: Any,
-    data: Split,
-    recipe: Recipe,
-    folder: PathLike | None,
-) -> tuple[nn.Module, list[WeightChoice], Fidelity]:
-    blocks = BlockByBlock(dense, example, data)
-    targets = recipe.targets(blocks.hollow, entries)
-    selected = {target.layer.tensor_fqn: target.layer.config for target in targets}
-    heads = recipe.heads(dense, [_in_model(dense, t) for t in targets if t.is_table], data.fitted)
-
-    def compress(piece: Piece) -> tuple[nn.Module, list[dict[str, Any]]]:
-        if not (own := piece.entries(selected)):
-            return piece.model, []
-        model, targets = recipe.apply(
-            piece.model, own, piece.example, piece.calibration, may_copy=piece.is_block, heads=heads
-        )
-        return model, list(map(asdict, choices_of(targets)))
-
-    model, rows, fidelity = blocks.run(
-        compress, folder, recipe.settings() | {"config_list": entries}
-    )
-    return make_quantized(model, {}), [WeightChoice(**row) for row in rows], fidelity
-
-
-def _in_model(model: nn.Module, target: Target) -> Target:
-    """Return a target with its layer from another copy of the model."""
-    tensors, name = index_tensors(model), target.layer.tensor_fqn
-    (place,) = (each for each in tensors[name].places if each.name == name)
-    return replace(target, layer=LayerWeight.of(place, target.layer.layout, tensors, {}))
 
 
 def _needs_for_data(

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import glob
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cache
 from typing import Any
 
 from torch import Tensor, nn
@@ -125,6 +127,9 @@ class Target:
         kind = next(each for each in self.runtime.find_formats(bits) if each.fits(inputs))
         return kind(_fitting_group(inputs, kind.default_group_size, self.runtime))
 
+    def bytes_in(self, format: Format) -> int:
+        return self.layer.shape[0] * _row_bytes(format, self.layer.shape[1:].numel())
+
     def nearest_values(self) -> Tensor:
         """Return the parameter as it would be with each weight rounded by itself."""
         grid, matrix = self.grid(), self.matrix()
@@ -196,7 +201,7 @@ def find_targets(
     The formats and the group size are for those whose entry has none. Tables get more bits.
     """
     tensors, kinds = index_tensors(model), {Kind.FILTERS, Kind.TABLE}
-    base = {"op_types": ["default"]} if all(e.get("exclude") for e in entries) else None
+    base = next(iter(base_entries(entries)), None)
     targets, head = [], _untied_head(model)
     for candidate, entry in resolve(model, tensors, entries, kinds, base).pruned:
         ref = tensors[candidate.place.name]
@@ -241,10 +246,33 @@ def find_targets(
     return targets
 
 
+def base_entries(entries: list[Entry]) -> list[Entry]:
+    """Return the entry that is implied before these, if all of them are exclusions."""
+    return [{"op_types": ["default"]}] if all(each.get("exclude") for each in entries) else []
+
+
+def entries_for(formats: Mapping[Target, Format]) -> list[Entry]:
+    """Return the entries of a `config_list` that give these weights these formats."""
+    names: dict[Format, list[str]] = {}
+    for target, format in formats.items():
+        own = (glob.escape(place.name) for place in target.layer.ref.places)
+        names.setdefault(format, []).extend(own)
+    return [
+        {"tensor_fqn": own, "format": format.name}
+        | ({} if format.block_size else {"group_size": format.group_size})
+        for format, own in names.items()
+    ]
+
+
 def check_finite(targets: Sequence[Target]) -> None:
     for target in targets:
         if not target.layer.stored.isfinite().all():
             raise ConfigError(f"the weights of {target.layer.label!r} contain NaN or infinity")
+
+
+@cache
+def _row_bytes(format: Format, inputs: int) -> int:
+    return format.row_bytes(inputs)
 
 
 def _untied_head(model: nn.Module) -> nn.Module | None:

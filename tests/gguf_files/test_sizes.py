@@ -7,9 +7,9 @@ import nni_compress as nc
 from nni_compress.calibration.data import Calibration
 from nni_compress.calibration.own_text import write_windows
 from nni_compress.number_formats.ggml import Q4_0, Q5_0, Q6K
+from nni_compress.quantizers.divergence import estimate_divergences
 from nni_compress.quantizers.targets import find_targets
 from nni_compress.runtimes import RUNTIMES
-from nni_compress.search.filling.divergence import estimate_divergences
 from tests.gguf_files.support import language_model, token_batches, tokenizer_of
 from tests.support import assert_same, mlp
 
@@ -65,7 +65,7 @@ def test_estimates_are_near_what_rounding_each_weight_alone_does(name):
     for target in targets:
         entry = {"tensor_fqn": [place.name for place in target.layer.ref.places], "format": "q4_0"}
         report = nc.quantize(model, X, data.batches, config_list=[entry], **options).report
-        ratios.append(estimates[target][0] / divergence(report.fidelity))
+        ratios.append(sum(estimates[target][0]) / divergence(report.fidelity))
     assert 0.6 < torch.tensor(ratios).median() < 1.5
     assert sum(0.3 < ratio < 3 for ratio in ratios) > 0.8 * len(ratios)
 
@@ -171,17 +171,37 @@ def test_own_text_keeps_narrow_data_from_harming_other_text(form):
     assert found[1] < found[0]
 
 
-def test_an_outlier_in_the_inputs_counts_against_long_blocks():
-    model, batches = language_model("llama", 256), token_batches()
-    data = Calibration(batches, dummy_input=batches[0])
-    targets = find_targets(model, [{"op_names": ["lm_head"]}], [Q4_0], None, RUNTIMES["llama.cpp"])
-
-    def ratio():
-        choices = {targets[0]: [Q6K(), Q5_0()]}
-        ((six, five),) = estimate_divergences(model, choices, data).values()
-        return six / five
-
-    assert ratio() < 0.5
+def with_an_outlier():
+    model = language_model("llama", 256)
     model.model.norm.weight.data[3] *= 300
     model.lm_head.weight.data[:, 3] /= 300
-    assert ratio() > 2
+    return model
+
+
+def test_an_outlier_in_the_inputs_counts_against_long_blocks():
+    def ratio(model):
+        entries, runtime = [{"op_names": ["lm_head"]}], RUNTIMES["llama.cpp"]
+        choices = {find_targets(model, entries, [Q4_0], None, runtime)[0]: [Q6K(), Q5_0()]}
+        data = Calibration(BATCHES, dummy_input=X)
+        ((six, five),) = estimate_divergences(model, choices, data).values()
+        return sum(six) / sum(five)
+
+    assert ratio(language_model("llama", 256)) < 0.5
+    assert ratio(with_an_outlier()) > 2
+
+
+def test_the_fidelity_shows_an_outlier_and_its_layer_gets_short_blocks():
+    model, exclusion = with_an_outlier(), {"op_names": ["*.k_proj"], "exclude": True}
+    options = {"runtime": "llama.cpp", "bits": 5, "validation": token_batches(2)}
+    batches = token_batches(4, 128)
+    chosen = nc.quantize(model, X, batches, config_list=[exclusion], **options)
+    formats = {row.name: row.format for row in chosen.report}
+    assert (formats["model.embed_tokens"], formats["lm_head"]) == ("q6_k", "q8_0")
+    assert {format for name, format in formats.items() if ".mlp." in name} == {"q5_k"}
+    assert "outliers in their inputs: 'lm_head'" in str(chosen.report)
+    assert chosen.model.model.layers[0].self_attn.k_proj.weight.is_floating_point()
+
+    entries = [{"op_types": ["default"]}, exclusion, {"op_names": ["lm_head"], "format": "q6_k"}]
+    named = nc.quantize(model, X, batches, config_list=entries, **options)
+    assert named.model.lm_head.weight.format.name == "q6_k"
+    assert divergence(named.report.fidelity) > 2 * divergence(chosen.report.fidelity)

@@ -192,8 +192,8 @@ def test_activations_that_spill_give_the_same_gradients(monkeypatch):
     model, batches = llama()
     name, found = "model.layers.0.mlp.down_proj.weight", []
     for limit in (1 << 30, 1):
-        monkeypatch.setattr("nni_compress.search.methods.gradients._IN_MEMORY", limit)
-        monkeypatch.setattr("nni_compress.search.methods.gradients._LARGE", limit)
+        monkeypatch.setattr("nni_compress.profiling.gradients._IN_MEMORY", limit)
+        monkeypatch.setattr("nni_compress.profiling.gradients._LARGE", limit)
         (seen,) = ErrorMeter(model, Calibration(batches)).gradients([name]).of(name)
         found.append(next(seen.gradients()))
     torch.testing.assert_close(*found)

@@ -2,36 +2,28 @@
 
 from __future__ import annotations
 
-import glob
 import math
 from collections.abc import Mapping, Sequence
-from functools import cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import nn
 
-from nni_compress.blockwise.shell import Shell
-from nni_compress.calibration.data import Calibration, evenly_spaced
+from nni_compress.blockwise.shell import hollowed
+from nni_compress.calibration.data import Calibration
 from nni_compress.config.entries import Entry
 from nni_compress.errors import ConfigError
-from nni_compress.execution.batches import device_of
 from nni_compress.execution.models import structural_copy
-from nni_compress.execution.offloading import is_offloaded
-from nni_compress.layers.blocks import outermost_stacks
 from nni_compress.number_formats.base import Format
 from nni_compress.quantized.swapping import make_quantized
 from nni_compress.quantized.weight import QuantizedWeight
+from nni_compress.quantizers.divergence import estimate_divergences
 from nni_compress.quantizers.fused import check_fused, fused_sets
 from nni_compress.quantizers.targets import FORMAT_KEYS, Target, find_targets
 from nni_compress.runtimes import Runtime
 from nni_compress.search.budgeting.allocation import Options, allocate
 from nni_compress.search.budgeting.costs import CostModel
-from nni_compress.search.filling.divergence import estimate_divergences
-from nni_compress.support.progress import Progress
-
-_BATCHES = 3  # that the estimate takes
 
 
 class Option(NamedTuple):
@@ -61,9 +53,7 @@ class FormatChoice:
         self, dense: nn.Module, runtime: Runtime, entries: list[Entry], tokenizer: Any
     ) -> None:
         self._dense, self._formats = dense, dict[Target, list[Format]]()
-        if is_offloaded(dense):
-            blocks = [name for stack in outermost_stacks(dense) for name in stack]
-            dense = Shell(dense, blocks, device_of(dense)).model
+        dense = hollowed(dense)
         targets = find_targets(dense, entries, runtime.own_formats(), None, runtime)
         check_fused(dense, targets)
         self._sets = fused_sets(targets)
@@ -72,7 +62,7 @@ class FormatChoice:
             is_fixed = any(target.layer.config.keys() & FORMAT_KEYS for target in fused)
             self._formats |= {t: [t.format] if is_fixed else fitting for t in fused}
         self._hollow, self._runtime, self._tokenizer = dense, runtime, tokenizer
-        self._least = {t: min(own, key=partial(_bytes, t)) for t, own in self._formats.items()}
+        self._least = {t: min(own, key=t.bytes_in) for t, own in self._formats.items()}
         self.smallest = self._size(self._least)
 
     def _size(self, formats: Mapping[Target, Format]) -> int:
@@ -93,20 +83,18 @@ class FormatChoice:
     def _copies(self, target: Target) -> int:
         """Return how often the file stores a weight. Some architectures repeat a tied one."""
         widest = self._formats[target][-1]
-        more = _bytes(target, widest) - _bytes(target, self._least[target])
+        more = target.bytes_in(widest) - target.bytes_in(self._least[target])
         if not (more and target.layer.ref.is_tied):
             return 1
         return round((self._size(self._least | {target: widest}) - self.smallest) / more)
 
     def within(self, size: float, data: Calibration) -> dict[Target, Option]:
         """Return an option for each weight, such that the file has at most so many bytes."""
-        data = data.with_batches(evenly_spaced(list(data.batches), _BATCHES))
-        with Progress("estimating what each format costs"):
-            estimates = estimate_divergences(self._dense, self._formats, data)
+        estimates = estimate_divergences(self._dense, self._formats, data)
         copies = {target: self._copies(target) for target in self._formats}
         own = {
             target: [
-                Option(format, copies[target] * _bytes(target, format), divergence)
+                Option(format, copies[target] * target.bytes_in(format), sum(divergence))
                 for format, divergence in zip(formats, estimates[target], strict=True)
             ]
             for target, formats in self._formats.items()
@@ -133,28 +121,6 @@ class FormatChoice:
             if (excess := self._size({t: each.format for t, each in chosen.items()}) - size) <= 0:
                 return chosen
             room = sum(option.bytes for option in chosen.values()) - math.ceil(excess)
-
-
-def _bytes(target: Target, format: Format) -> int:
-    return target.layer.shape[0] * _row_bytes(format, target.layer.shape[1])
-
-
-@cache
-def _row_bytes(format: Format, inputs: int) -> int:
-    return format.row_bytes(inputs)
-
-
-def entries_of(chosen: Mapping[Target, Option]) -> list[Entry]:
-    """Return the `config_list` with which `quantize` gives each weight its format."""
-    names: dict[Format, list[str]] = {}
-    for target, option in chosen.items():
-        own = (glob.escape(place.name) for place in target.layer.ref.places)
-        names.setdefault(option.format, []).extend(own)
-    return [
-        {"tensor_fqn": own, "format": format.name}
-        | ({} if format.block_size else {"group_size": format.group_size})
-        for format, own in names.items()
-    ]
 
 
 def _ladder(fused: Sequence[Sequence[Option]]) -> list[_Rung]:

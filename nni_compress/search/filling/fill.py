@@ -14,9 +14,10 @@ from nni_compress.config.entries import Entry
 from nni_compress.profiling.fidelity import measure_fidelity
 from nni_compress.quantizers.quantize import apply_recipe
 from nni_compress.quantizers.recipe import Recipe
+from nni_compress.quantizers.targets import entries_for
 from nni_compress.rounders import RefitRounder
 from nni_compress.runtimes import Runtime
-from nni_compress.search.filling.choice import FormatChoice, entries_of
+from nni_compress.search.filling.choice import FormatChoice
 from nni_compress.search.goal import Shares
 from nni_compress.search.report import AutoReport, AutoResult, Choice
 from nni_compress.support.files import PathLike
@@ -62,7 +63,7 @@ class Filling:
             choice.require(size, whole, may_prune=True)
 
         chosen = choice.within(size, data.fitted)
-        entries = entries_of(chosen)
+        entries = entries_for({target: option.format for target, option in chosen.items()})
         recipe = Recipe(
             self.runtime,
             formats=self.runtime.find_formats(8),

@@ -13,8 +13,9 @@ from nni_compress.execution.batches import device_of
 from nni_compress.execution.offloading import offloaded_tensors
 from nni_compress.execution.tensors import TensorRef
 from nni_compress.maskers.plan import Plan
-from nni_compress.quantizers.quantize import quantize_by_block
+from nni_compress.quantizers.by_block import quantize_by_block
 from nni_compress.quantizers.recipe import Recipe
+from nni_compress.quantizers.rounding_errors import rounding_errors
 from nni_compress.quantizers.targets import Target, find_targets
 from nni_compress.rounders import NearestRounder, RefitRounder
 from nni_compress.runtimes import find_runtime
@@ -32,7 +33,6 @@ from nni_compress.search.methods.base import (
     Work,
 )
 from nni_compress.search.methods.error_meter import ErrorMeter
-from nni_compress.search.methods.rounding_errors import rounding_errors
 from nni_compress.support.progress import progress
 from nni_compress.surgery.probes import with_noise
 

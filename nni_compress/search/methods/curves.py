@@ -26,10 +26,10 @@ from nni_compress.execution.tensors import TensorRef
 from nni_compress.layers.weight import LayerWeight
 from nni_compress.maskers.plan import Plan
 from nni_compress.maskers.wrapper import Wrapper
+from nni_compress.profiling.gradients import Gradients
 from nni_compress.search.methods.base import Counts, Cuts, ErrorCurve, Floats
 from nni_compress.search.methods.dimensions import Problems, PrunedDimension
 from nni_compress.search.methods.error_meter import ErrorMeter
-from nni_compress.search.methods.gradients import Gradients
 from nni_compress.search.methods.space import SearchSpace
 from nni_compress.support.tensor_store import TensorStore
 

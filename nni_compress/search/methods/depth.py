@@ -17,6 +17,7 @@ from nni_compress.execution.tensors import TensorRef, index_tensors
 from nni_compress.execution.watching import hooked
 from nni_compress.layers.blocks import is_inside
 from nni_compress.maskers.plan import Plan
+from nni_compress.profiling.gradients import Sample, effects_of, mean_square
 from nni_compress.search.methods.base import (
     Advisor,
     Bundle,
@@ -31,7 +32,6 @@ from nni_compress.search.methods.base import (
 )
 from nni_compress.search.methods.compensation import compensating_plan
 from nni_compress.search.methods.error_meter import ErrorMeter
-from nni_compress.search.methods.gradients import Sample, effects_of, mean_square
 from nni_compress.search.methods.space import weight_space
 from nni_compress.support.progress import progress
 from nni_compress.surgery.depth import Part, drop_edits, find_parts, skipping

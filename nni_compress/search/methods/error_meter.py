@@ -24,14 +24,14 @@ from nni_compress.execution.tensors import index_tensors
 from nni_compress.layers.adapter import adapter_for
 from nni_compress.layers.routers import find_mixtures, skipping_masked_experts
 from nni_compress.maskers.plan import Plan
-from nni_compress.profiling.macs import counting_macs
-from nni_compress.search.methods.gradients import (
+from nni_compress.profiling.gradients import (
     Gradients,
     Sample,
     Spotter,
     random_vectors,
     spilling_activations,
 )
+from nni_compress.profiling.macs import counting_macs
 
 _ENOUGH_MACS = 5e10  # enough work for one measurement: about 32 images for ResNet-18
 _REFITTED = 3  # for an expensive model, the batches to refit on for each that is measured

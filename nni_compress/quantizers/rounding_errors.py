@@ -16,11 +16,11 @@ from torch import Tensor
 
 from nni_compress.execution.precision import full_precision
 from nni_compress.number_formats.base import Format
+from nni_compress.profiling.gradients import Sighting
 from nni_compress.quantizers.targets import Target
 from nni_compress.rounders.gptq import FactoredHessian
 from nni_compress.rounders.grid import Grid
 from nni_compress.rounders.head import factor_head
-from nni_compress.search.methods.gradients import Sighting
 
 _ROWS = 64
 _POSITIONS = 2048  # that are taken from one call of a convolution

@@ -7,27 +7,38 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from nni_compress.blockwise.backward import backward_by_block
-from nni_compress.calibration.data import Calibration
+from nni_compress.calibration.data import Calibration, evenly_spaced
 from nni_compress.errors import ConfigError
 from nni_compress.execution.offloading import offloaded_tensors
 from nni_compress.execution.padding import real_tokens
 from nni_compress.number_formats.base import Format
 from nni_compress.profiling.distance import arguments_in
+from nni_compress.profiling.gradients import Gradients, Sample, Spotter, random_vectors
+from nni_compress.quantizers.rounding_errors import input_errors, rounding_errors
 from nni_compress.quantizers.targets import Target
-from nni_compress.search.methods.gradients import Gradients, Sample, Spotter, random_vectors
-from nni_compress.search.methods.rounding_errors import input_errors, rounding_errors
+from nni_compress.support.progress import Progress
+
+_BATCHES = 3
+
+
+class Divergence(NamedTuple):
+    """The mean divergence from rounding one weight, and from the runtime rounding its inputs."""
+
+    of_weights: float
+    of_inputs: float
 
 
 def estimate_divergences(
     model: nn.Module, choices: Mapping[Target, Sequence[Format]], data: Calibration
-) -> dict[Target, list[float]]:
-    """Return each weight's mean KL divergence in each of its formats, if it alone were rounded."""
+) -> dict[Target, list[Divergence]]:
+    """Return what each weight would cause in each of its formats, if it alone were rounded."""
+    data = data.with_batches(evenly_spaced(list(data.batches), _BATCHES))
     by_name = {target.layer.ref.name: target for target in choices}
     gradients, generator, tokens = Gradients(), torch.Generator().manual_seed(0), 0
 
@@ -54,11 +65,12 @@ def estimate_divergences(
             target = by_name[name]
             stored = readers[name]() if name in readers else target.layer.stored
             arguments = target, stored, choices[target], gradients.of(name)
-            errors = rounding_errors(*arguments) + input_errors(*arguments)
-            estimates[target] = (errors / (2 * tokens)).tolist()
+            errors = torch.stack([rounding_errors(*arguments), input_errors(*arguments)], 1)
+            estimates[target] = [Divergence(*each) for each in (errors / (2 * tokens)).tolist()]
             gradients.forget(name)
 
-    for _ in backward_by_block(model, data, gradient_at, watch):
-        settle(set(filter(gradients.of, gradients.sightings)) - outside)
-    settle({name for name, target in by_name.items() if target not in estimates})
+    with Progress("estimating what each format costs"):
+        for _ in backward_by_block(model, data, gradient_at, watch):
+            settle(set(filter(gradients.of, gradients.sightings)) - outside)
+        settle({name for name, target in by_name.items() if target not in estimates})
     return estimates
