@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Generic, TypeVar
 
@@ -126,7 +126,11 @@ class Shrinker(Generic[_Model]):
         first: list[Edit] = [fold for fold in weight_edits if fold.name in edited]
         first += self._config_edits()
         self.surgery = Surgery([*first, *best.surgery.edits])
-        self.model = self.surgery.on_copy(original) if first or weight_edits else best.model
+        if first or weight_edits:
+            self._best = best = replace(best, model=original)  # frees its copy before the next
+            self.model = self.surgery.on_copy(original)
+        else:
+            self.model = best.model
         self.report = self._report(original)
 
     def _config_edits(self) -> list[Edit]:
@@ -137,7 +141,7 @@ class Shrinker(Generic[_Model]):
         kept = partial(self._kept, self._blueprint(best.groups))
         edits: list[Edit] = [*config_edits(best.model)]
         if edits:
-            twin = Surgery([*edits, *best.surgery.edits]).on_copy(self._model)
+            twin = Surgery(edits).apply(structural_copy(best.model))
             edits = edits if check.agrees(twin, best.model, self._probes[0]) else []
         return [*edits, *alignment_edits(self._model, kept)]
 

@@ -36,6 +36,7 @@ from nni_compress.support.tensor_store import TensorStore
 _Item = TypeVar("_Item")
 _REHEARSED = (0.2, 0.5, 0.8, 1.0)  # as fractions of the largest cut
 _SAMPLED = 3  # of many that are alike
+_PRIOR_DRAWS = 32  # the shape is worth as much as an estimate from so many
 _TINY = 1e-30
 UNREACHED = "the calibration data never reaches it"
 
@@ -55,6 +56,13 @@ class _Rehearsal:
     estimates: dict[int, float] = field(default_factory=dict)
     trials: dict[int, float] = field(default_factory=dict)
     masks: dict[int, dict[TensorRef, Tensor]] = field(default_factory=dict)
+
+    def smooth(self, trust: float) -> None:
+        """Move the estimates towards the shape, or the search would pick those that fell low."""
+        local = {index: float(np.exp(self.shape[index])) for index in self.estimates}
+        gain = sum(self.estimates[index] / each / len(local) for index, each in local.items())
+        for index, each in local.items():
+            self.estimates[index] += (1 - trust) * (gain * each - self.estimates[index])
 
     def misses(self) -> dict[int, float]:
         """Return the logarithm of each trial's error over its estimate."""
@@ -114,8 +122,8 @@ class CurveMeter:
                 else:
                     self._rehearse(dimension, problems)
 
-    def check(self, cuts: Cuts, count: int) -> None:
-        """Make trials near the cuts of the dimensions that are estimated to cost most."""
+    def check(self, cuts: Cuts, count: int) -> bool:
+        """Try the cuts that are estimated to cost most, and tell whether any was still untried."""
         curves, offers = self.curves(), []
         for dimension, each in self._rehearsals.items():
             if (cut := cuts.get(dimension)) and self._meter.makes_trials:
@@ -127,6 +135,7 @@ class CurveMeter:
             for key in [key for key in self._values if key[:2] == (dimension, index)]:
                 plan.values[key[2]] = self._values.pop(key)
             self._rehearsals[dimension].trials[index] = dimension.trial(plan, self._meter)
+        return bool(offers)
 
     def miss_without_refit(self, dimension: PrunedDimension) -> float:
         """Return a trial's error over its estimate, for the smallest cut with only its masks."""
@@ -172,6 +181,7 @@ class CurveMeter:
                     del plan.masks[ref]
                 known.masks[index] = plan.masks
                 self._values.update({(dimension, index, r): v for r, v in plan.values.items()})
+        known.smooth(self._meter.draws / (self._meter.draws + _PRIOR_DRAWS))
         self._rehearsals[dimension] = known
 
 

@@ -39,6 +39,7 @@ _VOCABULARY = 1 << 13  # outputs that are wider than this are taken for a langua
 _ENOUGH_DRAWS, _MOST_VECTORS = 64, 4  # a model with few rows of outputs gets several vectors
 
 _FEWEST_TRIALS, _MOST_TRIALS = 2, 8
+_CHEAP_MACS, _MOST_CHEAP_TRIALS = 3e11, 48  # a few seconds, spent where estimates have few draws
 
 # Takes a copy of the model, a batch, and a zero by which the pass differentiates. Its context
 # surrounds the forward pass.
@@ -60,6 +61,8 @@ class ErrorMeter:
             looks better than it is on the samples that it was fitted to, and more so in late
             layers, which would mislead the search.
         trials: How many a method may make, so that they cost about half a pass over all batches.
+            With few `draws`, it may make more of them if they are cheap.
+        draws: The number of random terms that an estimate averages.
         watches: They are carried out during the next backward pass.
     """
 
@@ -85,12 +88,18 @@ class ErrorMeter:
                     self._batches.append(batches[spread.pop(0)])
                     run = partial(self._outputs, batch=self._batches[-1])
                     self._recordings.append(Recording(model, run))
-                is_costly = macs() >= _ENOUGH_MACS
+                is_costly = (work := macs()) >= _ENOUGH_MACS
             for recording in self._recordings if self.makes_trials else ():
                 recording.check()
         remaining = sorted(spread[: _REFITTED * len(self._recordings)] if is_costly else spread)
         self.remaining = calibration.with_batches([batches[i] for i in remaining] or batches)
         self.trials = min(max(len(batches) // len(self._batches), _FEWEST_TRIALS), _MOST_TRIALS)
+        rows = sum(_rows(each.outputs.values()) for each in self._recordings)
+        vectors = min(_MOST_VECTORS, -(-_ENOUGH_DRAWS // rows), max(2, self.trials // 2))
+        self._vectors = vectors if self.makes_trials else 1
+        self.draws = rows * self._vectors
+        if self.draws < _ENOUGH_DRAWS:
+            self.trials = max(self.trials, min(int(_CHEAP_MACS / (work + 1)), _MOST_CHEAP_TRIALS))
         self.watches: list[Watch] = []
         self._weights = [
             list(map(_class_weights, each.outputs.values())) for each in self._recordings
@@ -165,8 +174,6 @@ class ErrorMeter:
         for module in list(twin.requires_grad_(False).modules()):
             adapter_for(module).expose_products(twin)
         names = {id(ref.tensor): ref.name for ref in index_tensors(twin).values()}
-        rows = sum(_rows(each.outputs.values()) for each in self._recordings)
-        count = min(_MOST_VECTORS, -(-_ENOUGH_DRAWS // rows), max(2, self.trials // 2))
         for index, batch in enumerate(self._batches):
             try:
                 with evaluating(twin), unfused_attention(), torch.enable_grad():
@@ -175,7 +182,7 @@ class ErrorMeter:
                         for watch in self.watches:
                             stack.enter_context(watch(twin, sample, zero))
                         outputs = list(self._outputs(twin, batch).values())
-                    for _ in range(count):
+                    for _ in range(self._vectors):
                         mix = self._along_vectors(outputs, index, generator)
                         (slope,) = torch.autograd.grad(mix, zero, retain_graph=True)
             except (RuntimeError, ConfigError):  # not every model has gradients in eval mode

@@ -137,9 +137,12 @@ class Hidden(FilterMethod):
 
     def measure(self, meter: ErrorMeter, advisor: Advisor) -> Curves:
         """A cut changes the norms' statistics, which no layer's gradient shows, so it is tried."""
-        if self.space.free and self._rotated is not None:
+        if not self.space.free:
+            return {}
+        if self._rotated is not None:
             meter = ErrorMeter(self._rotated, self.subject.calibration)
         if advisor.has_alternative and not advisor.may_pay(self._by_few_readers(meter)):
+            del self._rotated  # a whole copy of the model
             return {}
         self._confirm()
         space = self._twin_space(meter)
