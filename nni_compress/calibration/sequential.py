@@ -76,6 +76,7 @@ def calibrate_in_order(
     substitutes: Substitutes | None,
     optional: Container[_Layer] = (),
     may_join: MayJoin | None = None,
+    known_weights: list[dict[int, Tensor]] | None = None,
 ) -> Generator[_Layer, None, None]:
     """Yield the layers in the order in which they run, each while its `statistics` are filled in.
 
@@ -86,6 +87,7 @@ def calibrate_in_order(
             that nothing will change, so that the dense passes are the only ones needed.
         optional: Layers that are skipped, without an error, if the data doesn't reach them.
         may_join: If it agrees, layers that read one input are yielded as one `JoinedWeight`.
+        known_weights: Keeps the `token_weights`, for a later call on the same model and batches.
     """
     ranks = calibration.ranks
     batches = calibration.batches_on(device_of(model))
@@ -116,12 +118,16 @@ def calibrate_in_order(
         needs_targets = any(takes_targets(each) or isinstance(each, ExpertUse) for each in examples)
         changed = [Pass(run, waiting, {} if substitutes is None else substitutes) for run in runs]
         is_careful = any(isinstance(each, CarefulRegression) for each in examples)
-        pooled = {key for key in waiting if sites[key].is_pooled and not sites[key].is_routed}
+        pooled = {key for key, site in sites.items() if site.is_pooled and not site.is_routed}
         # A backward pass would hold all the weights at once.
         is_whole = not any(is_sharded(each) or is_hollow(each) for each in model.parameters())
-        if is_careful and pooled and is_whole:
-            for seed, (each, run) in enumerate(zip(changed, runs, strict=True)):
-                each.notes[_WEIGHTS] = token_weights(run, pooled, seed)
+        if is_careful and is_whole and not pooled.isdisjoint(waiting):
+            if known_weights is None:
+                known_weights, pooled = [], pooled & waiting.keys()
+            if not known_weights:
+                known_weights += [token_weights(run, pooled, n) for n, run in enumerate(runs)]
+            for each, weights in zip(changed, known_weights, strict=True):
+                each.notes[_WEIGHTS] = weights
         dense: Sequence[Pass | None] = [None] * len(runs)
         if substitutes is None:
             dense = changed

@@ -24,7 +24,7 @@ _PRODUCTS = ("Conv", "Gemm", "MatMul", "LSTM", "GRU", "RNN")
 _SUFFIX = "_kernel_time"
 _AHEAD = 8  # independent layers may run in another order
 _MOST_MISMATCH = math.log(4)  # channels are padded to whole vectors
-_RUNS = 5, 50
+_RUNS = 5, 20
 
 
 def profiled_layers(

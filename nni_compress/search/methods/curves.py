@@ -157,6 +157,7 @@ class CurveMeter:
                 readers,
                 None,
                 readers,
+                known_weights=meter.token_weights,
             )
 
     def _rehearse(self, dimension: PrunedDimension, problems: Problems) -> None:

@@ -63,6 +63,8 @@ class ErrorMeter:
         trials: How many a method may make, so that they cost about half a pass over all batches.
             With few `draws`, it may make more of them if they are cheap.
         draws: The number of random terms that an estimate averages.
+        token_weights: Those of the `remaining` batches, once a method has needed them.
+        wanted: The weights that the next backward pass sights, besides those that are asked for.
         watches: They are carried out during the next backward pass.
     """
 
@@ -100,6 +102,8 @@ class ErrorMeter:
         self.draws = rows * self._vectors
         if self.draws < _ENOUGH_DRAWS:
             self.trials = max(self.trials, min(int(_CHEAP_MACS / (work + 1)), _MOST_CHEAP_TRIALS))
+        self.token_weights: list[dict[int, Tensor]] = []
+        self.wanted: set[str] = set()
         self.watches: list[Watch] = []
         self._weights = [
             list(map(_class_weights, each.outputs.values())) for each in self._recordings
@@ -154,7 +158,7 @@ class ErrorMeter:
     def gradients(self, names: Collection[str]) -> Gradients | None:
         """Return the sightings of these weights, or None if the model has no gradients."""
         if self._known is None or not set(names) <= set(self._known[0]):
-            gradients = Gradients()
+            gradients, names, self.wanted = Gradients(), {*names, *self.wanted}, set()
 
             @contextmanager
             def spot(by_id: Mapping[int, str], sample: Sample) -> Iterator[Tensor]:

@@ -135,6 +135,10 @@ class Hidden(FilterMethod):
             return rotated(self.subject.dense, data.with_batches(evenly_spread([*data.batches])))
         return None
 
+    def before_measuring(self, meter: ErrorMeter) -> None:
+        few = (reader for each in self.space.free for reader in evenly_spread(each.readers))
+        meter.wanted |= {reader.ref.name for reader in few}
+
     def measure(self, meter: ErrorMeter, advisor: Advisor) -> Curves:
         """A cut changes the norms' statistics, which no layer's gradient shows, so it is tried."""
         if not self.space.free:
