@@ -10,7 +10,6 @@ building its result once, from the search's log.
 """
 
 import argparse
-import copy
 import logging
 import statistics
 import tempfile
@@ -76,7 +75,7 @@ def compress(task, x, options):
         return nc.auto_compress(task.model, x, task.calibration, **options)
     entry = task.layers | options
     masker = entry.pop("masker", "refit_filter")
-    pruner = nc.OneshotPruner(copy.deepcopy(task.model), [entry], masker, dummy_input=x)
+    pruner = nc.OneshotPruner(task.model, [entry], masker, dummy_input=x)
     return nc.shrink(nc.finalize(pruner.compress(task.calibration)), x)
 
 
@@ -135,6 +134,9 @@ def run(row, options, draw, args):
     result, seconds, memory = time_and_memory(partial(compress, task, x, options))
     built = f", {seconds / builds.seconds:.2f} times its build" if builds.seconds else ""
     print(f"the call took {seconds:.0f} s{built}", *builds.lines, sep="\n", flush=True)
+    if "sparsity" in options:  # it was masked in place, as a copy would double the memory
+        del task
+        task = TASKS[name](args.data, args.tune, draw=draw)
     if args.report:
         print(result.report)
     with tempfile.TemporaryDirectory() as folder:

@@ -70,6 +70,16 @@ def test_a_deep_model_takes_few_trials_no_draft_and_one_refit(budget, calls, tmp
     assert 0.96 * share < result.report.reached[kind] <= share
 
 
+def test_a_cheap_model_gets_more_trials_if_its_estimates_have_few_draws(calls):
+    layers = (each for _ in range(12) for each in (nn.Linear(32, 32), nn.Tanh()))
+    model, counts = nn.Sequential(*layers), []
+    for size in (64, 2):
+        batches, calls["trials"] = list(torch.randn(4, size, 32)), 0
+        nc.auto_compress(model, batches[0], batches, macs=0.5)
+        counts.append(calls["trials"])
+    assert counts[0] <= 4 < 8 < counts[1] <= 48
+
+
 def test_a_model_without_gradients_is_measured_by_trials(calls):
     def forward(model, batch):
         return model(batch).detach()

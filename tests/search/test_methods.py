@@ -221,14 +221,17 @@ def test_bad_arguments_are_named(options, message):
 
 @with_kernel
 @pytest.mark.usefixtures("sparse_wins")
-def test_blocks_of_zeros_serve_a_latency_where_no_channel_is_spare(machine):
-    def share_of(model):
-        if isinstance(weight := model[1].weight, torch.Tensor):
-            return 1
-        kept = 1 - skipping.zero_blocks(weight) if weight.mode.is_sparse else 2 / 3
-        return 0.4 * (0.2 + 1.2 * kept)
+def test_blocks_of_zeros_serve_a_latency_if_their_kernel_is_faster(machine, monkeypatch):
+    def time_of(weight):
+        return overhead + 1.2 * (1 - skipping.zero_blocks(weight)) if weight.mode.is_sparse else 1
 
-    machine(share_of)
+    def layer_seconds(calls, *_):
+        assert all(call().shape == (128, 256) for call in calls)
+        return [time_of(call.func.weight) for call in calls]
+
+    overhead = 0.2
+    machine(lambda m: 1 if isinstance(m[1].weight, torch.Tensor) else 0.4 * time_of(m[1].weight))
+    monkeypatch.setattr("nni_compress.search.methods.blocks.median_seconds", layer_seconds)
     model, batches = nn.Sequential(nn.Tanh(), nn.Linear(256, 256)), list(torch.randn(16, 128, 256))
     model[1].weight.data *= (torch.rand(256, 64) < 0.2).repeat_interleave(4, 1) + 0.001
     result = nc.auto_compress(model, batches[0], batches, latency=0.22, methods="all")
@@ -236,6 +239,12 @@ def test_blocks_of_zeros_serve_a_latency_where_no_channel_is_spare(machine):
     names = [each.name for each in result.report.contributions]
     assert names == ["sparsity", "quantize", "compile_sparse"]
     assert result.report.fidelity.value > 0.9
+
+    overhead = 0.9
+    result = nc.auto_compress(model, batches[0], batches, latency=0.41, methods="all")
+    assert not result.model[1].weight.mode.is_sparse
+    with pytest.raises(nc.ConfigError, match=r"smallest that can be reached is latency=0\.4"):
+        nc.auto_compress(model, batches[0], batches, latency=0.22, methods="all")
 
 
 def test_one_slow_timing_does_not_decide(machine):

@@ -35,9 +35,7 @@ HIDDEN_CHANNELS = "hidden channels"
 _FINEST = 1000  # the largest number of sparsities to consider for one layer's weights
 _MAX_WEIGHTS = 0.99  # the highest unstructured sparsity of any layer
 BLOCK, _MAX_BLOCKS = [1, 4], 0.95
-# A sparse int8 layer takes about this share of the dense one's time, plus the second times its
-# density. The drafts correct that for the machine. A smaller saving could be lost in the noise.
-_SPARSE_TIME, _LEAST_SAVING = (0.2, 1.2), 0.2
+_LEAST_SAVING = 0.2  # of a layer's time. A smaller one could be lost in the noise
 
 
 class PrunedDimension(SearchDimension):
@@ -127,7 +125,7 @@ class FilterDimension(PrunedDimension):
 
     def local_errors(self, problems: Problems, cuts: Counts) -> Floats:
         for problem in filter(None, map(problems.get, self.readers)):
-            self._planner.add_costs(problem, [self._scope])
+            self._planner.add_costs(problem, [self._scope], is_rough=True)
         scores = self._selected.scores(self._planner.masker.score, normalize=False)
         return _running_sums(scores[self._selected.eligible(scores, self._selected.alive())], cuts)
 
@@ -186,9 +184,14 @@ class WeightDimension(PrunedDimension):
 
 
 class BlockDimension(WeightDimension):
-    """One layer's blocks of 1x4 weights, which the sparse kernel for integers skips."""
+    """One layer's blocks of 1x4 weights, which the sparse kernel for integers skips.
+
+    Attributes:
+        times: That kernel's time over the dense one's, as a constant and a slope by the density.
+    """
 
     unit = "1x4 blocks"
+    times: tuple[float, float] = 0, 1
 
     def __init__(self, wrapper: Wrapper) -> None:
         super().__init__(wrapper)
@@ -199,7 +202,7 @@ class BlockDimension(WeightDimension):
         return super().entry(cut) | {"block_shape": BLOCK}
 
     def shares(self, cuts: Counts) -> Floats:
-        saved = 1 - _SPARSE_TIME[0] - _SPARSE_TIME[1] * (1 - cuts / self.size)
+        saved = 1 - self.times[0] - self.times[1] * (1 - cuts / self.size)
         return np.where(saved >= _LEAST_SAVING, saved, 0)
 
     def local_errors(self, problems: Problems, cuts: Counts) -> Floats:
