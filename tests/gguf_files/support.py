@@ -157,3 +157,11 @@ def language_model(name="llama-3", width=64, **changes):
 def token_batches(count=4, length=32):
     generator = torch.Generator().manual_seed(1)
     return list(torch.randint(5, 600, (count, 4, length), generator=generator))
+
+
+def with_an_outlier():
+    """One input of its head is 300 times larger than the others, and matters no more."""
+    model = language_model("llama", 256)
+    model.model.norm.weight.data[3] *= 300
+    model.lm_head.weight.data[:, 3] /= 300
+    return model

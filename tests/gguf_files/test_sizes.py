@@ -10,7 +10,7 @@ from nni_compress.number_formats.ggml import Q4_0, Q5_0, Q6K
 from nni_compress.quantizers.divergence import estimate_divergences
 from nni_compress.quantizers.targets import find_targets
 from nni_compress.runtimes import RUNTIMES
-from tests.gguf_files.support import language_model, token_batches, tokenizer_of
+from tests.gguf_files.support import language_model, token_batches, tokenizer_of, with_an_outlier
 from tests.support import assert_same, mlp
 
 pytestmark = pytest.mark.filterwarnings("ignore:the quantised model is badly")
@@ -169,13 +169,6 @@ def test_own_text_keeps_narrow_data_from_harming_other_text(form):
         )
         found.append(divergence(result.report.fidelity))
     assert found[1] < found[0]
-
-
-def with_an_outlier():
-    model = language_model("llama", 256)
-    model.model.norm.weight.data[3] *= 300
-    model.lm_head.weight.data[:, 3] /= 300
-    return model
 
 
 def test_an_outlier_in_the_inputs_counts_against_long_blocks():

@@ -6,6 +6,7 @@ import subprocess
 import time
 import urllib.request
 from contextlib import nullcontext, suppress
+from functools import partial
 
 import gguf
 import pytest
@@ -22,6 +23,7 @@ from tests.gguf_files.support import (
     language_model,
     token_batches,
     tokenizer_of,
+    with_an_outlier,
 )
 
 pytestmark = [
@@ -44,15 +46,15 @@ def run(*command):
 
 
 @torch.no_grad()
-def error_in_llama_cpp(model, folder, tokenizer=None):
+def error_in_llama_cpp(model, folder, tokenizer=None, prompt=PROMPT, reference=None):
     """Return the median over the tokens, since a near tie may send a few to other experts."""
     tokenizer = tokenizer or tokenizer_of()
     nc.export_gguf(model, file := folder / "model.gguf", tokenizer=tokenizer)
     options = ["-c", "256", "-t", "1", "-ctk", "f32", "-ctv", "f32", "-fa", "off", "--no-escape"]
-    run("llama-results", "-m", file, "--output", folder / "out.gguf", "-p", PROMPT, *options)
+    run("llama-results", "-m", file, "--output", folder / "out.gguf", "-p", prompt, *options)
     ids, logits = (torch.tensor(t.data) for t in gguf.GGUFReader(folder / "out.gguf").tensors)
-    assert ids.tolist() == tokenizer.encode(PROMPT)
-    expected = model(ids[None].long()).logits[0].float()
+    assert ids.tolist() == tokenizer.encode(prompt)
+    expected = (reference or model)(ids[None].long()).logits[0].float()
     return float(
         ((logits.view_as(expected) - expected).norm(dim=1) / expected.norm(dim=1)).median()
     )
@@ -70,7 +72,8 @@ def test_a_half_precision_model_does(dtype, tmp_path):
     assert error_in_llama_cpp(language_model().to(dtype), tmp_path) < 5 * torch.finfo(dtype).eps
 
 
-# llama.cpp rounds each layer's input to bytes. Rounding the weights to 5 bits would do more harm.
+# We round each layer's input to bytes, but a build with BLAS doesn't for a prompt this long.
+# Rounding the weights to 5 bits would do more harm.
 ROUNDED_INPUTS = 0.04
 
 
@@ -80,6 +83,15 @@ def test_each_format_gives_the_quantised_models_logits(format, tmp_path):
     model = language_model("llama-3", 256)
     small = nc.quantize(model, batches[0], batches, runtime="llama.cpp", config_list=entries).model
     assert error_in_llama_cpp(small, tmp_path) < ROUNDED_INPUTS
+
+
+@pytest.mark.parametrize("format", ["q6_k", "q8_0"])
+def test_inputs_are_rounded_as_in_llama_cpp(format, tmp_path):
+    entries = [{"op_names": ["lm_head"], "format": format}]
+    options = {"runtime": "llama.cpp", "config_list": entries}
+    small = nc.quantize(with_an_outlier(), token_batches()[0], **options).model
+    error = partial(error_in_llama_cpp, small, tmp_path, prompt=PROMPT[:20].strip())
+    assert error() < error(reference=nc.dequantize(small)) / 20
 
 
 @pytest.mark.parametrize("name", MODELS)
