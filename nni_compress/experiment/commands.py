@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import json
 import os
 import shutil
@@ -165,6 +166,9 @@ def _process_group(spec: Spec) -> Iterator[Ranks]:
     uses_gpus = torch.cuda.is_available() and spec["device"] in ("auto", "cuda")
     if uses_gpus:
         torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", "0")))
+    # Imported later, as torch does by itself, this keeps the group in its default arguments. The
+    # group's threads would then outlive it, and can abort the process as Python shuts down.
+    importlib.import_module("torch.distributed.nn")
     # The timeout is long because the other ranks wait while rank 0 evaluates the model, or works
     # out how much to cut from each layer in an `auto` stage.
     dist.init_process_group("nccl" if uses_gpus else "gloo", timeout=timedelta(days=1))

@@ -166,10 +166,21 @@ stages:
 """
 
 
-def test_torchrun_quantises_with_both_ranks(tmp_path):
+RUN_AND_LIST_THREADS = """
+from pathlib import Path
+from nni_compress.cli import main
+
+assert main(["run", "two.yaml"]) == 0
+print(*(file.read_text() for file in Path("/proc/self/task").glob("*/comm")))
+"""
+
+
+def test_torchrun_quantises_with_both_ranks_and_leaves_no_threads(tmp_path):
     (tmp_path / "two.yaml").write_text(PARALLEL.partition("  - prune")[0] + "  - quantize\n")
-    output = run_python(*TORCHRUN, "-m", "nni_compress", "run", "two.yaml", cwd=tmp_path)
+    (tmp_path / "run.py").write_text(RUN_AND_LIST_THREADS)
+    output = run_python(*TORCHRUN, "run.py", cwd=tmp_path)
     assert output.count("rounded by") == 1
+    assert "gloo" not in output
     (out,) = (tmp_path / "runs").iterdir()
     assert nc.load(lenet300((1, 8, 8), 10), out / "model.safetensors").fc2.weight.bits == 8
 
