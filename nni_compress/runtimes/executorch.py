@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
 from nni_compress.errors import ConfigError
 from nni_compress.formats.executorch import export
@@ -23,17 +23,7 @@ from nni_compress.rounders.grid import Constraint
 from nni_compress.runtimes.base import Runtime, Timer
 from nni_compress.runtimes.costs import XNNPACK
 from nni_compress.runtimes.pair_limit import pair_limit
-
-
-class PositiveScales:
-    """The constraint of a runtime that refuses a negative scale for a group of four-bit weights."""
-
-    def fit(self, format: Format, weight: Tensor, importance: Tensor | None) -> Tensor:
-        assert isinstance(format, Int4)
-        return format.clipped(weight, format.fit(weight), importance)
-
-    def enforced(self, codes: Tensor) -> Tensor:
-        return codes
+from nni_compress.runtimes.positive_scales import PositiveScales
 
 
 class ExecuTorch(Runtime):

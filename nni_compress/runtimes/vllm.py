@@ -17,25 +17,21 @@ from nni_compress.number_formats.int4 import Int4
 from nni_compress.number_formats.int8 import Int8
 from nni_compress.rounders.grid import Constraint
 from nni_compress.runtimes.base import Runtime
+from nni_compress.runtimes.positive_scales import PositiveScales
 from nni_compress.surgery.pretrained_config import unexpressed_parts
 
 _ROOM = 1 + 2**-8  # with this, rounding to bfloat16 never makes a scale smaller than it was
 
 
-class ServedScales:
+class ServedScales(PositiveScales):
     """Scales that are positive, and exact in bfloat16, to which loaders cast them.
 
     Marlin and Machete would take either sign, but vLLM also picks kernels from other packages.
     """
 
     def fit(self, format: Format, weight: Tensor, importance: Tensor | None) -> Tensor:
-        scales = format.fit(weight)
-        if isinstance(format, Int4):
-            scales = format.clipped(weight, scales, importance)
+        scales = super().fit(format, weight, importance)
         return (scales if format.group_size else scales * _ROOM).bfloat16().float()
-
-    def enforced(self, codes: Tensor) -> Tensor:
-        return codes
 
 
 class Vllm(Runtime):
