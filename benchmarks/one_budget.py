@@ -43,6 +43,8 @@ ROWS = {
     "resnet18-macs": {"macs": 0.72, "validation": 2},
     "vit-macs": {"methods": ["width", "depth"], "macs": 0.75},
     "vit-uniform": {"sparsity": 0.265},  # `refit_filter` in every block, for as many MACs
+    "vit-hidden": {"sparsity": 0.125, "unit": "hidden"},
+    "vit-rotated": {"sparsity": 0.125, "unit": "hidden", "rotate": True},
     "minilm-bytes": ALL | {"bytes": 0.15},
     "minilm-latency": ALL | {"latency": 0.4},
     "smollm2-bytes": ALL | {"bytes": 0.17},
@@ -73,10 +75,12 @@ class Builds(logging.Handler):
 def compress(task, x, options):
     if "sparsity" not in options:
         return nc.auto_compress(task.model, x, task.calibration, **options)
-    entry = task.layers | options
-    masker = entry.pop("masker", "refit_filter")
-    pruner = nc.OneshotPruner(task.model, [entry], masker, dummy_input=x)
-    return nc.shrink(nc.finalize(pruner.compress(task.calibration)), x)
+    entry = dict(options) if options.get("unit") == "hidden" else task.layers | options
+    masker, model = entry.pop("masker", "refit_filter"), task.model
+    if entry.pop("rotate", False):
+        model = nc.rotate_hidden(model, x, task.calibration)
+    masked = nc.OneshotPruner(model, [entry], masker, dummy_input=x).compress(task.calibration)
+    return nc.shrink(nc.finalize(masked), x, exact=entry.get("unit") != "hidden")
 
 
 def in_onnx(task, models, x, folder):
