@@ -7,12 +7,10 @@ from torch import Tensor
 
 from nni_compress.solvers.linalg import submatrix
 
-_ROUNDS, _ROUGH_ROUNDS = 24, 8  # several units go in each round, so that wide layers stay fast
+_ROUNDS = 24  # several units go in each round, so that wide layers stay fast
 
 
-def elimination_costs(
-    inverse: Tensor, weight: Tensor, units: Tensor, *, is_rough: bool = False
-) -> dict[int, float]:
+def elimination_costs(inverse: Tensor, weight: Tensor, units: Tensor) -> dict[int, float]:
     """Return the squared error that each unit adds when it is removed, in greedy order.
 
     A *unit* is a set of inputs that go together, such as a channel or a head. Removing the one
@@ -24,11 +22,9 @@ def elimination_costs(
         inverse: `H^-1`, for one group.
         weight: `[outputs, inputs]`, the best fit that uses all inputs.
         units: The unit of each input, or -1 for an input that must stay.
-        is_rough: Take fewer rounds, which is enough for an estimate.
     """
     costs: dict[int, float] = {}
-    rounds = _ROUGH_ROUNDS if is_rough else _ROUNDS
-    per_round, highest = max(1, len(units[units >= 0].unique()) // rounds), 0.0
+    per_round, highest = max(1, len(units[units >= 0].unique()) // _ROUNDS), 0.0
     while (units >= 0).any():
         names, prices = _prices(inverse, weight, units)
         going = _cheapest(inverse, units, names[prices.argsort(stable=True)], per_round)

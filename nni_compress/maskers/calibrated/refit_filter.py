@@ -165,13 +165,11 @@ class RefitFilterPlanner(FilterPlanner):
         scores = self.masker.score_experts(finite_statistic(experts, "regression"))
         self.costs[experts] = scores.repeat_interleave(experts.shape[0] // experts.groups)
 
-    def add_costs(
-        self, problem: LayerProblem, scopes: list[ReaderScope], *, is_rough: bool = False
-    ) -> None:
+    def add_costs(self, problem: LayerProblem, scopes: list[ReaderScope]) -> None:
         """Add to `costs` the error that removing each filter causes in the problem's layer."""
         for selected, reader, member in (each for scope in scopes for each in scope.readers):
             if reader is problem.layer:
-                per_unit = unit_costs(problem, selected, member, is_rough=is_rough)
+                per_unit = unit_costs(problem, selected, member)
                 for wrapper, own in selected.selected:
                     self.costs[wrapper] = self.costs.get(wrapper, 0) + per_unit[own.units]
 
@@ -202,9 +200,7 @@ class RefitFilterMasker(StructuredWeightMasker):
         return use["squares"]
 
 
-def unit_costs(
-    problem: LayerProblem, selected: SelectedGroup, member: Member, *, is_rough: bool
-) -> Tensor:
+def unit_costs(problem: LayerProblem, selected: SelectedGroup, member: Member) -> Tensor:
     """Return the error from removing each unit, as a fraction of one reader's output variance."""
     layer, group = problem.layer, selected.group
     units = torch.where(member.per_channel(group.pinned, elsewhere=True), -1, member.units)
@@ -217,6 +213,6 @@ def unit_costs(
 
     costs = torch.zeros(group.size + 1, dtype=torch.float64)
     for inverse, weight, own in zip(inverses, weights, units.to(weights.device), strict=True):
-        for unit, cost in elimination_costs(inverse, weight, own, is_rough=is_rough).items():
+        for unit, cost in elimination_costs(inverse, weight, own).items():
             costs[unit] += cost / total
     return costs

@@ -36,7 +36,6 @@ from nni_compress.support.tensor_store import TensorStore
 _Item = TypeVar("_Item")
 _REHEARSED = (0.2, 0.5, 0.8, 1.0)  # as fractions of the largest cut
 _SAMPLED = 3  # of many that are alike
-_PRIOR_DRAWS = 32  # the shape is worth as much as an estimate from so many
 _TINY = 1e-30
 UNREACHED = "the calibration data never reaches it"
 
@@ -182,7 +181,7 @@ class CurveMeter:
                     del plan.masks[ref]
                 known.masks[index] = plan.masks
                 self._values.update({(dimension, index, r): v for r, v in plan.values.items()})
-        known.smooth(self._meter.draws / (self._meter.draws + _PRIOR_DRAWS))
+        known.smooth(self._meter.trust)
         self._rehearsals[dimension] = known
 
 

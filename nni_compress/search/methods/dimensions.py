@@ -125,7 +125,7 @@ class FilterDimension(PrunedDimension):
 
     def local_errors(self, problems: Problems, cuts: Counts) -> Floats:
         for problem in filter(None, map(problems.get, self.readers)):
-            self._planner.add_costs(problem, [self._scope], is_rough=True)
+            self._planner.add_costs(problem, [self._scope])
         scores = self._selected.scores(self._planner.masker.score, normalize=False)
         return _running_sums(scores[self._selected.eligible(scores, self._selected.alive())], cuts)
 

@@ -61,8 +61,8 @@ class ErrorMeter:
             looks better than it is on the samples that it was fitted to, and more so in late
             layers, which would mislead the search.
         trials: How many a method may make, so that they cost about half a pass over all batches.
-            With few `draws`, it may make more of them if they are cheap.
-        draws: The number of random terms that an estimate averages.
+            Without full `trust`, it may make more of them if they are cheap.
+        trust: The random terms that an estimate averages, as a share of those that it needs.
         token_weights: Those of the `remaining` batches, once a method has needed them.
         wanted: The weights that the next backward pass sights, besides those that are asked for.
         watches: They are carried out during the next backward pass.
@@ -99,8 +99,8 @@ class ErrorMeter:
         rows = sum(_rows(each.outputs.values()) for each in self._recordings)
         vectors = min(_MOST_VECTORS, -(-_ENOUGH_DRAWS // rows), max(2, self.trials // 2))
         self._vectors = vectors if self.makes_trials else 1
-        self.draws = rows * self._vectors
-        if self.draws < _ENOUGH_DRAWS:
+        self.trust = min(1, rows * self._vectors / _ENOUGH_DRAWS)
+        if self.trust < 1:
             self.trials = max(self.trials, min(int(_CHEAP_MACS / (work + 1)), _MOST_CHEAP_TRIALS))
         self.token_weights: list[dict[int, Tensor]] = []
         self.wanted: set[str] = set()
