@@ -157,18 +157,25 @@ class Shrinker(Generic[_Model]):
 
         One that shows a fault joins the probes, and the search is repeated.
         """
-        paths = set()
+        paths, reference = set(), self._reference(self._best.groups)
         for batch in calibration.batches_on(device_of(self._model)):
             probe = probes.probe_of_batch(calibration, batch)
             if not self._best.groups or (path := probes.path_of(probe, self._best.model)) in paths:
                 continue
-            if check.agrees(self._best.model, self._model, probe):
+            if check.agrees(self._best.model, reference, probe):
                 paths.add(path)
             else:
                 paths.clear()
                 self._probes.append(probe)
                 self._expected = self._observe(self._model)
                 self._best = self._search(self._best.groups)
+                reference = self._reference(self._best.groups)
+
+    def _reference(self, groups: list[int]) -> nn.Module:
+        """Return a model of the full size that computes what one with these cuts must."""
+        if all(self._cuts[index].is_exact for index in groups):
+            return self._model
+        return self._blueprint(groups).at_full_size().on_copy(self._model)
 
     def _search(self, groups: list[int]) -> _Attempt[_Model]:
         """Return a checked copy in which as many as possible of these groups are cut."""
@@ -217,9 +224,8 @@ class Shrinker(Generic[_Model]):
 
     def _attempt(self, groups: list[int]) -> _Attempt[_Model] | str:
         """Return a checked copy with these groups cut, or a sentence that says what went wrong."""
-        blueprint, expected = self._blueprint(groups), self._expected
-        if not all(self._cuts[index].is_exact for index in groups):
-            expected = self._observe(blueprint.at_full_size().on_copy(self._model))
+        blueprint, reference = self._blueprint(groups), self._reference(groups)
+        expected = self._expected if reference is self._model else self._observe(reference)
         kept, failures = partial(self._kept, blueprint), []
         floor = _HIDDEN_ROUNDING * any(self._graph.groups[index].is_hidden for index in groups)
         for surgery in blueprint.surgeries():

@@ -18,6 +18,7 @@ from nni_compress.runtimes import RUNTIMES
 from nni_compress.search.methods.curves import CurveMeter
 from nni_compress.search.methods.error_meter import ErrorMeter
 from nni_compress.search.methods.space import filter_space
+from nni_compress.surgery.shrink import Shrinker
 from tests import zoo
 from tests.blockwise.test_by_block import llama, on_disk
 from tests.pruners import test_whole_experts as mixtures
@@ -78,6 +79,14 @@ def test_a_cheap_model_gets_more_trials_if_its_estimates_have_few_draws(calls):
         nc.auto_compress(model, batches[0], batches, macs=0.5)
         counts.append(calls["trials"])
     assert counts[0] <= 4 < 8 < counts[1] <= 48
+
+
+def test_more_batches_do_not_repeat_the_check_of_a_cut_under_layer_norm(monkeypatch):
+    (model, batches), searched, search = from_zoo("vit"), [], Shrinker._search
+    monkeypatch.setattr(Shrinker, "_search", lambda *args: searched.append(1) or search(*args))
+    result = nc.auto_compress(model, batches[0], batches, params=0.9, methods="hidden")
+    assert result.report.reached["params"] <= 0.9
+    assert len(searched) == 2 < len(batches)  # for the draft, and for the result
 
 
 def test_a_model_without_gradients_is_measured_by_trials(calls):
