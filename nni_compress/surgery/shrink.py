@@ -173,9 +173,12 @@ class Shrinker(Generic[_Model]):
 
     def _reference(self, groups: list[int]) -> nn.Module:
         """Return a model of the full size that computes what one with these cuts must."""
-        if all(self._cuts[index].is_exact for index in groups):
+        if self._are_exact(groups):
             return self._model
         return self._blueprint(groups).at_full_size().on_copy(self._model)
+
+    def _are_exact(self, groups: list[int]) -> bool:
+        return all(self._cuts[index].is_exact for index in groups)
 
     def _search(self, groups: list[int]) -> _Attempt[_Model]:
         """Return a checked copy in which as many as possible of these groups are cut."""
@@ -224,8 +227,9 @@ class Shrinker(Generic[_Model]):
 
     def _attempt(self, groups: list[int]) -> _Attempt[_Model] | str:
         """Return a checked copy with these groups cut, or a sentence that says what went wrong."""
-        blueprint, reference = self._blueprint(groups), self._reference(groups)
-        expected = self._expected if reference is self._model else self._observe(reference)
+        blueprint, expected = self._blueprint(groups), self._expected
+        if not self._are_exact(groups):
+            expected = self._observe(self._reference(groups))
         kept, failures = partial(self._kept, blueprint), []
         floor = _HIDDEN_ROUNDING * any(self._graph.groups[index].is_hidden for index in groups)
         for surgery in blueprint.surgeries():

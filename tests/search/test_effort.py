@@ -82,7 +82,7 @@ def test_a_cheap_model_gets_more_trials_if_its_estimates_have_few_draws(calls):
 
 
 def test_more_batches_do_not_repeat_the_check_of_a_cut_under_layer_norm(monkeypatch):
-    (model, batches), searched, search = from_zoo("vit"), [], Shrinker._search
+    (model, batches), searched, search = from_zoo("vit"), [], vars(Shrinker)["_search"]
     monkeypatch.setattr(Shrinker, "_search", lambda *args: searched.append(1) or search(*args))
     result = nc.auto_compress(model, batches[0], batches, params=0.9, methods="hidden")
     assert result.report.reached["params"] <= 0.9
