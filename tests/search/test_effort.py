@@ -26,6 +26,7 @@ from tests.search.test_auto import DATA, X, from_zoo, redundant
 from tests.search.test_methods import network, saved_share
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(badly damaged|calibration gave it only)")
+CHEAP_MACS = "nni_compress.search.methods.error_meter._CHEAP_MACS"
 
 
 @pytest.fixture
@@ -59,7 +60,8 @@ def test_estimates_from_gradients_are_near_the_trials(name):
 
 
 @pytest.mark.parametrize("budget", [{"macs": 0.8}, {"params": 0.8}, {"bytes": 0.2}])
-def test_a_deep_model_takes_few_trials_no_draft_and_one_refit(budget, calls, tmp_path):
+def test_a_deep_model_takes_few_trials_no_draft_and_one_refit(budget, calls, monkeypatch):
+    monkeypatch.setattr(CHEAP_MACS, 0)  # as for a model of a real size
     model, batches = llama(num_hidden_layers=8, hidden_size=256, intermediate_size=512)
     methods = "quantize" if "bytes" in budget else ["width", "depth"]
     if "bytes" in budget:
@@ -71,14 +73,14 @@ def test_a_deep_model_takes_few_trials_no_draft_and_one_refit(budget, calls, tmp
     assert 0.96 * share < result.report.reached[kind] <= share
 
 
-def test_a_cheap_model_gets_more_trials_if_its_estimates_have_few_draws(calls):
+def test_a_cheap_model_gets_more_trials(calls, monkeypatch):
     layers = (each for _ in range(12) for each in (nn.Linear(32, 32), nn.Tanh()))
-    model, counts = nn.Sequential(*layers), []
-    for size in (64, 2):
-        batches, calls["trials"] = list(torch.randn(4, size, 32)), 0
-        nc.auto_compress(model, batches[0], batches, macs=0.5)
-        counts.append(calls["trials"])
-    assert counts[0] <= 4 < 8 < counts[1] <= 48
+    model, batches = nn.Sequential(*layers), list(torch.randn(4, 64, 32))
+    nc.auto_compress(model, batches[0], batches, macs=0.5)
+    assert 8 < calls.pop("trials") <= 48
+    monkeypatch.setattr(CHEAP_MACS, 0)
+    nc.auto_compress(model, batches[0], batches, macs=0.5)
+    assert calls["trials"] == 4
 
 
 def test_more_batches_do_not_repeat_the_check_of_a_cut_under_layer_norm(monkeypatch):

@@ -56,7 +56,9 @@ def _kernel_times(rows: int, inputs: int, tokens: int) -> tuple[float, float]:
     random = partial(torch.rand, generator=torch.Generator().manual_seed(0), device="cpu")
 
     def layer_with(density: float) -> nn.Module:
-        layer = nn.utils.skip_init(nn.Linear, inputs, rows, bias=False, dtype=torch.float32)
+        layer: nn.Module = nn.utils.skip_init(
+            nn.Linear, inputs, rows, bias=False, dtype=torch.float32
+        )
         (target,) = find_targets(layer, [])
         target.set_mode(activations="dynamic", is_sparse=density < 1)
         kept = (random(rows, inputs) < density)[:, torch.arange(inputs) // BLOCK[1]]

@@ -39,7 +39,7 @@ _VOCABULARY = 1 << 13  # outputs that are wider than this are taken for a langua
 _ENOUGH_DRAWS, _MOST_VECTORS = 64, 4  # a model with few rows of outputs gets several vectors
 
 _FEWEST_TRIALS, _MOST_TRIALS = 2, 8
-_CHEAP_MACS, _MOST_CHEAP_TRIALS = 3e11, 48  # a few seconds, spent where estimates have few draws
+_CHEAP_MACS, _MOST_CHEAP_TRIALS = 3e11, 48  # a few seconds
 
 # Takes a copy of the model, a batch, and a zero by which the pass differentiates. Its context
 # surrounds the forward pass.
@@ -61,7 +61,7 @@ class ErrorMeter:
             looks better than it is on the samples that it was fitted to, and more so in late
             layers, which would mislead the search.
         trials: How many a method may make, so that they cost about half a pass over all batches.
-            Without full `trust`, it may make more of them if they are cheap.
+        most_trials: As many, or for a small model more, to check the cuts that a pruner will make.
         trust: The random terms that an estimate averages, as a share of those that it needs.
         token_weights: Those of the `remaining` batches, once a method has needed them.
         wanted: The weights that the next backward pass sights, besides those that are asked for.
@@ -100,8 +100,7 @@ class ErrorMeter:
         vectors = min(_MOST_VECTORS, -(-_ENOUGH_DRAWS // rows), max(2, self.trials // 2))
         self._vectors = vectors if self.makes_trials else 1
         self.trust = min(1, rows * self._vectors / _ENOUGH_DRAWS)
-        if self.trust < 1:
-            self.trials = max(self.trials, min(int(_CHEAP_MACS / (work + 1)), _MOST_CHEAP_TRIALS))
+        self.most_trials = max(self.trials, min(int(_CHEAP_MACS / (work + 1)), _MOST_CHEAP_TRIALS))
         self.token_weights: list[dict[int, Tensor]] = []
         self.wanted: set[str] = set()
         self.watches: list[Watch] = []

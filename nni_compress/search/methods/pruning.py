@@ -30,7 +30,7 @@ from nni_compress.search.methods.error_meter import ErrorMeter
 from nni_compress.search.methods.space import SearchSpace, weight_space
 
 _DRAFT_ALGORITHMS = {"refit": "level", "refit_filter": "l1"}
-_TRIALS_AT_ONCE = 6  # then the cuts are chosen again
+_TRIALS_AT_ONCE = 4  # then the cuts are chosen again
 
 
 class PruningMethod(Method):
@@ -57,8 +57,9 @@ class PruningMethod(Method):
             return {}
         self._confirm()
         curves.measure([d for each in self.bundles() for d in evenly_spread(_pruned(each))])
-        for batch in np.array_split(range(meter.trials), max(2, meter.trials // _TRIALS_AT_ONCE)):
-            if not curves.check(advisor.likely_cuts(self._for_bundles(curves)), len(batch)):
+        rounds = max(2, meter.most_trials // _TRIALS_AT_ONCE)
+        for count in map(len, np.array_split(range(meter.most_trials), rounds)):
+            if not curves.check(advisor.likely_cuts(self._for_bundles(curves)), count):
                 break
         return self._for_bundles(curves)
 
