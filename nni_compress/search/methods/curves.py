@@ -95,10 +95,14 @@ class CurveMeter:
         self._values = TensorStore[tuple[PrunedDimension, int, TensorRef]]()
 
     def curves(self) -> dict[PrunedDimension, ErrorCurve]:
-        """Return those so far. Estimates that had no trial are taken to miss as the others did."""
-        misses = [miss for each in self._rehearsals.values() for miss in each.misses().values()]
-        usual = float(np.median(misses)) if misses else 0
-        return {dimension: each.curve(usual) for dimension, each in self._rehearsals.items()}
+        """Return those so far. Untried estimates are taken to miss as their neighbours do."""
+        known = {
+            each: self._rehearsals[each] for each in self._space.free if each in self._rehearsals
+        }
+        misses = (list(each.misses().values()) for each in known.values())
+        tried = {place: np.mean(own) for place, own in enumerate(misses) if own} or {0: 0.0}
+        usual = np.interp(range(len(known)), [*tried], [*tried.values()])
+        return {d: each.curve(miss) for (d, each), miss in zip(known.items(), usual, strict=True)}
 
     def measure(self, dimensions: Sequence[PrunedDimension]) -> None:
         """Rehearse them. One that the calibration data never reaches is pinned instead."""
