@@ -73,6 +73,19 @@ def test_a_deep_model_takes_few_trials_no_draft_and_one_refit(budget, calls, mon
     assert 0.96 * share < result.report.reached[kind] <= share
 
 
+def test_a_trial_corrects_the_estimates_of_its_neighbours(monkeypatch):
+    model = nn.Sequential(*(each for _ in range(7) for each in (nn.Linear(32, 32), nn.Tanh())))
+    batches = list(torch.randn(4, 64, 32))
+    space = filter_space(model, batches[0], None)
+    (meter := CurveMeter(space, ErrorMeter(model, Calibration(batches)))).measure(space.free)
+    before = {each: curve.at(16) for each, curve in meter.curves().items()}
+    for each, factor in ((space.free[0], 100), (space.free[-1], 0.01)):
+        monkeypatch.setattr(ErrorMeter, "error", lambda *_, error=factor * before[each]: error)
+        assert meter.check({each: 16}, 1)
+    ratios = [meter.curves()[each].at(16) / before[each] for each in space.free]
+    assert ratios[1] > 10 > 0.1 > ratios[-2]
+
+
 def test_a_cheap_model_gets_more_trials(calls, monkeypatch):
     layers = (each for _ in range(12) for each in (nn.Linear(32, 32), nn.Tanh()))
     model, batches = nn.Sequential(*layers), list(torch.randn(4, 64, 32))
