@@ -12,6 +12,7 @@ import warnings
 from collections.abc import Generator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
+from statistics import fmean
 from typing import TypeVar
 
 import numpy as np
@@ -100,7 +101,7 @@ class CurveMeter:
             each: self._rehearsals[each] for each in self._space.free if each in self._rehearsals
         }
         misses = (list(each.misses().values()) for each in known.values())
-        tried = {place: np.mean(own) for place, own in enumerate(misses) if own} or {0: 0.0}
+        tried = {place: fmean(own) for place, own in enumerate(misses) if own} or {0: 0.0}
         usual = np.interp(range(len(known)), [*tried], [*tried.values()])
         return {d: each.curve(miss) for (d, each), miss in zip(known.items(), usual, strict=True)}
 
