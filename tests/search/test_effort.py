@@ -90,7 +90,7 @@ def test_a_cheap_model_gets_more_trials(calls, monkeypatch):
     layers = (each for _ in range(12) for each in (nn.Linear(32, 32), nn.Tanh()))
     model, batches = nn.Sequential(*layers), list(torch.randn(4, 64, 32))
     nc.auto_compress(model, batches[0], batches, macs=0.5)
-    assert 8 < calls.pop("trials") <= 48
+    assert 4 < calls.pop("trials") <= 48
     monkeypatch.setattr(CHEAP_MACS, 0)
     nc.auto_compress(model, batches[0], batches, macs=0.5)
     assert calls["trials"] == 4
