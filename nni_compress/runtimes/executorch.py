@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 from torch import nn
@@ -12,16 +12,17 @@ from nni_compress.errors import ConfigError
 from nni_compress.formats.executorch import export
 from nni_compress.formats.executorch.integers import GROUP_MULTIPLE, expanded_weights
 from nni_compress.formats.quantized import placeholder
+from nni_compress.formats.spec import Tensors
 from nni_compress.formats.tracing import ExportError
-from nni_compress.layers.obstacles import is_quantized
 from nni_compress.layers.weight import LayerWeight
 from nni_compress.number_formats.base import Format
 from nni_compress.number_formats.int4 import Int4
-from nni_compress.profiling.by_layer import LayerCosts, layer_runs, macs_by_layer
+from nni_compress.profiling.by_layer import LayerCosts, macs_by_layer, weighted_layers
 from nni_compress.quantized.swapping import with_floats
 from nni_compress.rounders.grid import Constraint
 from nni_compress.runtimes.base import Runtime, Timer
 from nni_compress.runtimes.costs import XNNPACK
+from nni_compress.runtimes.executorch_profile import profiled_layers
 from nni_compress.runtimes.pair_limit import pair_limit
 from nni_compress.runtimes.positive_scales import PositiveScales
 
@@ -55,19 +56,9 @@ class ExecuTorch(Runtime):
     def layer_times(
         self, model: nn.Module, dummy_input: Any, timer: Timer, seconds: float
     ) -> LayerCosts:
-        """Its wheels have no profiler, so these come from what XNNPACK's operations cost."""
-        floats, times = with_floats(model, placeholder), LayerCosts()
-        macs, runs = macs_by_layer(floats, dummy_input), layer_runs(floats, dummy_input)
-        calls = Counter(run.name for run in runs)
-        for name, inputs, outputs in runs:
-            layer = model.get_submodule(name)
-            kind = "depthwise" if getattr(layer, "groups", 1) > 1 else "convolution"
-            own = self.costs.steps[kind][is_quantized(layer)].of(
-                outputs, macs.own[name] / calls[name]
-            )
-            times.add(macs.before[name] / calls[name] + self.costs.conversion * inputs)
-            times.add(own, name)
-        return times
+        assert isinstance(timer, _ExecuTorchTimer)
+        times = profiled_layers(timer.program, timer.inputs, weighted_layers(model), seconds)
+        return times or macs_by_layer(with_floats(model, placeholder), dummy_input)
 
     def timing(
         self, dense: nn.Module, dummy_input: Any, seconds: float
@@ -76,14 +67,26 @@ class ExecuTorch(Runtime):
         dense_program = _lowered(dense, dummy_input)
 
         def timer(model: nn.Module) -> Timer:
-            programs = dense_program, _lowered(model, dummy_input)
-            return lambda: export.run_programs(programs, inputs, seconds)[1]
+            program = dense_program if model is dense else _lowered(model, dummy_input)
+            return _ExecuTorchTimer(dense_program, program, inputs, seconds)
 
         return timer
 
 
-def _lowered(model: nn.Module, dummy_input: Any) -> bytes:
+@dataclass(frozen=True)
+class _ExecuTorchTimer:
+    dense: export.Program
+    program: export.Program
+    inputs: Tensors
+    seconds: float
+
+    def __call__(self) -> list[float]:
+        programs = self.dense.contents, self.program.contents
+        return export.run_programs(programs, self.inputs, self.seconds)[1]
+
+
+def _lowered(model: nn.Module, dummy_input: Any) -> export.Program:
     try:
-        return export.lower(export.spec_of(model, dummy_input)).contents
+        return export.lower(export.spec_of(model, dummy_input))
     except ExportError as error:
         raise ConfigError(f'runtime="executorch" needs the model as a file, but {error}') from error

@@ -46,6 +46,8 @@ class OnnxRuntime(Runtime):
         exported_dense = _Exported(dense, dummy_input, "auto", is_compared=True)
 
         def timer(model: nn.Module) -> Timer:
+            if model is dense:
+                return _OnnxTimer(exported_dense, exported_dense, seconds)
             # A draft's outputs may be little but noise, on which no two runtimes agree.
             exported = _Exported(model, dummy_input, exported_dense.axes, is_compared=False)
             return _OnnxTimer(exported_dense, exported, seconds)

@@ -59,7 +59,7 @@ def test_an_operation_without_a_kernel_is_named_and_the_old_file_stays(tmp_path)
 
 
 def test_a_file_that_differs_is_not_kept(monkeypatch, tmp_path):
-    monkeypatch.setattr(export, "lower", lambda _: (b"", 0, {}))
+    monkeypatch.setattr(export, "lower", lambda _: (b"", []))
     monkeypatch.setattr(export, "run_programs", lambda *_: ([[torch.zeros(2, 4)]], []))
     with pytest.raises(RuntimeError, match="differs from torch's"):
         nc.export_executorch(nn.Linear(8, 4), torch.randn(2, 8), tmp_path / "model.pte")

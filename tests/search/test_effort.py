@@ -173,14 +173,31 @@ def test_a_stream_with_few_directions_is_turned_and_narrowed():
     assert result.report.fidelity.error < 0.01
 
 
-def test_each_layer_is_timed_in_onnxruntime():
+@pytest.mark.parametrize("name", ["onnxruntime", "executorch"])
+def test_each_layer_is_timed_in_the_runtime(name):
     model = nn.Sequential(
-        nn.Conv2d(3, 16, 3), nn.ReLU(), nn.Conv2d(16, 256, 3), nn.Conv2d(256, 4, 1)
+        nn.Conv2d(3, 16, 3), nn.ReLU(), nn.Conv2d(16, 256, 3), nn.Conv2d(256, 4, 1), nn.Tanh()
     )
-    x, runtime = torch.randn(1, 3, 48, 48), RUNTIMES["onnxruntime"]
+    x, runtime = torch.randn(1, 3, 48, 48), RUNTIMES[name]
     timer = runtime.timing(model, x, 0)(model)
     costs = runtime.layer_times(model, x, timer, 0)
     assert list(costs.own) == [run.name for run in layer_runs(model, x)] == ["0", "2", "3"]
+    assert costs.rest > 0  # the last step has no MACs
+
+
+def test_executorch_gives_each_kernel_to_its_layer_or_else_goes_by_macs(monkeypatch):
+    model, x = nn.TransformerEncoderLayer(8, 2, 16).eval(), torch.randn(4, 1, 8)
+    timer = (runtime := RUNTIMES["executorch"]).timing(model, x, 0)(model)
+    product, softmax, span = "Fully Connected (NC, F32) GEMM", "Softmax (NC, F32)", "DELEGATE_CALL"
+    events = [(product, 1), (softmax, 2), (product, 4), (span, 7), (product, 8), (product, 16)]
+    traced = "nni_compress.runtimes.executorch_profile.profile_program"
+    monkeypatch.setattr(traced, lambda *_: [events])
+    monkeypatch.setattr("nni_compress.runtimes.executorch_profile._HALF_A_STEP", 0)
+    costs = runtime.layer_times(model, x, timer, 0)
+    assert (costs.own, costs.total) == ({"self_attn": 5, "linear1": 8, "linear2": 16}, 31)
+    for runs in ([], [events[1:]]):
+        monkeypatch.setattr(traced, lambda *_, runs=runs: runs)
+        assert runtime.layer_times(model, x, timer, 0).own["linear1"] == 4 * 8 * 16
 
 
 @pytest.mark.parametrize(

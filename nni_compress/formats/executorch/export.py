@@ -37,7 +37,9 @@ from nni_compress.support.files import PathLike, atomic_write
 from nni_compress.support.progress import Progress
 from nni_compress.surgery.probes import with_noise
 
-_BOOKKEEPING = re.compile(r"getitem|executorch_call_delegate|_assert")
+Event = tuple[str, int]  # the name of a kernel or of a span of them, and its time
+
+_BOOKKEEPING = re.compile(r"getitem|_assert")
 _PURPOSE = "export to ExecuTorch"
 
 
@@ -94,7 +96,7 @@ def export_executorch(
         spec = spec_of(model, dummy_input, forward)
         expected = spec.run(inputs := spec.inputs_at({}))
         try:
-            contents, taken, others = lower(spec)
+            contents, operations = lower(spec)
             with Progress("checking in ExecuTorch"):
                 (outputs,), _ = run_programs([contents], inputs)
             comparison = Comparison("ExecuTorch", is_rounded=spec.is_rounded)
@@ -103,12 +105,13 @@ def export_executorch(
         except ExportError as error:
             raise RuntimeError(f"no ExecuTorch file was written: {error}") from None
         file.write_bytes(contents)
+    others = Counter(each.name for each in operations if not each.is_delegated)
     return ExecuTorchReport(
         Path(path),
         len(contents),
         {name: tuple(tensor.shape) for name, tensor in inputs.items()},
         tuple(expected),
-        taken / max(1, taken + others.total()),
+        sum(each.is_delegated for each in operations) / max(1, len(operations)),
         dict(others.most_common()),
         tuple(expanded_weights(spec.model)),
     )
@@ -146,12 +149,19 @@ def spec_of(model: nn.Module, dummy_input: Any, forward: Forward | None = None) 
     return ExportSpec(twin, function_of(twin, example, forward), lambda _: inputs)
 
 
+class Operation(NamedTuple):
+    """A node of the graph, with the modules that it came from, the outermost first."""
+
+    name: str
+    modules: Sequence[str]
+    is_delegated: bool
+
+
 class Program(NamedTuple):
-    """A file's contents, how many operations XNNPACK took, and the counts of the others."""
+    """A file's contents, and its operations in the order in which they run."""
 
     contents: bytes
-    taken: int
-    others: Counter[str]
+    operations: Sequence[Operation]
 
 
 def lower(spec: ExportSpec) -> Program:
@@ -169,36 +179,48 @@ def lower(spec: ExportSpec) -> Program:
                 partitioner=[XnnpackPartitioner()],
                 compile_config=EdgeCompileConfig(_check_ir_validity=False),
             )
-            module = lowered.exported_program().graph_module
-            parts = (getattr(each, "original_module", None) for each in module.children())
-            taken = sum(len(list(_operations(each.graph))) for each in parts if each is not None)
-            others = Counter(_operations(module.graph))
-            return Program(lowered.to_executorch().buffer, taken, others)
+            operations = list(_operations(lowered.exported_program().graph_module))
+            return Program(lowered.to_executorch().buffer, operations)
         except Exception as error:
             raise ExportError(reason_of(error, "ExecuTorch")) from None
 
 
-def _operations(graph: Any) -> Iterator[str]:
-    names = (node.target.__name__ for node in graph.nodes if node.op == "call_function")
-    return (name.removesuffix(".default") for name in names if not _BOOKKEEPING.search(name))
+def _operations(module: Any, *, is_delegated: bool = False) -> Iterator[Operation]:
+    for node in (each for each in module.graph.nodes if each.op == "call_function"):
+        if (name := node.target.__name__) == "executorch_call_delegate":
+            part = getattr(module, node.args[0].target).original_module
+            yield from _operations(part, is_delegated=True)
+        elif not _BOOKKEEPING.search(name):
+            paths = (path for path, _ in node.meta.get("nn_module_stack", {}).values())
+            modules = [path.partition(".")[2] for path in paths if path]  # `Flat` holds the model
+            yield Operation(name.removesuffix(".default"), modules, is_delegated)
 
 
 def run_programs(
     programs: Sequence[bytes], inputs: Tensors, seconds: float = 0
 ) -> tuple[list[list[Tensor]], list[float]]:
     """Return each one's outputs, and with `seconds` its median time."""
+    return _in_runner("run", programs, inputs, seconds)  # type: ignore[no-any-return]
+
+
+def profile_program(program: bytes, inputs: Tensors, seconds: float) -> list[list[Event]]:
+    """Return the events of several runs. A build without the event tracer has none."""
+    return _in_runner("profile", [program], inputs, seconds)  # type: ignore[no-any-return]
+
+
+def _in_runner(task: str, programs: Sequence[bytes], inputs: Tensors, seconds: float) -> Any:
     with TemporaryDirectory() as folder:
         given, result = Path(folder, "inputs"), Path(folder, "result")
         torch.save([tensor.clone() for tensor in inputs.values()], given)
         files = [Path(folder, f"{index}.pte") for index in range(len(programs))]
         for file, contents in zip(files, programs, strict=True):
             file.write_bytes(contents)
-        arguments = runner.__file__, given, result, torch.get_num_threads(), seconds, *files
+        arguments = runner.__file__, task, given, result, torch.get_num_threads(), seconds, *files
         command = [sys.executable, "-P", *map(str, arguments)]
         done = subprocess.run(command, capture_output=True, text=True, errors="replace")
         if done.returncode:
             raise ExportError(_failure(done.stderr))
-        return torch.load(result)  # type: ignore[no-any-return]
+        return torch.load(result)
 
 
 def _failure(log: str) -> str:
