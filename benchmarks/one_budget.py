@@ -29,6 +29,7 @@ import nni_compress as nc
 
 ALL, ONNX = {"methods": "all"}, {"methods": "all", "runtime": "onnxruntime"}
 UNROUNDED = ["width", "experts", "hidden", "depth", "sparsity"]
+GRANITE = {"params": 0.75, "validation": 1, "dtype": "bfloat16"}  # as it is published
 DISTILLED = {"distill_steps": 400}
 ROWS = {
     "distilbert-onnx": ONNX | {"speedup": 1.9},
@@ -51,8 +52,8 @@ ROWS = {
     "smollm2-smaller": ALL | {"bytes": 0.14},
     "granite-experts": {"sparsity": 0.25, "unit": "experts"},
     "granite-reap": {"sparsity": 0.25, "unit": "experts", "masker": "reap"},
-    "granite-only-experts": {"methods": "experts", "params": 0.75, "validation": 1},
-    "granite-params": {"methods": UNROUNDED, "params": 0.75, "validation": 1},
+    "granite-only-experts": GRANITE | {"methods": "experts"},
+    "granite-params": GRANITE | {"methods": UNROUNDED},
 }
 
 
@@ -116,22 +117,23 @@ def costs(task, model, x, options, folder):
 
 
 def run(row, options, draw, args):
-    name = row.partition("-")[0]
+    options = dict(options)
+    dtype = {"dtype": options.pop("dtype")} if "dtype" in options else {}
+    load = partial(TASKS[row.partition("-")[0]], args.data, draw=draw, **dtype)
     sizes = {"count": 32 * options["distill_steps"]} if options.get("distill_steps") else {}
-    task = TASKS[name](args.data, args.tune, draw=draw, **sizes)
+    task = load(args.tune, **sizes)
     x = (
         task.calibration[len(task.calibration) // 2]
         if "batch" in row
         else one_sample(task.calibration[-1])
     )
     if count := options.get("validation"):  # batches from the calibration side
-        tuning = TASKS[name](args.data, True, draw).score
+        tuning = load(True).score
         batches = tuning.batches if hasattr(tuning, "batches") else tuning.windows.split(4)
-        options = options | {"validation": list(batches[:count])}
-    if speedup := options.get("speedup"):
+        options["validation"] = list(batches[:count])
+    if speedup := options.pop("speedup", None):
         with tempfile.TemporaryDirectory() as folder:
             seconds = timed(in_onnx(task, {"dense": task.model}, x, Path(folder)), x)
-        options = {key: value for key, value in options.items() if key != "speedup"}
         options["latency"] = round(seconds["peer"] / seconds["dense"] / speedup, 3)
         print(f"asking for latency={options['latency']}")
     logging.getLogger("nni_compress").addHandler(builds := Builds())
@@ -140,7 +142,7 @@ def run(row, options, draw, args):
     print(f"the call took {seconds:.0f} s{built}", *builds.lines, sep="\n", flush=True)
     if "sparsity" in options:  # it was masked in place, as a copy would double the memory
         del task
-        task = TASKS[name](args.data, args.tune, draw=draw)
+        task = load(args.tune)
     if args.report:
         print(result.report)
     with tempfile.TemporaryDirectory() as folder:

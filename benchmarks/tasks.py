@@ -43,12 +43,12 @@ def drawn(rows, count, draw):
     return rows[:count] if draw is None else random.Random(draw).sample(rows, count)
 
 
-def language_model(name, data, tuning, draw=None, windows=None):
+def language_model(name, data, tuning, draw=None, windows=None, dtype="float32"):
     """Perplexity on 24 windows of 256 tokens of WikiText-2; 32 others calibrate.
 
     Those are evenly spaced, and each draw after the first moves them on by nine windows.
     """
-    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).eval()
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype).eval()
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
 
     def read(file):
