@@ -6,7 +6,7 @@ What a lossy result has lost is measured in `profiling/`.
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -25,9 +25,9 @@ def difference(actual: Tensor, expected: Tensor) -> float:
     return error / max(scale, torch.finfo(torch.float32).eps)
 
 
-def tolerance(tensor: Tensor) -> float:
+def tolerance(tensor: Tensor, steps: int = 16) -> float:
     """Return the difference that rounding alone can cause in a deep network of this dtype."""
-    return max(1e-3, 16 * torch.finfo(tensor.dtype).eps) if tensor.is_floating_point() else 0.0
+    return max(1e-3, steps * torch.finfo(tensor.dtype).eps) if tensor.is_floating_point() else 0.0
 
 
 def are_close(
@@ -50,12 +50,27 @@ def relative_error(actual: Tensor, expected: Tensor, least_scale: float = 0) -> 
         return difference(actual, expected)
     if not expected.is_floating_point():
         return float((actual != expected).float().mean())
-    error = scale_of((actual.float() - expected.float())[expected.isfinite()], skips_infinity=False)
-    return error / max(scale_of(expected), least_scale, 1e-30)
+    errors = (
+        (ours.float() - wanted.float())[wanted.isfinite()]
+        for ours, wanted in zip(_pieces(actual), _pieces(expected), strict=True)
+    )
+    return _root_mean_square(errors) / max(scale_of(expected), least_scale, 1e-30)
 
 
-def scale_of(values: Tensor, *, skips_infinity: bool = True) -> float:
-    """Return the root mean square. If values that aren't finite count, they make it infinite."""
-    values = values[values.isfinite()] if skips_infinity else values
-    norm = float(values.double().norm().nan_to_num(torch.inf, torch.inf))
-    return norm / math.sqrt(max(1, values.numel()))
+def scale_of(values: Tensor) -> float:
+    """Return the root mean square of those that are finite."""
+    return _root_mean_square(each[each.isfinite()] for each in _pieces(values))
+
+
+def _pieces(values: Tensor) -> Sequence[Tensor]:
+    """Selecting among a language model's logits at once would take gigabytes."""
+    return values.flatten().split(1 << 20)
+
+
+def _root_mean_square(pieces: Iterable[Tensor]) -> float:
+    """It is infinite if any value isn't finite."""
+    squares, count = 0.0, 0
+    for each in pieces:
+        squares += float(each.double().square().sum().nan_to_num(torch.inf, torch.inf))
+        count += len(each)
+    return math.sqrt(squares / max(1, count))

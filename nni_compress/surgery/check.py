@@ -1,7 +1,8 @@
 """Running a shrunk model beside the masked one.
 
 They are compared at every layer as well as at the end, since a deep network's output can hide a
-wrong cut.
+wrong cut. In half precision, rounding alone grows with depth until it looks like one. There
+each layer of the shrunk model goes on from the masked model's values.
 """
 
 from __future__ import annotations
@@ -32,14 +33,28 @@ from nni_compress.execution.watching import hooked
 from nni_compress.layers.adapter import adapter_for, kind_of
 from nni_compress.layers.layout import Kind
 from nni_compress.surgery.probes import Probe
+from nni_compress.surgery.routing import Routes, noting_routes
+
+# Returns which of a layer's outputs the shrunk model has, or None if they can't be compared.
+Kept = Callable[[str], Tensor | None]
+
+_STEPS = 4  # of rounding, that may part two layers in half precision whose inputs were the same
 
 
 @dataclass(frozen=True)
 class Run:
-    """What a model computed: its outputs by their paths, and its layers' outputs in order."""
+    """What a model computed: its outputs by their paths, and what its layers did in order."""
 
     outputs: dict[str, Tensor]
     layers: list[tuple[str, Tensor]]
+    routes: Routes
+
+    def as_shrunk(self, index: int, kept: Kept) -> Tensor | None:
+        """Return the part of a layer's output that a shrunk model should give."""
+        name, full = self.layers[index]
+        if (keep := kept(name)) is None or len(keep) != full.shape[1]:
+            return None
+        return full if keep.all() else full.index_select(1, keep.nonzero()[:, 0].to(full.device))
 
 
 @contextmanager
@@ -75,22 +90,37 @@ def agrees(model: nn.Module, original: nn.Module, probe: Probe, floor: float = 1
     return True
 
 
-def observe(model: nn.Module, probe: Probe, *, training_path: bool) -> Run:
+def observe(
+    model: nn.Module,
+    probe: Probe,
+    guide: tuple[Run, Kept] | None = None,
+    *,
+    training_path: bool = False,
+) -> Run:
     """Run the model in eval mode, and record what it and its layers return.
 
     Args:
+        guide: The run that this one will be compared with, and which of its channels to expect.
         training_path: Also run the branches that only training takes, such as auxiliary heads.
     """
-    run = Run({}, [])
-
     layers = {n: m for n, m in model.named_modules() if kind_of(m) in (Kind.FILTERS, Kind.SCALE)}
 
-    def record(name: str, args: Any, kwargs: Any, output: Any) -> None:
-        if isinstance(output, Tensor):
-            rows = torch.atleast_2d(adapter_for(layers[name]).channels_last(output)).flatten(0, -2)
-            run.layers.append((name, rows.clone()))
+    def record(name: str, args: Any, kwargs: Any, output: Any) -> Any:
+        if not isinstance(output, Tensor):
+            return output
+        channels_last, index = adapter_for(layers[name]).channels_last, len(run.layers)
+        rows = torch.atleast_2d(channels_last(output)).flatten(0, -2)
+        run.layers.append((name, rows.clone()))
+        if guide is not None and output.itemsize < 4 and index < len(guide[0].layers):
+            wanted = guide[0].as_shrunk(index, guide[1])
+            if wanted is not None and wanted.shape == rows.shape:
+                values = channels_last(output := output.clone())
+                values.copy_(wanted.view_as(values))
+        return output
 
-    with exactly(model), hooked(layers, after=record):
+    routing = noting_routes(model, guide[0].routes if guide else {})
+    with exactly(model), hooked(layers, after=record), routing as routes:
+        run = Run({}, [], routes)
         run.outputs.update(output_tensors(probe(model)))
         if training_path:
             training_branches(model)
@@ -110,26 +140,18 @@ def _random_state(model: nn.Module) -> list[bytes] | None:
     return [each.get_state().numpy().tobytes() for each in generators_of(model.parameters())]
 
 
-def mismatch(
-    actual: Run, expected: Run, kept: Callable[[str], Tensor | None], floor: float = 0
-) -> str | None:
+def mismatch(actual: Run, expected: Run, kept: Kept, floor: float = 0) -> str | None:
     """Return a sentence that says where two runs first differ, or None if they agree.
 
     Args:
-        kept: Returns which of a layer's outputs the shrunk model has, or None if the two models'
-            outputs of that layer can't be compared.
         floor: The difference that is allowed even in float32.
     """
     if [name for name, _ in actual.layers] != [name for name, _ in expected.layers]:
         return "other layers would run"
-    for (name, small), (_, full) in zip(actual.layers, expected.layers, strict=True):
-        keep = kept(name)
-        if keep is not None and len(keep) == full.shape[1]:
-            part = (
-                full if keep.all() else full.index_select(1, keep.nonzero()[:, 0].to(full.device))
-            )
-            if difference(small, part) > max(floor, tolerance(full)):
-                return f"the output of {name!r} would change"
+    for index, (name, small) in enumerate(actual.layers):
+        part = expected.as_shrunk(index, kept)
+        if part is not None and difference(small, part) > max(floor, tolerance(part, _STEPS)):
+            return f"the output of {name!r} would change"
     is_same = all(
         path in actual.outputs
         and difference(actual.outputs[path], full) <= max(floor, tolerance(full))

@@ -21,6 +21,7 @@ from nni_compress.execution.watching import hooked
 from nni_compress.graph.groups import Group
 from nni_compress.surgery import check
 from nni_compress.surgery.probes import Probe
+from nni_compress.surgery.routing import noting_routes
 
 # Yields copies of the model with the groups of these indices cut, in each way that might work.
 Copies = Callable[[list[int]], Iterable[nn.Module]]
@@ -91,6 +92,12 @@ def _try_blocks(
             failures.setdefault(name, f"the output of {name!r} would change")
 
     blocks = {name: model.get_submodule(name) for name in names}
-    with check.exactly(model), check.exactly(twin), hooked(blocks, before, after, goes_first=True):
+    with (
+        check.exactly(model),
+        check.exactly(twin),
+        hooked(blocks, before, after, goes_first=True),
+        noting_routes(twin, {}) as routes,
+        noting_routes(model, routes),
+    ):
         probe(model)
     return failures

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
+from itertools import zip_longest
 from typing import Any, Generic, TypeVar
 
 import torch
@@ -22,6 +23,7 @@ from nni_compress.execution.torch_private import buffer_slots, parameter_slots
 from nni_compress.graph.analysis import analyse
 from nni_compress.graph.groups import Group, Role
 from nni_compress.layers.adapter import weights_of
+from nni_compress.layers.layout import StackedAxis
 from nni_compress.layers.obstacles import obstacle, refuse_quantized
 from nni_compress.layers.pretrained import pretrained_parts
 from nni_compress.layers.routers import find_mixtures, is_skipping, skip_masked_experts
@@ -75,7 +77,6 @@ class _Attempt(Generic[_Model]):
     groups: list[int]
     surgery: Surgery
     model: _Model
-    runs: list[check.Run]
 
 
 class Shrinker(Generic[_Model]):
@@ -126,7 +127,7 @@ class Shrinker(Generic[_Model]):
         first: list[Edit] = [fold for fold in weight_edits if fold.name in edited]
         first += self._config_edits()
         self.surgery = Surgery([*first, *best.surgery.edits])
-        if first or weight_edits:
+        if first or weight_edits or not best.groups:
             self._best = best = replace(best, model=original)  # frees its copy before the next
             self.model = self.surgery.on_copy(original)
         else:
@@ -145,11 +146,13 @@ class Shrinker(Generic[_Model]):
             edits = edits if check.agrees(twin, best.model, self._probes[0]) else []
         return [*edits, *alignment_edits(self._model, kept)]
 
-    def _observe(self, model: nn.Module) -> list[check.Run]:
+    def _observe(
+        self, model: nn.Module, guides: Sequence[tuple[check.Run, check.Kept]] = ()
+    ) -> list[check.Run]:
         is_traced = self._graph.record.has_training_path
         return [
-            check.observe(model, probe, training_path=is_traced and index == 0)
-            for index, probe in enumerate(self._probes)
+            check.observe(model, probe, guide, training_path=is_traced and index == 0)
+            for index, (probe, guide) in enumerate(zip_longest(self._probes, guides))
         ]
 
     def _confirm(self, calibration: Calibration) -> None:
@@ -165,11 +168,11 @@ class Shrinker(Generic[_Model]):
             if check.agrees(self._best.model, reference, probe):
                 paths.add(path)
             else:
-                paths.clear()
                 self._probes.append(probe)
                 self._expected = self._observe(self._model)
                 self._best = self._search(self._best.groups)
                 reference = self._reference(self._best.groups)
+                paths = {probes.path_of(probe, self._best.model)}
 
     def _reference(self, groups: list[int]) -> nn.Module:
         """Return a model of the full size that computes what one with these cuts must."""
@@ -230,34 +233,37 @@ class Shrinker(Generic[_Model]):
         blueprint, expected = self._blueprint(groups), self._expected
         if not self._are_exact(groups):
             expected = self._observe(self._reference(groups))
-        kept, failures = partial(self._kept, blueprint), []
+        kept, failures = cache(partial(self._kept, blueprint)), []
         floor = _HIDDEN_ROUNDING * any(self._graph.groups[index].is_hidden for index in groups)
         for surgery in blueprint.surgeries():
-            twin = surgery.on_copy(self._model)
+            twin = surgery.on_copy(self._model) if groups else structural_copy(self._model)
             try:
-                runs = self._observe(twin)
+                runs = self._observe(twin, [(run, kept) for run in expected])
             except ConfigError as error:
                 failures.append(check.blame(error, twin))
                 continue
             pairs = zip(runs, expected, strict=True)
             mismatches = (check.mismatch(*pair, kept, floor) for pair in pairs)
             if (failure := next(filter(None, mismatches), None)) is None:
-                return _Attempt(groups, surgery, twin, runs)
+                return _Attempt(groups, surgery, twin)
             failures.append(failure)
         return failures[0]
 
     def _kept(self, blueprint: Blueprint, name: str) -> Tensor | None:
         """Return which outputs a layer keeps, or None if the norm after it absorbed constants."""
-        weights = weights_of(self._model.get_submodule(name))
-        ref = self._tensors.get(join(name, weights[0].attribute)) if weights else None
+        if not (weights := weights_of(self._model.get_submodule(name))):
+            return None
+        ref, outputs = self._tensors.get(join(name, weights[-1].attribute)), weights[-1].outputs
         if ref is None or (ref in self._folds and self._folds[ref].sign < 0):
             return None
-        return blueprint.kept_along(ref, weights[0].outputs)
+        kept = blueprint.kept_along(ref, outputs)
+        is_summed = isinstance(outputs, StackedAxis)  # over the experts
+        return kept.view(outputs.groups, -1).any(0) if is_summed else kept
 
     def _report(self, original: nn.Module) -> ShrinkReport:
         notes, done = describe_edits(self.model), set(self._best.groups)
-        outputs, run = self._expected[0].outputs.items(), self._best.runs[0]
-        changes = (difference(run.outputs[path], full) for path, full in outputs)
+        outputs = check.observe(self.model, self._probes[0]).outputs.items()
+        changes = (difference(each, self._expected[0].outputs[path]) for path, each in outputs)
         largest = max(changes, default=0.0)
         if inexact := [index for index in self._best.groups if not self._cuts[index].is_exact]:
             is_hidden = any(self._graph.groups[index].is_hidden for index in inexact)

@@ -229,3 +229,27 @@ def test_a_router_that_would_still_choose_them_is_refused_by_name():
 def test_a_config_that_cannot_work_says_why(masker, config, is_traced, message):
     with pytest.raises(nc.ConfigError, match=message):
         nc.OneshotPruner(build(), config, masker, dummy_input=tokens(1)[0] if is_traced else None)
+
+
+@pytest.mark.parametrize("name", ["mixtral", "gpt_oss", "deepseek_v3"])
+@pytest.mark.parametrize("unit", ["experts", "hidden"])
+def test_choices_that_rounding_tips_do_not_stop_a_cut_in_bfloat16(name, unit):
+    model, example = build(name).bfloat16(), {"input_ids": torch.randint(3, 50, (64, 24))}
+    nc.L1FilterPruner(model, [{"unit": unit, "sparsity": 0.25}], dummy_input=example).compress()
+    for mixture in find_mixtures(nc.shrink(model, example).model):
+        assert mixture.weight.shape == ((6, 32) if unit == "experts" else (8, 24))
+
+
+def test_a_router_that_chooses_otherwise_when_shrunk_keeps_its_experts(monkeypatch):
+    model, (example,) = build().bfloat16(), tokens(1)
+    router = type(find_mixtures(model)[0].router)
+
+    def forward(self, x, forward=router.forward):
+        logits, gates, chosen = forward(self, x)
+        return logits, gates, chosen if len(self.weight) == 8 else 3 - chosen
+
+    monkeypatch.setattr(router, "forward", forward)
+    nc.L1FilterPruner(model, HALF, dummy_input=example).compress()
+    with pytest.warns(UserWarning, match="stay"):
+        small = nc.shrink(model, example).model
+    assert [len(each.weight) for each in find_mixtures(small)] == [8, 8]

@@ -150,3 +150,26 @@ class TestComputedWeights:
         assert small.state_dict()["2.weight"].shape == (32, 16, 3)
         assert "4.weight" not in small.state_dict()
         assert relative_error(small(x), model(x)) < 1e-5
+
+
+def test_rounding_that_grows_with_depth_does_not_stop_a_cut_in_bfloat16():
+    blocks = (nn.Sequential(nn.Linear(64, 64), nn.Sigmoid(), nn.Linear(64, 64)) for _ in range(16))
+    model, x = Net(lambda m, x: m.a(x), a=nn.Sequential(*blocks)), torch.randn(64, 64).bfloat16()
+    for block in model.bfloat16().a:
+        block[0].weight.data *= 60
+    nc.L1FilterPruner(model, [{"op_names": ["a.*.0"], "sparsity": 0.5}]).compress()
+    result = nc.shrink(model, x)
+    assert {block[0].out_features for block in result.model.a} == {32}
+    assert result.report.difference > 0.125
+    assert result.report.difference == pytest.approx(
+        relative_error(result.model(x), model(x)), 0.02
+    )
+
+
+def test_a_cut_that_changes_outputs_by_a_twentieth_is_caught_in_bfloat16():
+    layers = {"a": nn.Linear(8, 32), "b": nn.Linear(32, 4, bias=False)}
+    model = Net(lambda m, x: m.b((y := m.a(x)) * y.shape[-1] ** 0.08), **layers).bfloat16()
+    x = torch.randn(16, 8).bfloat16()
+    nc.L1FilterPruner(model, [{"op_names": ["a"], "sparsity": 0.5}], dummy_input=x).compress()
+    with pytest.warns(UserWarning, match="stay"):
+        assert nc.shrink(model, x).model.a.out_features == 32
