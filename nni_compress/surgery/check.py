@@ -57,6 +57,9 @@ class Run:
         return full if keep.all() else full.index_select(1, keep.nonzero()[:, 0].to(full.device))
 
 
+Guide = tuple[Run, Kept]
+
+
 @contextmanager
 def exactly(model: nn.Module) -> Iterator[None]:
     """Run a model in eval mode, layer by layer, and without TF32, which would fail any check."""
@@ -93,7 +96,7 @@ def agrees(model: nn.Module, original: nn.Module, probe: Probe, floor: float = 1
 def observe(
     model: nn.Module,
     probe: Probe,
-    guide: tuple[Run, Kept] | None = None,
+    guide: Guide | None = None,
     *,
     training_path: bool = False,
 ) -> Run:

@@ -32,6 +32,7 @@ from nni_compress.surgery.blueprint import Blueprint
 from nni_compress.surgery.dead_units import find_cuts, folds_of
 from nni_compress.surgery.edits import Edit, Surgery, weight_folds
 from nni_compress.surgery.pretrained_config import alignment_edits, config_edits
+from nni_compress.surgery.probes import Probe
 from nni_compress.surgery.report import GroupReport, Result, ShrinkReport, describe_edits
 from nni_compress.surgery.screening import screen
 
@@ -117,7 +118,7 @@ class Shrinker(Generic[_Model]):
         examples = [example, *(probes.varied_examples(self._model, example) if wanted else ())]
         self._may_hide_attention = all(map(probes.has_one_token, examples))
         self._probes = list(map(probes.probe_of, examples))
-        self._expected = self._observe(self._model)
+        self._expected = self._observe(self._model, self._probes)
         self._best = self._search(wanted)
         if calibration is not None:
             self._confirm(calibration)
@@ -147,12 +148,12 @@ class Shrinker(Generic[_Model]):
         return [*edits, *alignment_edits(self._model, kept)]
 
     def _observe(
-        self, model: nn.Module, guides: Sequence[tuple[check.Run, check.Kept]] = ()
+        self, model: nn.Module, on: Sequence[Probe], guides: Sequence[check.Guide] = ()
     ) -> list[check.Run]:
-        is_traced = self._graph.record.has_training_path
+        training = self._probes[0] if self._graph.record.has_training_path else None
         return [
-            check.observe(model, probe, guide, training_path=is_traced and index == 0)
-            for index, (probe, guide) in enumerate(zip_longest(self._probes, guides))
+            check.observe(model, probe, guide, training_path=probe is training)
+            for probe, guide in zip_longest(on, guides)
         ]
 
     def _confirm(self, calibration: Calibration) -> None:
@@ -162,17 +163,20 @@ class Shrinker(Generic[_Model]):
         """
         paths, reference = set(), self._reference(self._best.groups)
         for batch in calibration.batches_on(device_of(self._model)):
-            probe = probes.probe_of_batch(calibration, batch)
-            if not self._best.groups or (path := probes.path_of(probe, self._best.model)) in paths:
+            probe, best = probes.probe_of_batch(calibration, batch), self._best
+            if not best.groups or (path := probes.path_of(probe, best.model)) in paths:
                 continue
-            if check.agrees(self._best.model, reference, probe):
+            # In half precision, outputs may disagree although every layer is right.
+            if check.agrees(best.model, reference, probe) or not self._fault(
+                best.model, best.groups, [probe], [check.observe(reference, probe)]
+            ):
                 paths.add(path)
             else:
+                paths.clear()
                 self._probes.append(probe)
-                self._expected = self._observe(self._model)
-                self._best = self._search(self._best.groups)
+                self._expected = self._observe(self._model, self._probes)
+                self._best = self._search(best.groups)
                 reference = self._reference(self._best.groups)
-                paths = {probes.path_of(probe, self._best.model)}
 
     def _reference(self, groups: list[int]) -> nn.Module:
         """Return a model of the full size that computes what one with these cuts must."""
@@ -230,24 +234,28 @@ class Shrinker(Generic[_Model]):
 
     def _attempt(self, groups: list[int]) -> _Attempt[_Model] | str:
         """Return a checked copy with these groups cut, or a sentence that says what went wrong."""
-        blueprint, expected = self._blueprint(groups), self._expected
+        expected, failures = self._expected, []
         if not self._are_exact(groups):
-            expected = self._observe(self._reference(groups))
-        kept, failures = cache(partial(self._kept, blueprint)), []
-        floor = _HIDDEN_ROUNDING * any(self._graph.groups[index].is_hidden for index in groups)
-        for surgery in blueprint.surgeries():
+            expected = self._observe(self._reference(groups), self._probes)
+        for surgery in self._blueprint(groups).surgeries():
             twin = surgery.on_copy(self._model) if groups else structural_copy(self._model)
-            try:
-                runs = self._observe(twin, [(run, kept) for run in expected])
-            except ConfigError as error:
-                failures.append(check.blame(error, twin))
-                continue
-            pairs = zip(runs, expected, strict=True)
-            mismatches = (check.mismatch(*pair, kept, floor) for pair in pairs)
-            if (failure := next(filter(None, mismatches), None)) is None:
+            if (failure := self._fault(twin, groups, self._probes, expected)) is None:
                 return _Attempt(groups, surgery, twin)
             failures.append(failure)
         return failures[0]
+
+    def _fault(
+        self, twin: nn.Module, groups: list[int], on: Sequence[Probe], expected: list[check.Run]
+    ) -> str | None:
+        """Say where a copy with these groups cut fails, or first differs from the expected runs."""
+        kept = cache(partial(self._kept, self._blueprint(groups)))
+        floor = _HIDDEN_ROUNDING * any(self._graph.groups[index].is_hidden for index in groups)
+        try:
+            runs = self._observe(twin, on, [(run, kept) for run in expected])
+        except ConfigError as error:
+            return check.blame(error, twin)
+        pairs = zip(runs, expected, strict=True)
+        return next(filter(None, (check.mismatch(*pair, kept, floor) for pair in pairs)), None)
 
     def _kept(self, blueprint: Blueprint, name: str) -> Tensor | None:
         """Return which outputs a layer keeps, or None if the norm after it absorbed constants."""
