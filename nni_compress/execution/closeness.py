@@ -64,7 +64,7 @@ def scale_of(values: Tensor) -> float:
 
 def _pieces(values: Tensor) -> Sequence[Tensor]:
     """Selecting among a language model's logits at once would take gigabytes."""
-    return values.flatten().split(1 << 20)
+    return torch.split(values.flatten(), 1 << 20)
 
 
 def _root_mean_square(pieces: Iterable[Tensor]) -> float:

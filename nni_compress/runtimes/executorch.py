@@ -17,7 +17,7 @@ from nni_compress.formats.tracing import ExportError
 from nni_compress.layers.weight import LayerWeight
 from nni_compress.number_formats.base import Format
 from nni_compress.number_formats.int4 import Int4
-from nni_compress.profiling.by_layer import LayerCosts, macs_by_layer, weighted_layers
+from nni_compress.profiling.by_layer import LayerCosts, layer_runs, macs_by_layer
 from nni_compress.quantized.swapping import with_floats
 from nni_compress.rounders.grid import Constraint
 from nni_compress.runtimes.base import Runtime, Timer
@@ -31,7 +31,6 @@ class ExecuTorch(Runtime):
     name = "executorch"
     keeps_bytes = has_only_fast_groups = True
     costs = XNNPACK
-    stores_as_saved = False
     least_convolution_bits = 8
     check_installed = staticmethod(export.require_executorch)
 
@@ -57,7 +56,9 @@ class ExecuTorch(Runtime):
         self, model: nn.Module, dummy_input: Any, timer: Timer, seconds: float
     ) -> LayerCosts:
         assert isinstance(timer, _ExecuTorchTimer)
-        times = profiled_layers(timer.program, timer.inputs, weighted_layers(model), seconds)
+        times = profiled_layers(
+            timer.program, timer.inputs, layer_runs(model, dummy_input), seconds
+        )
         return times or macs_by_layer(with_floats(model, placeholder), dummy_input)
 
     def timing(

@@ -7,11 +7,12 @@ know the modules that made them.
 from __future__ import annotations
 
 import re
-from collections.abc import Container, Sequence
+from collections.abc import Iterator, Sequence
 
 from nni_compress.formats.executorch.export import Event, Program, profile_program
 from nni_compress.formats.spec import Tensors
-from nni_compress.profiling.by_layer import LayerCosts
+from nni_compress.layers.blocks import is_inside
+from nni_compress.profiling.by_layer import LayerCosts, LayerRun
 
 _PRODUCT = re.compile(r"aten\.(convolution|linear|addmm|mm)$")
 _ITS_KERNEL = re.compile(
@@ -23,18 +24,25 @@ _HALF_A_STEP = 500  # nanoseconds; XNNPACK rounds its times down to whole micros
 
 
 def profiled_layers(
-    program: Program, inputs: Tensors, layers: Container[str], seconds: float
+    program: Program, inputs: Tensors, layers: Sequence[LayerRun], seconds: float
 ) -> LayerCosts | None:
     """Return the median times, or None if this build of ExecuTorch doesn't trace every product."""
-    owners = [
-        next((name for name in reversed(each.modules) if name in layers), None)
-        for each in program.operations
-        if _PRODUCT.match(each.name)
-    ]
+    owners = list(_owners(program, layers))
     runs = profile_program(program.contents, inputs, seconds)
     if not runs or sum(bool(_ITS_KERNEL.match(name)) for name, _ in runs[0]) != len(owners):
         return None
     return LayerCosts.median_of(_by_layer(events, owners) for events in runs)
+
+
+def _owners(program: Program, layers: Sequence[LayerRun]) -> Iterator[str | None]:
+    """Yield each product's layer. One that isn't called is known by its turn inside its module."""
+    called = {each.name for each in layers if each.is_called}
+    waiting = [each.name for each in layers if not each.is_called]
+    for modules in (each.modules for each in program.operations if _PRODUCT.match(each.name)):
+        owner = next((name for name in reversed(modules) if name in called), None)
+        if owner is None and waiting and is_inside(waiting[0], modules[-1:]):
+            owner = waiting.pop(0)
+        yield owner
 
 
 def _by_layer(events: Sequence[Event], owners: Sequence[str | None]) -> LayerCosts:
