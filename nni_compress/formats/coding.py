@@ -79,6 +79,14 @@ def encode(tensor: Tensor) -> tuple[str, dict[str, Tensor]]:
     }
 
 
+def coded_size(count: int, itemsize: int, density: float) -> int:
+    """Return about how many bytes `encode` gives for a tensor with this share of non-zeros."""
+    values = round(count * density)
+    skips = values / math.expm1(min(density * _SKIP, 50)) if values else 0
+    sparse = values * itemsize + min(count / 8, values + skips) + _HEADER_BYTES
+    return min(count * itemsize, round(sparse))
+
+
 def decode(coding: str, parts: Mapping[str, Tensor], shape: Sequence[int]) -> Tensor:
     """Undo `encode`. It raises `ValueError` if the parts don't fit the shape."""
     if coding == "dense":

@@ -38,7 +38,6 @@ class Runtime:
         static_is_faster: Whether a range for each token costs a linear layer time.
         keeps_bytes: Whether a convolution computes with integers only if its output is rounded too.
         costs: Those by which we then choose what to round. Any other model is prepared for ONNX.
-        stores_as_saved: Whether `file_size` is that of `save`, which the search can count.
         skips_zeros: Whether it can run `compile_sparse`'s layers.
         runs_text: Whether it runs only language models, and from files that hold their tokenizer.
             We then can't time it.
@@ -57,7 +56,6 @@ class Runtime:
     static_is_faster: ClassVar[bool] = False
     keeps_bytes: ClassVar[bool] = False
     costs: ClassVar[Costs] = ONNXRUNTIME
-    stores_as_saved: ClassVar[bool] = True
     skips_zeros: ClassVar[bool] = False
     runs_text: ClassVar[bool] = False
     limit_of_size: ClassVar[str]

@@ -38,7 +38,6 @@ class Vllm(Runtime):
     name = "vllm"
     activations = ("dynamic",)
     runs_text = has_only_fast_groups = is_served = True
-    stores_as_saved = False
     limit_of_size = "No weight has under four bits, and the embedding and the head stay floats"
 
     def check_installed(self) -> None:

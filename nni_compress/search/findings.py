@@ -80,7 +80,9 @@ def build_report(
         if held_out is None or not has_baseline:
             return None
         model, its_fidelity = _plain_int8(builder, held_out)
-        return Contribution("plain int8", costs(model, builder.uncut), its_fidelity)
+        return Contribution(
+            "plain int8", costs(model, builder.uncut if builder.is_timed else {}), its_fidelity
+        )
 
     def contributions() -> tuple[Contribution, ...]:
         assert held_out is not None

@@ -6,6 +6,7 @@ from collections import Counter
 
 import pytest
 import torch
+import torchvision
 from torch import nn
 
 import nni_compress as nc
@@ -13,6 +14,7 @@ from nni_compress.blockwise.driver import BlockByBlock
 from nni_compress.calibration.data import Calibration, split_data
 from nni_compress.execution.offloading import is_hollow
 from nni_compress.execution.watching import hooked
+from nni_compress.formats.save import dense_size
 from nni_compress.profiling.by_layer import layer_runs
 from nni_compress.runtimes import RUNTIMES
 from nni_compress.search.methods.curves import CurveMeter
@@ -24,6 +26,7 @@ from tests.blockwise.test_by_block import llama, on_disk
 from tests.pruners import test_whole_experts as mixtures
 from tests.search.test_auto import DATA, X, from_zoo, redundant
 from tests.search.test_methods import network, saved_share
+from tests.support import default
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(badly damaged|calibration gave it only)")
 CHEAP_MACS = "nni_compress.search.methods.error_meter._CHEAP_MACS"
@@ -248,3 +251,56 @@ def test_activations_that_spill_give_the_same_gradients(monkeypatch):
         (seen,) = ErrorMeter(model, Calibration(batches)).gradients([name]).of(name)
         found.append(next(seen.gradients()))
     torch.testing.assert_close(*found)
+
+
+def swin_block():
+    attention = torchvision.models.swin_transformer.ShiftedWindowAttention(32, [4, 4], [0, 0], 4)
+    return nn.Sequential(attention, nn.Linear(32, 4)).eval(), list(torch.randn(4, 8, 8, 8, 32))
+
+
+def test_weights_that_another_module_applies_save_their_macs():
+    model, batches = swin_block()
+    result = nc.auto_compress(model, batches[0], batches, macs=0.6)
+    assert result.model[0].num_heads < 4
+    assert 0.5 < result.report.reached["macs"] <= 0.6
+
+
+@pytest.mark.parametrize("name", ["torch", "onnxruntime", "executorch"])
+def test_weights_that_another_module_applies_are_timed(name):
+    (model, (x, *_)), runtime = swin_block(), RUNTIMES[name]
+    model = nc.quantize(model, x, runtime=name).model if name == "torch" else model
+    costs = runtime.layer_times(model, x, runtime.timing(model, x, 0)(model), 0)
+    assert list(costs.own) == ["0.qkv", "0.proj", "1"]
+
+
+@pytest.mark.parametrize(
+    ("goal", "is_sparse"),
+    [
+        ({"bytes": 0.4, "methods": "sparsity"}, False),
+        ({"bytes": 0.1, "methods": "sparsity"}, False),
+        ({"bytes": 0.08, "methods": ["sparsity", "quantize"]}, False),
+        ({"bytes": 0.5, "methods": "sparsity"}, True),
+        ({"bytes": 0.3, "methods": "quantize"}, True),
+        ({"nonzeros": 0.5}, True),
+    ],
+)
+def test_zeros_are_counted_without_a_draft(goal, is_sparse, calls):
+    model = nn.Sequential(nn.Linear(512, 1024), nn.ReLU(), nn.Linear(1024, 512))
+    batches = list(torch.randn(4, 256, 512))
+    if is_sparse:
+        nc.finalize(nc.LevelPruner(model, default(0.6)).compress())
+    report = nc.auto_compress(model, batches[0], batches, validation=batches[:1], **goal).report
+    kind, share = next(iter(goal.items()))
+    assert (calls["drafts"], calls["refits"]) == (0, 1)
+    assert 0.9 * share < report.reached[kind] <= share
+
+
+@pytest.mark.parametrize("miss", [-20_000, 20_000])
+def test_a_count_that_proves_wrong_is_corrected_by_the_real_model(miss, calls, monkeypatch):
+    model, batches = network()
+    monkeypatch.setattr(type(RUNTIMES["torch"]), "file_size", lambda _, m: dense_size(m) + miss)
+    report = nc.auto_compress(
+        model, batches[0], batches, bytes=0.5, methods=["width", "depth"]
+    ).report
+    assert (calls["drafts"], calls["refits"]) == (0, 2)
+    assert 0.48 < report.reached["bytes"] <= 0.5

@@ -84,25 +84,33 @@ class CandidateBuilder:
     def acts_uncut(self) -> bool:
         return any(method.acts_uncut for method in self.methods.values())
 
+    @property
+    def is_timed(self) -> bool:
+        """Whether costs come from drafts. Without a latency, they are all counted."""
+        return "latency" in self.subject.goal.kinds
+
     @cached_property
     def uncut(self) -> Shares:
         """The costs with no cuts, and so with only what methods do even then."""
         if not self.acts_uncut:
             return dict.fromkeys(self.subject.goal.kinds, 1.0)
-        if (counted := self._predictor.counted({})) is not None:
-            return counted
+        if not self.is_timed:
+            return self._predictor.counted({})
         draft = self.build({}, is_draft=True)
         self._uncut_draft = draft.model
         return draft.costs
 
     def costs_of(self, cuts: Cuts) -> Shares:
-        """Count them if that is possible, and else measure a draft."""
-        if (counted := self._predictor.counted(cuts)) is not None:
-            return counted
+        if not self.is_timed:
+            return self._predictor.counted(cuts)
         draft = self.build(cuts, is_draft=True)
-        if "latency" in draft.costs:
-            self._predictor.learn_times(draft.model, cuts, draft.costs["latency"], draft.rename)
+        self._predictor.learn_times(draft.model, cuts, draft.costs["latency"], draft.rename)
         return draft.costs
+
+    def correct_counts(self, candidate: Candidate) -> Shares:
+        """As `Predictor.correct`."""
+        vars(self).pop("uncut", None)
+        return self._predictor.correct(candidate.cuts, candidate.costs)
 
     def prepare(self) -> None:
         """Fit the cost models and measure the error curves. Raise if no model is small enough."""
@@ -121,9 +129,6 @@ class CandidateBuilder:
                 chooser.curves |= (curves := method.measure(meter, chooser))
                 if not curves and method.bundles():
                     self.skipped.append(name)
-                if method.witness is not None:
-                    self._predictor.verify(*method.witness)
-                    method.witness = None
                 _log.info("measured %d dimensions of %r", len(curves), name)
         if not chooser.has_alternative:
             self._check_reachable(chooser.deepest())
@@ -132,9 +137,12 @@ class CandidateBuilder:
         budgets, predicted = self.subject.goal.budgets, self.chooser.predicted(deepest)
         if all(predicted[kind] <= _SAFELY_WITHIN * budget for kind, budget in budgets.items()):
             return
-        costs = self._predictor.counted(deepest) or self.build(deepest, is_draft=True).costs
+        if self.is_timed:
+            least = costs = self.build(deepest, is_draft=True).costs
+        else:
+            least, costs = self._predictor.counted(deepest, at_least=True), self.costs_of(deepest)
         for kind, budget in budgets.items():
-            if costs[kind] > budget:
+            if least[kind] > budget:
                 raise self.unreachable(kind, budget, costs[kind], deepest)
 
     def unreachable(self, kind: str, budget: float, smallest: float, cuts: Cuts) -> ConfigError:

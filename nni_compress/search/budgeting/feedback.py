@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from nni_compress.search.budgeting.candidates import TIMING_NOISE, Candidate, CandidateBuilder
 from nni_compress.search.budgeting.choosing import CLOSE_ENOUGH
@@ -12,7 +12,7 @@ from nni_compress.search.methods.base import Cuts
 _ATTEMPTS = 8
 _TIMING_MARGIN = 0.015  # the search aims this fraction below a latency budget
 _NEAR = 0.08  # a draft whose latency is this close corrects the prediction well enough
-_BYTES_MARGIN = 0.003  # a draft has fewer ranges than the real model
+_BYTES_MARGIN = 0.003  # the real model's zeros fall otherwise, and it has more ranges than a draft
 
 
 @dataclass
@@ -50,49 +50,67 @@ def within_budgets(builder: CandidateBuilder, budgets: Shares) -> Candidate:
 
     If the methods' first steps are enough, nothing is cut or even measured. Otherwise the
     predictions are first corrected by counting, or by timing drafts. The refitted model is then
-    measured too, and is built again if it exceeds a budget.
+    measured too. It is built again if it exceeds a budget, or if the count was far too high.
     """
-    uncut, chooser = builder.uncut, builder.chooser
-    if _used(uncut, budgets) <= 1:
+    if _used(builder.uncut, budgets) <= 1:
         if not builder.acts_uncut:
-            return Candidate(builder.refitted({}, builder.subject.calibration), {}, uncut, {})
+            model = builder.refitted({}, builder.subject.calibration)
+            return Candidate(model, {}, builder.uncut, {})
         candidate = builder.build({}, is_draft=False)
         if _used(candidate.costs, budgets, TIMING_NOISE) <= 1:
             return candidate
+        if not builder.is_timed:
+            builder.correct_counts(candidate)
     builder.prepare()
-    margins = {"latency": _TIMING_MARGIN, "bytes": _BYTES_MARGIN}
-    known: list[tuple[Cuts, Shares]] = []
-
-    def next_cuts() -> Cuts:
-        limits = {}
-        for kind, budget in budgets.items():
-            points = [(chooser.predicted(cuts)[kind], costs[kind]) for cuts, costs in known]
-            limits[kind] = _Correction(
-                budget * (1 - margins.get(kind, 0)), uncut[kind], points
-            ).limit()
-        return chooser.allocate(limits)
-
-    cuts = next_cuts()
-    while len(known) < _ATTEMPTS and cuts not in [each for each, _ in known]:
-        known.append((cuts, costs := builder.costs_of(cuts)))
-        if CLOSE_ENOUGH <= (used := _used(costs, budgets)) <= 1:
-            break
-        cuts = next_cuts()
-        if budgets.keys() == {"latency"} and abs(used - 1) < _NEAR:
-            break
-    else:
-        fitting = [each for each in known if _used(each[1], budgets) <= 1]
-        cuts = max(fitting, key=lambda each: _used(each[1], budgets))[0] if fitting else cuts
-
+    cuts, best = (aim := _Aim(builder, budgets)).settled(), None
     for _ in range(_ATTEMPTS):
         candidate = builder.build(cuts, is_draft=False)
+        moves = {} if builder.is_timed else builder.correct_counts(candidate)
         if _used(costs := candidate.costs, budgets, TIMING_NOISE) <= 1:
-            return candidate
-        known.append((cuts, costs))
-        if (cuts := next_cuts()) == candidate.cuts:
-            cuts = chooser.deepest()
+            is_wasteful = any(-move > (1 - CLOSE_ENOUGH) * budgets[k] for k, move in moves.items())
+            if best is not None or not is_wasteful:
+                return max(candidate, best or candidate, key=lambda c: _used(c.costs, budgets))
+            best = candidate
+        aim.known = [*aim.known, (cuts, costs)] if builder.is_timed else []
+        if (cuts := aim.next_cuts() if builder.is_timed else aim.settled()) == candidate.cuts:
+            cuts = builder.chooser.deepest()
+        if best is not None and builder.chooser.error(cuts) >= builder.chooser.error(best.cuts):
+            break
+    if best is not None:
+        return best
     kind = max(budgets, key=lambda kind: costs[kind] / budgets[kind])
     raise builder.unreachable(kind, budgets[kind], costs[kind], candidate.cuts)
+
+
+@dataclass
+class _Aim:
+    """Finds the cuts whose true costs just meet the budgets, from those that are `known`."""
+
+    builder: CandidateBuilder
+    budgets: Shares
+    known: list[tuple[Cuts, Shares]] = field(default_factory=list)
+
+    def next_cuts(self) -> Cuts:
+        margins = {"latency": _TIMING_MARGIN, "bytes": _BYTES_MARGIN}
+        chooser, limits = self.builder.chooser, {}
+        for kind, budget in self.budgets.items():
+            points = [(chooser.predicted(cuts)[kind], costs[kind]) for cuts, costs in self.known]
+            aim = budget * (1 - margins.get(kind, 0))
+            limits[kind] = _Correction(aim, self.builder.uncut[kind], points).limit()
+        return chooser.allocate(limits)
+
+    def settled(self) -> Cuts:
+        """Count or time one choice after another, until one is close enough."""
+        known, budgets, cuts = self.known, self.budgets, self.next_cuts()
+        while len(known) < _ATTEMPTS and cuts not in [each for each, _ in known]:
+            known.append((cuts, costs := self.builder.costs_of(cuts)))
+            if CLOSE_ENOUGH <= (used := _used(costs, budgets)) <= 1:
+                return cuts
+            cuts = self.next_cuts()
+            if budgets.keys() == {"latency"} and abs(used - 1) < _NEAR:
+                return cuts
+        fitting = [each for each in known if _used(each[1], budgets) <= 1]
+        return max(fitting, key=lambda each: _used(each[1], budgets))[0] if fitting else cuts
 
 
 def _used(costs: Shares, budgets: Shares, noise: float = 0.0) -> float:

@@ -60,6 +60,10 @@ class SearchDimension(ABC):
         Fractions along one axis add up, and what is left of different axes multiplies.
         """
 
+    def refitted(self) -> set[str]:
+        """Return the names of the other tensors that make up for a cut, and so lose their zeros."""
+        return set()
+
 
 Cuts = Mapping[SearchDimension, int]
 
@@ -150,6 +154,24 @@ class Work:
 Curves = Mapping[SearchDimension, ErrorCurve]
 
 
+class Remainder(NamedTuple):
+    """What some cuts leave of a tensor.
+
+    Attributes:
+        density: The share of its values that aren't zero.
+        clustering: The correlation between a weight's being zero and its neighbour's.
+    """
+
+    shape: Size
+    density: float
+    clustering: float = 0
+
+    @property
+    def density_of_pairs(self) -> float:
+        zeros = 1 - self.density
+        return 1 - zeros * (zeros + self.clustering * self.density)
+
+
 class Stored(NamedTuple):
     """The bytes that a tensor takes in a file, and those that it may take besides."""
 
@@ -213,7 +235,6 @@ class Method(Step):
         rounds_widths: Whether its choices depend on the multiple to which widths are rounded.
         fast_multiple: The multiple of channels that its result needs in order to be fast.
         pins: For each layer that was selected but can't be changed, the reason.
-        witness: Any float model that `measure` has built, with its cuts, to check arithmetic on.
     """
 
     saves: ClassVar[Sequence[str]] = ("macs", "params", "nonzeros", "bytes", "latency")
@@ -224,7 +245,6 @@ class Method(Step):
     def __init__(self, subject: Subject) -> None:
         super().__init__(subject)
         self.pins: dict[str, str] = {}
-        self.witness: tuple[nn.Module, Cuts] | None = None
 
     @classmethod
     def is_wanted(cls, subject: Subject) -> bool:
@@ -244,12 +264,8 @@ class Method(Step):
         """Ask for what it needs of the backward pass, which all methods share."""
         return
 
-    def is_counted(self, cuts: Cuts) -> bool:
-        """Tell whether the axes of its dimensions give their cuts' savings exactly."""
-        return True
-
-    def stored(self, name: str, shape: Size, cuts: Cuts) -> Stored | None:
-        """Return what a tensor of this shape takes, if the method stores it in its own way."""
+    def stored(self, name: str, left: Remainder, cuts: Cuts) -> Stored | None:
+        """Return the bytes of what is left of a tensor, if the method stores it in its own way."""
         return None
 
     def bundles(self) -> list[Bundle]:

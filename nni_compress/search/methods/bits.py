@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterator
 
 import numpy as np
-from torch import Size
 
 from nni_compress.calibration.data import Split
 from nni_compress.config.entries import Entry
 from nni_compress.execution.batches import device_of
 from nni_compress.execution.offloading import offloaded_tensors
 from nni_compress.execution.tensors import TensorRef
+from nni_compress.formats.coding import coded_size
 from nni_compress.maskers.plan import Plan
 from nni_compress.quantizers.by_block import quantize_by_block
 from nni_compress.quantizers.recipe import Recipe
@@ -27,6 +27,7 @@ from nni_compress.search.methods.base import (
     Cuts,
     ErrorCurve,
     Method,
+    Remainder,
     SearchDimension,
     Stored,
     Subject,
@@ -94,15 +95,18 @@ class Bits(Method):
     def bundles(self) -> list[Bundle]:
         return [Bundle([dimension]) for dimension in self._dimensions.values()]
 
-    def stored(self, name: str, shape: Size, cuts: Cuts) -> Stored | None:
+    def stored(self, name: str, left: Remainder, cuts: Cuts) -> Stored | None:
         """A layer may also get its smoothing, and a bias from the norm that is folded into it."""
         if (target := self._targets.get(name)) is None:
             return None
-        rows = target.layer.layout.outputs.size(shape)
-        inputs, is_narrow = shape.numel() // rows, self._dimensions.get(name) in cuts
+        rows = target.layer.layout.outputs.size(left.shape)
+        inputs, is_narrow = left.shape.numel() // rows, self._dimensions.get(name) in cuts
         format = target.format_for(inputs, 4 if is_narrow else 8)
-        is_smoothed = len(shape) == 2 and self._runtime.takes_bytes(format)
-        return Stored(rows * format.row_bytes(inputs), _ENTRY + 4 * inputs * is_smoothed)
+        codes = rows * -(-inputs * format.bits // 8)
+        coded = coded_size(codes, 1, left.density_of_pairs if format.bits == 4 else left.density)
+        is_smoothed = len(left.shape) == 2 and self._runtime.takes_bytes(format)
+        size = rows * format.row_bytes(inputs) - codes + coded
+        return Stored(size, _ENTRY + 4 * inputs * is_smoothed)
 
     def measure(self, meter: ErrorMeter, advisor: Advisor) -> Curves:
         if not self._dimensions:

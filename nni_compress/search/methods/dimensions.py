@@ -6,6 +6,7 @@ import copy
 import math
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,6 +16,7 @@ from torch.nn import functional as F
 from nni_compress.calibration.problem import LayerProblem
 from nni_compress.config.entries import Entry
 from nni_compress.config.schedules import cut_count
+from nni_compress.execution.offloading import is_hollow
 from nni_compress.execution.tensors import TensorRef
 from nni_compress.graph.groups import EXPERTS, HIDDEN
 from nni_compress.layers.layout import Axis
@@ -67,6 +69,9 @@ class PrunedDimension(SearchDimension):
         share = next(s for s in roundings if cut_count(self.size, s) == cut)
         entry = {"op_names" if is_plain else "tensor_fqn": names, "sparsity": share}
         return entry | ({"unit": unit} if (unit := self.wrappers[0].unit) else {})
+
+    def refitted(self) -> set[str]:
+        return {reader.ref.name for reader in self.readers}
 
     def trial(self, plan: Plan, meter: ErrorMeter) -> float:
         return meter.error(plan)
@@ -142,6 +147,7 @@ class WeightDimension(PrunedDimension):
 
     Attributes:
         stored_bits: Those of each weight, if what counts is the size of the file.
+        zeros: The share that is zero already. To cut those saves nothing.
     """
 
     unit = "weights"
@@ -151,17 +157,27 @@ class WeightDimension(PrunedDimension):
         self.wrappers = self.readers = self.affected = [wrapper]
         self.size = wrapper.shape.numel()
         self.most = cut_count(self.size, min(_ceiling(self.wrappers), _MAX_WEIGHTS))
+        self.zeros = 1 - density_of(wrapper.ref.tensor)
+        self._clustering: dict[int, float] = {}
+
+    def clustering(self, cut: int) -> float:
+        """Return that of a `Remainder`, from the masks that have been rehearsed."""
+        cuts, values = zip(*sorted(self._clustering.items()) or [(0, 0)], strict=True)
+        return float(np.interp(cut, cuts, values))
 
     def choices(self, round_to: int | None, preferred: int) -> Counts:
         cuts = np.unique(np.linspace(0, self.most, _FINEST).round().astype(np.int64))
         return cuts[(cuts == 0) | (self.shares(cuts) > 0)]  # type: ignore[no-any-return]
 
     def shares(self, cuts: Counts) -> Floats:
-        zeros, bits = super().shares(cuts), self.stored_bits
-        if bits is None:
-            return zeros
+        left = self._cost(cuts / self.size) / max(self._cost(self.zeros), 1e-9)
+        return np.asarray(np.maximum(1 - left, 0))
+
+    def _cost(self, zeros: Any) -> Any:
+        if (bits := self.stored_bits) is None:
+            return 1 - zeros
         # Two 4-bit weights share a byte, which goes only if both are zero.
-        return np.maximum(zeros ** max(1, 8 // bits) - 1 / max(8, bits), 0)
+        return np.minimum(1 - zeros ** max(1, 8 // bits) + 1 / max(8, bits), 1)
 
     def axes(self) -> Iterator[tuple[TensorRef, Axis | None, float]]:
         yield self.wrappers[0].ref, None, 1.0
@@ -172,10 +188,16 @@ class WeightDimension(PrunedDimension):
 
     def rehearse(self, problems: Problems, cut: int) -> Plan:
         (wrapper,), share = self.wrappers, cut / self.size
-        if not wrapper.ref.is_tied:
-            return refit_sparse(wrapper, self._problem(problems), share)
-        scores = self._problem(problems).prior.abs().reshape(wrapper.shape)
-        return WeightScope([wrapper], lambda _: scores).plan(share)
+        if wrapper.ref.is_tied:
+            scores = self._problem(problems).prior.abs().reshape(wrapper.shape)
+            plan = WeightScope([wrapper], lambda _: scores).plan(share)
+        else:
+            plan = refit_sparse(wrapper, self._problem(problems), share)
+        zeros = ~wrapper.outputs_first(plan.masks[wrapper.ref]).flatten(1)
+        if 0 < share < 1 and zeros.shape[1] > 1:
+            both = float((zeros[:, :-1:2] & zeros[:, 1::2]).float().mean())
+            self._clustering[cut] = (both - share**2) / (share * (1 - share))
+        return plan
 
     def _problem(self, problems: Problems) -> LayerProblem:
         problem = problems[self.wrappers[0]]
@@ -209,6 +231,11 @@ class BlockDimension(WeightDimension):
         problem = self._problem(problems)
         squares = (problem.prior * problem.importance[..., None]).square()
         return _running_sums(F.avg_pool1d(squares, BLOCK[1], ceil_mode=True), cuts)
+
+
+def density_of(tensor: Tensor) -> float:
+    """Return the share of non-zeros. A tensor that is on disk is taken to have no zeros."""
+    return 1 if is_hollow(tensor) else int(tensor.count_nonzero()) / max(1, tensor.numel())
 
 
 def _ceiling(wrappers: Sequence[Wrapper]) -> float:

@@ -79,12 +79,11 @@ class FilterMethod(PruningMethod):
             return
         choices = {dimension: dimension.choices(1, 1) for dimension in self.space.free}
         deep: Cuts = {each: cuts[3 * len(cuts) // 4] for each, cuts in choices.items()}
-        model, report = self._draft(deep, self.subject.calibration)
+        report = self._draft(deep, self.subject.calibration)[1]
         stayed = {index: g.note for index, g in enumerate(report) if g.after == g.before}
         for dimension in list(self.space.free):
             if isinstance(dimension, FilterDimension) and (reason := stayed.get(dimension.index)):
                 self.space.pin(dimension, reason)
-        self.witness = model, {each: deep[each] for each in self.space.free}
 
     def _reloads(self, bundle: Bundle) -> bool:
         if self.subject.on_disk is not None:

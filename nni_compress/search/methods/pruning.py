@@ -148,10 +148,6 @@ class Sparsity(PruningMethod):
                 bits = 8 * dimension.wrappers[0].ref.tensor.itemsize
                 dimension.stored_bits = 4 if "quantize" in subject.goal.methods else bits
 
-    def is_counted(self, cuts: Cuts) -> bool:
-        """What zeros save in a file depends on where they fall."""
-        return "bytes" not in self.subject.goal.kinds or not any(map(cuts.get, self.space.free))
-
     def limits(self, largest: Sequence[nn.Module]) -> list[str]:
         pins = [f"The weights of {name!r} stay: {why}" for name, why in list(self.pins.items())[:3]]
         return [*pins, "Only linear layers and convolutions lose weights"]
