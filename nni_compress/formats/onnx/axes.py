@@ -49,7 +49,7 @@ def _other_sizes(size: int, affordable: int) -> list[int]:
     """Return the sizes to check an axis at. Those that the model refuses are skipped later."""
     large = LARGE if size < _STRIDE else 2 * size + _STRIDE
     larger = {min(each, max(affordable, 2 * size)) for each in (size + _STRIDE, large)}
-    return sorted({1, 2, max(1, size // 2), size + 1, *larger} - {size})
+    return sorted({1, 2, max(1, size // 2), max(3, size + 1), *larger} - {size})
 
 
 def _as_named(dynamic_axes: DynamicAxes, inputs: Tensors) -> dict[_Dim, str]:
