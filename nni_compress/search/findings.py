@@ -101,6 +101,7 @@ def build_report(
     if builder.skipped:
         notes.append(f"By a first estimate, {listing(builder.skipped)} would have cost more.")
     builder.meter.forget_timers()
+    measured = fidelity() if is_measured else None  # before the copies below take their memory
     if subject.on_disk is None and not (goal.is_plain and is_measured):
         for model in (subject.dense, *list(best.stages.values())[:-1]):
             unshare(model)  # the user may change their own before the report is read
@@ -112,12 +113,12 @@ def build_report(
         scores,
         builder.pins,
         tuple(notes),
-        fidelity() if is_measured else Later(fidelity),
+        measured or Later(fidelity),
         Later(contributions) if held_out is not None and best.stages else (),
         Later(baseline),
         Later(neighbours),
     )
-    return report, fidelity() if is_measured else None
+    return report, measured
 
 
 def _may_be_damaged(builder: CandidateBuilder, best: Candidate) -> bool:

@@ -198,6 +198,8 @@ class CandidateBuilder:
                     title, work.pending, work.is_cut = " and ".join(work.pending) or name, {}, True
                     if not is_draft and not subject.goal.is_plain:
                         stages[title] = structural_copy(work.model)
+        if stages:  # or the last would keep a second copy of the weights
+            stages[next(reversed(stages))] = work.model
         if not is_draft and not subject.on_disk:
             unshare(work.model)
         _log.info("finished building")
