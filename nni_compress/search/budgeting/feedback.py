@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from nni_compress.search.budgeting.candidates import TIMING_NOISE, Candidate, CandidateBuilder
 from nni_compress.search.budgeting.choosing import CLOSE_ENOUGH
@@ -52,58 +52,66 @@ def within_budgets(builder: CandidateBuilder, budgets: Shares) -> Candidate:
     predictions are first corrected by counting, or by timing drafts. The refitted model is then
     measured too. It is built again if it exceeds a budget, or if the count was far too high.
     """
+    aim, best = _Aim(builder, budgets), None
     if _used(builder.uncut, budgets) <= 1:
         if not builder.acts_uncut:
             model = builder.refitted({}, builder.subject.calibration)
             return Candidate(model, {}, builder.uncut, {})
-        candidate = builder.build({}, is_draft=False)
-        if _used(candidate.costs, budgets, TIMING_NOISE) <= 1:
+        if aim.is_met_by(candidate := builder.build({}, is_draft=False)):
             return candidate
-        if not builder.is_timed:
-            builder.correct_counts(candidate)
+        aim.learn_from(candidate)
     builder.prepare()
-    cuts, best = (aim := _Aim(builder, budgets)).settled(), None
+    cuts, chooser = aim.settled(), builder.chooser
     for _ in range(_ATTEMPTS):
         candidate = builder.build(cuts, is_draft=False)
-        moves = {} if builder.is_timed else builder.correct_counts(candidate)
-        if _used(costs := candidate.costs, budgets, TIMING_NOISE) <= 1:
-            is_wasteful = any(-move > (1 - CLOSE_ENOUGH) * budgets[k] for k, move in moves.items())
-            if best is not None or not is_wasteful:
-                return max(candidate, best or candidate, key=lambda c: _used(c.costs, budgets))
+        was_overcounted = aim.learn_from(candidate)
+        if aim.is_met_by(candidate):
+            if best is not None or not was_overcounted:
+                return candidate
             best = candidate
-        aim.known = [*aim.known, (cuts, costs)] if builder.is_timed else []
         if (cuts := aim.next_cuts() if builder.is_timed else aim.settled()) == candidate.cuts:
-            cuts = builder.chooser.deepest()
-        if best is not None and builder.chooser.error(cuts) >= builder.chooser.error(best.cuts):
+            cuts = chooser.deepest()
+        if best is not None and chooser.error(cuts) >= chooser.error(best.cuts):
             break
     if best is not None:
         return best
-    kind = max(budgets, key=lambda kind: costs[kind] / budgets[kind])
-    raise builder.unreachable(kind, budgets[kind], costs[kind], candidate.cuts)
+    kind = max(budgets, key=lambda kind: candidate.costs[kind] / budgets[kind])
+    raise builder.unreachable(kind, budgets[kind], candidate.costs[kind], candidate.cuts)
 
 
-@dataclass
 class _Aim:
-    """Finds the cuts whose true costs just meet the budgets, from those that are `known`."""
+    """Finds the cuts whose true costs just meet the budgets."""
 
-    builder: CandidateBuilder
-    budgets: Shares
-    known: list[tuple[Cuts, Shares]] = field(default_factory=list)
+    def __init__(self, builder: CandidateBuilder, budgets: Shares) -> None:
+        self._builder, self._budgets = builder, budgets
+        self._known: list[tuple[Cuts, Shares]] = []
+
+    def is_met_by(self, candidate: Candidate) -> bool:
+        return _used(candidate.costs, self._budgets, TIMING_NOISE) <= 1
+
+    def learn_from(self, candidate: Candidate) -> bool:
+        """Take in a real model's costs, and tell whether a count had been far too high."""
+        if self._builder.is_timed:
+            self._known.append((candidate.cuts, candidate.costs))
+            return False
+        self._known.clear()
+        moves = self._builder.correct_counts(candidate).items()
+        return any(-move > (1 - CLOSE_ENOUGH) * self._budgets[kind] for kind, move in moves)
 
     def next_cuts(self) -> Cuts:
         margins = {"latency": _TIMING_MARGIN, "bytes": _BYTES_MARGIN}
-        chooser, limits = self.builder.chooser, {}
-        for kind, budget in self.budgets.items():
-            points = [(chooser.predicted(cuts)[kind], costs[kind]) for cuts, costs in self.known]
+        chooser, limits = self._builder.chooser, {}
+        for kind, budget in self._budgets.items():
+            points = [(chooser.predicted(cuts)[kind], costs[kind]) for cuts, costs in self._known]
             aim = budget * (1 - margins.get(kind, 0))
-            limits[kind] = _Correction(aim, self.builder.uncut[kind], points).limit()
+            limits[kind] = _Correction(aim, self._builder.uncut[kind], points).limit()
         return chooser.allocate(limits)
 
     def settled(self) -> Cuts:
         """Count or time one choice after another, until one is close enough."""
-        known, budgets, cuts = self.known, self.budgets, self.next_cuts()
+        known, budgets, cuts = self._known, self._budgets, self.next_cuts()
         while len(known) < _ATTEMPTS and cuts not in [each for each, _ in known]:
-            known.append((cuts, costs := self.builder.costs_of(cuts)))
+            known.append((cuts, costs := self._builder.costs_of(cuts)))
             if CLOSE_ENOUGH <= (used := _used(costs, budgets)) <= 1:
                 return cuts
             cuts = self.next_cuts()
