@@ -137,12 +137,14 @@ class CandidateBuilder:
         budgets, predicted = self.subject.goal.budgets, self.chooser.predicted(deepest)
         if all(predicted[kind] <= _SAFELY_WITHIN * budget for kind, budget in budgets.items()):
             return
-        if self.is_timed:
-            least = costs = self.build(deepest, is_draft=True).costs
-        else:
-            least, costs = self._predictor.counted(deepest, at_least=True), self.costs_of(deepest)
+        if not self.is_timed:
+            least = self._predictor.counted(deepest, at_least=True)
+            if all(least[kind] <= budget for kind, budget in budgets.items()):
+                return
+        on_disk = self.subject.on_disk is not None
+        costs = self.costs_of(deepest) if on_disk else self.build(deepest, is_draft=True).costs
         for kind, budget in budgets.items():
-            if least[kind] > budget:
+            if costs[kind] > budget:
                 raise self.unreachable(kind, budget, costs[kind], deepest)
 
     def unreachable(self, kind: str, budget: float, smallest: float, cuts: Cuts) -> ConfigError:

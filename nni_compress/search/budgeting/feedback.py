@@ -71,7 +71,8 @@ def within_budgets(builder: CandidateBuilder, budgets: Shares) -> Candidate:
             best = candidate
         if (cuts := aim.next_cuts() if builder.is_timed else aim.settled()) == candidate.cuts:
             cuts = chooser.deepest()
-        if best is not None and chooser.error(cuts) >= chooser.error(best.cuts):
+        is_no_better = best is not None and chooser.error(cuts) >= chooser.error(best.cuts)
+        if is_no_better or cuts == candidate.cuts:
             break
     if best is not None:
         return best

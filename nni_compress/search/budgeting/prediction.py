@@ -59,6 +59,8 @@ class Predictor:
         """Make the counts agree with a real model's costs, and return how far that moves them."""
         moves = {kind: costs[kind] - count for kind, count in self.counted(cuts).items()}
         self._misses = {kind: self._misses.get(kind, 0) + move for kind, move in moves.items()}
+        if (model := self.models.get("bytes")) and model.scale != 1:  # that was a count too
+            self.models["bytes"] = replace(model, scale=self.counted({})["bytes"])
         return moves
 
     def learn_times(
