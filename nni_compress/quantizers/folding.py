@@ -32,14 +32,11 @@ def fold_norms(
     A norm is folded only if it is the one reader of a layer's output. If the result fails on one
     of the probes, as when the model's code reads a norm's attributes, the model itself is returned.
     """
-    names = {module: name for name, module in model.named_modules() if running_affine(module)}
-    if not names:
-        return model, {}
-    flow, gains, edits = Flow(model, probes[0]), {}, list[Edit]()
-    for layer in (target.layer for target in targets if "output" not in (target.types or ())):
-        norm = _norm_after(layer, flow)
-        if norm is None or (affine := running_affine(norm)) is None:
-            continue
+    names = {module: name for name, module in model.named_modules()}
+    gains, edits = {}, list[Edit]()
+    for layer, norm in foldable(model, targets, probes[0]):
+        affine = running_affine(norm)
+        assert affine is not None
         (gain, shift), weight = affine, layer.weight
         bias = shift if layer.bias_ref is None else shift + gain * layer.bias_ref.tensor.detach()
         scaled = (weight * gain.view(-1, *[1] * (weight.ndim - 1))).to(weight.dtype)
@@ -52,6 +49,18 @@ def fold_norms(
     if edits and all(check.agrees(folded, model, probe) for probe in probes):
         return folded, gains
     return model, {}
+
+
+def foldable(
+    model: nn.Module, targets: Sequence[Target], probe: Probe
+) -> list[tuple[LayerWeight, nn.Module]]:
+    """Return each layer that can take in the norm after it, with that norm."""
+    if not any(map(running_affine, model.modules())):
+        return []
+    flow = Flow(model, probe)
+    layers = (target.layer for target in targets if "output" not in (target.types or ()))
+    pairs = ((layer, _norm_after(layer, flow)) for layer in layers)
+    return [(layer, norm) for layer, norm in pairs if norm is not None]
 
 
 def _norm_after(layer: LayerWeight, flow: Flow) -> nn.Module | None:

@@ -304,3 +304,14 @@ def test_a_count_that_proves_wrong_is_corrected_by_the_real_model(miss, calls, m
     ).report
     assert (calls["drafts"], calls["refits"]) == (0, 2)
     assert 0.48 < report.reached["bytes"] <= 0.5
+
+
+def test_norms_that_quantising_folds_away_are_not_counted(calls):
+    model, batches = from_zoo("mobilenet_v3_small")
+    options = {"methods": "quantize", "validation": batches[:1]}
+    whole = nc.auto_compress(model, batches[0], batches[:2], bytes=1, **options).report
+    budget = 1.02 * whole.reached["bytes"]
+    assert not list(
+        nc.auto_compress(model, batches[0], batches[:2], bytes=budget, **options).report
+    )
+    assert (calls["drafts"], calls["refits"]) == (0, 2)

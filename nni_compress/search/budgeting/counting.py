@@ -40,7 +40,7 @@ class Tally:
             plain = Stored(coded_size(left.shape.numel(), ref.tensor.itemsize, left.density), 0)
             own = (each.stored(ref.name, left, cuts) for each in self._methods)
             certain, possible = next(filter(None, own), plain)
-            sizes[ref.name] = Stored(certain, possible + _ENTRY)
+            sizes[ref.name] = Stored(certain, possible + _ENTRY * (certain > 0))
         return sizes
 
     @cached_property

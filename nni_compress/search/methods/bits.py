@@ -10,10 +10,11 @@ from nni_compress.calibration.data import Split
 from nni_compress.config.entries import Entry
 from nni_compress.execution.batches import device_of
 from nni_compress.execution.offloading import offloaded_tensors
-from nni_compress.execution.tensors import TensorRef
+from nni_compress.execution.tensors import TensorRef, index_tensors
 from nni_compress.formats.coding import coded_size
 from nni_compress.maskers.plan import Plan
 from nni_compress.quantizers.by_block import quantize_by_block
+from nni_compress.quantizers.folding import foldable
 from nni_compress.quantizers.recipe import Recipe
 from nni_compress.quantizers.rounding_errors import rounding_errors
 from nni_compress.quantizers.targets import Target, find_targets
@@ -35,7 +36,7 @@ from nni_compress.search.methods.base import (
 )
 from nni_compress.search.methods.error_meter import ErrorMeter
 from nni_compress.support.progress import progress
-from nni_compress.surgery.probes import with_noise
+from nni_compress.surgery.probes import probe_of, with_noise
 
 _FOUR_BITS: Entry = {"op_types": ["default"], "quant_bits": 4}
 _ENTRY = 700  # at least what a quantised weight's further tensors add to a file's header
@@ -91,12 +92,21 @@ class Bits(Method):
         self._targets = {target.layer.ref.name: target for target in targets}
         narrow = (target for target in targets if target.format.bits < BitsDimension.size)
         self._dimensions = {target.layer.ref.name: BitsDimension(target) for target in narrow}
+        pairs = foldable(subject.dense, targets, probe_of(subject.dummy_input)) if targets else []
+        norms = {norm for _, norm in pairs}
+        self._folded = {  # a norm's bias goes on as its layer's
+            name
+            for name, ref in index_tensors(subject.dense).items()
+            if ref.places[0].module in norms and ref.places[0].attribute != "bias"
+        }
 
     def bundles(self) -> list[Bundle]:
         return [Bundle([dimension]) for dimension in self._dimensions.values()]
 
     def stored(self, name: str, left: Remainder, cuts: Cuts) -> Stored | None:
-        """A layer may also get its smoothing, and a bias from the norm that is folded into it."""
+        """A layer may also get its smoothing."""
+        if name in self._folded:
+            return Stored(0, 0)
         if (target := self._targets.get(name)) is None:
             return None
         rows = target.layer.layout.outputs.size(left.shape)
