@@ -7,7 +7,7 @@ smoothing, can then be judged on the other.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import partial
+from functools import cached_property, partial
 from typing import ClassVar
 
 import torch
@@ -165,8 +165,10 @@ class Inputs:
 
     def _share(self, noise: Tensor) -> float:
         """Average over the rows, so that a few huge tokens don't hide the others' error."""
+        return 0.0 if self._signal is None else float((noise / self._signal).mean())
+
+    @cached_property
+    def _signal(self) -> Tensor | None:
         rows = self._rows - self._rows.median(0)[0] if len(self._rows) > _MANY else self._rows
         signal = rows.square() @ self._gains
-        if not signal.any():
-            return 0.0
-        return float((noise / signal.clamp(min=signal[signal > 0].median())).mean())
+        return signal.clamp(min=signal[signal > 0].median()) if signal.any() else None
