@@ -37,7 +37,7 @@ ROWS = {
     "distilbert-batch": ONNX | {"speedup": 1.75},  # timed on 32 sentences
     "distilbert-bytes": ALL | {"bytes": 0.125},
     "distilbert-smaller": ALL | {"bytes": 0.09},
-    "distilbert-smallest": ALL | DISTILLED | {"bytes": 0.06},
+    "distilbert-smallest": ALL | DISTILLED | {"bytes": 0.05},
     "resnet18-bytes": ALL | {"bytes": 0.15},
     "resnet18-onnx": ONNX | {"speedup": 1.02},
     "resnet18-latency": ALL | {"latency": 0.5},

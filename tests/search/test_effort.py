@@ -315,3 +315,10 @@ def test_norms_that_quantising_folds_away_are_not_counted(calls):
         nc.auto_compress(model, batches[0], batches[:2], bytes=budget, **options).report
     )
     assert (calls["drafts"], calls["refits"]) == (0, 2)
+
+
+def test_beside_four_bits_the_hidden_width_keeps_whole_groups():
+    model, batches = llama(num_hidden_layers=1, hidden_size=256, intermediate_size=128)
+    options = {"methods": ["hidden", "quantize"], "validation": batches[:1]}
+    small = nc.auto_compress(model, batches[0], batches[:2], bytes=0.125, **options).model
+    assert small.model.norm.weight.shape == (192,)

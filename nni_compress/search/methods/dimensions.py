@@ -89,7 +89,13 @@ class PrunedDimension(SearchDimension):
 
 
 class FilterDimension(PrunedDimension):
-    """A group of coupled channels or attention heads, for structured pruning."""
+    """A group of coupled channels or attention heads, for structured pruning.
+
+    Attributes:
+        multiple: The least that is preferred for its width.
+    """
+
+    multiple = 1
 
     def __init__(self, planner: RefitFilterPlanner, scope: ReaderScope, index: int) -> None:
         self.index = index  # of its group, among those that a trace of the model finds
@@ -117,6 +123,7 @@ class FilterDimension(PrunedDimension):
             return meter.error(plan)
 
     def choices(self, round_to: int | None, preferred: int) -> Counts:
+        preferred = max(preferred, self.multiple)
         while round_to is None and preferred > 1 and self._selected.step(preferred) * 4 > self.size:
             preferred //= 2  # a narrow group would have too few choices
         step, cuts = self._selected.step(round_to or preferred), np.arange(self.most + 1)

@@ -17,6 +17,7 @@ from nni_compress.layers.adapter import adapter_for, kind_of
 from nni_compress.layers.layout import Kind
 from nni_compress.layers.norms import SpanningNormAdapter
 from nni_compress.layers.routers import find_mixtures
+from nni_compress.number_formats.int4 import Int4
 from nni_compress.pruners.rotation import NotRotatableError, rotated
 from nni_compress.search.methods.base import (
     Advisor,
@@ -28,6 +29,7 @@ from nni_compress.search.methods.base import (
     Subject,
     Work,
 )
+from nni_compress.search.methods.bits import Bits
 from nni_compress.search.methods.curves import CurveMeter, evenly_spread
 from nni_compress.search.methods.dimensions import FilterDimension, PrunedDimension
 from nni_compress.search.methods.error_meter import ErrorMeter
@@ -127,6 +129,14 @@ class Hidden(FilterMethod):
         has_norms = any(isinstance(each, SpanningNormAdapter) for each in adapters)
         return super().is_wanted(subject) and has_norms and subject.on_disk is None
 
+    def __init__(self, subject: Subject) -> None:
+        super().__init__(subject)
+        if "bytes" in subject.goal.kinds and Bits.is_wanted(subject):
+            # At any other width, nearly all four-bit weights would need smaller groups.
+            for dimension in self.space.free:
+                assert isinstance(dimension, FilterDimension)
+                dimension.multiple = Int4.default_group_size
+
     @cached_property
     def _rotated(self) -> nn.Module | None:
         data = self.subject.calibration
@@ -144,7 +154,7 @@ class Hidden(FilterMethod):
             return {}
         if self._rotated is not None:
             meter = ErrorMeter(self._rotated, self.subject.calibration)
-        if advisor.has_alternative and not advisor.may_pay(self._by_few_readers(meter)):
+        if advisor.has_alternative and not self._may_pay(meter, advisor):
             del self._rotated  # a whole copy of the model
             return {}
         self._confirm()
@@ -152,18 +162,19 @@ class Hidden(FilterMethod):
         (curves := CurveMeter(space, meter, by_trials=True)).measure(space.free)
         return self._as_ours(curves.curves())
 
-    def _by_few_readers(self, meter: ErrorMeter) -> Curves:
+    def _may_pay(self, meter: ErrorMeter, advisor: Advisor) -> bool:
         """Try a cut without any refit, and take a refit to gain what it does in a few readers."""
         space = self._twin_space(meter)
         wholes = [each for each in space.free if isinstance(each, FilterDimension)]
         space.free = [each.with_readers(evenly_spread(each.readers)) for each in wholes]
         (curves := CurveMeter(space, meter)).measure(space.free)
-        return self._as_ours(
-            {
-                each: ErrorCurve(curve.cuts, curve.errors * curves.miss_without_refit(each))
-                for each, curve in curves.curves().items()
-            }
-        )
+        if not advisor.may_pay(self._as_ours(estimates := curves.curves())):
+            return False  # even without the other readers' errors
+        tried = {
+            each: ErrorCurve(curve.cuts, curve.errors * curves.miss_without_refit(each))
+            for each, curve in estimates.items()
+        }
+        return advisor.may_pay(self._as_ours(tried))
 
     def _twin_space(self, meter: ErrorMeter) -> SearchSpace:
         """Return its dimensions afresh, in the model that the meter has."""
