@@ -222,7 +222,7 @@ def _search(
         require_config(dense)
     scores = {"dense": score(evaluator, subject.original, "the dense model")} if evaluator else {}
 
-    with Progress(forecast(subject)):
+    with Progress((times := forecast(subject)).title):
         builder = CandidateBuilder(subject)
         _note_unhandled(builder)
         if evaluator is not None and max_drop is not None:
@@ -231,7 +231,7 @@ def _search(
                 builder, evaluator, scores["dense"], sign, max_drop
             )
         else:
-            best = within_budgets(builder, goal.budgets)
+            best = within_budgets(builder, goal.budgets, drafts_first=times.has_cheap_drafts)
             if evaluator is not None:
                 scores["compressed"] = score(evaluator, best.model, "the compressed model")
     if goal.uniform and unexpressed_parts(with_floats(best.model, placeholder)):

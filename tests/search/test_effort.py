@@ -15,8 +15,10 @@ from nni_compress.calibration.data import Calibration, split_data
 from nni_compress.execution.offloading import is_hollow
 from nni_compress.execution.watching import hooked
 from nni_compress.formats.save import dense_size
-from nni_compress.profiling.by_layer import layer_runs
+from nni_compress.profiling.by_layer import layer_runs, macs_by_layer
 from nni_compress.runtimes import RUNTIMES
+from nni_compress.runtimes.torch import Torch
+from nni_compress.search.forecast import Forecast
 from nni_compress.search.methods.curves import CurveMeter
 from nni_compress.search.methods.error_meter import ErrorMeter
 from nni_compress.search.methods.space import filter_space
@@ -25,7 +27,7 @@ from tests import zoo
 from tests.blockwise.test_by_block import llama, on_disk
 from tests.pruners import test_whole_experts as mixtures
 from tests.search.test_auto import DATA, X, from_zoo, redundant
-from tests.search.test_methods import network, saved_share
+from tests.search.test_methods import network, saved_share, time_of_network
 from tests.support import default
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(badly damaged|calibration gave it only)")
@@ -322,3 +324,24 @@ def test_beside_four_bits_the_hidden_width_keeps_whole_groups():
     options = {"methods": ["hidden", "quantize"], "validation": batches[:1]}
     small = nc.auto_compress(model, batches[0], batches[:2], bytes=0.125, **options).model
     assert small.model.norm.weight.shape == (192,)
+
+
+@pytest.mark.parametrize(("fixed", "builds"), [(0, 1), (0.3, 2), (-0.3, 2)])
+def test_dear_drafts_wait_until_the_prediction_has_failed(fixed, builds, calls, monkeypatch):
+    def share_of(model):
+        return fixed + (1 - fixed) * time_of_network(model, of_integers=1)
+
+    monkeypatch.setattr(Forecast, "has_cheap_drafts", False)
+    monkeypatch.setattr(Torch, "timing", lambda *_: lambda model: lambda: [1, share_of(model)])
+    monkeypatch.setattr(Torch, "layer_times", lambda _, model, x, *__: macs_by_layer(model, x))
+    model, batches = network()
+    report = nc.auto_compress(
+        model, batches[0], batches, latency=0.5, validation=batches[:1]
+    ).report
+    assert 0.45 < report.reached["latency"] <= 0.52
+    assert (calls["refits"], calls["drafts"] > 0) == (builds, builds > 1)
+
+
+def test_drafts_are_cheap_beside_a_long_refit():
+    assert Forecast(900, building=600, exporting=15).has_cheap_drafts
+    assert not Forecast(90, building=30, exporting=15).has_cheap_drafts

@@ -103,14 +103,17 @@ class CandidateBuilder:
     def costs_of(self, cuts: Cuts) -> Shares:
         if not self.is_timed:
             return self._predictor.counted(cuts)
-        draft = self.build(cuts, is_draft=True)
-        self._predictor.learn_times(draft.model, cuts, draft.costs["latency"], draft.rename)
+        self.learn_from(draft := self.build(cuts, is_draft=True))
         return draft.costs
 
-    def correct_counts(self, candidate: Candidate) -> Shares:
-        """As `Predictor.correct`."""
-        vars(self).pop("uncut", None)
-        return self._predictor.correct(candidate.cuts, candidate.costs)
+    def learn_from(self, built: Candidate) -> None:
+        """Correct the layers' times, or else the counts."""
+        if self.is_timed:
+            latency = built.costs["latency"]
+            self._predictor.learn_times(built.model, built.cuts, latency, built.rename)
+        else:
+            vars(self).pop("uncut", None)
+            self._predictor.correct(built.cuts, built.costs)
 
     def prepare(self) -> None:
         """Fit the cost models and measure the error curves. Raise if no model is small enough."""

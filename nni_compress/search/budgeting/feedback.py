@@ -45,12 +45,15 @@ class _Correction:
         return predicted + (over[0] - predicted) * (self.aim - measured) / (over[1] - measured or 1)
 
 
-def within_budgets(builder: CandidateBuilder, budgets: Shares) -> Candidate:
+def within_budgets(builder: CandidateBuilder, budgets: Shares, *, drafts_first: bool) -> Candidate:
     """Return a refitted candidate whose measured costs meet the budgets.
 
     If the methods' first steps are enough, nothing is cut or even measured. Otherwise the
     predictions are first corrected by counting, or by timing drafts. The refitted model is then
-    measured too. It is built again if it exceeds a budget, or if the count was far too high.
+    measured too. It is built again if it exceeds a budget, or leaves much of one unused.
+
+    Args:
+        drafts_first: False trusts the prediction of a latency until a real model has missed.
     """
     aim, best = _Aim(builder, budgets), None
     if _used(builder.uncut, budgets) <= 1:
@@ -61,16 +64,17 @@ def within_budgets(builder: CandidateBuilder, budgets: Shares) -> Candidate:
             return candidate
         aim.learn_from(candidate)
     builder.prepare()
-    cuts, chooser = aim.settled(), builder.chooser
+    is_on_trust, chooser = builder.is_timed and not drafts_first, builder.chooser
+    cuts = aim.next_cuts() if is_on_trust else aim.settled()
     for _ in range(_ATTEMPTS):
         candidate = builder.build(cuts, is_draft=False)
-        was_overcounted = aim.learn_from(candidate)
         if aim.is_met_by(candidate):
-            if best is not None or not was_overcounted:
+            if best is not None or not aim.is_wasted_by(candidate, is_on_trust=is_on_trust):
                 return candidate
             best = candidate
-        if (cuts := aim.next_cuts() if builder.is_timed else aim.settled()) == candidate.cuts:
-            cuts = chooser.deepest()
+        aim.learn_from(candidate)
+        cuts = aim.next_cuts() if builder.is_timed and not is_on_trust else aim.settled()
+        cuts, is_on_trust = chooser.deepest() if cuts == candidate.cuts else cuts, False
         is_no_better = best is not None and chooser.error(cuts) >= chooser.error(best.cuts)
         if is_no_better or cuts == candidate.cuts:
             break
@@ -90,14 +94,17 @@ class _Aim:
     def is_met_by(self, candidate: Candidate) -> bool:
         return _used(candidate.costs, self._budgets, TIMING_NOISE) <= 1
 
-    def learn_from(self, candidate: Candidate) -> bool:
-        """Take in a real model's costs, and tell whether a count had been far too high."""
+    def is_wasted_by(self, candidate: Candidate, *, is_on_trust: bool) -> bool:
+        """Tell whether it came out far cheaper than was reckoned. Drafts have ruled that out."""
         if self._builder.is_timed:
-            self._known.append((candidate.cuts, candidate.costs))
-            return False
-        self._known.clear()
-        moves = self._builder.correct_counts(candidate).items()
-        return any(-move > (1 - CLOSE_ENOUGH) * self._budgets[kind] for kind, move in moves)
+            return is_on_trust and _used(candidate.costs, self._budgets) < 1 - _NEAR
+        counts, costs = self._builder.costs_of(candidate.cuts), candidate.costs
+        return any(counts[k] - costs[k] > (1 - CLOSE_ENOUGH) * n for k, n in self._budgets.items())
+
+    def learn_from(self, candidate: Candidate) -> None:
+        self._builder.learn_from(candidate)
+        is_timed = self._builder.is_timed  # the earlier counts no longer hold
+        self._known = [*self._known, (candidate.cuts, candidate.costs)] if is_timed else []
 
     def next_cuts(self) -> Cuts:
         margins = {"latency": _TIMING_MARGIN, "bytes": _BYTES_MARGIN}

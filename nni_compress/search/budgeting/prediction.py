@@ -55,18 +55,17 @@ class Predictor:
             costs["bytes"] = (certain + possible * (not at_least)) / total("bytes")
         return {kind: cost + self._misses.get(kind, 0) for kind, cost in costs.items()}
 
-    def correct(self, cuts: Cuts, costs: Shares) -> Shares:
-        """Make the counts agree with a real model's costs, and return how far that moves them."""
-        moves = {kind: costs[kind] - count for kind, count in self.counted(cuts).items()}
-        self._misses = {kind: self._misses.get(kind, 0) + move for kind, move in moves.items()}
+    def correct(self, cuts: Cuts, costs: Shares) -> None:
+        """Make the counts agree with a real model's costs."""
+        for kind, count in self.counted(cuts).items():
+            self._misses[kind] = self._misses.get(kind, 0) + costs[kind] - count
         if (model := self.models.get("bytes")) and model.scale != 1:  # that was a count too
             self.models["bytes"] = replace(model, scale=self.counted({})["bytes"])
-        return moves
 
     def learn_times(
         self, draft: nn.Module, cuts: Cuts, latency: float, rename: Callable[[str], str | None]
     ) -> None:
-        """Fit each layer's time through the first draft that has cuts, as well as the uncut one."""
+        """Fit each layer's time through the first model that has cuts, as well as the uncut one."""
         if (before := self._times) is None or not cuts:
             return
         model, after, self._times = self.models["latency"], self._meter.by_layer(draft), None
