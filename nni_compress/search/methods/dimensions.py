@@ -200,8 +200,8 @@ class WeightDimension(PrunedDimension):
             plan = WeightScope([wrapper], lambda _: scores).plan(share)
         else:
             plan = refit_sparse(wrapper, self._problem(problems), share)
-        zeros = ~wrapper.outputs_first(plan.masks[wrapper.ref]).flatten(1)
-        if 0 < share < 1 and zeros.shape[1] > 1:
+        if 0 < share < 1 and wrapper.shape[1:].numel() > 1:
+            zeros = ~wrapper.outputs_first(plan.masks[wrapper.ref]).flatten(1)
             both = float((zeros[:, :-1:2] & zeros[:, 1::2]).float().mean())
             self._clustering[cut] = (both - share**2) / (share * (1 - share))
         return plan
@@ -241,8 +241,10 @@ class BlockDimension(WeightDimension):
 
 
 def density_of(tensor: Tensor) -> float:
-    """Return the share of non-zeros. A tensor that is on disk is taken to have no zeros."""
-    return 1 if is_hollow(tensor) else int(tensor.count_nonzero()) / max(1, tensor.numel())
+    """Return the share of non-zeros. A tensor on disk, or in a sparse layout, counts as full."""
+    if tensor.layout != torch.strided or is_hollow(tensor):
+        return 1
+    return int(tensor.count_nonzero()) / max(1, tensor.numel())
 
 
 def _ceiling(wrappers: Sequence[Wrapper]) -> float:
