@@ -29,7 +29,8 @@ import nni_compress as nc
 
 ALL, ONNX = {"methods": "all"}, {"methods": "all", "runtime": "onnxruntime"}
 UNROUNDED = ["width", "experts", "hidden", "depth", "sparsity"]
-GRANITE = {"params": 0.75, "validation": 1, "dtype": "bfloat16"}  # as it is published
+PUBLISHED = {"dtype": "bfloat16"}
+GRANITE = PUBLISHED | {"params": 0.75, "validation": 1}
 DISTILLED = {"distill_steps": 400}
 ROWS = {
     "distilbert-onnx": ONNX | {"speedup": 1.9},
@@ -50,8 +51,8 @@ ROWS = {
     "minilm-latency": ALL | {"latency": 0.4},
     "smollm2-bytes": ALL | {"bytes": 0.17},
     "smollm2-smaller": ALL | {"bytes": 0.14},
-    "granite-experts": {"sparsity": 0.25, "unit": "experts"},
-    "granite-reap": {"sparsity": 0.25, "unit": "experts", "masker": "reap"},
+    "granite-experts": PUBLISHED | {"sparsity": 0.25, "unit": "experts"},
+    "granite-reap": PUBLISHED | {"sparsity": 0.25, "unit": "experts", "masker": "reap"},
     "granite-only-experts": GRANITE | {"methods": "experts"},
     "granite-params": GRANITE | {"methods": UNROUNDED},
 }
